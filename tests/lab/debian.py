@@ -1,0 +1,109 @@
+"""What the lab takes from Debian: the hosts' root file system, and packages of any suite."""
+
+from __future__ import annotations
+
+import hashlib
+import tempfile
+from datetime import date
+from pathlib import Path
+
+from .cache import stocked
+from .machine import LabError, Word, call
+
+HOST_SUITE = "bookworm"
+HOST_PACKAGES = (
+    "systemd,systemd-sysv,dbus,openssh-server,sudo,iproute2,iptables,nftables,netbase,"
+    "conntrack,procps,kmod,ca-certificates,curl"
+)
+KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+CUSTOMISE = """
+chroot . useradd -m -s /bin/bash -G sudo ops
+echo ops:lab-password | chroot . chpasswd
+install -D -m 600 "$1" root/.ssh/authorized_keys
+chroot . systemctl -q mask getty.target apt-daily.timer apt-daily-upgrade.timer \
+    fstrim.timer e2scrub_reap.service systemd-binfmt.service
+rm -f etc/ssh/ssh_host_* etc/apt/apt.conf.d/99* etc/resolv.conf
+: >etc/machine-id
+: >etc/apt/sources.list
+echo 'nameserver 192.0.2.1' >etc/resolv.conf
+"""
+
+
+def root_key() -> Path:
+    """The private key that logs in as root on every host."""
+
+    def fill(folder: Path) -> None:
+        call("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", "id_ed25519",
+             cwd=folder)
+
+    return stocked("key", fill) / "id_ed25519"
+
+
+def rootfs() -> Path:
+    """The read-only layer under every host. It has no Python and no package source."""
+
+    def fill(folder: Path) -> None:
+        # In a mount namespace, so that an interrupted run leaves no /proc or /dev mounted here.
+        call("unshare", "--mount", "mmdebstrap", "--variant=apt", f"--include={HOST_PACKAGES}",
+             HOST_SUITE, folder, _source(HOST_SUITE))
+        call("sh", "-ec", CUSTOMISE, "sh", f"{root_key()}.pub", cwd=folder)
+
+    return stocked("rootfs", fill)
+
+
+def unpacked(suite: str, *packages: str) -> Path:
+    """The files of exactly these packages, installed nowhere."""
+
+    def fill(folder: Path) -> None:
+        with tempfile.TemporaryDirectory() as downloads:
+            call(*_apt_get(suite), "download", *packages, cwd=downloads)
+            for deb in Path(downloads).glob("*.deb"):
+                call("dpkg", "-x", deb, folder)
+
+    return stocked(f"debian/{suite}-{'+'.join(packages)}", fill)
+
+
+def debs_for(status: Path, *packages: str) -> list[Path]:
+    """The .deb files that a host with this dpkg status file lacks to have `packages`."""
+
+    def fill(folder: Path) -> None:
+        call(*_apt_get(HOST_SUITE), f"-oDir::State::Status={status}",
+             f"-oDir::Cache::Archives={folder}", "install", "--download-only",
+             "--no-install-recommends", *packages)
+
+    digest = hashlib.sha256(status.read_bytes()).hexdigest()[:12]
+    return sorted(stocked(f"debs/{'+'.join(packages)}-{digest}", fill).glob("*.deb"))
+
+
+def _source(suite: str) -> str:
+    """An apt source line for `suite`, on the mirror that this machine already uses."""
+    mirrors = call("apt-get", "indextargets", "--format", "$(REPO_URI)", "Label: Debian").split()
+    if not mirrors:
+        raise LabError("apt knows no Debian mirror: run tests/lab/prepare")
+    return f"deb [signed-by={KEYRING}] {mirrors[0]} {suite} main"
+
+
+def _apt_get(suite: str) -> list[Word]:
+    """An apt-get that sees only `suite`, and leaves this machine's own lists alone."""
+
+    def command(folder: Path) -> list[Word]:
+        settings = {
+            "Dir::Etc::SourceList": folder / "sources.list",
+            "Dir::Etc::SourceParts": "-",
+            "Dir::State": folder,
+            "Dir::State::Status": "/dev/null",
+            "Dir::Cache": folder,
+            "Dir::Cache::pkgcache": "",
+            "Dir::Cache::srcpkgcache": "",
+            "APT::Sandbox::User": "root",
+            "Acquire::Retries": 5,
+        }
+        return ["apt-get", "-qq", *(f"-o{key}={value}" for key, value in settings.items())]
+
+    def fill(folder: Path) -> None:
+        (folder / "lists/partial").mkdir(parents=True)
+        (folder / "sources.list").write_text(_source(suite) + "\n")
+        call(*command(folder), "update", "--error-on=any")
+
+    # Mirrors drop replaced packages, so yesterday's list may name files that are gone.
+    return command(stocked(f"apt/{suite}-{date.today()}", fill))

@@ -1,0 +1,256 @@
+"""The hosts of one lab, and the bridge that joins them to the bastion and to nothing else."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+from typing import Any
+
+from . import cgroups, debian
+from .machine import HOME, LabError, Word, call, capture, checked, remove, wait_until
+
+BASTION = "192.0.2.1"
+PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+BOOT = Path(__file__).resolve().with_name("boot.sh")
+NAMESPACES = Path("/run/netns")
+
+
+class Lab:
+    """Hosts node1, node2, ... at 192.0.2.11 and up. Labs with different names never meet.
+
+    Log in as root with `key`, or as `ops` with the password `lab-password`, which sudo wants too.
+    All state is on disk, so another process can take over a lab by its name.
+    """
+
+    def __init__(self, name: str | None = None) -> None:
+        self.name = name or os.environ.get("LAB") or "default"
+        if not re.fullmatch(r"\w[\w-]*", self.name):
+            raise LabError(f"a lab's name is letters, digits, _ and -, not {self.name!r}")
+        self.folder = HOME / "labs" / self.name
+        self.known_hosts = self.folder / "known_hosts"
+        self._net = f"kubexm-{self.name}"
+        self._children: dict[str, subprocess.Popen[bytes]] = {}
+
+    def __enter__(self) -> Lab:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.down()
+
+    @property
+    def key(self) -> Path:
+        return debian.root_key()
+
+    def address(self, host: str) -> str:
+        return f"192.0.2.{_last_byte(host)}"
+
+    # Power.
+
+    def up(self, count: int) -> None:
+        """Replace whatever this lab held with `count` fresh hosts."""
+        self.down()
+        self._make_bridge()
+        hosts = [f"node{number}" for number in range(1, count + 1)]
+        for host in hosts:
+            self._boot(host)
+        for host in hosts:
+            self._await_ssh(host)
+
+    def start(self, host: str) -> None:
+        """Boot a new or stopped host, and wait until it takes logins."""
+        if not (NAMESPACES / self._net).exists():
+            self._make_bridge()
+        if not self._launcher(host):
+            self.stop(host)  # one that shut itself down still has its network and cgroups
+            self._boot(host)
+        self._await_ssh(host)
+
+    def stop(self, host: str) -> None:
+        """Cut a host's power. Its disk stays."""
+        pid = self._init(host) or self._launcher(host)
+        if pid:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+            if not wait_until(lambda: not self._launcher(host), 120, pause=0.02):
+                raise LabError(f"{host} (process {pid}) does not die")
+        if host in self._children:
+            self._children.pop(host).wait()
+        # Deleting the namespace would free the link too, but only some time later.
+        capture("ip", "-n", self._net, "link", "del", host)
+        capture("ip", "netns", "del", f"{self._net}.{host}")
+        record = self._disk(host) / "cgroups"
+        for group in record.read_text().splitlines() if record.exists() else []:
+            cgroups.delete(Path(group))
+
+    def wipe(self, host: str) -> None:
+        """Reinstall a host: a fresh disk and a new host key, which `known_hosts` follows."""
+        self.stop(host)
+        remove(self._disk(host))
+        self.start(host)
+
+    def down(self) -> None:
+        for disk in self.folder.glob("node*"):
+            self.stop(disk.name)
+        capture("ip", "netns", "del", self._net)
+        remove(self.folder)
+
+    # Running things.
+
+    def command(self, *argv: Word) -> list[str]:
+        """`argv`, made to run on the bastion: the only place where lab addresses mean the lab."""
+        return ["nsenter", f"--net={NAMESPACES / self._net}", *map(str, argv)]
+
+    def run(self, *argv: Word, **options: Any) -> subprocess.CompletedProcess[str]:
+        """Run `argv` on the bastion, capturing text. A failure is the caller's to judge."""
+        return capture(*self.command(*argv), **options)
+
+    def host_command(self, host: str, *argv: Word) -> list[str]:
+        """`argv`, made to run as root on a host, without SSH."""
+        pid = self._init(host)
+        if not pid:
+            raise LabError(f"{host} is not running")
+        return ["nsenter", "--target", str(pid), "--all",
+                "env", "-i", f"PATH={PATH}", "HOME=/root", *map(str, argv)]
+
+    def sh(self, host: str, script: str, check: bool = True) -> str:
+        """Run a script on a host for its output. With `check`, any failing line raises."""
+        done = capture(*self.host_command(host, "sh", "-ec" if check else "-c", script))
+        return checked(done) if check else done.stdout.strip()
+
+    def put(self, host: str, local_path: Word, remote_path: Word) -> None:
+        """Copy a file to a host, with its mode, making the folders on the way."""
+        mode = f"{os.stat(local_path).st_mode & 0o777:o}"
+        script = 'mkdir -p "$(dirname "$1")"; cat >"$1"; chmod "$2" "$1"'
+        with open(local_path, "rb") as source:
+            call(*self.host_command(host, "sh", "-ec", script, "sh", remote_path, mode),
+                 stdin=source)
+
+    def install(self, host: str, *packages: str) -> None:
+        """Install Debian packages on a running host, which cannot fetch them itself."""
+        debs = debian.debs_for(self._disk(host) / "var/lib/dpkg/status", *packages)
+        for deb in debs:
+            self.put(host, deb, f"/var/tmp/lab-debs/{deb.name}")
+        if debs:  # apt, because one `dpkg -i` cannot order packages that pre-depend on each other
+            self.sh(host, "DEBIAN_FRONTEND=noninteractive apt-get -qq install "
+                          "/var/tmp/lab-debs/*.deb; rm -r /var/tmp/lab-debs")
+
+    # Booting.
+
+    def _disk(self, host: str) -> Path:
+        _last_byte(host)  # refuse a name that could point outside the lab's folder
+        return self.folder / host
+
+    def _make_bridge(self) -> None:
+        self.folder.mkdir(parents=True, exist_ok=True)
+        # Hosts cannot load modules. This fails harmlessly where they are built in.
+        capture("sh", "-c", "modprobe -a overlay br_netfilter nf_conntrack nf_tables")
+        call("ip", "netns", "add", self._net)
+        _ip(self._net, "link set lo up", f"link add br0 address {_mac(1)} type bridge",
+            f"addr add {BASTION}/24 dev br0", "link set br0 up")
+        call(*self.command("sysctl", "-qw", "net.ipv4.ip_forward=0",
+                           "net.bridge.bridge-nf-call-iptables=0"))
+
+    def _make_disk(self, host: str) -> None:
+        disk = self._disk(host)
+        etc = disk / "upper/etc"
+        # These become the host's / and /etc, so the caller's umask must not shape them.
+        call("install", "-d", disk / "root", disk / "work", etc / "ssh")
+        call("cp", "-a", debian.rootfs() / "var", disk / "var")
+        for name, text in {"hostname": host, "hosts": "127.0.0.1 localhost"}.items():
+            (etc / name).write_text(text + "\n")
+            (etc / name).chmod(0o644)
+        key = etc / "ssh/ssh_host_ed25519_key"
+        call("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", host, "-f", key)
+        self._trust(self.address(host), key.with_suffix(".pub").read_text())
+
+    def _trust(self, address: str, key: str) -> None:
+        lines = self.known_hosts.read_text().splitlines(True) if self.known_hosts.exists() else []
+        others = [line for line in lines if not line.startswith(f"{address} ")]
+        self.known_hosts.write_text("".join([*others, f"{address} {key}"]))
+
+    def _plug_in(self, host: str) -> Path:
+        net = f"{self._net}.{host}"
+        call("ip", "netns", "add", net)
+        _ip(self._net, f"link add {host} type veth peer name eth0 netns {net}",
+            f"link set {host} master br0 up")
+        # The same MAC at every boot, or neighbours would talk to the old one for a while.
+        _ip(net, "link set lo up", f"link set eth0 address {_mac(_last_byte(host))} up",
+            f"addr add {self.address(host)}/24 dev eth0", f"route add default via {BASTION}")
+        return NAMESPACES / net
+
+    def _boot(self, host: str) -> None:
+        disk = self._disk(host)
+        if not disk.exists():
+            self._make_disk(host)
+        groups = cgroups.paths(f"{self._net}.{host}")
+        # Recorded, because whoever stops the host may sit in other cgroups than we do.
+        (disk / "cgroups").write_text("\n".join(map(str, groups)))
+        for group in groups:
+            cgroups.create(group)
+        argv: list[Word] = [
+            "nsenter", f"--net={self._plug_in(host)}",
+            "unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child",
+            "sh", BOOT, debian.rootfs(), disk, *groups]
+        with open(disk / "boot.log", "w") as log:
+            child = subprocess.Popen(argv, env={"PATH": PATH}, start_new_session=True,
+                                     stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+        self._children[host] = child
+        (disk / "pid").write_text(f"{child.pid} {_start_time(child.pid)}")
+
+    def _await_ssh(self, host: str) -> None:
+        def answers() -> bool:
+            if not self._launcher(host):
+                log = (self._disk(host) / "boot.log").read_text()
+                raise LabError(f"{host} died while booting:\n{log}")
+            # Until systemd removes /run/nologin, only root may log in.
+            return not self.run(
+                "ssh", "-F", "none", "-i", self.key, "-oIdentitiesOnly=yes", "-oBatchMode=yes",
+                "-oConnectTimeout=5", f"-oUserKnownHostsFile={self.known_hosts}",
+                f"root@{self.address(host)}", "test ! -e /run/nologin").returncode
+
+        if not wait_until(answers, 120, pause=0.2):
+            raise LabError(f"{host} booted, but does not answer on SSH")
+
+    def _launcher(self, host: str) -> int | None:
+        """The `unshare` that holds a host, if it lives. Its start time tells a reused PID."""
+        try:
+            pid, started = map(int, (self._disk(host) / "pid").read_text().split())
+        except (OSError, ValueError):
+            return None
+        return pid if _start_time(pid) == started else None
+
+    def _init(self, host: str) -> int | None:
+        """The host's PID 1, as this machine numbers it."""
+        pid = self._launcher(host)
+        try:
+            return int(Path(f"/proc/{pid}/task/{pid}/children").read_text()) if pid else None
+        except (OSError, ValueError):
+            return None
+
+
+def _last_byte(host: str) -> int:
+    match = re.fullmatch(r"node([1-9][0-9]*)", host)
+    if not match or int(match[1]) > 240:
+        raise LabError(f"hosts are called node1 to node240, not {host!r}")
+    return 10 + int(match[1])
+
+
+def _mac(last_byte: int) -> str:
+    return f"02:00:c0:00:02:{last_byte:02x}"
+
+
+def _ip(namespace: str, *commands: str) -> None:
+    call("ip", "-n", namespace, "-batch", "-", input="\n".join(commands) + "\n")
+
+
+def _start_time(pid: int) -> int | None:
+    """When a process started, in clock ticks, unless it has ended."""
+    try:
+        state, *fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+    except OSError:
+        return None
+    return None if state == "Z" else int(fields[18])
