@@ -318,7 +318,7 @@ def test_host_keys_are_recorded_and_a_changed_one_is_refused():
 
 @on_bastion
 def test_a_client_without_accept_new_records_keys_too():
-    k._accept_new_policy = lambda: "ask"
+    k._ssh_version = lambda: (7, 4)
     assert who(host()) == who(host(), strict_host_keys=True) == ["root", "node1"]
 
 
