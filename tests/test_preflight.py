@@ -1,0 +1,322 @@
+"""What stops a command before its first change, given what the hosts might say."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+import kubexm
+from kubexm import Facts, HostState, InitializationError, InputError, KubexmError
+from test_bundle import FILES, image, write_folder
+
+FORMAT_1 = """\
+{"format": 1, "name": "demo", "id": "0123456789abcdef", "version": "v1.33.4",
+ "images": {"pause": "registry.k8s.io/pause:3.10"},
+ "fixed": {"network.kubePodsCIDR": "10.244.0.0/16", "network.kubeServiceCIDR": "10.96.0.0/16",
+           "network.plugin": "bridge", "kubernetes.dnsDomain": "cluster.local",
+           "kubernetes.nodeCidrMaskSize": 24, "controlPlaneEndpoint.domain": "api.kubexm.internal",
+           "controlPlaneEndpoint.port": 6443, "etcd.type": "kubexm", "etcd.port": 2379,
+           "etcd.peerPort": 2380, "etcd.dataDir": "/var/lib/etcd",
+           "registry.containerdDataDir": "/var/lib/containerd"},
+ "host": {"name": "a", "address": "192.0.2.1", "roles": ["control-plane", "etcd"]}}
+"""
+ROLES = {"a": "master", "b": "master", "c": "master", "w": "worker"}
+PROBES = {
+    **dict.fromkeys([*kubexm.PREFLIGHT_PROBES, *kubexm.HOST_PROBES, "foreign"], ""),
+    **dict.fromkeys(["record", "marks", "authorities", "serving"], ""),
+    "disk": "/dev/vda1 50000000 1000000 49000000 2% /",
+    "forwarding": "1",
+    "programs": "\n".join(kubexm.NODE_PACKAGES),
+}
+SKIPS = {"system": {"skipConfigureOS": True}}
+
+
+@pytest.fixture
+def make(tmp_path):
+    def make(roles=ROLES, **spec):
+        hosts = [
+            {"name": name, "address": f"192.0.2.{number}", "roles": role}
+            for number, (name, role) in enumerate(roles.items(), 1)
+        ]
+        document = {"metadata": {"name": "demo"}, "spec": {"hosts": hosts, **spec}}
+        (tmp_path / "c.json").write_text(json.dumps(document))
+        return kubexm.load_cluster(tmp_path / "c.json")
+
+    return make
+
+
+def sensed(cluster, **changes):
+    """A runtime of healthy fresh hosts, but for the facts and probes given by host name."""
+    runtime = cluster.runtime_builder().offline()
+    for host in cluster.hosts:
+        own = dict(changes.get(host.name, {}))
+        facts = Facts(
+            addresses={"127.0.0.1/8": "lo", f"{host.address}/24": "eth0"},
+            routes=["default via 192.0.2.254 dev eth0", "192.0.2.0/24 dev eth0"],
+            cgroup_controllers=frozenset(["cpu", "cpuset", "memory", "pids"]),
+            machine_ids=[host.name],
+            probes={key: own.pop(key, usual) for key, usual in PROBES.items()},
+        )
+        reply = SimpleNamespace(stdout=own.pop("says", ""))
+        runner = SimpleNamespace(attempt=lambda _, reply=reply: reply)
+        runtime.connected[host.name] = kubexm.HostRuntime(host, None, replace(facts, **own), runner)
+    return runtime
+
+
+def findings(cluster, bundle=None, **changes):
+    runtime = sensed(cluster, **changes)
+    site = kubexm.make_site(cluster, kubexm.read_states(runtime), bundle)
+    return kubexm.preflight(runtime.with_config(site))
+
+
+def listening(port):
+    return f"0: 00000000:{port:04X} 00000000:0000 0A 00000000:00000000"
+
+
+@pytest.mark.parametrize(
+    ("spec", "facts", "check", "said", "fatal"),
+    [
+        ({}, {"cpus": 1}, "cpu", "has 1 CPU", True),
+        ({}, {"memory_mb": 1699}, "memory", "1699 MiB", True),
+        ({}, {"disk": "my disk 9000000 1 1048576 88% /"}, "disk", "1.0 GiB free", True),
+        ({}, {"systemd": False}, "systemd", "does not run", True),
+        ({}, {"cgroup_controllers": {"cpu", "cpuset", "pids"}}, "cgroups", "memory", True),
+        ({"kubernetes": {"version": "v1.35.0"}}, {"cgroup_version": 1}, "cgroups", "v1", True),
+        ({}, {"programs": ""}, "programs", "iptables", True),
+        ({}, {"programs": "", "sources": "yes"}, "programs", "iptables", False),
+        (SKIPS, {"programs": "", "sources": "yes"}, "programs", "iptables", True),
+        (SKIPS, {"swap": "/swapfile file 1 0 -2"}, "swap", "swap on", True),
+        (SKIPS, {"forwarding": "0"}, "address", "does not forward", True),
+        ({}, {"selinux": "1"}, "selinux", "enforces", False),
+        ({}, {"clock_offset": -31}, "clock", "-31 s", True),
+        ({}, {"machine_ids": ["b", "a"]}, "clones", "as a", True),
+        ({}, {"addresses": {"192.0.2.99/24": "eth0"}}, "address", "not have 192.0.2.2", True),
+        ({}, {"addresses": {"192.0.2.2/31": "eth0"}}, "subnet", "192.0.2.2/31", True),
+        ({}, {"names": "192.0.2.9 api.kubexm.internal"}, "address", "/etc/hosts", True),
+        ({}, {"routes": ["10.96.4.0/24 via 192.0.2.9 "]}, "ranges", "10.96.0.0/16", True),
+        ({}, {"listening": listening(2380)}, "ports", "2380", True),
+        ({}, {"foreign": "docker.service"}, "foreign", "docker.service", True),
+        ({}, {"says": "a:6443"}, "firewall", "cannot connect to a:6443", True),
+        ({}, {"says": "none"}, "firewall", "not probed", False),
+    ],
+)
+def test_each_check_and_its_waiver(make, spec, facts, check, said, fatal):
+    (found,) = findings(make(**spec), b=facts)
+    assert (found.host, found.check, found.fatal) == ("b", check, fatal)
+    assert said in found.problem
+    waived = findings(make(**spec, preflight={"skip": [check]}), b=facts)
+    assert [each.fatal for each in waived] == ([] if check == "firewall" else [False])
+    assert findings(make(**spec, **{"global": {"skipPreflight": True}}), b=facts) == []
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"w": {"cpus": 1, "memory_mb": 900, "listening": listening(2380)}},
+        {"b": {"swap": "/swapfile", "forwarding": "0", "cgroup_version": 1}},
+        {"b": {"routes": ["10.0.0.0/8 via 192.0.2.9 dev eth0"]}},
+        {"b": {"disk": ""}},
+        {name: {"clock_offset": 9000} for name in ROLES},
+        {"a": {"record": FORMAT_1, "foreign": "etcd.service", "listening": listening(6443)}},
+    ],
+)
+def test_what_is_no_problem(make, changes):
+    assert findings(make(), **changes) == []
+
+
+def test_gaps_in_the_bundle(make, tmp_path):
+    programs = ["kubelet", "kubectl", *kubexm.CONTAINERD_PROGRAMS, *kubexm.ETCD_PROGRAMS]
+    names = [*kubexm.PLANE_IMAGES, "kube-proxy", "pause", "coredns"]
+    files = {
+        **FILES,
+        **{f"amd64/bin/{name}": b"" for name in programs if name != "etcdutl"},
+        **{f"amd64/cni/{name}": b"" for name in kubexm.BRIDGE_PLUGINS},
+        "amd64/images/all.tar": image(*(f"registry.k8s.io/{name}:v1.34.3" for name in names)),
+    }
+    found = findings(
+        make(), kubexm.Bundle(write_folder(tmp_path / "b", files)), c={"arch": "arm64"}
+    )
+    assert [(each.host, each.problem[len("the bundle lacks ") :]) for each in found] == [
+        ("a", "amd64/bin/etcdutl"),
+        ("b", "amd64/bin/etcdutl"),
+        ("c", "the folder arm64"),
+        ("w", "the image docker.io/library/haproxy:3.2-alpine for amd64"),
+    ]
+    assert "a, b" in kubexm.findings_table(found)
+
+
+def test_the_host_record_of_format_1_is_read_and_written(make):
+    cluster = make()
+    states = kubexm.read_states(sensed(cluster, a={"record": FORMAT_1, "marks": "joined"}))
+    site = kubexm.make_site(cluster, states)
+    assert (site.id, site.version, site.founded) == ("0123456789abcdef", "v1.33.4", True)
+    site.images = {"pause": site.images["pause"]}
+    written = kubexm.host_record(SimpleNamespace(config=site, host=cluster.hosts[0]))
+    assert json.loads(written) == json.loads(FORMAT_1)
+
+
+@pytest.mark.parametrize(
+    ("probes", "said"),
+    [
+        ({"record": FORMAT_1.replace('"demo"', '"other"')}, "b belongs to the cluster other"),
+        ({"record": FORMAT_1.replace("0123", "ffff")}, "different clusters: a; b"),
+        ({"record": FORMAT_1, "authorities": f"22 {kubexm.PKI}/ca.crt"}, "different clusters"),
+        ({"record": '{"format": 2}'}, "newer kubexm"),
+        ({"record": FORMAT_1[:50]}, "damaged"),
+        ({"record": '{"format": 1}'}, "damaged"),
+    ],
+)
+def test_hosts_that_are_not_this_clusters(make, probes, said):
+    ours = {"record": FORMAT_1, "authorities": f"11 {kubexm.PKI}/ca.crt"}
+    with pytest.raises(KubexmError, match=said):
+        kubexm.read_states(sensed(make(), a=ours, b=probes))
+
+
+def running(cluster, **marks):
+    """The states of a healthy v1.33.4, but for the marks given by host name."""
+    states = kubexm.assumed_states(cluster, "v1.33.4")
+    for name, state in states.items():
+        state.record["fixed"] = kubexm.fixed_settings(cluster)
+        if name in marks:
+            states[name] = replace(state, marks=frozenset(marks[name].split()))
+    return states
+
+
+def admit(command, cluster, states, version="v1.33.4", down="", **request):
+    runtime = cluster.runtime_builder().offline()
+    runtime.failures.update(dict.fromkeys(down, kubexm.Unreachable("no answer")))
+    states = {h.name: states.get(h.name, HostState()) for h in cluster.hosts if h.name not in down}
+    site = kubexm.make_site(cluster, states, None, version)
+    site.request = kubexm.Request(**request)
+    return kubexm.OPERATIONS[command].admit(site, runtime)
+
+
+@pytest.mark.parametrize(
+    ("marks", "down", "leader"),
+    [
+        ({}, "", "a"),
+        ({}, "a", "b"),
+        ({"a": "joined", "b": ""}, "", "c"),
+        ({"a": "", "b": "etcd-ca", "c": ""}, "", "b"),
+        ({"a": "etcd-ca", "b": "etcd-ca", "c": "founder"}, "", "c"),
+    ],
+)
+def test_the_leader_is_chosen_by_evidence(make, marks, down, leader):
+    cluster = make(dict(reversed(list(ROLES.items()))))
+    assert admit("delete", cluster, running(cluster, **marks), down=down).leader.name == leader
+
+
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        ({"network": {"kubePodsCIDR": "10.9.0.0/16"}}, "is 10.244.0.0/16 in the cluster"),
+        ({"network": {"plugin": "calico"}}, "cannot become calico"),
+        ({"etcd": {"type": "kubeadm"}}, "spec.etcd.type is kubexm"),
+        ({"roles": {**ROLES, "c": "worker"}}, "c cannot give up the role control-plane"),
+        ({"roles": {**ROLES, "w": "master"}}, "w cannot give up the role worker"),
+        ({"roles": {"b": "master", "a": "master"}}, r"a \(192.0.2.2\) joined as a \(192.0.2.1\)"),
+    ],
+)
+def test_changes_that_cannot_be_made(make, change, said):
+    with pytest.raises(InputError, match=said):
+        admit("create", make(**change), running(make()))
+
+
+def test_changes_that_can(make):
+    states = running(make(network={"plugin": "none"}))
+    cluster = make({**ROLES, "a": ["master", "worker"], "new": "worker"}, kubernetes={"maxPods": 9})
+    assert admit("create", cluster, states, down="c").founders == []
+
+
+@pytest.mark.parametrize(
+    ("command", "marks", "options", "said"),
+    [
+        ("create", {}, {"version": "v1.34.3"}, "`upgrade` changes its version"),
+        ("create", {"w": "joined deleting"}, {}, "w: an earlier delete is unfinished"),
+        ("create", {"a": "joined restoring"}, {}, "run restore again"),
+        ("create", dict.fromkeys("abc", ""), {}, "no control plane in the file runs"),
+        ("upgrade", {}, {"version": "v1.35.0"}, "upgrade to v1.34 first"),
+        ("upgrade", {}, {"version": "v1.33.3"}, "older than the cluster's v1.33.4"),
+        ("upgrade", {"w": ""}, {"version": "v1.34.3"}, "w has not joined"),
+        ("remove-node", {}, {"node": "a", "down": "bc"}, "a is the last working host"),
+        ("backup", dict.fromkeys(ROLES, ""), {}, "`create` makes one"),
+        ("certs renew", dict.fromkeys(ROLES, ""), {}, "`create` makes one"),
+    ],
+)
+def test_refusals(make, command, marks, options, said):
+    with pytest.raises(InputError, match=said):
+        admit(command, make(), running(make(), **marks), **options)
+
+
+def test_hosts_that_a_command_cannot_do_without(make):
+    cluster = make()
+    assert [host.name for host in admit("create", cluster, {}, down="w").founders] == ["a"]
+    for command, states, down in [
+        ("create", {}, "c"),  # it may hold a cluster already
+        ("upgrade", running(cluster), "w"),
+        ("restore", running(cluster), "b"),
+    ]:
+        with pytest.raises(InitializationError, match=f"{down}: no answer"):
+            admit(command, cluster, states, down=down)
+
+
+def test_an_unfinished_upgrade_admits_only_its_own_end(make):
+    states = running(make())
+    states["a"].record.update(version="v1.34.3", upgradingFrom={"version": "v1.33.4"})
+    assert admit("upgrade", make(), states, "v1.34.3").version == "v1.34.3"
+    with pytest.raises(InputError, match="run upgrade again"):
+        admit("create", make(), states, "v1.34.3")
+
+
+def test_removal_plans_without_the_node_and_without_newcomers(make):
+    site = admit("remove-node", make({**ROLES, "new": "worker"}), running(make()), node="a")
+    assert ([host.name for host in site.cluster.hosts], site.leader.name) == (["b", "c", "w"], "b")
+
+
+def test_a_backup_must_be_of_this_cluster(make):
+    backup = SimpleNamespace(record=json.loads(FORMAT_1))
+    site = admit("restore", make(), {}, backup=backup)
+    assert (site.id, len(site.founders)) == ("0123456789abcdef", 3)
+    with pytest.raises(InputError, match="a backup of another cluster"):
+        admit("restore", make(), running(make()), backup=backup)
+    with pytest.raises(InputError, match=r"is of v1.33.4, not v1.34.3"):
+        admit("restore", make(), {}, "v1.34.3", backup=backup)
+    with pytest.raises(InputError, match="was bridge in the backup"):
+        admit("restore", make(network={"plugin": "none"}), {}, backup=backup)
+
+
+def test_only_our_firewall_rules_are_removed():
+    saved = """\
+*filter
+:INPUT ACCEPT [0:0]
+:MINE - [0:0]
+-A INPUT -m comment --comment "not KUBE-SERVICES" -j MINE
+COMMIT
+*nat
+:PREROUTING ACCEPT [0:0]
+:DOCKER - [0:0]
+:KUBE-SERVICES - [0:0]
+:KUBE-SVC-A - [0:0]
+-A PREROUTING -m comment --comment "service portals" -j KUBE-SERVICES
+-A PREROUTING -j DOCKER
+-A KUBE-SERVICES -j KUBE-SVC-A
+COMMIT
+"""
+    assert kubexm.rule_removals(saved).splitlines() == [
+        "*nat",
+        '-D PREROUTING -m comment --comment "service portals" -j KUBE-SERVICES',
+        *("-F KUBE-SERVICES", "-F KUBE-SVC-A", "-X KUBE-SERVICES", "-X KUBE-SVC-A"),
+        "COMMIT",
+    ]
+
+
+def test_etcd_moves_up_one_minor_from_a_late_patch():
+    kubexm.check_etcd_step((3, 5, 9), (3, 5, 30))
+    kubexm.check_etcd_step((3, 5, 32), (3, 6, 5))
+    for old, new in [((3, 5, 31), (3, 6, 5)), ((3, 5, 33), (3, 7, 0)), ((3, 6, 11), (3, 5, 33))]:
+        with pytest.raises(KubexmError, match="etcd cannot go from"):
+            kubexm.check_etcd_step(old, new)
