@@ -3429,10 +3429,10 @@ def between(low: int, high: int) -> Callable[[Entry], int]:
 def as_seconds(entry: Entry) -> float:
     units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
     text = as_text(entry)
-    if re.fullmatch(r"[0-9.]{1,9}|([0-9]{1,9}(\.[0-9]+)?(ms|s|m|h))+", text):
-        parts = re.findall(r"([0-9]+(?:\.[0-9]+)?)(ms|s|m|h|)", text)
-        if seconds := sum(float(count) * units[unit] for count, unit in parts):
-            return seconds
+    number = r"[0-9]{1,9}(?:\.[0-9]+)?"
+    if re.fullmatch(f"{number}|({number}(ms|s|m|h))+", text):
+        parts = re.findall(f"({number})(ms|s|m|h|)", text)
+        return sum(float(count) * units[unit] for count, unit in parts)
     raise Mistake("expected a number of seconds, or a duration such as 30s or 8760h")
 
 
@@ -3489,7 +3489,8 @@ def as_secret(entry: Entry, one_line: bool = True) -> Secret:
     if len(sources) != 1 or not sources.keys() <= {"env", "file", "prompt"}:
         raise Mistake("expected text in quotes, {env: NAME}, {file: PATH} or {prompt: true}")
     (kind, argument), = sources.items()
-    as_text(argument)
+    if not as_text(argument) or (kind == "prompt" and not as_flag(argument)):
+        raise Mistake("expected {env: NAME}, {file: PATH} or {prompt: true}")
     secret = Secret(partial(_look_up_secret, kind, argument, one_line))
     entry.reading.secrets.append((secret, kind == "prompt"))
     return secret
@@ -3534,7 +3535,8 @@ def as_passthrough(entry: Entry) -> Any:
         return [child.read(as_passthrough) for child in entry.elements()]
     if entry.value.quoted:
         return data
-    if re.fullmatch(r"0[0-9]+|[-+]?\.(inf|nan)|yes|no|on|off", text.lower()):
+    if re.fullmatch(r"[-+]?0[0-9]+|yes|no|on|off", text.lower()) or (
+            isinstance(data, float) and not math.isfinite(data)):
         raise Mistake(f"programs disagree on what {text} means; quote it, or write true, false "
                       "or a decimal number")
     return data
@@ -3584,10 +3586,11 @@ class Located:
     places: dict[str, Entry] = field(default_factory=dict, repr=False, compare=False)
 
     def at(self, key: str = "") -> Entry:
-        """A key's place, or where it would go."""
-        whole = self.places[""]
-        return self.places.get(key.lower()) or Entry(whole.value, f"{whole.path}.{key}",
-                                                     whole.reading)
+        """A key's place, or where it would go: on the line of the nearest section that exists."""
+        if key.lower() in self.places:
+            return self.places[key.lower()]
+        parent = self.at(key.rpartition(".")[0])
+        return Entry(parent.value, f"{parent.path}.{key.rpartition('.')[2]}", parent.reading)
 
     def has(self, key: str) -> bool:
         return key.lower() in self.places
@@ -3629,6 +3632,7 @@ class Schema(Generic[T]):
         return result
 
     def _fill(self, result: T, entry: Entry, prefix: str, places: dict[str, Entry]) -> None:
+        previous = entry
         for name, child in entry.items():
             spelled = prefix + name.lower()
             key, _, inner = self.aliases.get(spelled, spelled).partition("/")
@@ -3637,7 +3641,11 @@ class Schema(Generic[T]):
                 self._store(result, child, key, inner, places)
             elif key in self.sections:
                 if not child.absent:
+                    places.setdefault(key, child)
                     child.read(partial(self._fill, result, prefix=key + ".", places=places))
+            elif child.absent and _is_bare_password(previous, child.value.line):
+                previous.error("a comma ends it early; put it in quotes")  # `name` is the rest of it
+                continue
             elif key not in self.ignored:
                 near = [each[len(prefix):].partition(".")[0] for each in self.spellings
                         if each.lower().startswith(prefix)]
@@ -3645,6 +3653,7 @@ class Schema(Generic[T]):
                                                      or suggest(name, self.spellings)))
             elif _asks_for_something(child.value):
                 child.warn("not implemented, ignored")
+            previous = child
 
     def _store(self, result: T, entry: Entry, key: str, inner: str,
                places: dict[str, Entry]) -> None:
@@ -3666,6 +3675,11 @@ class Schema(Generic[T]):
             setattr(owner, attribute, value)
 
 
+def _is_bare_password(entry: Entry, line: int) -> bool:
+    return (entry.path.lower().endswith(("password", "passphrase")) and entry.value.line == line
+            and bool(entry.value.text) and not entry.value.quoted)
+
+
 def _asks_for_something(value: Value) -> bool:
     if isinstance(value.data, dict):
         return any(map(_asks_for_something, value.data.values()))
@@ -3680,7 +3694,7 @@ API_VERSION = "kubexm.io/v1alpha1"
 OLDEST_KUBERNETES = (1, 29)
 PLANE, WORKER, ETCD = "control-plane", "worker", "etcd"
 CHECKS = ("cpu", "memory", "disk", "systemd", "cgroups", "programs", "swap", "clock", "clones",
-          "address", "subnet", "ports", "firewall", "ranges", "foreign", "selinux", "bundle")
+          "address", "forwarding", "subnet", "ports", "firewall", "ranges", "foreign", "selinux", "bundle")
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _SYSTEM_FOLDERS = re.compile(r"(/(bin|boot|dev|etc|lib|lib64|proc|run|sbin|sys|usr)(/.*)?"
@@ -3862,7 +3876,8 @@ class Kubernetes:
     auto_renew_certs: bool = setting(as_flag, False)
     certificate_validity: float = setting(as_seconds, 0)
     apiserver_cert_extra_sans: list[str] = setting(
-        list_of(matching(r"(\*\.)?[a-z0-9:][a-z0-9.:-]*", "an address or a lower-case name")), list)
+        list_of(matching(rf"(\*\.)?{_LABEL}(\.{_LABEL})*|[0-9a-f]*:[0-9a-f:.]+",
+                         "an address or a lower-case name")), list)
     feature_gates: dict[str, bool] = setting(map_of(matching(r"\w+", "a gate"), as_flag), dict)
     apiserver_args: dict[str, str] = setting(as_arguments, dict)
     controller_manager_args: dict[str, str] = setting(as_arguments, dict)
@@ -4201,7 +4216,8 @@ def load_cluster(path: str | Path) -> Cluster:
     cluster.name, cluster.path = envelope.name, reading.path
     _apply_dialect(cluster, envelope.api_version)
     _assemble_hosts(cluster, envelope.api_version)
-    for check in (_check_hosts, _check_roles, _check_endpoint, _check_ranges, _check_extras):
+    for check in (_check_hosts, _check_roles, _check_endpoint, _check_ranges, _check_version,
+                  _check_extras):
         check(cluster)
     if reading.errors:
         reading.errors += [each for each in reading.warnings if "did you mean" in each[1]]
@@ -4359,6 +4375,8 @@ def _check_roles(cluster: Cluster) -> None:
         cluster.at("etcd.external").error("give all of caFile, certFile and keyFile, or none")
     if etcd.type != "external" and etcd.external.endpoints:
         cluster.at("etcd.external.endpoints").warn("ignored, since etcd.type is not external")
+    if etcd.port == etcd.peer_port:
+        cluster.at("etcd.peerPort").error("must differ from etcd.port")
     if etcd.type == "kubeadm" and (etcd.port, etcd.peer_port) != (2379, 2380):
         cluster.at("etcd.port").error("kubeadm's etcd has fixed ports; remove port and peerPort")
 
@@ -4370,7 +4388,8 @@ def _check_endpoint(cluster: Cluster) -> None:
     if endpoint.internal_loadbalancer and endpoint.external_loadbalancer:
         cluster.at("controlPlaneEndpoint.externalLoadbalancer").error(
             "cannot go with internalLoadbalancer; keep one")
-    owners = [host.name for host in cluster.having(PLANE) if host.address == endpoint.address]
+    rivals = cluster.hosts if endpoint.balancer == "kube-vip" else cluster.having(PLANE)
+    owners = [host.name for host in rivals if host.address == endpoint.address]
     if endpoint.address and owners and endpoint.balancer == "kube-vip":
         address.error(f"belongs to {owners[0]}; kube-vip needs a free address")
     elif endpoint.address and owners and endpoint.port == 6443:
@@ -4392,6 +4411,8 @@ def _check_ranges(cluster: Cluster) -> None:
     for network, place in ((pods, at_pods), (services, at_services)):
         inside = [host.name for host in cluster.hosts
                   if host.address and ipaddress.IPv4Address(host.address) in network]
+        vip = cluster.control_plane_endpoint.address
+        inside += ["the endpoint"] if vip and ipaddress.IPv4Address(vip) in network else []
         if inside:
             place.error(f"{network} holds the address of {name_some(inside)}; choose another range")
     mask, nodes = cluster.kubernetes.node_cidr_mask_size, len(cluster.having(PLANE, WORKER))
@@ -4407,13 +4428,29 @@ def _check_ranges(cluster: Cluster) -> None:
         cluster.at("kubernetes.maxPods").warn(f"a /{mask} has fewer addresses than that")
 
 
+def _check_version(cluster: Cluster) -> None:
+    kubernetes = cluster.kubernetes
+    if not kubernetes.version or version_tuple(kubernetes.version) >= (1, 31):
+        return
+    if kubernetes.certificate_validity:
+        cluster.at("kubernetes.certificateValidity").warn(
+            "ignored before v1.31, whose certificates last a year")
+    gates = kubernetes.kube_proxy_configuration.get("featureGates")
+    if kubernetes.proxy_mode == "nftables" and not (
+            kubernetes.feature_gates.get("NFTablesProxyMode") or gates):
+        cluster.at("kubernetes.proxyMode").error(
+            "nftables needs v1.31, or the feature gate NFTablesProxyMode")
+
+
 def _check_extras(cluster: Cluster) -> None:
     calico, system = cluster.network.calico, cluster.system
     calico.ipip_mode = calico.ipip_mode or ("Always" if calico.vxlan_mode == "Never" else "Never")
     if "Never" not in (calico.ipip_mode, calico.vxlan_mode):
         cluster.at("network.calico.vxlanMode").error("set either this or ipipMode to Never")
     if cluster.kubernetes.kubelet_configuration.get("cgroupDriver", "systemd") != "systemd":
-        cluster.at("kubernetes.kubeletConfiguration").error("cgroupDriver must be systemd")
+        key = "kubernetes.kubeletConfiguration"
+        cluster.places.get(f"{key.lower()}/cgroupDriver", cluster.at(key)).error(
+            "cgroupDriver must be systemd")
     if "root-dir" in cluster.kubernetes.kubelet_args:
         cluster.at("kubernetes.kubeletArgs").error(
             "root-dir is not supported; mount the disk at /var/lib/kubelet instead")
@@ -4586,12 +4623,17 @@ class Bundle:
             sizes = {name: int(each["size"]) for name, each in index["files"].items()}
             if not all(each["sha256"] for each in index["files"].values()):
                 raise ValueError
+            version_tuple(index.get("versions", {}).get("kubernetes", ""))  # it must be text
         for name in sorted(sizes.keys() | self.files.keys()):
             if name not in self.files or self.files[name].size != sizes.get(name):
                 fault = ("is missing" if name not in self.files else "has the wrong size"
                          if name in sizes else f"is not listed in {BUNDLE_INDEX}")
-                raise InputError(f"{self.path}: {name} {fault}; copy or pack the bundle again")
+                raise InputError(f"{self.path}: {name} {fault}; {self._remedy()}")
         return index
+
+    def _remedy(self) -> str:
+        return "copy the bundle again" + (
+            f", or delete its {BUNDLE_INDEX} if you changed it on purpose" if self.path.is_dir() else "")
 
     @contextlib.contextmanager
     def _damaged(self, name: str) -> Iterator[None]:
@@ -4652,7 +4694,7 @@ class Bundle:
             self.files = dict(zip(self.files, threads.map(digest, self.files)))
         for name, source in self.files.items():
             if self.index and self.index["files"][name]["sha256"] != source.sha256:
-                raise InputError(f"{self.path}: {name} is corrupt (wrong SHA-256); copy it again")
+                raise InputError(f"{self.path}: {name} is corrupt (wrong SHA-256); {self._remedy()}")
             self._check_architecture(name, source)
         if memo and not known.keys() >= set(keys.values()):
             save_text(memo, to_json({keys[name]: each.sha256 for name, each in self.files.items()}))
@@ -5743,7 +5785,7 @@ def state_probes(cluster: Cluster) -> dict[str, str]:
         "joined": f"-e {APPLIED}/joined -a -s {KUBE}/kubelet.conf",
         "founder": f"-e {APPLIED}/founder",
         "etcd-ca": f"-s {PKI}/etcd/ca.crt -a -s {PKI}/etcd/ca.key",
-        "etcd-member": f"-e {APPLIED}/etcd-member -a -d {cluster.etcd.data_dir}/member",
+        "etcd-member": f"-e {APPLIED}/etcd-member -a -d {cluster.etcd.data_dir}/member/wal",
         "haproxy": f"-e {MANIFESTS}/haproxy.yaml",
         "deleting": f"-e {APPLIED}/deleting",
         "restoring": f"-e {APPLIED}/restoring",
@@ -5782,6 +5824,9 @@ class HostState:
             record = json.loads(probes["record"] or "{}")
             if record and record["format"] > RECORD_FORMAT:
                 raise InputError(f"{name} is managed by a newer kubexm; use that one")
+            if record and not ({"name", "id", "version", "images", "fixed"} <= set(record)
+                               and {"name", "address", "roles"} <= set(record["host"])):
+                raise ValueError
         except (ValueError, KeyError, TypeError):
             raise KubexmError(f"{name}: {RECORD} is damaged; copy it from another host of the "
                               "cluster and correct its `host` part") from None
@@ -5831,6 +5876,11 @@ class Site:
     @cached_property
     def founded(self) -> bool:
         return bool(self.marked("joined", PLANE))
+
+    @cached_property
+    def upgrading(self) -> bool:
+        """An upgrade was begun and has not finished."""
+        return any("upgradingFrom" in state.record for state in self.states.values())
 
     @cached_property
     def founders(self) -> list[Host]:
@@ -6145,7 +6195,7 @@ for tree in {trees}; do
   if noted "tree $tree" || noted "contents $tree" || noted "kept $tree"; then continue; fi
   {on_change}
   if [ ! -e "$tree" ]; then own_folder "${{tree%/*}}"; note "tree $tree"
-  elif ls -A "$tree" | grep -qvx lost+found; then note "kept $tree"
+  elif find "$tree/" ! -type d | grep -q .; then note "kept $tree"
   else note "contents $tree"; fi
 done"""
 _SYNC_HOSTS = f"""\
@@ -6405,12 +6455,15 @@ def resolver_step(c: Running) -> tuple[str, str]:
 
     A loopback resolver would send CoreDNS round in a circle, and with none it does not start.
     """
-    usable = re.findall(r"^(\S+):nameserver\s+(?!127\.|::1\b)\S", c.facts.probes["resolvers"], re.M)
-    if usable:
-        return (f"ln -sfn {usable[0]} {RESOLV_CONF}", f'[ "$(readlink {RESOLV_CONF})" = {usable[0]} ]')
-    line = f"nameserver {c.host.address}"
-    return (f"rm -f {RESOLV_CONF}; echo {line} >{RESOLV_CONF}",
-            f'[ ! -L {RESOLV_CONF} ]; [ "$(cat {RESOLV_CONF})" = "{line}" ]')
+    listed = re.findall(r"^(\S+):nameserver\s+([\w.:]+)", c.facts.probes["resolvers"], re.MULTILINE)
+    looping = [each for each in listed if each[1].startswith("127.") or each[1] == "::1"]
+    for path, _ in listed:
+        if path not in dict(looping):
+            return f"ln -sfn {path} {RESOLV_CONF}", f'[ "$(readlink {RESOLV_CONF})" = {path} ]'
+    servers = [each[1] for each in listed if each not in looping] or [c.host.address]
+    lines = "\n".join(f"nameserver {server}" for server in unique(servers))
+    return (f"rm -f {RESOLV_CONF}; echo '{lines}' >{RESOLV_CONF}",
+            f"[ ! -L {RESOLV_CONF} ]; [ \"$(cat {RESOLV_CONF})\" = '{lines}' ]")
 
 
 @task()
@@ -6461,6 +6514,7 @@ def hooks(key: str, after: Sequence[Task[Site]] = ()) -> Task[Site]:
 CONTAINERD_CONFIG, REGISTRY_HOSTS = "/etc/containerd/config.toml", "/etc/containerd/certs.d"
 CONTAINERD_UNIT = f"{UNITS}/containerd.service"
 TASKS = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
+RUNC_ROOT = "/run/containerd/runc/k8s.io"
 CTR = "ctr -n k8s.io"
 PINNED = "io.cri-containerd.pinned"
 CAP_SYS_RESOURCE = 1 << 24
@@ -6471,6 +6525,10 @@ def toml(tables: Mapping[str, Mapping[str, Any]]) -> str:
     return "\n".join((name and f"[{name}]\n") + "".join(
         f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items())
         for name, table in tables.items())
+
+
+def registry_server(host: str) -> str:
+    return "registry-1.docker.io" if host == "docker.io" else host
 
 
 def containerd_config(c: Running) -> str:
@@ -6486,7 +6544,7 @@ def containerd_config(c: Running) -> str:
         f"{cri}.containerd.runtimes.runc.options": {"SystemdCgroup": True,
                                                     "BinaryName": f"{BIN}/runc"},
         f"{cri}.registry": {"config_path": REGISTRY_HOSTS},
-        **{f'{cri}.registry.configs."{host}".auth':
+        **{f'{cri}.registry.configs."{registry_server(host)}".auth':
            {"username": auth.username, "password": auth.password.reveal()}
            for host, auth in registry.auths.items() if auth.password}})
 
@@ -6502,7 +6560,7 @@ def registry_files(registry: Registry) -> Iterator[File]:
 
     for host in unique([*registry.auths, *insecure, *["docker.io"][:len(registry.registry_mirrors)]]):
         auth = registry.auths.get(host, RegistryAuth())
-        served = "registry-1.docker.io" if host == "docker.io" else host
+        served = registry_server(host)
         urls = [*(registry.registry_mirrors if host == "docker.io" else []),
                 *([] if auth.plain_http else [f"https://{served}"]),
                 *([f"http://{served}"] if auth.plain_http or host in insecure else [])]
@@ -6525,7 +6583,11 @@ def containerd_steps(site: Site) -> list[Step]:
         "Type=notify", f"ExecStart={BIN}/containerd", "Delegate=yes", "KillMode=process",
         "Restart=always", "RestartSec=2", "LimitNOFILE=1048576", "LimitNPROC=infinity",
         "TasksMax=infinity", "OOMScoreAdjust=-999"], "local-fs.target")
-    return [*registry_files(site.cluster.registry),
+    files = list(registry_files(site.cluster.registry))
+    stale = (f"""for file in {REGISTRY_HOSTS}/*/*; do [ -e "$file" ] && noted "file $file" || continue
+  case ' {' '.join(each.path for each in files)} ' in *" $file "*) ;; *) %s ;; esac
+done""")
+    return [*files, Command("forget unlisted registries", stale % 'rm "$file"', stale % "exit 1"),
             File(CONTAINERD_CONFIG, containerd_config, 0o600, "configure containerd"),
             File(CONTAINERD_UNIT, unit),
             Service("containerd", [CONTAINERD_CONFIG, CONTAINERD_UNIT, f"{BIN}/containerd"],
@@ -6826,7 +6888,8 @@ def etcd_is_healthy(c: Running) -> str:
 
 def await_etcd() -> WaitFor:
     return WaitFor("wait for etcd", etcd_is_healthy, 120, diagnose=ETCD_JOURNAL,
-                   hint="Most members must be up, and reach each other on the peer port.")
+                   hint="Most members must be up and reach each other on the peer port. A member "
+                        "that was removed while it was down must be cleaned with remove-node.")
 
 
 def etcd_unit(c: Running) -> str:
@@ -6917,7 +6980,7 @@ def spare_quorum(c: Running) -> None:
 def drop_wiped_member(c: Running) -> None:
     """A member that once ran here and has lost its data can only come back as a new one."""
     member = own_member(c)
-    data = f"{c.config.cluster.etcd.data_dir}/member"
+    data = f"{c.config.cluster.etcd.data_dir}/member/wal"
     if member and member.name and not c.runner_on(c.host).succeeds(f"[ -d {data} ]"):
         ask_etcd(c.config, c.runner, f"member remove {member.id}")
 
@@ -6942,6 +7005,12 @@ def promote_learner(c: Running) -> None:
     member = own_member(c)
     if member and member.learner:
         ask_etcd(c.config, c.runner, f"member promote {member.id}")
+
+
+def note_member() -> Command:
+    """Should it ever find its data gone, it must then refuse to start, not found a new cluster."""
+    return once_on_host("note the member", "", f"sed -i 's/STATE=new$/STATE=existing/' "
+                        f"{ETCD_BOOTSTRAP}; sync {ETCD_BOOTSTRAP}", "etcd-member")
 
 
 def etcd_under_systemd(c: Planning) -> bool:
@@ -6996,7 +7065,7 @@ def bootstrap_etcd(c: Planning, plan: FragmentBuilder) -> None:
     """Start all members together: none reports ready before there is a quorum."""
     plan.each_host(c.hosts(ETCD),
                    File(ETCD_BOOTSTRAP, etcd_bootstrap(c.config, first_peers(c.config), "new")),
-                   etcd_service(), await_etcd(), once_on_host("note the member", "", "", "etcd-member"))
+                   etcd_service(), await_etcd(), note_member())
 
 
 @task(required=lambda c: etcd_under_systemd(c) and etcd_has_formed(c))
@@ -7009,7 +7078,7 @@ def grow_etcd(c: Planning, plan: FragmentBuilder) -> None:
     plan.each_host(site.lacking("etcd-member", ETCD),
                    Call("add as a learner", add_learner, timeout=120), etcd_service(),
                    Call("promote the learner", promote_learner, timeout=300, diagnose=ETCD_JOURNAL),
-                   await_etcd(), once_on_host("note the member", "", "", "etcd-member"),
+                   await_etcd(), note_member(),
                    after=started, rolling=Rolling())
 
 
@@ -7125,7 +7194,8 @@ def waived_by_kubeadm(cluster: Cluster) -> list[str]:
 def kubeadm_checks(site: Site, skip: Sequence[str] = ()) -> str:
     cluster = site.cluster
     ignored = [*_CHECKED_ALREADY, f"Port-{cluster.control_plane_endpoint.bind_port}",
-               "DirAvailable-" + cluster.etcd.data_dir.replace("/", "-"), *waived_by_kubeadm(cluster)]
+               "DirAvailable-" + cluster.etcd.data_dir.replace("/", "-"), *waived_by_kubeadm(cluster),
+               *(["ExternalEtcdVersion"] if site.founded else [])]  # fails if one member is down
     if site.minor < 31 or cluster.global_.skip_preflight:  # before 1.31 they need crictl
         skip = [*skip, "preflight"]
     return f"--ignore-preflight-errors {','.join(ignored)} --skip-phases={','.join(skip)}"
@@ -7154,7 +7224,8 @@ def noting_join(c: Running) -> str:
 
 
 # All but the CAs is made again: a power cut may have left half a file, or the settings changed.
-_CLEAR_ATTEMPT = (f"rm -f {KUBE}/*.conf {PKI}/apiserver.* {PKI}/apiserver-kubelet-client.* "
+_CLEAR_ATTEMPT = ("systemctl stop kubelet\n"
+                  f"rm -f {KUBE}/*.conf {PKI}/apiserver.* {PKI}/apiserver-kubelet-client.* "
                   f"{PKI}/front-proxy-client.* /var/lib/kubelet/pki/kubelet*\n"
                   f"mkdir -p {MANIFESTS}; find {KUBE} -type f -name '[!.]*' -empty -delete")
 
@@ -7171,7 +7242,12 @@ def init_script(c: Running) -> str:
         + kubeadm_checks(c.config, ["addon", "show-join-command"]), noting_join(c)])
 
 
-@task()
+def may_change_settings(c: Planning) -> bool:
+    """A dead node can be removed in the middle of an upgrade, which then owns the settings."""
+    return not (c.config.request.node and c.config.upgrading)
+
+
+@task(required=may_change_settings)
 def configure_kubeadm(c: Planning, plan: FragmentBuilder) -> None:
     plan.each_host(c.hosts(PLANE), kubeadm_config_step(), Command(
         "validate it", f"kubeadm config validate --config {KUBEADM_CONFIG}\n"
@@ -7181,9 +7257,19 @@ def configure_kubeadm(c: Planning, plan: FragmentBuilder) -> None:
         hint="Check kubernetes.kubeletConfiguration and kubernetes.kubeProxyConfiguration."))
 
 
+def refuse_old_data(c: Running) -> None:
+    if ask_etcd(c.config, c.runner, "get /registry --prefix --keys-only --limit 1").strip():
+        raise KubexmError("etcd holds a cluster whose control planes are gone, and a new CA would "
+                          "not fit it; `restore` a backup, or `delete` first")
+
+
 @task()
 def found_cluster(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.config.founders, plane_command("kubeadm init", init_script),
+    site = c.config
+    if site.founders and etcd_has_formed(c) and not site.has(site.leader, "founder"):
+        plan.each_host([site.leader], Call("see that etcd is empty", refuse_old_data, changes=False,
+                                           via=settled_members(site)[0], timeout=120))
+    plan.each_host(site.founders, plane_command("kubeadm init", init_script),
                    after=[bootstrap_etcd, grow_etcd])
 
 
@@ -7206,7 +7292,7 @@ def stored_settings(site: Site) -> str:
     return to_json([cluster_configuration(site), kubelet_configuration(site)])
 
 
-@task()
+@task(required=may_change_settings)
 def publish_settings(c: Planning, plan: FragmentBuilder) -> None:
     """Joining hosts read their settings from the cluster, so these go first."""
     site = c.config
@@ -7360,7 +7446,7 @@ kubeadm init phase certs apiserver --config {STATE_DIR}/pki/config; sync {STATE_
 mv {STATE_DIR}/pki/apiserver.* {PKI}; rm -rf {STATE_DIR}/pki"""
 
 
-@task()
+@task(required=may_change_settings)
 def reconfigure_planes(c: Planning, plan: FragmentBuilder) -> None:
     """One at a time, and after any new ones have joined, which then carry the load."""
     site, stacked = c.config, etcd_section(c.config).get("local")
@@ -7400,6 +7486,11 @@ def static_pod(name: str, container: Mapping[str, Any], mounts: Mapping[str, str
                              for index, path in enumerate(mounts)]}})
 
 
+def by_tenths(hosts: Sequence[Host]) -> Rolling:
+    """For restarts on running nodes, so that a bad setting stops at the first few."""
+    return Rolling(max(1, len(hosts) // 10))
+
+
 def haproxy_config(site: Site) -> str:
     port = site.cluster.control_plane_endpoint.port
     servers = "".join(f"  server {host.name} {host.address}:{port}\n" for host in site.planes)
@@ -7423,7 +7514,9 @@ listen kubernetes
 
 
 def haproxy_pod(site: Site) -> str:
+    low_port = site.cluster.control_plane_endpoint.port < 1024  # the image's own user cannot bind it
     return static_pod("haproxy", {"image": site.images["haproxy"],
+                                  **given(securityContext=low_port and {"runAsUser": 0}),
                                   "command": ["haproxy", "-db", "-f", "/haproxy.cfg"]},
                       {HAPROXY_CONFIG: "/haproxy.cfg"}, haproxy_config(site))
 
@@ -7448,7 +7541,9 @@ def kube_vip_pod(site: Site, host: Host, facts: Facts) -> str:
 def start_kube_vip(c: Planning, plan: FragmentBuilder) -> None:
     """After init, which reaches its own API server by name and so needs no virtual address."""
     site, endpoint = c.config, c.config.cluster.control_plane_endpoint
-    plan.each_host(c.hosts(PLANE), File(f"{MANIFESTS}/kube-vip.yaml",
+    entry = f"'address {endpoint.address}/32'"
+    plan.each_host(c.hosts(PLANE), Command("record the virtual address", f"note {entry}", f"noted {entry}"),
+                   File(f"{MANIFESTS}/kube-vip.yaml",
                                         lambda c: kube_vip_pod(c.config, c.host, c.facts)))
     plan.each_host([site.leader], WaitFor("wait for the virtual address", site.kubectl(
         f"--server https://{endpoint.address}:{endpoint.port} get --raw /readyz", 3)))
@@ -7458,12 +7553,13 @@ def start_kube_vip(c: Planning, plan: FragmentBuilder) -> None:
 def start_haproxy(c: Planning, plan: FragmentBuilder) -> None:
     site, manifest = c.config, f"{MANIFESTS}/haproxy.yaml"
     port = site.cluster.control_plane_endpoint.port
-    plan.each_host(
-        filter(site.runs_haproxy, c.hosts(WORKER)), File(HAPROXY_CONFIG, haproxy_config(site)),
-        File(manifest, haproxy_pod(site)),
-        WaitFor("wait for haproxy", lambda c: f"{CONTAINER_OF}started_since haproxy-{c.host.name} "
-                f"{manifest}; {listens_on(port)}",
-                diagnose=f"{KUBELET_JOURNAL}; tail -qn 4 /var/log/pods/*haproxy*/*/*.log"))
+    steps = [File(HAPROXY_CONFIG, haproxy_config(site)), File(manifest, haproxy_pod(site)),
+             WaitFor("wait for haproxy", lambda c: f"{CONTAINER_OF}started_since "
+                     f"haproxy-{c.host.name} {manifest}; {listens_on(port)}",
+                     diagnose=f"{KUBELET_JOURNAL}; tail -qn 4 /var/log/pods/*haproxy*/*/*.log")]
+    plan.each_host(filter(site.runs_haproxy, site.lacking("haproxy", WORKER)), *steps)
+    relying = list(filter(site.runs_haproxy, site.marked("haproxy", WORKER)))
+    plan.each_host(relying, *steps, rolling=by_tenths(relying))
 
 
 @task()
@@ -7484,15 +7580,14 @@ def refresh_kubelet_settings() -> Command:
                         "kubeadm upgrade node phase kubelet-config", "kubelet", retry=RetryPolicy(5, 2))
 
 
-@task()
+@task(required=may_change_settings)
 def reconfigure_kubelets(c: Planning, plan: FragmentBuilder) -> None:
-    """Nodes that were running restart a tenth at a time, so a bad setting stops at the first."""
     site, running = c.config, c.config.marked("joined", PLANE, WORKER)
     plan.each_host(site.lacking("joined", PLANE, WORKER), kubelet_service(), await_kubelet(site))
     plan.each_host(running, File(KUBELET_UNIT, kubelet_unit), refresh_kubelet_settings(),
                    File(KUBELET_SETTINGS, kubelet_settings), after=[publish_settings])
     plan.each_host(running, kubelet_service(), await_kubelet(site),
-                   rolling=Rolling(max(1, len(running) // 10)))
+                   rolling=by_tenths(running))
 
 
 # ==================================================================================================
@@ -7504,11 +7599,6 @@ ROUTE_PROTOCOL = 107  # marks our routes, so that no others are ever removed
 _ROUTES = """\
 # Routes to the other nodes' pods, and masquerading only for traffic that leaves the cluster.
 set -e
-wanted='{routes}'
-ip -4 route show proto {protocol} | while read -r range _; do
-  case " $wanted" in *[!0-9]"$range via"*) ;; *) ip route del "$range" proto {protocol} ;; esac
-done
-printf '%s\\n' "$wanted" | sed '/./!d; s/.*/route replace & proto {protocol}/' | ip -force -batch -
 rule() {{ table=$1; shift; iptables -w -t $table -C "$@" 2>/dev/null || iptables -w -t $table -A "$@"; }}
 iptables -w -t nat -N KUBEXM-MASQUERADE 2>/dev/null || :
 rule nat KUBEXM-MASQUERADE -s {pods} ! -d {pods} -j MASQUERADE
@@ -7517,6 +7607,11 @@ iptables -w -N KUBEXM-FORWARD 2>/dev/null || :
 rule filter KUBEXM-FORWARD -s {pods} -j ACCEPT
 rule filter KUBEXM-FORWARD -d {pods} -j ACCEPT
 rule filter FORWARD -j KUBEXM-FORWARD
+wanted='{routes}'
+ip -4 route show proto {protocol} | while read -r range _; do
+  case " $wanted" in *[!0-9]"$range via"*) ;; *) ip route del "$range" proto {protocol} ;; esac
+done
+printf '%s\\n' "$wanted" | sed '/./!d; s/.*/route replace & proto {protocol}/' | ip -force -batch -
 """
 
 
@@ -7569,7 +7664,7 @@ def all_have_ranges(c: Running) -> bool:
 def install_routes(c: Planning, plan: FragmentBuilder) -> None:
     """For all who have joined. The service sets them again, as a network restart drops them."""
     unit = unit_file("Routes to the pods of other nodes", [
-        f"ExecStartPre=-/bin/sh {ROUTES_SCRIPT}",
+        f"ExecStartPre=/bin/sh {ROUTES_SCRIPT}",
         f"ExecStart=/bin/sh -c 'while sleep 30; do sh {ROUTES_SCRIPT}; done'",
         f"ExecReload=/bin/sh {ROUTES_SCRIPT}", "Restart=always", "RestartSec=2"])
     known = plan.each_host([c.config.leader], WaitFor("wait for the nodes' ranges", all_have_ranges),
@@ -7622,6 +7717,7 @@ def install_kube_proxy(c: Planning, plan: FragmentBuilder) -> None:
 # ==================================================================================================
 
 MANAGED = "kubexm.io/managed"  # lists the labels and taints that came from the file
+_PLAIN_ASSIGNMENT = re.compile(r"([\w.-]+)=(?!\{)([^,\\]*)")  # no list, index or escape
 
 
 def node_patch(c: Running) -> dict[str, Any]:
@@ -7656,6 +7752,18 @@ def addon_files(site: Site, addon: Addon, scratch: Path) -> dict[str, Source]:
     return {**packed, **local_addon_files(addon, scratch)}
 
 
+def chart_values(chart: Chart) -> str:
+    """Plain assignments go by file, typed as --set would, since they may hold a password."""
+    values: dict[str, Any] = {}
+    for found in filter(None, map(_PLAIN_ASSIGNMENT.fullmatch, chart.values)):
+        typed = re.fullmatch(r"true|false|null|0|-?[1-9][0-9]{0,17}", found[2].lower())
+        value: Any = json.loads(typed[0]) if typed else found[2]
+        for key in reversed(found[1].split(".")):
+            value = {key: value}
+        values = merged(values, value)
+    return to_json(values)
+
+
 def addon_script(site: Site, addon: Addon) -> str:
     folder = f"{STATE_DIR}/addons/{addon.name}"
     namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": addon.namespace}}
@@ -7664,7 +7772,8 @@ def addon_script(site: Site, addon: Addon) -> str:
     for chart in addon.charts:
         options = [*(["--wait"] if chart.wait else []),
                    *(["-f", f"{folder}/values.yaml"] if chart.values_file else []),
-                   *(f"--set={value}" for value in chart.values)]
+                   "-f", f"{folder}/set.json", *(f"--set={value}" for value in chart.values
+                                                 if not _PLAIN_ASSIGNMENT.fullmatch(value))]
         lines.append(f"HOME={folder} helm upgrade --install {addon.name} {folder}/chart.tgz {where} "
                      f"--kubeconfig {ADMIN_CONF} {shell_words(options)}")
     return "\n".join([*lines, *(site.kubectl(f"apply --server-side --force-conflicts {where} "
@@ -7672,16 +7781,19 @@ def addon_script(site: Site, addon: Addon) -> str:
                                 for index in range(len(addon.manifests)))])
 
 
-def addon_steps(site: Site, addon: Addon) -> list[Step]:
+def addon_steps(site: Site, addon: Addon) -> list[Step | None]:
     def files(c: Running) -> dict[str, Source]:
         found = c.cache("task").remember(addon.name, lambda: addon_files(site, addon, c.work_dir))
         return {f"{STATE_DIR}/{name}": source for name, source in found.items()}
 
     script = addon_script(site, addon)
-    return [Upload(f"upload the addon {addon.name}", files, 0o600), once_in_cluster(
-        site, f"apply the addon {addon.name}",
-        lambda c: script + "".join(source.sha256 for source in files(c).values()), script,
-        retry=RetryPolicy(addon.retries + 1, addon.delay, 1), detach=True, timeout=900)]
+    values = "".join(map(chart_values, addon.charts))
+    return [Upload(f"upload the addon {addon.name}", files, 0o600),
+            File(f"{STATE_DIR}/addons/{addon.name}/set.json", values, 0o600) if values else None,
+            once_in_cluster(
+                site, f"apply the addon {addon.name}",
+                lambda c: script + values + "".join(each.sha256 for each in files(c).values()), script,
+                retry=RetryPolicy(addon.retries + 1, addon.delay, 1), detach=True, timeout=900)]
 
 
 @task()
@@ -7817,12 +7929,20 @@ _OUR_CHAINS = r"(?:KUBE-|KUBEXM-|CNI-HOSTPORT-|CNI-DN-|CNI-SN-|cali-|FLANNEL-)\S
 _KUBELET_MOUNTS = re.compile(r"/run/containerd/.*|/var/lib/kubelet/pods/[^/]+/(volume-subpaths/.*|"
                              r"volumes/kubernetes\.io~(secret|projected|configmap|downward-api|"
                              r"empty-dir)/[^/]+)")
+# Through runc, since containerd may be what is broken.
 _STOP_CONTAINERS = f"""\
-for unit in kubelet kubexm-routes; do ! noted "unit $unit" || systemctl stop $unit 2>/dev/null || :; done
-noted 'unit containerd' && [ -e {CONTAINERD_UNIT} ] && systemctl start containerd || exit 0
-for space in $(grep -sho 'netns/cni-[0-9a-f-]*' {TASKS}/*/config.json); do note "netns ${{space#*/}}"; done
-{CTR} tasks ls -q | xargs -rn 1 -P 8 {CTR} tasks rm -f || :
-{CTR} containers ls -q | xargs -r {CTR} containers rm
+for unit in kubelet kubexm-routes containerd; do
+  ! noted "unit $unit" || systemctl stop $unit 2>/dev/null || :
+done
+noted 'unit containerd' && [ -x {BIN}/runc ] || exit 0
+for space in $(grep -sho 'netns/cni-[0-9a-f-]*' {TASKS}/*/config.json); do
+  note "netns ${{space#*/}}"
+done
+for task in $(ls {RUNC_ROOT} 2>/dev/null); do runc --root {RUNC_ROOT} delete --force $task; done
+for process in $(find /proc/[0-9]*/exe -lname '{BIN}/containerd-shim-runc-v2*' 2>/dev/null); do
+  process=${{process%/exe}}
+  ! grep -qszx k8s.io $process/cmdline || kill -9 ${{process#/proc/}} || :
+done
 ! noted 'unit kubelet' || systemctl stop kubepods.slice 2>/dev/null || :
 """
 _REMOVE_LINKS = f"""\
@@ -7899,6 +8019,7 @@ _UNDO = {
              "rest=$(sed '/^# BEGIN kubexm$/,/^# END kubexm$/d' {0}); printf '%s\\n' \"$rest\" >{0}; fi",
     "sysctl": "entry={0}; printf '%s\\n' \"${{entry#* }}\" >\"${{entry%% *}}\" || :",
     "swap": "swapon -a || :",
+    "address": "ip -4 address flush to {0} || :",
 }
 
 
@@ -7911,12 +8032,15 @@ def undo_ledger(c: Running) -> None:
     ours = [name for name in units if not written.isdisjoint((name, f"{name}.service"))]
     c.runner.run("".join(f"systemctl -q disable --now {quote(name)} 2>/dev/null || :\n"
                          for name in ours))
-    for kind, tree in ledger:
-        if kind in ("tree", "contents"):
-            empty_tree(c, tree)
+    trees = [path for kind, path in ledger if kind in ("tree", "contents")]
+    for tree in trees:
+        empty_tree(c, tree)
+    for path in (path for kind, path in ledger if kind == "kept"):
+        c.notice(f"{c.host.name}: {path} held files before kubexm came, and was not emptied")
+    inside = tuple(f"{tree}/" for tree in [*trees, STATE_DIR])
     c.runner.run("\n".join([
         *(_UNDO[kind].format(quote(subject)) for kind, subject in reversed(ledger)
-          if kind in _UNDO and not subject.startswith(STATE_DIR)),
+          if kind in _UNDO and not f"{subject}/".startswith(inside if kind != "tree" else ())),
         "systemctl daemon-reload",
         *(f"systemctl reset-failed {quote(name)} 2>/dev/null || :" if name in ours else
           f"systemctl try-restart {quote(name)} || :" for name in units)]))
@@ -7924,7 +8048,8 @@ def undo_ledger(c: Running) -> None:
 
 def cleaning_steps() -> list[Step]:
     """The record goes last, so that an interrupted run finds the host still ours."""
-    return [Command("stop the node's containers", f"{marking('deleting')}\n{_STOP_CONTAINERS}"),
+    return [Command("stop the node's containers", f"{marking('deleting')}\n{_STOP_CONTAINERS}",
+                    timeout=300),
             Call("remove the cluster's links, routes and rules", remove_network),
             Call("remove what was added and restore what was replaced", undo_ledger),
             Command("remove the records", f"find {STATE_DIR} -mindepth 1 -maxdepth 1 ! -name applied "
@@ -8011,7 +8136,7 @@ def evacuate_node(c: Planning, plan: FragmentBuilder) -> None:
 @task()
 def await_evacuation(c: Planning, plan: FragmentBuilder) -> None:
     """Nothing changes on the other hosts unless the removal may go ahead."""
-    plan.each_host(c.hosts(), File(RECORD, host_record, name="confirm the cluster's identity"),
+    plan.each_host(c.hosts(), WaitFor("wait for the drain", lambda _: True),
                    after=[evacuate_node])
 
 
@@ -8060,7 +8185,7 @@ else echo none; exit; fi
 
 
 def foreign_probe(cluster: Cluster) -> str:
-    return (f"ls -d {KUBE}/*.conf {MANIFESTS}/* {PKI}/* {cluster.etcd.data_dir}/member /etc/rancher "
+    return (f"ls -d {KUBE}/*.conf {MANIFESTS}/* {PKI}/* {cluster.etcd.data_dir}/[!l]* /etc/rancher "
             "/var/lib/k0s /etc/cni/net.d/*.conf*; for unit in containerd docker crio kubelet etcd; "
             "do ! systemctl -q is-active $unit || echo $unit.service; done")
 
@@ -8083,8 +8208,9 @@ def check_size(site: Site, host: Host, facts: Facts) -> Findings:
         yield "cpu", f"has {plural(facts.cpus, 'CPU')}", f"give it {cpus}"
     if facts.memory_mb < memory:
         yield "memory", f"has {facts.memory_mb} MiB", f"give it {memory} MiB or more"
-    if not site.states[host.name].record:
-        free = int(facts.probes["disk"].split()[3]) * 1024
+    available = re.search(r"(\d+)\s+\d+%", facts.probes["disk"])
+    if available and not site.states[host.name].record:
+        free = int(available[1]) * 1024
         # Images are kept both packed and unpacked.
         needed = 2**30 + 3 * sum(each.size for each in site.bundle.folder(facts.arch).values()
                                  ) if site.bundle else 4 * 2**30
@@ -8112,7 +8238,7 @@ def check_system(site: Site, host: Host, facts: Facts) -> Findings:
     if skips and facts.probes["swap"] and not keeps_swap(cluster):
         yield "swap", "has swap on", "turn it off, or drop system.skipConfigureOS"
     if skips and facts.probes["forwarding"] != "1":
-        yield "address", "does not forward packets", "set net.ipv4.ip_forward to 1"
+        yield "forwarding", "does not forward packets", "set net.ipv4.ip_forward to 1"
     if facts.probes["selinux"] == "1":
         yield ("selinux", "enforces SELinux, which kubexm leaves on and has not been tried with",
                "if pods fail, look for denials in the audit log", False)
@@ -8244,14 +8370,15 @@ def check_paths(runtime: Runtime[Site], facts: Mapping[str, Facts]) -> Iterator[
     def listen(host: Host) -> str:
         sockets = " ".join(f"-l {host.address}:{port}" for port in idle[host])
         return runtime.runner(host).attempt(
-            f"setsid timeout 15 systemd-socket-activate -a {sockets} true >/dev/null 2>&1 &\n"
+            f"setsid timeout {15 + len(paths) // 5} systemd-socket-activate -a {sockets} true >/dev/null 2>&1 &\n"
             f"until {' && '.join(map(listens_on, idle[host]))}; do kill -0 $!; sleep 0.02; done; "
             "echo $!").stdout.strip()
 
     def probe(host: Host) -> list[str]:
         return runtime.runner(host).attempt(_CONNECT + "".join(
             f"{{ try {target.address} {port} 2>/dev/null || echo {target.name}:{port}; }} &\n"
-            for target, port in paths[host] if listeners.get(target.name, True)) + "wait").stdout.split()
+            + ("wait\n" if index % 50 == 49 else "") for index, (target, port) in enumerate(paths[host])
+            if listeners.get(target.name, True)) + "wait").stdout.split()
 
     listeners = runtime.on_each(list(idle), listen)
     blocked = runtime.on_each([host for host in paths if paths[host]], probe)
@@ -8339,7 +8466,9 @@ def plane_renewal(c: Running) -> str:
 [ ! -e {KUBE}/super-admin.conf ] || {renewing(KUBEADM_CONFIG, ["super-admin.conf"])}
 : >{began}; rm -f {KUBELET_PKI}/kubelet.crt {KUBELET_PKI}/kubelet.key; systemctl restart kubelet
 for pod in {' '.join(PLANE_IMAGES)}; do
-  for task in $(container_of $pod-{c.host.name}); do {CTR} tasks kill ${{task##*/}} || :; done
+  for task in $(container_of $pod-{c.host.name}); do
+    runc --root {RUNC_ROOT} kill ${{task##*/}} || :
+  done
 done
 for pod in {' '.join(PLANE_IMAGES)}; do
   until started_since $pod-{c.host.name} {began}; do sleep 0.5; done
@@ -8574,11 +8703,12 @@ def unpacking_snapshot(c: Running) -> str:
 
 def stopping_plane(c: Running) -> str:
     """The kubelet may be dead already, so the containers are ended directly."""
-    return f"""{CONTAINER_OF}{marking("restoring")}
-for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
+    return f"""{CONTAINER_OF}for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
 for pod in {' '.join(PLANE_IMAGES)} etcd; do
   rm -f {MANIFESTS}/$pod.yaml
-  for task in $(container_of $pod-{c.host.name}); do {CTR} tasks rm -f ${{task##*/}} || :; done
+  for task in $(container_of $pod-{c.host.name}); do
+    runc --root {RUNC_ROOT} kill ${{task##*/}} KILL || :
+  done
 done"""
 
 
@@ -8592,11 +8722,25 @@ def swapping_data(c: Running) -> str:
 
 
 @task()
+def claim_new_hosts(c: Planning, plan: FragmentBuilder) -> None:
+    plan.each_host([host for host in c.hosts() if not c.config.states[host.name].record],
+                   *claim_steps())
+
+
+@task()
+def begin_restore(c: Planning, plan: FragmentBuilder) -> None:
+    """What an upgrade noted on the hosts is no longer so after this."""
+    plan.each_host(c.hosts(), Command("note the restore", f"{marking('restoring')}\nrm -rf "
+                                      f"{APPLIED}/*-upgrade {STATE_DIR}/previous"),
+                   after=[prove_snapshot])
+
+
+@task()
 def prove_snapshot(c: Planning, plan: FragmentBuilder) -> None:
     """Every member unpacks it beside its live data, before anything stops."""
     plan.each_host([c.control_node], Call("choose the revision", next_revision, changes=False,
                                           gives=RESTORED_REVISION))
-    plan.each_host(c.hosts(ETCD), Upload(
+    plan.each_host(c.hosts(ETCD), programs("install etcdutl", "etcdutl"), Upload(
         "upload the snapshot", lambda c: {HOST_SNAPSHOT: c.config.request.backup.files[SNAPSHOT]}, 0o600),
         Command("unpack the snapshot", unpacking_snapshot, needs=[RESTORED_REVISION], timeout=3600))
 
@@ -8609,7 +8753,7 @@ def replace_data(c: Planning, plan: FragmentBuilder) -> None:
                        (BACKED_UP if PLANE in c.host.roles else ETCD_AUTHORITY)})
 
     stopped = plan.each_host(c.hosts(PLANE, ETCD), Command("stop the control plane and etcd",
-                                                           stopping_plane), after=[prove_snapshot])
+                                                           stopping_plane))
     plan.each_host(c.hosts(ETCD), Command("swap the data in", swapping_data), after=stopped)
     plan.each_host(c.hosts(PLANE, ETCD), Call("write the CAs", write_authorities))
 
@@ -8647,7 +8791,7 @@ def finish_restore(c: Planning, plan: FragmentBuilder) -> None:
     plan.each_host([site.leader], Command(
         "replace CoreDNS's pods", site.kubectl("-n kube-system delete pods -l k8s-app=kube-dns "
                                                "--wait=false")), after_settled=[await_nodes])
-    plan.each_host(c.hosts(PLANE, ETCD), Command("note the restore as done", f"rm -f {APPLIED}/restoring"))
+    plan.each_host(c.hosts(), Command("note the restore as done", f"rm -f {APPLIED}/restoring"))
 
 
 # ==================================================================================================
@@ -8664,8 +8808,9 @@ def running_version(record: Mapping[str, Any]) -> str:
     return str(record.get("upgradingFrom", record)["version"])
 
 
-def is_resuming(site: Site) -> bool:
-    return any("upgradingFrom" in state.record for state in site.states.values())
+def changes_version(site: Site) -> bool:
+    """An upgrade may also bring only a new containerd or etcd."""
+    return any(running_version(state.record) != site.version for state in site.states.values())
 
 
 def stage(c: Running) -> str:
@@ -8722,9 +8867,9 @@ def check_health(c: Running) -> None:
         if kubelet[1] < site.minor - 3 or kubelet[1] > site.minor:
             raise KubexmError(f"the kubelet of {name} is 1.{kubelet[1]}, out of the range that "
                               f"{site.version} supports; upgrade or remove that node first")
-        if not_ready(node) and has_network(site) and not is_resuming(site):
+        if not_ready(node) and has_network(site) and not site.upgrading:
             raise KubexmError(f"{name} is not Ready ({not_ready(node)}); repair or remove it first")
-    if site.cluster.etcd.type != "external" and not is_resuming(site):
+    if site.cluster.etcd.type != "external" and not site.upgrading:
         runner = c.runner_on(settled_members(site)[0])
         members = list_members(site, runner)
         healthy = healthy_members(members, runner)
@@ -8762,7 +8907,7 @@ def begin_upgrade(c: Planning, plan: FragmentBuilder) -> None:
         else:
             write_backup(c, c.work_dir / f"before-{site.version}-{time.strftime('%Y%m%d-%H%M%S')}.tar")
 
-    saved = plan.each_host([leader], Call("take a backup", back_up, lambda _: is_resuming(site),
+    saved = plan.each_host([leader], Call("take a backup", back_up, lambda _: site.upgrading,
                                           timeout=3600),
                            after=[stage_programs, import_first_images, import_other_images])
     plan.each_host(c.hosts(), File(RECORD, record, name="record the upgrade"),
@@ -8777,33 +8922,39 @@ def upgrade_etcd(c: Planning, plan: FragmentBuilder) -> None:
                    rolling=Rolling())
 
 
-def upgrading_plane(site: Site, command: str) -> str:
-    # kubeadm leaves a copy of etcd's data and of the manifests behind at every upgrade.
-    return "\n".join([KEEP_PREVIOUS, command, f"rm -rf {KUBE}/tmp/kubeadm-backup-*",
-                      noting_plane(site), marking("stacked-etcd", to_json(etcd_section(site).get("local"))),
-                      DROP_PREVIOUS, marking("kubeadm-upgrade", site.version)])
-
-
-@task()
-def upgrade_planes(c: Planning, plan: FragmentBuilder) -> None:
-    """kubeadm reads the stored settings, so those get the new images' tags first."""
+def upgrading_plane(c: Running, first: bool) -> str:
+    """kubeadm reads the stored settings, so the first host gives those the new images' tags."""
     site = c.config
-    long: dict[str, Any] = {"detach": True, "timeout": 900, "diagnose": PLANE_EVIDENCE, "hint": PLANE_HINT}
-    first = plan.each_host([site.leader], once_in_cluster(
-        site, "kubeadm upgrade apply", site.version, upgrading_plane(
-            site, f"kubeadm init phase upload-config kubeadm --config {KUBEADM_CONFIG}\n"
-            f"kubeadm upgrade apply {site.version} --yes {upgrade_checks(site)}"),
-        retry=RetryPolicy(), **long), await_plane(), after=[begin_upgrade, upgrade_etcd, configure_kubeadm])
-    plan.each_host(c.hosts(PLANE), Command(
-        "kubeadm upgrade node", upgrading_plane(site, f"kubeadm upgrade node {upgrade_checks(site)}"),
-        is_marked("kubeadm-upgrade", site.version), **long), await_plane(), after=first,
-        rolling=Rolling())
+    if site.cluster.etcd.type == "kubeadm":
+        spare_quorum(c)
+    # Health has been checked already, in a way that lets an upgrade resume.
+    ignored = ["CreateJob", "ControlPlaneNodesReady", *waived_by_kubeadm(site.cluster),
+               *([] if site.cluster.registry.private_registry else ["ImagePull"])]
+    # Before 1.31 kubeadm insists on finding crictl, though only to pull images.
+    crictl = (f"mkdir -p {stage(c)}/path; echo '#!/bin/sh' >{stage(c)}/path/crictl; "
+              f"chmod +x {stage(c)}/path/crictl; PATH=$PATH:{stage(c)}/path")
+    return "\n".join([
+        KEEP_PREVIOUS, crictl if site.minor < 31 else "",
+        f"kubeadm init phase upload-config kubeadm --config {KUBEADM_CONFIG}" if first else "",
+        f"kubeadm upgrade {f'apply {site.version} --yes' if first else 'node'} "
+        f"--ignore-preflight-errors {','.join(ignored)}",
+        f"rm -rf {KUBE}/tmp/kubeadm-backup-*",  # a copy of etcd's data, at every upgrade
+        noting_plane(site), marking("stacked-etcd", to_json(etcd_section(site).get("local"))),
+        DROP_PREVIOUS, marking("kubeadm-upgrade", site.version)])
 
 
-def upgrade_checks(site: Site) -> str:
-    """Left out: pulling images that are there, and the health check that we have made ourselves."""
-    return "--ignore-preflight-errors " + ",".join(
-        ["ImagePull", "CreateJob", "ControlPlaneNodesReady", *waived_by_kubeadm(site.cluster)])
+@task(required=lambda c: changes_version(c.config))
+def upgrade_planes(c: Planning, plan: FragmentBuilder) -> None:
+    site = c.config
+    long: dict[str, Any] = {"detach": True, "timeout": 900, "retry": RetryPolicy(),
+                            "diagnose": PLANE_EVIDENCE, "hint": PLANE_HINT}
+    apply = once_in_cluster(site, "kubeadm upgrade apply", site.version,
+                            partial(upgrading_plane, first=True), **long)
+    first = plan.each_host([site.leader], apply, await_plane(),
+                           after=[begin_upgrade, upgrade_etcd, configure_kubeadm])
+    plan.each_host(c.hosts(PLANE), Command("kubeadm upgrade node", partial(upgrading_plane, first=False),
+                                           is_marked("kubeadm-upgrade", site.version), **long),
+                   await_plane(), after=first, rolling=Rolling())
 
 
 def node_is_in_hand(c: Running) -> bool:
@@ -8838,7 +8989,7 @@ def node_upgrade_steps(site: Site) -> list[Step | None]:
                 lambda c: f"[ -e {_IN_HAND} ] || ! {{ {any_staged(c, NODE_PROGRAMS)}; }}"),
         drain if len(site.cluster.having(WORKER) or site.planes) > 1 else None,
         once_on_host("upgrade the kubelet's settings", site.version, "kubeadm upgrade node",
-                     "kubeadm-upgrade", retry=RetryPolicy(3, 2)),
+                     "kubeadm-upgrade", retry=RetryPolicy(3, 2)) if changes_version(site) else None,
         move_in("install the new kubelet and containerd", *NODE_PROGRAMS), *containerd_steps(site),
         File(KUBELET_UNIT, kubelet_unit), refresh_kubelet_settings(),
         File(KUBELET_SETTINGS, kubelet_settings), kubelet_service(), await_kubelet(site),
@@ -8851,7 +9002,7 @@ def node_upgrade_steps(site: Site) -> list[Step | None]:
 @task()
 def upgrade_plane_nodes(c: Planning, plan: FragmentBuilder) -> None:
     plan.each_host(c.hosts(PLANE), *node_upgrade_steps(c.config),
-                   after=[upgrade_planes, publish_settings], rolling=Rolling())
+                   after=[upgrade_etcd, upgrade_planes, publish_settings], rolling=Rolling())
 
 
 @task()
@@ -8911,7 +9062,7 @@ def etcd_status(runtime: Runtime[Site]) -> list[dict[str, Any]]:
 
 def differences(site: Site, view: View | None, etcd: Sequence[Mapping[str, Any]]) -> list[str]:
     found = unsafe_changes(site)
-    if is_resuming(site):
+    if site.upgrading:
         found.append("an upgrade is unfinished; run upgrade again")
     wanted = site.cluster.kubernetes.version
     if wanted and wanted != site.version:
@@ -9026,10 +9177,10 @@ RENEW = Pipeline(
 BACKUP = Pipeline("backup", Module("backup", take_backup))
 RESTORE = Pipeline(
     "restore",
-    Module("prove", report_dead_hosts, claim_hosts, install_kubeadm, configure_kubeadm,
-           install_etcd_client, install_etcd, prove_snapshot),
-    Module("host", install_packages, configure_kernel, configure_time, install_containerd,
-           import_first_images, import_other_images, needs=["prove"]),
+    Module("prove", report_dead_hosts, claim_new_hosts, hooks("pre_install"), prove_snapshot),
+    Module("host", begin_restore, claim_hosts, install_kubeadm, configure_kubeadm,
+           install_etcd_client, install_etcd, install_packages, configure_kernel, configure_time,
+           install_containerd, import_first_images, import_other_images, needs=["prove"]),
     Module("restore", replace_data, configure_names, install_kubelet, issue_etcd_certificates,
            bootstrap_etcd, needs=["host"]),
     Module("control plane", found_cluster, wake_nodes, publish_settings, prepare_joins, join_nodes,
@@ -9050,7 +9201,7 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def unfinished_work(site: Site, allowed: str = "") -> list[str]:
-    pending = {"delete": site.marked("deleting"), "restore": site.marked("restoring"),
+    pending = {"delete": site.marked("deleting"), "restore": site.marked("restoring", PLANE, ETCD),
                "upgrade": [host for host in site.cluster.hosts if host.name in site.states
                            and "upgradingFrom" in site.states[host.name].record]}
     return [f"{name_some(host.name for host in hosts)}: an earlier {command} is unfinished; "
@@ -9075,18 +9226,32 @@ def admit_create(site: Site, runtime: Runtime[Any]) -> Site:
     running = {site.states[host.name].record["version"] for host in site.marked("joined")}
     others = [f"the cluster runs {version}, not {site.version}; `upgrade` changes its version"
               for version in running - {site.version}]
+    if (site.cluster.kubernetes.certificate_validity and site.minor < 31
+            and not site.cluster.kubernetes.version):  # with a version, the file has said so
+        runtime.recorder.emit("notice", "kubernetes.certificateValidity is ignored before v1.31")
     refuse(unfinished_work(site) or [*others, *unsafe_changes(site)])
     return site
 
 
+def present_hosts(site: Site) -> list[Host]:
+    """Without those that the file lists but that have yet to join."""
+    return [host for host in site.cluster.hosts if host.name not in site.states
+            or site.has(host, "joined") or site.has(host, "etcd-member")]
+
+
+def admit_renewal(site: Site, runtime: Runtime[Any]) -> Site:
+    need_cluster(site, runtime)
+    refuse([*unfinished_work(site, "upgrade"), *unsafe_changes(site)])
+    runtime.hosts = present_hosts(site)
+    return site
+
+
 def admit_removal(site: Site, runtime: Runtime[Any]) -> Site:
-    """The rest of the pipeline sees the cluster as it will be: without the node, and without
-    hosts that the file lists but that have yet to join."""
+    """The rest of the pipeline sees the cluster as it will be, without the node."""
     cluster, name = site.cluster, site.request.node
     need_cluster(site, runtime)
     site.request.leaving = [host for host in cluster.hosts if host.name == name]
-    staying = [host for host in cluster.hosts if host.name != name and (
-        host.name not in site.states or site.has(host, "joined") or site.has(host, "etcd-member"))]
+    staying = [host for host in present_hosts(site) if host.name != name]
     site = replace(site, cluster=replace(cluster, hosts=staying))
     for role in (PLANE, *([ETCD] if cluster.etcd.type != "external" else [])):
         if not any(host.name in site.states for host in site.cluster.having(role)):
@@ -9129,7 +9294,8 @@ def admit_restore(site: Site, runtime: Runtime[Any]) -> Site:
         admit_backup(site, runtime)
     runtime.require(cluster.having(PLANE, ETCD))
     if backup:
-        refuse([*backup_mismatches(site, backup), *unfinished_work(site, "restore upgrade")])
+        refuse([*backup_mismatches(site, backup), *unfinished_work(site, "restore upgrade"),
+                *unsafe_changes(site)])
         site = replace(site, id=backup.record["id"])
     states = {host.name: replace(site.states[host.name], marks=frozenset(["etcd-ca"]))
               for host in cluster.having(PLANE, ETCD)}
@@ -9173,7 +9339,7 @@ OPERATIONS = {
     "kubeconfig": Operation(KUBECONFIG, need_cluster, locks=False),
     "upgrade": Operation(UPGRADE, admit_upgrade, "a healthy cluster, one minor behind the file",
                          installs=True),
-    "certs renew": Operation(RENEW, need_cluster),
+    "certs renew": Operation(RENEW, admit_renewal),
     "backup": Operation(BACKUP, admit_backup),
     "restore": Operation(RESTORE, admit_restore, installs=True, destroys=True),
 }
@@ -9970,8 +10136,11 @@ class Console:
             yield self
 
     def execute(self, runtime: Runtime[Any], graph: ExecutionGraph, check: bool = False) -> int:
-        engine = Engine(fail_fast=self.args.fail_fast, check=check,
-                        ignore_errors=self.cluster.global_.ignore_err)
+        ignore = self.cluster.global_.ignore_err
+        if ignore and graph.name not in (CREATE.name, DELETE.name):
+            ignore = False  # elsewhere a failed step is what guards the next
+            warn(f"warning: global.ignoreErr does not apply to {graph.name}")
+        engine = Engine(fail_fast=self.args.fail_fast, check=check, ignore_errors=ignore)
         self.result = result = engine.execute(runtime, graph)
         self.graph = self.terminal.graph or graph
         self._save()
@@ -10228,6 +10397,8 @@ def run_init(args: argparse.Namespace) -> int:
     addresses = args.addresses
     refuse([f"{each!r} is not an IPv4 address" for each in addresses if not is_ipv4(each)])
     planes = args.control_planes or (3 if len(addresses) >= 5 else 1)
+    if planes > len(addresses):
+        raise InputError(f"--control-planes {planes} needs as many addresses")
     hosts = [f"    - {{name: node{number}, address: {address}, roles: ["
              f"{f'{PLANE}, {ETCD}' if number <= planes else WORKER}]}}"
              for number, address in enumerate(addresses, 1)]
@@ -10238,13 +10409,18 @@ def run_init(args: argparse.Namespace) -> int:
                            pods=[*free, "10.244.0.0/16"][0], services=[*free, "", "10.96.0.0/16"][1])
     with tempfile.TemporaryDirectory() as scratch:
         save_text(Path(scratch, "cluster.yaml"), text)
-        load_cluster(Path(scratch, "cluster.yaml"))
+        try:
+            load_cluster(Path(scratch, "cluster.yaml"))
+        except InputError as error:
+            mistakes = re.sub(r"line \d+: ", "", str(error).partition("\n")[2])
+            raise InputError(f"these arguments make no valid cluster file:\n{mistakes}") from None
     if not args.output:
         say(text.rstrip("\n"))
     elif args.output.exists():
         raise InputError(f"{args.output} exists; name another file, or remove that one")
     else:
-        save_text(args.output, text)
+        is_json = args.output.suffix.lower() == ".json"
+        save_text(args.output, to_json(parse_yaml(text)[0]) if is_json else text)
         warn(f"Wrote {args.output}. Next: kubexm preflight -f {quote(str(args.output))}")
     return 0
 
@@ -10433,6 +10609,9 @@ def main(argv: Sequence[str] | None = None) -> int:
                 and threading.current_thread() is threading.main_thread()):
             signal.signal(number, signal.default_int_handler)
     try:
+        for output in (getattr(args, "output", None), args.command == "backup" and args.archive):
+            if output and (output.is_dir() or not output.parent.is_dir()):  # not after the work
+                raise InputError(f"cannot write {output}; name a file in a folder that exists")
         return int(args.function(args))
     except (KeyboardInterrupt, Interrupted):
         warn("kubexm: interrupted; the same command carries on")
