@@ -3,7 +3,16 @@
 It senses the hosts over SSH, plans a graph of steps, and runs the graph with every host moving at
 its own pace. The file reads from top to bottom, and a section names only sections above it.
 
-SECTIONS
+Knowing nothing of Kubernetes:
+    Basics, Documents, Connectors, Runner, Plan, Runtime, Engine, Steps
+What the operator brings:
+    Settings, Cluster file, Bundle, Manifests, Downloads, Registries, Addon files, Bundle building
+What is done to hosts:
+    Site; the Recipes for the host, the container runtime, kubeadm, etcd, the control plane, the
+    endpoint, the network, a finished cluster, removal, certificates, backups and upgrading;
+    Preflight; Status; Pipelines
+What prints or exits:
+    Reports, CLI
 """
 
 from __future__ import annotations
@@ -8162,6 +8171,625 @@ def delete_node(c: Planning, plan: FragmentBuilder) -> None:
 
 
 # ==================================================================================================
+# Recipes for certificates: reading their dates, and renewing them
+# ==================================================================================================
+
+KUBELET_PKI = "/var/lib/kubelet/pki"
+KUBELET_CLIENT = f"{KUBELET_PKI}/kubelet-client-current.pem"
+RENEW_SCRIPT = f"{OURS}/renew-certificates"
+CERTIFICATE_PROBE = f"""\
+first() {{ sed -n '/BEGIN CERT/,${{/END CERT/q; /-----/!p}}' | tr -d '\\n'; echo; }}
+for file in {PKI}/*.crt {PKI}/*/*.crt {KUBELET_CLIENT} {KUBELET_PKI}/kubelet.crt; do
+  [ ! -s $file ] || {{ printf '%s ' $file; first <$file; }}
+done
+for file in $(grep -ls client-certificate-data {KUBE}/*.conf); do
+  printf '%s ' $file; sed -n 's/.*client-certificate-data: //p' $file | base64 -d | first
+done"""
+# DER for the two times of a certificate's validity, each with a year of two digits or of four.
+_VALIDITY = re.compile(rb"(?:\x17\x0d|\x18\x0f\d\d)\d{12}Z(?:\x17\x0d(\d{12})|\x18\x0f(\d{14}))Z")
+# Fewer than 90 days left, in kubeadm's table.
+_DUE = r"UTC +(<invalid>|[0-9]+[hms]|[1-8]?[0-9]d) "
+
+
+def expiry_dates(facts: Facts) -> dict[str, datetime]:
+    dates = {}
+    for line in facts.probes.get("certificates", "").splitlines():
+        path, _, body = line.partition(" ")
+        with contextlib.suppress(ValueError):
+            if found := _VALIDITY.search(base64.b64decode(body)):
+                digits = (found[2] or b"20" + found[1]).decode()
+                dates[path] = datetime.strptime(digits + "+0000", "%Y%m%d%H%M%S%z")
+    return dates
+
+
+def days_left(date: datetime) -> int:
+    return (date - datetime.now(timezone.utc)).days
+
+
+def renewing(config: str, names: Iterable[str]) -> str:
+    return "\n".join(f"kubeadm certs renew {name} --config {config}" for name in names)
+
+
+def etcd_renewal(c: Running) -> str:
+    """etcd reads its certificates anew for each connection, so it needs no restart."""
+    kind = c.config.cluster.etcd.type
+    names = [*(ETCD_CERTIFICATES if ETCD in c.host.roles else ()),
+             *(ETCD_CLIENT_CERTIFICATE if PLANE in c.host.roles and kind != "external" else ())]
+    return renewing(ETCD_PKI_CONFIG if kind == "kubexm" else KUBEADM_CONFIG, names)
+
+
+def plane_renewal(c: Running) -> str:
+    """Restarting the kubelet ends any back-off, and has it sign itself a new server certificate."""
+    began = f"{STATE_DIR}/renewed"
+    return f"""{CONTAINER_OF}{renewing(KUBEADM_CONFIG, (
+        "apiserver", "apiserver-kubelet-client", "front-proxy-client", "admin.conf",
+        "controller-manager.conf", "scheduler.conf"))}
+[ ! -e {KUBE}/super-admin.conf ] || {renewing(KUBEADM_CONFIG, ["super-admin.conf"])}
+: >{began}; rm -f {KUBELET_PKI}/kubelet.crt {KUBELET_PKI}/kubelet.key; systemctl restart kubelet
+for pod in {' '.join(PLANE_IMAGES)}; do
+  for task in $(container_of $pod-{c.host.name}); do
+    runc --root {RUNC_ROOT} kill ${{task##*/}} || :
+  done
+done
+for pod in {' '.join(PLANE_IMAGES)}; do
+  until started_since $pod-{c.host.name} {began}; do sleep 0.5; done
+done"""
+
+
+def serves_new_certificate(c: Running) -> str:
+    """Trusting nothing but the file itself succeeds only if that very certificate is served."""
+    return c.config.kubectl(f"--certificate-authority {PKI}/apiserver.crt get --raw /readyz", 3)
+
+
+def reissue_kubelet_client(c: Running) -> None:
+    """A kubelet renews its own certificate, but not once that has expired."""
+    issued = c.runner_on(c.config.leader).run(
+        f"kubeadm kubeconfig user --config {KUBEADM_CONFIG} --org system:nodes "
+        f"--client-name system:node:{c.host.name}", "issue a kubelet's certificate")
+    user = parse_yaml(issued)[0]["users"][0]["user"]
+    path = f"{KUBELET_PKI}/kubelet-client-{time.strftime('%Y-%m-%d-%H-%M-%S')}.pem"
+    c.runner.write(path, "".join(base64.b64decode(user[f"client-{part}-data"]).decode()
+                                 for part in ("certificate", "key")), 0o600)
+    c.runner.run(f"ln -sf {path} {KUBELET_CLIENT}; rm -f {KUBELET_PKI}/kubelet.crt "
+                 f"{KUBELET_PKI}/kubelet.key; systemctl restart kubelet")
+
+
+def kubelet_is_valid(c: Running) -> bool:
+    dates = expiry_dates(c.facts)
+    return KUBELET_CLIENT in dates and all(
+        days_left(date) > 60 for path, date in dates.items() if path.startswith(KUBELET_PKI))
+
+
+@task()
+def renew_etcd_certificates(c: Planning, plan: FragmentBuilder) -> None:
+    """On all members together, since expired ones have no quorum until most are renewed."""
+    site = c.config
+    plan.each_host(c.hosts(PLANE), kubeadm_config_step())
+    if site.cluster.etcd.type != "external":
+        plan.each_host(c.hosts(PLANE, ETCD), etcd_pki_step() if etcd_under_systemd(c) else None,
+                       Command("renew etcd's certificates", etcd_renewal, detach=True))
+
+
+@task()
+def renew_kubelet_certificates(c: Planning, plan: FragmentBuilder) -> None:
+    """Before the control planes, whose programs only a working kubelet can restart."""
+    plan.each_host(c.config.marked("joined", PLANE, WORKER), Call(
+        "reissue an expiring kubelet's certificates", reissue_kubelet_client, kubelet_is_valid),
+        await_kubelet(c.config), after=[renew_etcd_certificates])
+
+
+@task()
+def renew_plane_certificates(c: Planning, plan: FragmentBuilder) -> None:
+    served = plan.each_host(c.hosts(ETCD), WaitFor("see etcd serve the new one", lambda c: etcdctl(
+        [client_url(c.config, c.host)], "endpoint health", "server"), diagnose=ETCD_JOURNAL),
+        after=[renew_etcd_certificates])
+    plan.each_host(c.config.marked("joined", PLANE),
+                   plane_command("renew and restart the control plane", plane_renewal, timeout=300),
+                   await_plane(), WaitFor("see it serve the new one", serves_new_certificate),
+                   after=served, rolling=Rolling())
+
+
+def renewal_script(c: Running) -> str:
+    configs = [*([KUBEADM_CONFIG] if PLANE in c.host.roles else []),
+               *([ETCD_PKI_CONFIG] if c.config.cluster.etcd.type == "kubexm" else [])]
+    listing = "; ".join(f"kubeadm certs check-expiration --config {path}" for path in configs)
+    unfinished = f"{STATE_DIR}/renewing"
+    return "\n".join([
+        "# Renews this host's certificates once any has fewer than 90 days left.", "set -e",
+        f"table=$({listing})",
+        f"""echo "$table" | grep -vE '^(ca|etcd-ca|front-proxy-ca) ' | grep -qE '{_DUE}' """
+        f"|| [ -e {unfinished} ] || exit 0", f": >{unfinished}", etcd_renewal(c),
+        plane_renewal(c) if PLANE in c.host.roles else "", f"rm {unfinished}", ""])
+
+
+def timer_steps(name: str, description: str, script: File, schedule: Lazy[str],
+                wanted: bool) -> list[Step]:
+    """A script that systemd runs from time to time, or the end of one that is no longer wanted."""
+    timer = f"{UNITS}/{name}.timer"
+    if not wanted:
+        return [Command(f"remove the timer {name}",
+                        f"systemctl -q disable --now {name}.timer; rm {timer}", f"[ ! -e {timer} ]")]
+    return [script,
+            File(f"{UNITS}/{name}.service",
+                 f"[Unit]\nDescription={description}\n\n[Service]\nType=oneshot\nTimeoutStartSec=900\n"
+                 f"Environment=PATH={BIN}:/usr/sbin:/usr/bin:/sbin:/bin\n"
+                 f"ExecStart=/bin/sh {script.path}\n"),
+            File(timer, lambda c: f"[Timer]\n{value_of(schedule, c)}\n\n"
+                 "[Install]\nWantedBy=timers.target\n"),
+            Service(f"{name}.timer", [timer])]
+
+
+@task()
+def schedule_renewal(c: Planning, plan: FragmentBuilder) -> None:
+    """Each host has its own hour, and catches up at a random time after it has been down."""
+    site = c.config
+    hours = {host: index % 24 for index, host in enumerate(unique([*site.planes, *site.members]))}
+    wanted = site.cluster.kubernetes.auto_renew_certs
+    plan.each_host(c.hosts(PLANE, ETCD) if wanted or site.founded else [], *timer_steps(
+        "kubexm-renew", "Renew Kubernetes certificates", File(RENEW_SCRIPT, renewal_script),
+        lambda c: f"OnCalendar=*-*-* {hours[c.host]:02}:00\nRandomizedDelaySec=45min\nPersistent=true",
+        wanted))
+
+
+# ==================================================================================================
+# Recipes for backups: taking them, and restoring from them
+# ==================================================================================================
+
+BACKUP_FORMAT = 1
+BACKUP_INDEX, SNAPSHOT = "backup.json", "snapshot.db"
+BACKED_UP = [*AUTHORITIES, *ETCD_AUTHORITY]
+HOST_SNAPSHOT = f"{STATE_DIR}/{SNAPSHOT}"
+_SNAPSHOT_SCRIPT = """\
+# Takes a snapshot, proves it, and only then removes the oldest of those that it took itself.
+set -e; umask 077
+mkdir -p {folder}; draft={folder}/.draft; list={folder}/.kubexm-snapshots
+trap 'rm -f $draft $draft.part' EXIT
+{save}
+etcdutl snapshot status $draft; sync $draft
+name={folder}/snapshot-$(date -u +%Y%m%dT%H%M%S.%NZ).db
+echo $name >>$list; mv $draft $name
+for old in $(head -n -{keep} $list); do
+  case $old in {folder}/snapshot-*.db) rm -f "$old" ;; esac
+done
+tail -n {keep} $list >$list.new; mv $list.new $list
+"""
+
+
+class Backup:
+    """An archive that has been read through and found whole."""
+
+    def __init__(self, path: Path) -> None:
+        try:
+            self.files = tar_members(Source(path.absolute(), 0, path.stat().st_size), str(path))
+            self.index = json.loads(self.files[BACKUP_INDEX].part(0, min(
+                self.files[BACKUP_INDEX].size, CHUNK)).read())
+            if self.index["format"] > BACKUP_FORMAT:
+                raise InputError(f"{path} has format {self.index['format']}; use a newer kubexm")
+            self.record, self.revision = self.index["cluster"], int(self.index["revision"])
+            for name in (SNAPSHOT, *(each[1:] for each in BACKED_UP)):
+                self.files[name] = self.files[name].hashed()
+                if self.files[name].sha256 != self.index["files"][name]:
+                    raise InputError(f"{path}: {name} is corrupt (wrong SHA-256); use another copy")
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        except (KeyError, TypeError, ValueError, RecursionError):
+            raise InputError(f"{path} is not a whole backup made by `kubexm backup`") from None
+
+    def keys(self) -> dict[str, str]:
+        return {path: self.files[path[1:]].read().decode() for path in BACKED_UP}
+
+
+def saving_snapshot(c: Running, path: str) -> str:
+    return etcdctl([client_url(c.config, c.host)], f"snapshot save {path}")
+
+
+def fetch_snapshot(c: Running, out: IO[bytes]) -> int:
+    """From the first member that can serve one. Return its revision."""
+    site = c.config
+    for host in settled_members(site):
+        runner = c.runner_on(host)
+        if runner.succeeds(etcdctl([client_url(site, host)], "endpoint health")):
+            try:
+                status = runner.run(f"{saving_snapshot(replace(c, host=host), HOST_SNAPSHOT)} >&2\n"
+                                    f"etcdutl snapshot status {HOST_SNAPSHOT} -w json")
+                runner.download(HOST_SNAPSHOT, out)
+            finally:
+                runner.attempt(f"rm -f {HOST_SNAPSHOT} {HOST_SNAPSHOT}.part")
+            return int(json.loads(status)["revision"])
+    raise KubexmError("no etcd member is healthy, so there is nothing sound to back up")
+
+
+def write_backup(c: Running, output: Path) -> None:
+    """`output` is replaced only by an archive that has been read back whole."""
+    texts = split_files(c.runner.run(read_files([*BACKED_UP, KUBEADM_CONFIG]), "read the CAs"))
+    files: dict[str, bytes | Source] = {path[1:]: to_bytes(text) for path, text in texts.items()}
+    digests = {path[1:]: digest_of(text) for path, text in texts.items()}
+    try:
+        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".kubexm-") as scratch:
+            with replacing(Path(scratch, SNAPSHOT)) as out:
+                revision = fetch_snapshot(c, out)
+            snapshot = files[SNAPSHOT] = Source.of(Path(scratch, SNAPSHOT))
+            body = snapshot.size - 32  # etcd ends a snapshot with the SHA-256 of the rest
+            if snapshot.part(0, body).hashed().sha256 != snapshot.part(body, 32).read().hex():
+                raise KubexmError("the snapshot arrived damaged; run the command again")
+            index = {"format": BACKUP_FORMAT, "created": datetime.now(timezone.utc).isoformat(),
+                     "cluster": c.config.states[c.host.name].record, "revision": revision,
+                     "files": {**digests, SNAPSHOT: snapshot.sha256}}
+            with replacing(Path(scratch, "archive")) as out:
+                write_tar(out, [(BACKUP_INDEX, to_bytes(to_json(index))), *files.items()])
+            Backup(Path(scratch, "archive"))
+            os.replace(Path(scratch, "archive"), output)
+    except OSError as error:
+        raise KubexmError(f"cannot write {output}: {error.strerror}; any earlier file of that "
+                          "name is untouched") from None
+    c.notice(f"the backup is {output}; it holds the cluster's keys, so keep it safe")
+
+
+@task()
+def take_backup(c: Planning, plan: FragmentBuilder) -> None:
+    plan.each_host([c.config.leader], Call(
+        "save etcd, the CAs and the settings", lambda c: write_backup(c, c.config.request.archive),
+        timeout=3600))
+
+
+@task()
+def schedule_snapshots(c: Planning, plan: FragmentBuilder) -> None:
+    etcd = c.config.cluster.etcd
+    minutes = etcd.backup_period_hours * 60 or etcd.backup_period
+    script = File(f"{OURS}/snapshot-etcd", lambda c: _SNAPSHOT_SCRIPT.format(
+        folder=etcd.backup_dir, keep=etcd.keep_backup_number, save=saving_snapshot(c, "$draft")))
+    plan.each_host(c.hosts(ETCD), *timer_steps(
+        "kubexm-snapshot", "Take an etcd snapshot", script,
+        f"OnActiveSec={min(minutes, 60)}min\nOnUnitActiveSec={minutes}min", bool(minutes)))
+
+
+RESTORED_REVISION: Handle[int] = Handle("revision to restore at")
+
+
+def next_revision(c: Running) -> int:
+    """Above any that a client has seen, also after earlier restores, so every watch starts anew."""
+    return max(int(c.config.request.backup.revision) + 10**9, int(time.time()) * 10**4)
+
+
+def unpacking_snapshot(c: Running) -> str:
+    site, data = c.config, c.config.cluster.etcd.data_dir
+    peers = ",".join(f"{name}={url}" for name, url in first_peers(site).items())
+    return (f"rm -rf {data}/restored; mkdir -p {data}; chmod 700 {data}\n"
+            f"etcdutl snapshot restore {HOST_SNAPSHOT} --data-dir {data}/restored --name {c.host.name} "
+            f"--initial-cluster {peers} --initial-cluster-token {site.id}-{c.get(RESTORED_REVISION)} "
+            f"--initial-advertise-peer-urls {peer_url(site, c.host.address)} --mark-compacted "
+            f"--bump-revision {c.get(RESTORED_REVISION) - site.request.backup.revision}\n"
+            f"rm {HOST_SNAPSHOT}")
+
+
+def stopping_plane(c: Running) -> str:
+    """The kubelet may be dead already, so the containers are ended directly."""
+    return f"""{CONTAINER_OF}for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
+for pod in {' '.join(PLANE_IMAGES)} etcd; do
+  rm -f {MANIFESTS}/$pod.yaml
+  for task in $(container_of $pod-{c.host.name}); do
+    runc --root {RUNC_ROOT} kill ${{task##*/}} KILL || :
+  done
+done"""
+
+
+def swapping_data(c: Running) -> str:
+    data = c.config.cluster.etcd.data_dir
+    aside = f"{data}/member.before-{c.get(RESTORED_REVISION)}"
+    c.notice(f"etcd's earlier data, where there was any, is kept in {aside}")
+    return (f"[ -d {data}/restored/member ] || exit 0\n"
+            f"[ ! -d {data}/member ] || mv {data}/member {aside}\n"
+            f"mv {data}/restored/member {data}; rmdir {data}/restored")
+
+
+@task()
+def claim_new_hosts(c: Planning, plan: FragmentBuilder) -> None:
+    plan.each_host([host for host in c.hosts() if not c.config.states[host.name].record],
+                   *claim_steps())
+
+
+@task()
+def begin_restore(c: Planning, plan: FragmentBuilder) -> None:
+    """What an upgrade noted on the hosts is no longer so after this."""
+    plan.each_host(c.hosts(), Command("note the restore", f"{marking('restoring')}\nrm -rf "
+                                      f"{APPLIED}/*-upgrade {STATE_DIR}/previous"),
+                   after=[prove_snapshot])
+
+
+@task()
+def prove_snapshot(c: Planning, plan: FragmentBuilder) -> None:
+    """Every member unpacks it beside its live data, before anything stops."""
+    plan.each_host([c.control_node], Call("choose the revision", next_revision, changes=False,
+                                          gives=RESTORED_REVISION))
+    plan.each_host(c.hosts(ETCD), programs("install etcdutl", "etcdutl"), Upload(
+        "upload the snapshot", lambda c: {HOST_SNAPSHOT: c.config.request.backup.files[SNAPSHOT]}, 0o600),
+        Command("unpack the snapshot", unpacking_snapshot, needs=[RESTORED_REVISION], timeout=3600))
+
+
+@task()
+def replace_data(c: Planning, plan: FragmentBuilder) -> None:
+    def write_authorities(c: Running) -> None:
+        keys = c.config.request.backup.keys()
+        write_keys(c, {path: keys[path] for path in
+                       (BACKED_UP if PLANE in c.host.roles else ETCD_AUTHORITY)})
+
+    stopped = plan.each_host(c.hosts(PLANE, ETCD), Command("stop the control plane and etcd",
+                                                           stopping_plane))
+    plan.each_host(c.hosts(ETCD), Command("swap the data in", swapping_data), after=stopped)
+    plan.each_host(c.hosts(PLANE, ETCD), Call("write the CAs", write_authorities))
+
+
+def holds_restored_data(c: Running) -> bool:
+    status = json.loads(c.runner.run(etcdctl([client_url(c.config, c.host)], "endpoint status -w json")))
+    if status[0]["Status"]["header"]["revision"] < c.get(RESTORED_REVISION):
+        raise KubexmError("etcd is not serving the restored data")
+    return True
+
+
+@task()
+def wake_nodes(c: Planning, plan: FragmentBuilder) -> None:
+    """A node that joined after the backup has to register again, and may get another range."""
+    site = c.config
+    plan.each_host(c.hosts(ETCD), Call("see the restored data served", holds_restored_data,
+                                       changes=False), after=[found_cluster])
+    plan.each_host(site.marked("joined", WORKER), Command("restart the kubelet", "systemctl restart kubelet"),
+                   after=[found_cluster])
+
+
+@task(required=uses_bridge)
+def drop_stale_bridge(c: Planning, plan: FragmentBuilder) -> None:
+    def fits(c: Running) -> str:
+        gateway = ipaddress.IPv4Network(node_of(c)["spec"]["podCIDR"])[1]
+        return f"[ ! -e /sys/class/net/cni0 ] || ip -o -4 address show cni0 | grep -qF ' {gateway}/'"
+
+    plan.each_host(c.hosts(PLANE, WORKER), Command("drop a bridge of another range",
+                                                   "ip link del cni0", fits))
+
+
+@task()
+def finish_restore(c: Planning, plan: FragmentBuilder) -> None:
+    site = c.config
+    plan.each_host([site.leader], Command(
+        "replace CoreDNS's pods", site.kubectl("-n kube-system delete pods -l k8s-app=kube-dns "
+                                               "--wait=false")), after_settled=[await_nodes])
+    plan.each_host(c.hosts(), Command("note the restore as done", f"rm -f {APPLIED}/restoring"))
+
+
+# ==================================================================================================
+# Recipes for upgrading: staging first, then etcd, the control planes and the nodes
+# ==================================================================================================
+
+NODE_PROGRAMS = ("kubelet", *CONTAINERD_PROGRAMS)
+_IN_HAND = f"{APPLIED}/node-upgrade"  # holds "cordoned" if the operator had done so before us
+# The last patch of a minor that etcd must have run before it moves to the next minor.
+_ETCD_STEPPING_STONES = {(3, 5): 32, (3, 6): 11}
+
+
+def running_version(record: Mapping[str, Any]) -> str:
+    return str(record.get("upgradingFrom", record)["version"])
+
+
+def changes_version(site: Site) -> bool:
+    """An upgrade may also bring only a new containerd or etcd."""
+    return any(running_version(state.record) != site.version for state in site.states.values())
+
+
+def stage(c: Running) -> str:
+    """Beside the programs, so that moving them in is instant. Each bundle has its own folder."""
+    digests = "".join(source.sha256 for source in bundled(c, "bin", "").values())
+    return f"{BIN}/.kubexm-{digest_of(digests)[:12]}"
+
+
+def programs_to_stage(c: Running) -> dict[str, Source]:
+    cluster, roles = c.config.cluster, c.host.roles
+    names = ["kubeadm", *(NODE_PROGRAMS if roles & {PLANE, WORKER} else ()),
+             *(["kubectl"] if PLANE in roles else ()),
+             *(ETCD_PROGRAMS[cluster.etcd.type != "kubexm":] if ETCD in roles else ())]
+    outdated = Upload("", bundled(c, "bin", BIN, *names), 0o755).outdated(c)
+    return {f"{stage(c)}/{posixpath.basename(path)}": source for path, source in outdated.items()}
+
+
+def any_staged(c: Running, names: Sequence[str]) -> str:
+    return " || ".join(f"[ -e {stage(c)}/{name} ]" for name in names)
+
+
+def move_in(name: str, *names: str) -> Command:
+    return Command(name, lambda c: "\n".join(
+        f"[ ! -e {stage(c)}/{each} ] || {{ own_file {BIN}/{each}; mv {stage(c)}/{each} {BIN}; }}"
+        for each in names), lambda c: f"! {{ {any_staged(c, names)}; }}")
+
+
+def check_staged_programs(c: Running) -> None:
+    def version(folder: str, name: str, flag: str = "--version") -> tuple[int, ...]:
+        path = f"{folder}/{name}"
+        return version_tuple(c.runner.run(f"[ ! -e {path} ] || {path} {flag}"))
+
+    for name, flag in (("kubeadm", "version -o short"), ("kubelet", "--version")):
+        if version(stage(c), name, flag) not in ((), version_tuple(c.config.version)):
+            raise KubexmError(f"the bundle's {name} is not {c.config.version}; build it again")
+    version(stage(c), "containerd")  # fails if it cannot run on this host
+    if new := version(stage(c), "etcd"):
+        check_etcd_step(version(BIN, "etcd"), new)
+
+
+def check_etcd_step(old: tuple[int, ...], new: tuple[int, ...]) -> None:
+    stone = _ETCD_STEPPING_STONES.get((old[0], old[1]), 0)
+    if new[:2] != old[:2] and (new[:2] != (old[0], old[1] + 1) or old[2] < stone):
+        was, wanted = (".".join(map(str, each)) for each in (old, new))
+        raise KubexmError(f"etcd cannot go from {was} to {wanted}. It moves up one minor at a time, "
+                          f"and from {old[0]}.{old[1]}.{stone} or later; set artifacts.versions.etcd")
+
+
+def check_health(c: Running) -> None:
+    """A resumed upgrade may find the node that it was working on still down."""
+    site = c.config
+    for name, node in look(c).nodes.items():
+        kubelet = version_tuple(node["status"]["nodeInfo"]["kubeletVersion"])
+        if kubelet[1] < site.minor - 3 or kubelet[1] > site.minor:
+            raise KubexmError(f"the kubelet of {name} is 1.{kubelet[1]}, out of the range that "
+                              f"{site.version} supports; upgrade or remove that node first")
+        if not_ready(node) and has_network(site) and not site.upgrading:
+            raise KubexmError(f"{name} is not Ready ({not_ready(node)}); repair or remove it first")
+    if site.cluster.etcd.type != "external" and not site.upgrading:
+        runner = c.runner_on(settled_members(site)[0])
+        members = list_members(site, runner)
+        healthy = healthy_members(members, runner)
+        if down := [each.name or each.peer_url for each in members if each not in healthy]:
+            raise KubexmError(f"etcd on {name_some(down)} is not healthy; repair or remove it first")
+
+
+@task()
+def check_cluster(c: Planning, plan: FragmentBuilder) -> None:
+    plan.each_host([c.config.leader], Call("check the cluster's health", check_health, changes=False,
+                                           timeout=120))
+    plan.each_host(c.hosts(PLANE), Call("look for edits by hand", refuse_hand_edits, changes=False))
+
+
+@task()
+def stage_programs(c: Planning, plan: FragmentBuilder) -> None:
+    """Nothing that runs is replaced yet: a reboot now must not start a kubelet that is too new."""
+    plan.each_host(c.hosts(), Upload("stage the new programs", programs_to_stage, 0o755),
+                   Call("try them", check_staged_programs, changes=False), after=[check_cluster])
+
+
+@task()
+def begin_upgrade(c: Planning, plan: FragmentBuilder) -> None:
+    """From here until the end, the hosts' records make `create` point to `upgrade`."""
+    site, leader = c.config, c.config.leader
+
+    def record(c: Running) -> str:
+        was = site.states[c.host.name].record
+        return host_record(c, upgradingFrom=was.get("upgradingFrom") or {
+            "version": was["version"], "images": was["images"]})
+
+    def back_up(c: Running) -> None:
+        if site.cluster.etcd.type == "external":
+            c.notice("etcd is external, so no backup was taken")
+        else:
+            write_backup(c, c.work_dir / f"before-{site.version}-{time.strftime('%Y%m%d-%H%M%S')}.tar")
+
+    saved = plan.each_host([leader], Call("take a backup", back_up, lambda _: site.upgrading,
+                                          timeout=3600),
+                           after=[stage_programs, import_first_images, import_other_images])
+    plan.each_host(c.hosts(), File(RECORD, record, name="record the upgrade"),
+                   move_in("install the new tools", "kubeadm", "kubectl", *ETCD_PROGRAMS[1:]),
+                   after=saved)
+
+
+@task(required=etcd_under_systemd)
+def upgrade_etcd(c: Planning, plan: FragmentBuilder) -> None:
+    plan.each_host(c.hosts(ETCD), move_in("install the new etcd", "etcd"), File(ETCD_UNIT, etcd_unit),
+                   etcd_service(guard=spare_quorum), await_etcd(), after=[begin_upgrade],
+                   rolling=Rolling())
+
+
+def upgrading_plane(c: Running, first: bool) -> str:
+    """kubeadm reads the stored settings, so the first host gives those the new images' tags."""
+    site = c.config
+    if site.cluster.etcd.type == "kubeadm":
+        spare_quorum(c)
+    # Health has been checked already, in a way that lets an upgrade resume.
+    ignored = ["CreateJob", "ControlPlaneNodesReady", *waived_by_kubeadm(site.cluster),
+               *([] if site.cluster.registry.private_registry else ["ImagePull"])]
+    # Before 1.31 kubeadm insists on finding crictl, though only to pull images.
+    crictl = (f"mkdir -p {stage(c)}/path; echo '#!/bin/sh' >{stage(c)}/path/crictl; "
+              f"chmod +x {stage(c)}/path/crictl; PATH=$PATH:{stage(c)}/path")
+    return "\n".join([
+        KEEP_PREVIOUS, crictl if site.minor < 31 else "",
+        f"kubeadm init phase upload-config kubeadm --config {KUBEADM_CONFIG}" if first else "",
+        f"kubeadm upgrade {f'apply {site.version} --yes' if first else 'node'} "
+        f"--ignore-preflight-errors {','.join(ignored)}",
+        f"rm -rf {KUBE}/tmp/kubeadm-backup-*",  # a copy of etcd's data, at every upgrade
+        noting_plane(site), marking("stacked-etcd", to_json(etcd_section(site).get("local"))),
+        DROP_PREVIOUS, marking("kubeadm-upgrade", site.version)])
+
+
+@task(required=lambda c: changes_version(c.config))
+def upgrade_planes(c: Planning, plan: FragmentBuilder) -> None:
+    site = c.config
+    long: dict[str, Any] = {"detach": True, "timeout": 900, "retry": RetryPolicy(),
+                            "diagnose": PLANE_EVIDENCE, "hint": PLANE_HINT}
+    apply = once_in_cluster(site, "kubeadm upgrade apply", site.version,
+                            partial(upgrading_plane, first=True), **long)
+    first = plan.each_host([site.leader], apply, await_plane(),
+                           after=[begin_upgrade, upgrade_etcd, configure_kubeadm])
+    plan.each_host(c.hosts(PLANE), Command("kubeadm upgrade node", partial(upgrading_plane, first=False),
+                                           is_marked("kubeadm-upgrade", site.version), **long),
+                   await_plane(), after=first, rolling=Rolling())
+
+
+def node_is_in_hand(c: Running) -> bool:
+    return c.runner_on(c.host).succeeds(f"[ -e {_IN_HAND} ]")
+
+
+def taking_in_hand(c: Running) -> str:
+    return f"echo {'cordoned' if node_of(c)['spec'].get('unschedulable') else ''} >{_IN_HAND}"
+
+
+def uncordoning(c: Running) -> str:
+    cordoned = "cordoned" in (c.runner_on(c.host).read(_IN_HAND) or "")
+    return "" if cordoned else c.config.kubectl(f"uncordon {c.host.name}")
+
+
+def runs_new_kubelet(c: Running) -> bool:
+    found = node_of(c)["status"]["nodeInfo"]["kubeletVersion"]
+    if version_tuple(found) != version_tuple(c.config.version):
+        raise NotYet(f"the node still reports {found}")
+    return node_is_ready(c)
+
+
+def node_upgrade_steps(site: Site) -> list[Step | None]:
+    """A node is drained only if it has programs to change, and only if its pods have a place to go."""
+    drain = Command(
+        "drain the node", lambda c: draining(site, c.host.name, "--force" * site.request.force_drain),
+        lambda c: not node_is_in_hand(c), undo=uncordoning, via=site.leader,
+        timeout=site.request.drain_timeout + 60,
+        hint=f"{DRAIN_HINT} --force-drain also deletes pods that no controller would bring back.")
+    return [
+        Command("take the node in hand", taking_in_hand,
+                lambda c: f"[ -e {_IN_HAND} ] || ! {{ {any_staged(c, NODE_PROGRAMS)}; }}"),
+        drain if len(site.cluster.having(WORKER) or site.planes) > 1 else None,
+        once_on_host("upgrade the kubelet's settings", site.version, "kubeadm upgrade node",
+                     "kubeadm-upgrade", retry=RetryPolicy(3, 2)) if changes_version(site) else None,
+        move_in("install the new kubelet and containerd", *NODE_PROGRAMS), *containerd_steps(site),
+        File(KUBELET_UNIT, kubelet_unit), refresh_kubelet_settings(),
+        File(KUBELET_SETTINGS, kubelet_settings), kubelet_service(), await_kubelet(site),
+        WaitFor("wait for the new version", runs_new_kubelet, 300, diagnose=KUBELET_JOURNAL),
+        Command("uncordon the node", uncordoning, lambda c: not node_is_in_hand(c), via=site.leader,
+                retry=RetryPolicy(5, 2)),
+        Command("note the node as done", f"rm {_IN_HAND}", lambda c: not node_is_in_hand(c))]
+
+
+@task()
+def upgrade_plane_nodes(c: Planning, plan: FragmentBuilder) -> None:
+    plan.each_host(c.hosts(PLANE), *node_upgrade_steps(c.config),
+                   after=[upgrade_etcd, upgrade_planes, publish_settings], rolling=Rolling())
+
+
+@task()
+def upgrade_workers(c: Planning, plan: FragmentBuilder) -> None:
+    plan.each_host([host for host in c.hosts(WORKER) if PLANE not in host.roles],
+                   *node_upgrade_steps(c.config), after=[upgrade_plane_nodes],
+                   rolling=Rolling(c.config.request.max_unavailable, halts=True))
+
+
+def tidying_upgrade(c: Running) -> str:
+    """Images that were replaced lose their pin, so that the kubelet may collect them."""
+    site, was = c.config, c.config.states[c.host.name].record
+    replaced = set(was.get("upgradingFrom", was)["images"].values()) - set(site.images.values())
+    return "\n".join([f"rm -rf {BIN}/.kubexm-*", *(
+        f"{CTR} images label {quote(name)} {PINNED}= >/dev/null 2>&1 || :"
+        for name in sorted(replaced) if c.host.roles & {PLANE, WORKER})])
+
+
+@task()
+def finish_upgrade(c: Planning, plan: FragmentBuilder) -> None:
+    plan.each_host(c.hosts(), Command("release the old images", tidying_upgrade),
+                   File(RECORD, host_record, name="record the new version"),
+                   after=[upgrade_plane_nodes, upgrade_workers, await_dns])
+
+
+# ==================================================================================================
 # Preflight: what would make a change fail, found before making it
 # ==================================================================================================
 
@@ -8407,625 +9035,6 @@ def preflight(runtime: Runtime[Site]) -> list[Finding]:
             findings += check_paths(runtime, facts)
     return [replace(each, fatal=False, fix=f"waived; {each.fix}") if each.check in cluster.waive
             else each for each in findings]
-
-
-# ==================================================================================================
-# Recipes for certificates: reading their dates, and renewing them
-# ==================================================================================================
-
-KUBELET_PKI = "/var/lib/kubelet/pki"
-KUBELET_CLIENT = f"{KUBELET_PKI}/kubelet-client-current.pem"
-RENEW_SCRIPT = f"{OURS}/renew-certificates"
-CERTIFICATE_PROBE = f"""\
-first() {{ sed -n '/BEGIN CERT/,${{/END CERT/q; /-----/!p}}' | tr -d '\\n'; echo; }}
-for file in {PKI}/*.crt {PKI}/*/*.crt {KUBELET_CLIENT} {KUBELET_PKI}/kubelet.crt; do
-  [ ! -s $file ] || {{ printf '%s ' $file; first <$file; }}
-done
-for file in $(grep -ls client-certificate-data {KUBE}/*.conf); do
-  printf '%s ' $file; sed -n 's/.*client-certificate-data: //p' $file | base64 -d | first
-done"""
-# DER for the two times of a certificate's validity, each with a year of two digits or of four.
-_VALIDITY = re.compile(rb"(?:\x17\x0d|\x18\x0f\d\d)\d{12}Z(?:\x17\x0d(\d{12})|\x18\x0f(\d{14}))Z")
-# Fewer than 90 days left, in kubeadm's table.
-_DUE = r"UTC +(<invalid>|[0-9]+[hms]|[1-8]?[0-9]d) "
-
-
-def expiry_dates(facts: Facts) -> dict[str, datetime]:
-    dates = {}
-    for line in facts.probes.get("certificates", "").splitlines():
-        path, _, body = line.partition(" ")
-        with contextlib.suppress(ValueError):
-            if found := _VALIDITY.search(base64.b64decode(body)):
-                digits = (found[2] or b"20" + found[1]).decode()
-                dates[path] = datetime.strptime(digits + "+0000", "%Y%m%d%H%M%S%z")
-    return dates
-
-
-def days_left(date: datetime) -> int:
-    return (date - datetime.now(timezone.utc)).days
-
-
-def renewing(config: str, names: Iterable[str]) -> str:
-    return "\n".join(f"kubeadm certs renew {name} --config {config}" for name in names)
-
-
-def etcd_renewal(c: Running) -> str:
-    """etcd reads its certificates anew for each connection, so it needs no restart."""
-    kind = c.config.cluster.etcd.type
-    names = [*(ETCD_CERTIFICATES if ETCD in c.host.roles else ()),
-             *(ETCD_CLIENT_CERTIFICATE if PLANE in c.host.roles and kind != "external" else ())]
-    return renewing(ETCD_PKI_CONFIG if kind == "kubexm" else KUBEADM_CONFIG, names)
-
-
-def plane_renewal(c: Running) -> str:
-    """Restarting the kubelet ends any back-off, and has it sign itself a new server certificate."""
-    began = f"{STATE_DIR}/renewed"
-    return f"""{CONTAINER_OF}{renewing(KUBEADM_CONFIG, (
-        "apiserver", "apiserver-kubelet-client", "front-proxy-client", "admin.conf",
-        "controller-manager.conf", "scheduler.conf"))}
-[ ! -e {KUBE}/super-admin.conf ] || {renewing(KUBEADM_CONFIG, ["super-admin.conf"])}
-: >{began}; rm -f {KUBELET_PKI}/kubelet.crt {KUBELET_PKI}/kubelet.key; systemctl restart kubelet
-for pod in {' '.join(PLANE_IMAGES)}; do
-  for task in $(container_of $pod-{c.host.name}); do
-    runc --root {RUNC_ROOT} kill ${{task##*/}} || :
-  done
-done
-for pod in {' '.join(PLANE_IMAGES)}; do
-  until started_since $pod-{c.host.name} {began}; do sleep 0.5; done
-done"""
-
-
-def serves_new_certificate(c: Running) -> str:
-    """Trusting nothing but the file itself succeeds only if that very certificate is served."""
-    return c.config.kubectl(f"--certificate-authority {PKI}/apiserver.crt get --raw /readyz", 3)
-
-
-def reissue_kubelet_client(c: Running) -> None:
-    """A kubelet renews its own certificate, but not once that has expired."""
-    issued = c.runner_on(c.config.leader).run(
-        f"kubeadm kubeconfig user --config {KUBEADM_CONFIG} --org system:nodes "
-        f"--client-name system:node:{c.host.name}", "issue a kubelet's certificate")
-    user = parse_yaml(issued)[0]["users"][0]["user"]
-    path = f"{KUBELET_PKI}/kubelet-client-{time.strftime('%Y-%m-%d-%H-%M-%S')}.pem"
-    c.runner.write(path, "".join(base64.b64decode(user[f"client-{part}-data"]).decode()
-                                 for part in ("certificate", "key")), 0o600)
-    c.runner.run(f"ln -sf {path} {KUBELET_CLIENT}; rm -f {KUBELET_PKI}/kubelet.crt "
-                 f"{KUBELET_PKI}/kubelet.key; systemctl restart kubelet")
-
-
-def kubelet_is_valid(c: Running) -> bool:
-    dates = expiry_dates(c.facts)
-    return KUBELET_CLIENT in dates and all(
-        days_left(date) > 60 for path, date in dates.items() if path.startswith(KUBELET_PKI))
-
-
-@task()
-def renew_etcd_certificates(c: Planning, plan: FragmentBuilder) -> None:
-    """On all members together, since expired ones have no quorum until most are renewed."""
-    site = c.config
-    plan.each_host(c.hosts(PLANE), kubeadm_config_step())
-    if site.cluster.etcd.type != "external":
-        plan.each_host(c.hosts(PLANE, ETCD), etcd_pki_step() if etcd_under_systemd(c) else None,
-                       Command("renew etcd's certificates", etcd_renewal, detach=True))
-
-
-@task()
-def renew_kubelet_certificates(c: Planning, plan: FragmentBuilder) -> None:
-    """Before the control planes, whose programs only a working kubelet can restart."""
-    plan.each_host(c.config.marked("joined", PLANE, WORKER), Call(
-        "reissue an expiring kubelet's certificates", reissue_kubelet_client, kubelet_is_valid),
-        await_kubelet(c.config), after=[renew_etcd_certificates])
-
-
-@task()
-def renew_plane_certificates(c: Planning, plan: FragmentBuilder) -> None:
-    served = plan.each_host(c.hosts(ETCD), WaitFor("see etcd serve the new one", lambda c: etcdctl(
-        [client_url(c.config, c.host)], "endpoint health", "server"), diagnose=ETCD_JOURNAL),
-        after=[renew_etcd_certificates])
-    plan.each_host(c.config.marked("joined", PLANE),
-                   plane_command("renew and restart the control plane", plane_renewal, timeout=300),
-                   await_plane(), WaitFor("see it serve the new one", serves_new_certificate),
-                   after=served, rolling=Rolling())
-
-
-def renewal_script(c: Running) -> str:
-    configs = [*([KUBEADM_CONFIG] if PLANE in c.host.roles else []),
-               *([ETCD_PKI_CONFIG] if c.config.cluster.etcd.type == "kubexm" else [])]
-    listing = "; ".join(f"kubeadm certs check-expiration --config {path}" for path in configs)
-    unfinished = f"{STATE_DIR}/renewing"
-    return "\n".join([
-        "# Renews this host's certificates once any has fewer than 90 days left.", "set -e",
-        f"table=$({listing})",
-        f"""echo "$table" | grep -vE '^(ca|etcd-ca|front-proxy-ca) ' | grep -qE '{_DUE}' """
-        f"|| [ -e {unfinished} ] || exit 0", f": >{unfinished}", etcd_renewal(c),
-        plane_renewal(c) if PLANE in c.host.roles else "", f"rm {unfinished}", ""])
-
-
-def timer_steps(name: str, description: str, script: File, schedule: Lazy[str],
-                wanted: bool) -> list[Step]:
-    """A script that systemd runs from time to time, or the end of one that is no longer wanted."""
-    timer = f"{UNITS}/{name}.timer"
-    if not wanted:
-        return [Command(f"remove the timer {name}",
-                        f"systemctl -q disable --now {name}.timer; rm {timer}", f"[ ! -e {timer} ]")]
-    return [script,
-            File(f"{UNITS}/{name}.service",
-                 f"[Unit]\nDescription={description}\n\n[Service]\nType=oneshot\nTimeoutStartSec=900\n"
-                 f"Environment=PATH={BIN}:/usr/sbin:/usr/bin:/sbin:/bin\n"
-                 f"ExecStart=/bin/sh {script.path}\n"),
-            File(timer, lambda c: f"[Timer]\n{value_of(schedule, c)}\n\n"
-                 "[Install]\nWantedBy=timers.target\n"),
-            Service(f"{name}.timer", [timer])]
-
-
-@task()
-def schedule_renewal(c: Planning, plan: FragmentBuilder) -> None:
-    """Each host has its own hour, and catches up at a random time after it has been down."""
-    site = c.config
-    hours = {host: index % 24 for index, host in enumerate(unique([*site.planes, *site.members]))}
-    wanted = site.cluster.kubernetes.auto_renew_certs
-    plan.each_host(c.hosts(PLANE, ETCD) if wanted or site.founded else [], *timer_steps(
-        "kubexm-renew", "Renew Kubernetes certificates", File(RENEW_SCRIPT, renewal_script),
-        lambda c: f"OnCalendar=*-*-* {hours[c.host]:02}:00\nRandomizedDelaySec=45min\nPersistent=true",
-        wanted))
-
-
-# ==================================================================================================
-# Recipes for backup and restore
-# ==================================================================================================
-
-BACKUP_FORMAT = 1
-BACKUP_INDEX, SNAPSHOT = "backup.json", "snapshot.db"
-BACKED_UP = [*AUTHORITIES, *ETCD_AUTHORITY]
-HOST_SNAPSHOT = f"{STATE_DIR}/{SNAPSHOT}"
-_SNAPSHOT_SCRIPT = """\
-# Takes a snapshot, proves it, and only then removes the oldest of those that it took itself.
-set -e; umask 077
-mkdir -p {folder}; draft={folder}/.draft; list={folder}/.kubexm-snapshots
-trap 'rm -f $draft $draft.part' EXIT
-{save}
-etcdutl snapshot status $draft; sync $draft
-name={folder}/snapshot-$(date -u +%Y%m%dT%H%M%S.%NZ).db
-echo $name >>$list; mv $draft $name
-for old in $(head -n -{keep} $list); do
-  case $old in {folder}/snapshot-*.db) rm -f "$old" ;; esac
-done
-tail -n {keep} $list >$list.new; mv $list.new $list
-"""
-
-
-class Backup:
-    """An archive that has been read through and found whole."""
-
-    def __init__(self, path: Path) -> None:
-        try:
-            self.files = tar_members(Source(path.absolute(), 0, path.stat().st_size), str(path))
-            self.index = json.loads(self.files[BACKUP_INDEX].part(0, min(
-                self.files[BACKUP_INDEX].size, CHUNK)).read())
-            if self.index["format"] > BACKUP_FORMAT:
-                raise InputError(f"{path} has format {self.index['format']}; use a newer kubexm")
-            self.record, self.revision = self.index["cluster"], int(self.index["revision"])
-            for name in (SNAPSHOT, *(each[1:] for each in BACKED_UP)):
-                self.files[name] = self.files[name].hashed()
-                if self.files[name].sha256 != self.index["files"][name]:
-                    raise InputError(f"{path}: {name} is corrupt (wrong SHA-256); use another copy")
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
-        except (KeyError, TypeError, ValueError, RecursionError):
-            raise InputError(f"{path} is not a whole backup made by `kubexm backup`") from None
-
-    def keys(self) -> dict[str, str]:
-        return {path: self.files[path[1:]].read().decode() for path in BACKED_UP}
-
-
-def saving_snapshot(c: Running, path: str) -> str:
-    return etcdctl([client_url(c.config, c.host)], f"snapshot save {path}")
-
-
-def fetch_snapshot(c: Running, out: IO[bytes]) -> int:
-    """From the first member that can serve one. Return its revision."""
-    site = c.config
-    for host in settled_members(site):
-        runner = c.runner_on(host)
-        if runner.succeeds(etcdctl([client_url(site, host)], "endpoint health")):
-            try:
-                status = runner.run(f"{saving_snapshot(replace(c, host=host), HOST_SNAPSHOT)} >&2\n"
-                                    f"etcdutl snapshot status {HOST_SNAPSHOT} -w json")
-                runner.download(HOST_SNAPSHOT, out)
-            finally:
-                runner.attempt(f"rm -f {HOST_SNAPSHOT} {HOST_SNAPSHOT}.part")
-            return int(json.loads(status)["revision"])
-    raise KubexmError("no etcd member is healthy, so there is nothing sound to back up")
-
-
-def write_backup(c: Running, output: Path) -> None:
-    """`output` is replaced only by an archive that has been read back whole."""
-    texts = split_files(c.runner.run(read_files([*BACKED_UP, KUBEADM_CONFIG]), "read the CAs"))
-    files: dict[str, bytes | Source] = {path[1:]: to_bytes(text) for path, text in texts.items()}
-    digests = {path[1:]: digest_of(text) for path, text in texts.items()}
-    try:
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".kubexm-") as scratch:
-            with replacing(Path(scratch, SNAPSHOT)) as out:
-                revision = fetch_snapshot(c, out)
-            snapshot = files[SNAPSHOT] = Source.of(Path(scratch, SNAPSHOT))
-            body = snapshot.size - 32  # etcd ends a snapshot with the SHA-256 of the rest
-            if snapshot.part(0, body).hashed().sha256 != snapshot.part(body, 32).read().hex():
-                raise KubexmError("the snapshot arrived damaged; run the command again")
-            index = {"format": BACKUP_FORMAT, "created": datetime.now(timezone.utc).isoformat(),
-                     "cluster": c.config.states[c.host.name].record, "revision": revision,
-                     "files": {**digests, SNAPSHOT: snapshot.sha256}}
-            with replacing(Path(scratch, "archive")) as out:
-                write_tar(out, [(BACKUP_INDEX, to_bytes(to_json(index))), *files.items()])
-            Backup(Path(scratch, "archive"))
-            os.replace(Path(scratch, "archive"), output)
-    except OSError as error:
-        raise KubexmError(f"cannot write {output}: {error.strerror}; any earlier file of that "
-                          "name is untouched") from None
-    c.notice(f"the backup is {output}; it holds the cluster's keys, so keep it safe")
-
-
-@task()
-def take_backup(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([c.config.leader], Call(
-        "save etcd, the CAs and the settings", lambda c: write_backup(c, c.config.request.archive),
-        timeout=3600))
-
-
-@task()
-def schedule_snapshots(c: Planning, plan: FragmentBuilder) -> None:
-    etcd = c.config.cluster.etcd
-    minutes = etcd.backup_period_hours * 60 or etcd.backup_period
-    script = File(f"{OURS}/snapshot-etcd", lambda c: _SNAPSHOT_SCRIPT.format(
-        folder=etcd.backup_dir, keep=etcd.keep_backup_number, save=saving_snapshot(c, "$draft")))
-    plan.each_host(c.hosts(ETCD), *timer_steps(
-        "kubexm-snapshot", "Take an etcd snapshot", script,
-        f"OnActiveSec={min(minutes, 60)}min\nOnUnitActiveSec={minutes}min", bool(minutes)))
-
-
-RESTORED_REVISION: Handle[int] = Handle("revision to restore at")
-
-
-def next_revision(c: Running) -> int:
-    """Above any that a client has seen, also after earlier restores, so every watch starts anew."""
-    return max(int(c.config.request.backup.revision) + 10**9, int(time.time()) * 10**4)
-
-
-def unpacking_snapshot(c: Running) -> str:
-    site, data = c.config, c.config.cluster.etcd.data_dir
-    peers = ",".join(f"{name}={url}" for name, url in first_peers(site).items())
-    return (f"rm -rf {data}/restored; mkdir -p {data}; chmod 700 {data}\n"
-            f"etcdutl snapshot restore {HOST_SNAPSHOT} --data-dir {data}/restored --name {c.host.name} "
-            f"--initial-cluster {peers} --initial-cluster-token {site.id}-{c.get(RESTORED_REVISION)} "
-            f"--initial-advertise-peer-urls {peer_url(site, c.host.address)} --mark-compacted "
-            f"--bump-revision {c.get(RESTORED_REVISION) - site.request.backup.revision}\n"
-            f"rm {HOST_SNAPSHOT}")
-
-
-def stopping_plane(c: Running) -> str:
-    """The kubelet may be dead already, so the containers are ended directly."""
-    return f"""{CONTAINER_OF}for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
-for pod in {' '.join(PLANE_IMAGES)} etcd; do
-  rm -f {MANIFESTS}/$pod.yaml
-  for task in $(container_of $pod-{c.host.name}); do
-    runc --root {RUNC_ROOT} kill ${{task##*/}} KILL || :
-  done
-done"""
-
-
-def swapping_data(c: Running) -> str:
-    data = c.config.cluster.etcd.data_dir
-    aside = f"{data}/member.before-{c.get(RESTORED_REVISION)}"
-    c.notice(f"etcd's earlier data, where there was any, is kept in {aside}")
-    return (f"[ -d {data}/restored/member ] || exit 0\n"
-            f"[ ! -d {data}/member ] || mv {data}/member {aside}\n"
-            f"mv {data}/restored/member {data}; rmdir {data}/restored")
-
-
-@task()
-def claim_new_hosts(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([host for host in c.hosts() if not c.config.states[host.name].record],
-                   *claim_steps())
-
-
-@task()
-def begin_restore(c: Planning, plan: FragmentBuilder) -> None:
-    """What an upgrade noted on the hosts is no longer so after this."""
-    plan.each_host(c.hosts(), Command("note the restore", f"{marking('restoring')}\nrm -rf "
-                                      f"{APPLIED}/*-upgrade {STATE_DIR}/previous"),
-                   after=[prove_snapshot])
-
-
-@task()
-def prove_snapshot(c: Planning, plan: FragmentBuilder) -> None:
-    """Every member unpacks it beside its live data, before anything stops."""
-    plan.each_host([c.control_node], Call("choose the revision", next_revision, changes=False,
-                                          gives=RESTORED_REVISION))
-    plan.each_host(c.hosts(ETCD), programs("install etcdutl", "etcdutl"), Upload(
-        "upload the snapshot", lambda c: {HOST_SNAPSHOT: c.config.request.backup.files[SNAPSHOT]}, 0o600),
-        Command("unpack the snapshot", unpacking_snapshot, needs=[RESTORED_REVISION], timeout=3600))
-
-
-@task()
-def replace_data(c: Planning, plan: FragmentBuilder) -> None:
-    def write_authorities(c: Running) -> None:
-        keys = c.config.request.backup.keys()
-        write_keys(c, {path: keys[path] for path in
-                       (BACKED_UP if PLANE in c.host.roles else ETCD_AUTHORITY)})
-
-    stopped = plan.each_host(c.hosts(PLANE, ETCD), Command("stop the control plane and etcd",
-                                                           stopping_plane))
-    plan.each_host(c.hosts(ETCD), Command("swap the data in", swapping_data), after=stopped)
-    plan.each_host(c.hosts(PLANE, ETCD), Call("write the CAs", write_authorities))
-
-
-def holds_restored_data(c: Running) -> bool:
-    status = json.loads(c.runner.run(etcdctl([client_url(c.config, c.host)], "endpoint status -w json")))
-    if status[0]["Status"]["header"]["revision"] < c.get(RESTORED_REVISION):
-        raise KubexmError("etcd is not serving the restored data")
-    return True
-
-
-@task()
-def wake_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    """A node that joined after the backup has to register again, and may get another range."""
-    site = c.config
-    plan.each_host(c.hosts(ETCD), Call("see the restored data served", holds_restored_data,
-                                       changes=False), after=[found_cluster])
-    plan.each_host(site.marked("joined", WORKER), Command("restart the kubelet", "systemctl restart kubelet"),
-                   after=[found_cluster])
-
-
-@task(required=uses_bridge)
-def drop_stale_bridge(c: Planning, plan: FragmentBuilder) -> None:
-    def fits(c: Running) -> str:
-        gateway = ipaddress.IPv4Network(node_of(c)["spec"]["podCIDR"])[1]
-        return f"[ ! -e /sys/class/net/cni0 ] || ip -o -4 address show cni0 | grep -qF ' {gateway}/'"
-
-    plan.each_host(c.hosts(PLANE, WORKER), Command("drop a bridge of another range",
-                                                   "ip link del cni0", fits))
-
-
-@task()
-def finish_restore(c: Planning, plan: FragmentBuilder) -> None:
-    site = c.config
-    plan.each_host([site.leader], Command(
-        "replace CoreDNS's pods", site.kubectl("-n kube-system delete pods -l k8s-app=kube-dns "
-                                               "--wait=false")), after_settled=[await_nodes])
-    plan.each_host(c.hosts(), Command("note the restore as done", f"rm -f {APPLIED}/restoring"))
-
-
-# ==================================================================================================
-# Recipes for upgrading
-# ==================================================================================================
-
-NODE_PROGRAMS = ("kubelet", *CONTAINERD_PROGRAMS)
-_IN_HAND = f"{APPLIED}/node-upgrade"  # holds "cordoned" if the operator had done so before us
-# The last patch of a minor that etcd must have run before it moves to the next minor.
-_ETCD_STEPPING_STONES = {(3, 5): 32, (3, 6): 11}
-
-
-def running_version(record: Mapping[str, Any]) -> str:
-    return str(record.get("upgradingFrom", record)["version"])
-
-
-def changes_version(site: Site) -> bool:
-    """An upgrade may also bring only a new containerd or etcd."""
-    return any(running_version(state.record) != site.version for state in site.states.values())
-
-
-def stage(c: Running) -> str:
-    """Beside the programs, so that moving them in is instant. Each bundle has its own folder."""
-    digests = "".join(source.sha256 for source in bundled(c, "bin", "").values())
-    return f"{BIN}/.kubexm-{digest_of(digests)[:12]}"
-
-
-def programs_to_stage(c: Running) -> dict[str, Source]:
-    cluster, roles = c.config.cluster, c.host.roles
-    names = ["kubeadm", *(NODE_PROGRAMS if roles & {PLANE, WORKER} else ()),
-             *(["kubectl"] if PLANE in roles else ()),
-             *(ETCD_PROGRAMS[cluster.etcd.type != "kubexm":] if ETCD in roles else ())]
-    outdated = Upload("", bundled(c, "bin", BIN, *names), 0o755).outdated(c)
-    return {f"{stage(c)}/{posixpath.basename(path)}": source for path, source in outdated.items()}
-
-
-def any_staged(c: Running, names: Sequence[str]) -> str:
-    return " || ".join(f"[ -e {stage(c)}/{name} ]" for name in names)
-
-
-def move_in(name: str, *names: str) -> Command:
-    return Command(name, lambda c: "\n".join(
-        f"[ ! -e {stage(c)}/{each} ] || {{ own_file {BIN}/{each}; mv {stage(c)}/{each} {BIN}; }}"
-        for each in names), lambda c: f"! {{ {any_staged(c, names)}; }}")
-
-
-def check_staged_programs(c: Running) -> None:
-    def version(folder: str, name: str, flag: str = "--version") -> tuple[int, ...]:
-        path = f"{folder}/{name}"
-        return version_tuple(c.runner.run(f"[ ! -e {path} ] || {path} {flag}"))
-
-    for name, flag in (("kubeadm", "version -o short"), ("kubelet", "--version")):
-        if version(stage(c), name, flag) not in ((), version_tuple(c.config.version)):
-            raise KubexmError(f"the bundle's {name} is not {c.config.version}; build it again")
-    version(stage(c), "containerd")  # fails if it cannot run on this host
-    if new := version(stage(c), "etcd"):
-        check_etcd_step(version(BIN, "etcd"), new)
-
-
-def check_etcd_step(old: tuple[int, ...], new: tuple[int, ...]) -> None:
-    stone = _ETCD_STEPPING_STONES.get((old[0], old[1]), 0)
-    if new[:2] != old[:2] and (new[:2] != (old[0], old[1] + 1) or old[2] < stone):
-        was, wanted = (".".join(map(str, each)) for each in (old, new))
-        raise KubexmError(f"etcd cannot go from {was} to {wanted}. It moves up one minor at a time, "
-                          f"and from {old[0]}.{old[1]}.{stone} or later; set artifacts.versions.etcd")
-
-
-def check_health(c: Running) -> None:
-    """A resumed upgrade may find the node that it was working on still down."""
-    site = c.config
-    for name, node in look(c).nodes.items():
-        kubelet = version_tuple(node["status"]["nodeInfo"]["kubeletVersion"])
-        if kubelet[1] < site.minor - 3 or kubelet[1] > site.minor:
-            raise KubexmError(f"the kubelet of {name} is 1.{kubelet[1]}, out of the range that "
-                              f"{site.version} supports; upgrade or remove that node first")
-        if not_ready(node) and has_network(site) and not site.upgrading:
-            raise KubexmError(f"{name} is not Ready ({not_ready(node)}); repair or remove it first")
-    if site.cluster.etcd.type != "external" and not site.upgrading:
-        runner = c.runner_on(settled_members(site)[0])
-        members = list_members(site, runner)
-        healthy = healthy_members(members, runner)
-        if down := [each.name or each.peer_url for each in members if each not in healthy]:
-            raise KubexmError(f"etcd on {name_some(down)} is not healthy; repair or remove it first")
-
-
-@task()
-def check_cluster(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([c.config.leader], Call("check the cluster's health", check_health, changes=False,
-                                           timeout=120))
-    plan.each_host(c.hosts(PLANE), Call("look for edits by hand", refuse_hand_edits, changes=False))
-
-
-@task()
-def stage_programs(c: Planning, plan: FragmentBuilder) -> None:
-    """Nothing that runs is replaced yet: a reboot now must not start a kubelet that is too new."""
-    plan.each_host(c.hosts(), Upload("stage the new programs", programs_to_stage, 0o755),
-                   Call("try them", check_staged_programs, changes=False), after=[check_cluster])
-
-
-@task()
-def begin_upgrade(c: Planning, plan: FragmentBuilder) -> None:
-    """From here until the end, the hosts' records make `create` point to `upgrade`."""
-    site, leader = c.config, c.config.leader
-
-    def record(c: Running) -> str:
-        was = site.states[c.host.name].record
-        return host_record(c, upgradingFrom=was.get("upgradingFrom") or {
-            "version": was["version"], "images": was["images"]})
-
-    def back_up(c: Running) -> None:
-        if site.cluster.etcd.type == "external":
-            c.notice("etcd is external, so no backup was taken")
-        else:
-            write_backup(c, c.work_dir / f"before-{site.version}-{time.strftime('%Y%m%d-%H%M%S')}.tar")
-
-    saved = plan.each_host([leader], Call("take a backup", back_up, lambda _: site.upgrading,
-                                          timeout=3600),
-                           after=[stage_programs, import_first_images, import_other_images])
-    plan.each_host(c.hosts(), File(RECORD, record, name="record the upgrade"),
-                   move_in("install the new tools", "kubeadm", "kubectl", *ETCD_PROGRAMS[1:]),
-                   after=saved)
-
-
-@task(required=etcd_under_systemd)
-def upgrade_etcd(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(ETCD), move_in("install the new etcd", "etcd"), File(ETCD_UNIT, etcd_unit),
-                   etcd_service(guard=spare_quorum), await_etcd(), after=[begin_upgrade],
-                   rolling=Rolling())
-
-
-def upgrading_plane(c: Running, first: bool) -> str:
-    """kubeadm reads the stored settings, so the first host gives those the new images' tags."""
-    site = c.config
-    if site.cluster.etcd.type == "kubeadm":
-        spare_quorum(c)
-    # Health has been checked already, in a way that lets an upgrade resume.
-    ignored = ["CreateJob", "ControlPlaneNodesReady", *waived_by_kubeadm(site.cluster),
-               *([] if site.cluster.registry.private_registry else ["ImagePull"])]
-    # Before 1.31 kubeadm insists on finding crictl, though only to pull images.
-    crictl = (f"mkdir -p {stage(c)}/path; echo '#!/bin/sh' >{stage(c)}/path/crictl; "
-              f"chmod +x {stage(c)}/path/crictl; PATH=$PATH:{stage(c)}/path")
-    return "\n".join([
-        KEEP_PREVIOUS, crictl if site.minor < 31 else "",
-        f"kubeadm init phase upload-config kubeadm --config {KUBEADM_CONFIG}" if first else "",
-        f"kubeadm upgrade {f'apply {site.version} --yes' if first else 'node'} "
-        f"--ignore-preflight-errors {','.join(ignored)}",
-        f"rm -rf {KUBE}/tmp/kubeadm-backup-*",  # a copy of etcd's data, at every upgrade
-        noting_plane(site), marking("stacked-etcd", to_json(etcd_section(site).get("local"))),
-        DROP_PREVIOUS, marking("kubeadm-upgrade", site.version)])
-
-
-@task(required=lambda c: changes_version(c.config))
-def upgrade_planes(c: Planning, plan: FragmentBuilder) -> None:
-    site = c.config
-    long: dict[str, Any] = {"detach": True, "timeout": 900, "retry": RetryPolicy(),
-                            "diagnose": PLANE_EVIDENCE, "hint": PLANE_HINT}
-    apply = once_in_cluster(site, "kubeadm upgrade apply", site.version,
-                            partial(upgrading_plane, first=True), **long)
-    first = plan.each_host([site.leader], apply, await_plane(),
-                           after=[begin_upgrade, upgrade_etcd, configure_kubeadm])
-    plan.each_host(c.hosts(PLANE), Command("kubeadm upgrade node", partial(upgrading_plane, first=False),
-                                           is_marked("kubeadm-upgrade", site.version), **long),
-                   await_plane(), after=first, rolling=Rolling())
-
-
-def node_is_in_hand(c: Running) -> bool:
-    return c.runner_on(c.host).succeeds(f"[ -e {_IN_HAND} ]")
-
-
-def taking_in_hand(c: Running) -> str:
-    return f"echo {'cordoned' if node_of(c)['spec'].get('unschedulable') else ''} >{_IN_HAND}"
-
-
-def uncordoning(c: Running) -> str:
-    cordoned = "cordoned" in (c.runner_on(c.host).read(_IN_HAND) or "")
-    return "" if cordoned else c.config.kubectl(f"uncordon {c.host.name}")
-
-
-def runs_new_kubelet(c: Running) -> bool:
-    found = node_of(c)["status"]["nodeInfo"]["kubeletVersion"]
-    if version_tuple(found) != version_tuple(c.config.version):
-        raise NotYet(f"the node still reports {found}")
-    return node_is_ready(c)
-
-
-def node_upgrade_steps(site: Site) -> list[Step | None]:
-    """A node is drained only if it has programs to change, and only if its pods have a place to go."""
-    drain = Command(
-        "drain the node", lambda c: draining(site, c.host.name, "--force" * site.request.force_drain),
-        lambda c: not node_is_in_hand(c), undo=uncordoning, via=site.leader,
-        timeout=site.request.drain_timeout + 60,
-        hint=f"{DRAIN_HINT} --force-drain also deletes pods that no controller would bring back.")
-    return [
-        Command("take the node in hand", taking_in_hand,
-                lambda c: f"[ -e {_IN_HAND} ] || ! {{ {any_staged(c, NODE_PROGRAMS)}; }}"),
-        drain if len(site.cluster.having(WORKER) or site.planes) > 1 else None,
-        once_on_host("upgrade the kubelet's settings", site.version, "kubeadm upgrade node",
-                     "kubeadm-upgrade", retry=RetryPolicy(3, 2)) if changes_version(site) else None,
-        move_in("install the new kubelet and containerd", *NODE_PROGRAMS), *containerd_steps(site),
-        File(KUBELET_UNIT, kubelet_unit), refresh_kubelet_settings(),
-        File(KUBELET_SETTINGS, kubelet_settings), kubelet_service(), await_kubelet(site),
-        WaitFor("wait for the new version", runs_new_kubelet, 300, diagnose=KUBELET_JOURNAL),
-        Command("uncordon the node", uncordoning, lambda c: not node_is_in_hand(c), via=site.leader,
-                retry=RetryPolicy(5, 2)),
-        Command("note the node as done", f"rm {_IN_HAND}", lambda c: not node_is_in_hand(c))]
-
-
-@task()
-def upgrade_plane_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE), *node_upgrade_steps(c.config),
-                   after=[upgrade_etcd, upgrade_planes, publish_settings], rolling=Rolling())
-
-
-@task()
-def upgrade_workers(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([host for host in c.hosts(WORKER) if PLANE not in host.roles],
-                   *node_upgrade_steps(c.config), after=[upgrade_plane_nodes],
-                   rolling=Rolling(c.config.request.max_unavailable, halts=True))
-
-
-def tidying_upgrade(c: Running) -> str:
-    """Images that were replaced lose their pin, so that the kubelet may collect them."""
-    site, was = c.config, c.config.states[c.host.name].record
-    replaced = set(was.get("upgradingFrom", was)["images"].values()) - set(site.images.values())
-    return "\n".join([f"rm -rf {BIN}/.kubexm-*", *(
-        f"{CTR} images label {quote(name)} {PINNED}= >/dev/null 2>&1 || :"
-        for name in sorted(replaced) if c.host.roles & {PLANE, WORKER})])
-
-
-@task()
-def finish_upgrade(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(), Command("release the old images", tidying_upgrade),
-                   File(RECORD, host_record, name="record the new version"),
-                   after=[upgrade_plane_nodes, upgrade_workers, await_dns])
 
 
 # ==================================================================================================

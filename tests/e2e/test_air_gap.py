@@ -1,0 +1,126 @@
+"""Bundles made from stand-ins for the upstream sites, private registries, and what rides along."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import pytest
+from lab import check_traffic, stock
+from lab.bastion import VERSION, shape
+from lab.upstream import Upstream
+
+import kubexm
+
+pytestmark = [pytest.mark.lab, pytest.mark.long]
+PUBLISHED = Path(__file__).parents[3] / "shared/data"
+FILES = {
+    "chart/Chart.yaml": "apiVersion: v2\nname: greeter\nversion: 1.0.0\n",
+    "chart/values.yaml": "greeting: {text: default, times: 1}\n",
+    "chart/templates/map.yaml": "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: greeter}\n"
+                                "data: {said: '{{ .Values.greeting.text }} "
+                                "{{ add .Values.greeting.times 1 }}'}\n",
+    "plain.yaml": "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: plain}\n",
+    "note.txt": "from the materials\n",
+    "deb/DEBIAN/control": "Package: rider\nVersion: 1\nArchitecture: all\nMaintainer: nobody\n"
+                          "Description: rides in the bundle\n",
+    "deb/usr/share/rider": "here\n",
+}
+
+
+def upstream_for(op, **options):
+    return Upstream(stock.bundle_folder(VERSION), op.lab.command(), "192.0.2.1", **options)
+
+
+def use(op, upstream, private=False):
+    del op.spec["global"]["bundle"]
+    op.spec.update(upstream.settings(private))
+    op.spec["kubernetes"]["version"] = VERSION
+    op.spec["artifacts"]["images"] = [stock.BUSYBOX_IMAGE]
+
+
+def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
+    op.boot(shape(1, 1))
+    for name, text in FILES.items():
+        (op.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (op.folder / name).write_text(text)
+    (op.folder / "debs").mkdir()
+    subprocess.run(["dpkg-deb", "-b", op.folder / "deb", op.folder / "debs/rider.deb"], check=True)
+    op.spec["addons"] = [
+        {"name": "greeter", "namespace": "extras", "sources": {"chart": {
+            "path": "chart", "values": ["greeting.text=planted", "greeting.times=2"]}}},
+        {"name": "plain", "sources": {"yaml": {"path": ["plain.yaml"]}}}]
+    op.spec["system"] = {
+        "timezone": "Asia/Tokyo", "debs": ["rider"], "modules": ["overlay"],
+        "sysctlParams": {"net.ipv4.ip_local_port_range": "20000 29999"},
+        "preInstall": [{"bash": "cat note.txt >>/root/hook", "role": "worker", "materials": ["note.txt"]}],
+        "postInstall": ["[[ -e /etc/kubernetes/kubelet.conf ]] && echo after >>/root/hook"]}
+    with upstream_for(op, helm=stock.conda_program("kubernetes-helm", "helm")) as upstream:
+        use(op, upstream)
+        op.spec["artifacts"]["packages"] = {"amd64/debian-12": "debs"}
+        op.run("bundle", "build", "-o", "bundle.tar")
+    del op.spec["artifacts"], op.spec["registry"]
+    subprocess.run(["rm", "-r", "chart", "plain.yaml", "debs", ".kubexm", "kubexm.pyz"],
+                   cwd=op.folder, check=True)
+    subprocess.run(["tar", "-xf", "bundle.tar", "kubexm.pyz"], cwd=op.folder, check=True)
+
+    op.run("create")
+    assert check_traffic(op.kubectl, "node1", "node2") == "hello from node1"
+    assert op.get("configmap/greeter", "-n", "extras")["data"] == {"said": "planted 3"}
+    assert op.get("configmap/plain")
+    assert op.lab.sh("node2", "cat /usr/share/rider; date +%Z").split() == ["here", "JST"]
+    assert op.lab.sh("node2", "sysctl -n net.ipv4.ip_local_port_range").split() == ["20000", "29999"]
+    assert not any("planted" in log.read_text() for log in op.work_dir.glob("runs/*"))
+    op.run("create")
+    assert op.changes() == {}
+    assert op.lab.sh("node1", "cat /root/hook") == "after"
+    assert op.lab.sh("node2", "cat /root/hook") == "from the materials\nafter"
+
+
+def test_create_fetches_for_itself_and_without_a_network_plugin_says_so(op):
+    op.boot(shape(1, 1))
+    op.spec["network"]["plugin"] = "none"
+    with upstream_for(op) as upstream:
+        use(op, upstream)
+        assert "become Ready once you install a network" in op.run("create")
+    assert len(op.get("nodes")["items"]) == 2
+    assert op.ready_nodes() == []
+
+    for plugin, name in (("calico", "calico-v3.32.1.yaml"), ("flannel", "flannel-v0.28.9.yaml")):
+        if (PUBLISHED / name).exists():
+            op.spec["network"] = {"plugin": plugin, "kubePodsCIDR": "10.77.0.0/16",
+                                  "calico": {"vxlanMode": "Always"}, "flannel": {"backendMode": "host-gw"}}
+            op.spec["registry"]["privateRegistry"] = "registry.example.test/mirror"
+            op.run("validate")
+            items = kubexm.network_manifest(kubexm.load_cluster(op.folder / op.file),
+                                            (PUBLISHED / name).read_text())
+            op.kubectl("apply", "--server-side", "--validate=strict", "-f-",
+                       input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+            assert_holds_the_settings(op, plugin)
+
+
+def assert_holds_the_settings(op, plugin):
+    place = ("daemonset/calico-node", "-nkube-system") if plugin == "calico" else (
+        "daemonset/kube-flannel-ds", "-nkube-flannel")
+    container = op.get(*place)["spec"]["template"]["spec"]["containers"][0]
+    assert container["image"].startswith("registry.example.test/mirror/")
+    if plugin == "calico":
+        variables = {each["name"]: each.get("value") for each in container["env"]}
+        assert variables["CALICO_IPV4POOL_CIDR"] == "10.77.0.0/16"
+        assert (variables["CALICO_IPV4POOL_VXLAN"], variables["CALICO_IPV4POOL_IPIP"]) == ("Always", "Never")
+    else:
+        settings = json.loads(op.get("configmap/kube-flannel-cfg", place[1])["data"]["net-conf.json"])
+        assert (settings["Network"], settings["Backend"]["Type"]) == ("10.77.0.0/16", "host-gw")
+
+
+def test_nodes_pull_from_a_registry_that_the_bundle_was_pushed_to(op):
+    op.boot(shape(1, 1))
+    with upstream_for(op) as upstream:
+        use(op, upstream, private=True)
+        op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
+        op.run("bundle", "push")
+        op.run("create")
+    assert op.ready_nodes() == ["node1", "node2"]
+    assert not any("import" in name for name in op.result())
+    images = {container["image"] for pod in op.get("pods", "-A")["items"]
+              for container in pod["spec"]["containers"]}
+    assert {image.partition("/private/")[0] for image in images} == {upstream.registry}

@@ -1,0 +1,144 @@
+"""An operator on the bastion: a folder with the archive, a cluster file and a bundle."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any, Callable, Mapping, Sequence, TypeVar
+
+from . import stock
+from .cluster import cluster_file
+from .hosts import Lab
+from .machine import LabError
+from .traffic import Kubectl
+
+T = TypeVar("T")
+PLANE, WORKER = ("control-plane", "etcd"), ("worker",)
+VERSION = "1.34.3"
+
+
+def shape(planes: int, workers: int) -> dict[str, Sequence[str]]:
+    return {f"node{number}": PLANE if number <= planes else WORKER
+            for number in range(1, planes + workers + 1)}
+
+
+def eventually(attempt: Callable[[], T], seconds: float = 120) -> T:
+    """The first result that is true. Failures of lab commands count as not yet."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            if result := attempt():
+                return result
+            last = f"last result: {result!r}"
+        except LabError as error:
+            last = str(error)
+        if time.monotonic() > deadline:
+            raise LabError(f"not so after {seconds} s; {last}")
+        time.sleep(1)
+
+
+class Operator:
+    """`spec` is the cluster file's; it is written out before each command."""
+
+    def __init__(self, lab: Lab, folder: Path, pyz: Path) -> None:
+        self.lab, self.folder = lab, folder
+        self.file, self.environment = "cluster.json", {**os.environ, "NO_PROXY": "*", "no_proxy": "*"}
+        self.document = cluster_file(lab, {})
+        self.spec = self.document["spec"]
+        self.work_dir = folder / ".kubexm/lab"
+        self.kubectl = Kubectl(lab, stock.bundle_folder(VERSION) / "amd64/bin/kubectl",
+                               self.work_dir / "kubeconfig")
+        shutil.copy(pyz, folder / "kubexm.pyz")
+
+    def list_hosts(self, roles: Mapping[str, Sequence[str]]) -> None:
+        self.spec["hosts"] = cluster_file(self.lab, roles)["spec"]["hosts"]
+
+    def boot(self, roles: Mapping[str, Sequence[str]], bundle: Path | None = None) -> None:
+        """Fresh hosts, all listed in the file."""
+        self.lab.up(len(roles))
+        self.list_hosts(roles)
+        self.spec["global"]["bundle"] = str(bundle or stock.bundle_folder(VERSION))
+
+    def start(self, *arguments: str | Path, file: bool = True) -> subprocess.Popen[str]:
+        (self.folder / "cluster.json").write_text(json.dumps(self.document, indent=1))
+        argv = [sys.executable, "kubexm.pyz", *arguments, *(["-f", self.file] if file else [])]
+        return subprocess.Popen(self.lab.command(*argv), cwd=self.folder, env=self.environment,
+                                text=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
+                                stderr=subprocess.STDOUT)
+
+    def run(self, *arguments: str | Path, status: int = 0, file: bool = True) -> str:
+        """All that the command printed. Any other exit status than `status` raises."""
+        began = time.monotonic()
+        with self.start(*arguments, file=file) as process:
+            try:
+                output = process.communicate(timeout=900)[0]
+            finally:
+                process.kill()
+        print(f"kubexm {' '.join(map(str, arguments))}: exit {process.returncode} after "
+              f"{time.monotonic() - began:.0f} s", flush=True)
+        if process.returncode != status:
+            lines = [line for line in output.splitlines() if "already done (" not in line]
+            raise LabError(f"exit {process.returncode}, not {status}:\n" + "\n".join(lines[-70:]))
+        return output
+
+    def kill_at(self, command: Sequence[str], step: str, delay: float = 0,
+                action: Callable[[], object] | None = None, changed: bool = False) -> None:
+        """Run until a line matches `step`; then kill -9, or do `action` and let the run end."""
+        with self.start(*command, "-v") as process:
+            assert process.stdout
+            seen = []
+            for line in process.stdout:
+                seen.append(line)
+                if re.search(step, line) and ("changed" in line or not changed):
+                    break
+            else:
+                raise LabError(f"the run ended before {step!r}:\n" + "".join(seen[-40:]))
+            time.sleep(delay)
+            (action or process.kill)()
+            process.communicate(timeout=900)
+
+    def status(self, status: int = 0) -> dict[str, Any]:
+        output = self.run("status", "--json", status=status)
+        return dict(json.loads(output[output.index("{\n"):]))
+
+    def result(self) -> dict[str, Any]:
+        return dict(json.loads((self.work_dir / "result.json").read_text())["nodeResults"])
+
+    def changes(self) -> dict[str, list[str]]:
+        """Of the last run: the hosts on which each step was not skipped, mere looking aside."""
+        looks = ("wait for", "look for", "see ", "check ", "try ", "read ")
+        found = {node["stepName"] + f" ({name})": [host for host, each in node["hostResults"].items()
+                                                   if not each["skipped"]]
+                 for name, node in self.result().items() if not node["stepName"].startswith(looks)}
+        return {name: hosts for name, hosts in found.items() if hosts}
+
+    def forget(self) -> None:
+        """Lose the bastion's work directory."""
+        shutil.rmtree(self.work_dir)
+
+    def get(self, *arguments: str) -> Any:
+        return json.loads(self.kubectl("get", *arguments, "-o", "json", "--request-timeout=10s"))
+
+    def ready_nodes(self) -> list[str]:
+        return [node["metadata"]["name"] for node in self.get("nodes")["items"]
+                if any(each["type"] == "Ready" and each["status"] == "True"
+                       for each in node["status"]["conditions"])]
+
+    def apply(self, *items: Mapping[str, Any]) -> None:
+        listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+        eventually(lambda: self.kubectl("apply", "-f", "-", input=listing))
+
+    def authorities(self, *hosts: str) -> set[str]:
+        return {self.lab.sh(host, "sha256sum </etc/kubernetes/pki/ca.crt") for host in hosts}
+
+    def processes(self, *hosts: str) -> dict[str, str]:
+        """What a restart would change: the IDs of the services' and the containers' processes."""
+        script = ("systemctl show -p MainPID containerd kubelet etcd kubexm-routes; "
+                  "grep -H . /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/init.pid")
+        return {host: self.lab.sh(host, script) for host in hosts}
