@@ -67,7 +67,9 @@ class Operator:
 
     def start(self, *arguments: str | Path, file: bool = True) -> subprocess.Popen[str]:
         (self.folder / "cluster.json").write_text(json.dumps(self.document, indent=1))
-        argv = [sys.executable, "kubexm.pyz", *arguments, *(["-f", self.file] if file else [])]
+        # A shell starts background jobs, such as a test run, with Ctrl-C ignored.
+        argv = ["env", "--default-signal=INT", sys.executable, "kubexm.pyz", *arguments,
+                *(["-f", self.file] if file else [])]
         return subprocess.Popen(self.lab.command(*argv), cwd=self.folder, env=self.environment,
                                 text=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
                                 stderr=subprocess.STDOUT)
