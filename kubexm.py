@@ -1706,6 +1706,7 @@ note() {
 }
 own_folder() { [ -d "${1:-/}" ] || { own_folder "${1%/*}"; note "folder $1"; mkdir -p "$1"; }; }
 own_file() {
+  [ ! -d "$1" ] || { echo "$1 is a folder; move it out of the way" >&2; return 1; }
   own_folder "${1%/*}"
   if noted "file $1" || noted "replaced $1"; then :
   elif [ -e "$1" ] || [ -L "$1" ]; then
