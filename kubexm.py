@@ -7104,6 +7104,8 @@ def reconfigure_etcd(c: Planning, plan: FragmentBuilder) -> None:
 # ==================================================================================================
 
 KUBELET_UNIT = f"{UNITS}/kubelet.service"
+KUBELET_PKI = "/var/lib/kubelet/pki"
+KUBELET_CLIENT = f"{KUBELET_PKI}/kubelet-client-current.pem"
 KUBELET_SETTINGS = f"{OURS}/kubelet-configuration.json"
 AUTHORITIES = [f"{PKI}/{name}" for name in ("ca.key", "ca.crt", "sa.key", "sa.pub",
                                             "front-proxy-ca.key", "front-proxy-ca.crt")]
@@ -7342,6 +7344,22 @@ def kubeconfig_for(name: str, servers: Mapping[str, Any], user: Mapping[str, str
         "users": [{"name": name, "user": user}]})
 
 
+def issuing_kubelet_client(host: Host) -> str:
+    """For a control plane: prints a certificate and key for that host's kubelet."""
+    return (f"issued=$(kubeadm kubeconfig user --config {KUBEADM_CONFIG} --org system:nodes "
+            f"--client-name system:node:{host.name})\n"
+            """for part in $(echo "$issued" | sed -n 's/.*client-.*-data: //p'); do """
+            "echo $part | base64 -d; done")
+
+
+def own_kubelet_client(host: Host) -> str:
+    """A joining control plane's kubelet would ask its own API server for one before that is up,
+    and then back off for half a minute."""
+    path = f"{KUBELET_PKI}/kubelet-client-first.pem"
+    return (f"mkdir -p {KUBELET_PKI}; (umask 077; {{ {issuing_kubelet_client(host)}; }} >{path})\n"
+            f"ln -s {path} {KUBELET_CLIENT}")
+
+
 def join_script(c: Running) -> str:
     site, (token, ca) = c.config, c.get(JOIN_TICKET)
     endpoint = site.cluster.control_plane_endpoint
@@ -7353,6 +7371,7 @@ def join_script(c: Running) -> str:
         f"trap 'rm -f {OURS}/discovery.conf {OURS}/join.yaml' EXIT", _CLEAR_ATTEMPT,
         f"(umask 077; {printing(discovery)} >{OURS}/discovery.conf",
         f"{printing(join_config(site, c.host, token.reveal()))} >{OURS}/join.yaml)",
+        own_kubelet_client(c.host) if PLANE in c.host.roles else "",
         f"kubeadm join --config {OURS}/join.yaml {kubeadm_checks(site)}", noting_join(c)])
 
 
@@ -8175,8 +8194,6 @@ def delete_node(c: Planning, plan: FragmentBuilder) -> None:
 # Recipes for certificates: reading their dates, and renewing them
 # ==================================================================================================
 
-KUBELET_PKI = "/var/lib/kubelet/pki"
-KUBELET_CLIENT = f"{KUBELET_PKI}/kubelet-client-current.pem"
 RENEW_SCRIPT = f"{OURS}/renew-certificates"
 CERTIFICATE_PROBE = f"""\
 first() {{ sed -n '/BEGIN CERT/,${{/END CERT/q; /-----/!p}}' | tr -d '\\n'; echo; }}
@@ -8244,13 +8261,10 @@ def serves_new_certificate(c: Running) -> str:
 
 def reissue_kubelet_client(c: Running) -> None:
     """A kubelet renews its own certificate, but not once that has expired."""
-    issued = c.runner_on(c.config.leader).run(
-        f"kubeadm kubeconfig user --config {KUBEADM_CONFIG} --org system:nodes "
-        f"--client-name system:node:{c.host.name}", "issue a kubelet's certificate")
-    user = parse_yaml(issued)[0]["users"][0]["user"]
+    issued = c.runner_on(c.config.leader).run(issuing_kubelet_client(c.host),
+                                              "issue a kubelet's certificate")
     path = f"{KUBELET_PKI}/kubelet-client-{time.strftime('%Y-%m-%d-%H-%M-%S')}.pem"
-    c.runner.write(path, "".join(base64.b64decode(user[f"client-{part}-data"]).decode()
-                                 for part in ("certificate", "key")), 0o600)
+    c.runner.write(path, issued, 0o600)
     c.runner.run(f"ln -sf {path} {KUBELET_CLIENT}; rm -f {KUBELET_PKI}/kubelet.crt "
                  f"{KUBELET_PKI}/kubelet.key; systemctl restart kubelet")
 
