@@ -1,0 +1,1 @@
+"""What is timed. Each runs as a process of its own, and knows nothing of the lab."""
