@@ -5,11 +5,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+
+import kubexm
 from lab import check_traffic, stock
 from lab.bastion import VERSION, shape
 from lab.upstream import Upstream
-
-import kubexm
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 PUBLISHED = Path(__file__).parents[3] / "shared/data"
@@ -52,7 +52,8 @@ def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
     op.spec["system"] = {
         "timezone": "Asia/Tokyo", "debs": ["rider"], "modules": ["overlay"],
         "sysctlParams": {"net.ipv4.ip_local_port_range": "20000 29999"},
-        "preInstall": [{"bash": "cat note.txt >>/root/hook", "role": "worker", "materials": ["note.txt"]}],
+        "preInstall": [{"bash": "cat note.txt >>/root/hook", "role": "worker",
+                        "materials": ["note.txt"]}],
         "postInstall": ["[[ -e /etc/kubernetes/kubelet.conf ]] && echo after >>/root/hook"]}
     with upstream_for(op, helm=stock.conda_program("kubernetes-helm", "helm")) as upstream:
         use(op, upstream)
@@ -68,7 +69,8 @@ def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
     assert op.get("configmap/greeter", "-n", "extras")["data"] == {"said": "planted 3"}
     assert op.get("configmap/plain")
     assert op.lab.sh("node2", "cat /usr/share/rider; date +%Z").split() == ["here", "JST"]
-    assert op.lab.sh("node2", "sysctl -n net.ipv4.ip_local_port_range").split() == ["20000", "29999"]
+    port_range = op.lab.sh("node2", "sysctl -n net.ipv4.ip_local_port_range")
+    assert port_range.split() == ["20000", "29999"]
     assert not any("planted" in log.read_text() for log in op.work_dir.glob("runs/*"))
     op.run("create")
     assert op.changes() == {}
@@ -88,7 +90,8 @@ def test_create_fetches_for_itself_and_without_a_network_plugin_says_so(op):
     for plugin, name in (("calico", "calico-v3.32.1.yaml"), ("flannel", "flannel-v0.28.9.yaml")):
         if (PUBLISHED / name).exists():
             op.spec["network"] = {"plugin": plugin, "kubePodsCIDR": "10.77.0.0/16",
-                                  "calico": {"vxlanMode": "Always"}, "flannel": {"backendMode": "host-gw"}}
+                                  "calico": {"vxlanMode": "Always"},
+                                  "flannel": {"backendMode": "host-gw"}}
             op.spec["registry"]["privateRegistry"] = "registry.example.test/mirror"
             op.run("validate")
             items = kubexm.network_manifest(kubexm.load_cluster(op.folder / op.file),
@@ -106,9 +109,11 @@ def assert_holds_the_settings(op, plugin):
     if plugin == "calico":
         variables = {each["name"]: each.get("value") for each in container["env"]}
         assert variables["CALICO_IPV4POOL_CIDR"] == "10.77.0.0/16"
-        assert (variables["CALICO_IPV4POOL_VXLAN"], variables["CALICO_IPV4POOL_IPIP"]) == ("Always", "Never")
+        assert variables["CALICO_IPV4POOL_VXLAN"] == "Always"
+        assert variables["CALICO_IPV4POOL_IPIP"] == "Never"
     else:
-        settings = json.loads(op.get("configmap/kube-flannel-cfg", place[1])["data"]["net-conf.json"])
+        config = op.get("configmap/kube-flannel-cfg", place[1])
+        settings = json.loads(config["data"]["net-conf.json"])
         assert (settings["Network"], settings["Backend"]["Type"]) == ("10.77.0.0/16", "host-gw")
 
 

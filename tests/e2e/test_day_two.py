@@ -3,6 +3,7 @@
 import json
 
 import pytest
+
 from lab import check_traffic, stock
 from lab.bastion import VERSION, eventually, shape
 from lab.workload import deploy_web, probing
@@ -16,7 +17,8 @@ def old_bundle():
 
 def versions(op):
     status = op.status()
-    return ({(node["kubelet"], node["runtime"][:len("containerd://2.1")]) for node in status["nodes"]},
+    width = len("containerd://2.1")
+    return ({(node["kubelet"], node["runtime"][:width]) for node in status["nodes"]},
             {member["version"] for member in status["etcd"]})
 
 
@@ -85,9 +87,10 @@ def test_expired_certificates_are_renewed_and_the_timers_work(op):
     op.spec["etcd"] = {"keepBackupNumber": 2}
     op.run("create")
     # The worker's certificate comes from the cluster, which issues none shorter than ten minutes.
-    short = op.lab.sh("node1", "kubeadm kubeconfig user --client-name system:node:node2 --org system:nodes"
-                      " --validity-period 5s --config /etc/kubexm/kubeadm.yaml"
-                      " | sed -n 's/.*client-.*-data: //p' | while read x; do echo $x | base64 -d; done")
+    short = op.lab.sh(
+        "node1", "kubeadm kubeconfig user --client-name system:node:node2 --org system:nodes"
+        " --validity-period 5s --config /etc/kubexm/kubeadm.yaml"
+        " | sed -n 's/.*client-.*-data: //p' | while read x; do echo $x | base64 -d; done")
     op.lab.sh("node2", f"echo '{short}' >/var/lib/kubelet/pki/kubelet-client-current.pem")
     admin = ("node1", "/etc/kubernetes/admin.conf")
     eventually(lambda: days_left(op, 1)[admin] < 0)
@@ -105,14 +108,16 @@ def test_expired_certificates_are_renewed_and_the_timers_work(op):
 
     del kubernetes["certificateValidity"]
     op.run("create")
-    op.lab.sh("node1", "systemctl is-active kubexm-renew.timer; systemctl start kubexm-renew.service")
+    op.lab.sh("node1",
+              "systemctl is-active kubexm-renew.timer; systemctl start kubexm-renew.service")
     assert days_left(op, 0)[admin] == 364
     before = op.processes("node1")
     op.lab.sh("node1", "systemctl start kubexm-renew.service")
     assert op.processes("node1") == before
 
     folder = "/var/backups/etcd"
-    op.lab.sh("node1", f"mkdir -p {folder}; mount -t tmpfs tmpfs {folder}; touch {folder}/snapshot-0.db; "
+    op.lab.sh("node1", f"mkdir -p {folder}; mount -t tmpfs tmpfs {folder}; "
+                       f"touch {folder}/snapshot-0.db; "
                        "for _ in 1 2 3; do systemctl start kubexm-snapshot.service; done")
     kept = op.lab.sh("node1", f"ls {folder}").split()
     assert len(kept) == 3 and "snapshot-0.db" in kept
@@ -126,7 +131,8 @@ def test_a_backup_onto_a_full_disk_keeps_the_earlier_one(op):
     op.run("create")
     op.run("backup", "-o", "first.tar")
     size = (op.folder / "first.tar").stat().st_size
-    done = op.lab.run("unshare", "-m", "sh", "-c", f"""mkdir small; mount -t tmpfs -o size={size + 99999} t small
+    done = op.lab.run("unshare", "-m", "sh", "-c", f"""
+        mkdir small; mount -t tmpfs -o size={size + 99999} t small
         cp first.tar small/b.tar; python3 kubexm.pyz backup -f cluster.json -o small/b.tar
         echo status $?; cmp first.tar small/b.tar && ls -A small""", cwd=op.folder)
     assert done.stdout.split() == ["status", "1", "b.tar"]

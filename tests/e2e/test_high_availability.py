@@ -1,14 +1,14 @@
-"""Several control planes: losing one, replacing it, growing, and other people's etcd and balancer."""
+"""Several control planes: losing one, replacing it, growing, and others' etcd and balancer."""
 
 import json
 import time
 
 import pytest
+
+import kubexm
 from lab import check_traffic, stock
 from lab.bastion import PLANE, VERSION, WORKER, eventually, shape
 from lab.workload import deploy_web, probing
-
-import kubexm
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 
@@ -21,10 +21,12 @@ def lose_the_first_plane(op):
     op.kubectl("config", "use-context", "lab@node2")
     op.lab.stop("node1")
     cut = time.monotonic()
-    pod = ("run", "late", f"--image={stock.BUSYBOX_IMAGE}", "--request-timeout=5s", "--", "sleep", "9999")
-    eventually(lambda: "late" in op.kubectl("get", "pods", "--request-timeout=5s") or op.kubectl(*pod), 60)
+    briefly = "--request-timeout=5s"
+    pod = ("run", "late", f"--image={stock.BUSYBOX_IMAGE}", briefly, "--", "sleep", "9999")
+    eventually(lambda: "late" in op.kubectl("get", "pods", briefly) or op.kubectl(*pod), 60)
     print(f"a write after {time.monotonic() - cut:.0f} s")
-    eventually(lambda: op.get("pod/late")["status"]["phase"] == "Running", cut + 60 - time.monotonic())
+    eventually(lambda: op.get("pod/late")["status"]["phase"] == "Running",
+               cut + 60 - time.monotonic())
     print(f"a new pod after {time.monotonic() - cut:.0f} s")
     eventually(lambda: "node1" not in op.ready_nodes())
     assert op.ready_nodes() == ["node2", "node3", "node4", "node5"]
@@ -87,7 +89,8 @@ def test_one_control_plane_grows_to_three_under_a_workload(op, etcd):
     assert healthy_members(op) == ["node3", "node4"]
 
 
-EXTERNAL_ETCD = """cd /root; kubeadm() { ./kubeadm init phase certs $1 --kubernetes-version %s; }
+EXTERNAL_ETCD = f"""\
+cd /root; kubeadm() {{ ./kubeadm init phase certs $1 --kubernetes-version {VERSION}; }}
 for name in etcd-ca etcd-server etcd-peer apiserver-etcd-client; do kubeadm $name; done
 pki=/etc/kubernetes/pki/etcd
 systemd-run ./etcd --data-dir /root/data --client-cert-auth --trusted-ca-file $pki/ca.crt \\
@@ -104,7 +107,7 @@ listen api
   server one 192.0.2.11:6443 check inter 500 rise 1
   server two 192.0.2.12:6443 check inter 500 rise 1
 END
-systemctl restart haproxy""" % VERSION
+systemctl restart haproxy"""
 
 
 def test_external_etcd_behind_an_existing_balancer(op):
@@ -112,7 +115,8 @@ def test_external_etcd_behind_an_existing_balancer(op):
     op.spec["hosts"].pop()
     op.lab.install("node4", "haproxy")
     for program in ("kubeadm", "etcd"):
-        op.lab.put("node4", stock.bundle_folder(VERSION) / "amd64/bin" / program, f"/root/{program}")
+        source = stock.bundle_folder(VERSION) / "amd64/bin" / program
+        op.lab.put("node4", source, f"/root/{program}")
     op.lab.sh("node4", EXTERNAL_ETCD)
     files = {"caFile": "etcd/ca.crt", "certFile": "apiserver-etcd-client.crt",
              "keyFile": "apiserver-etcd-client.key"}
@@ -144,9 +148,11 @@ def test_etcd_on_its_own_host_and_a_file_that_mixes_two_clusters(op):
     op.spec["hosts"] = everyone[:2]
     op.run("create")
     assert op.ready_nodes() == ["node2"]
-    assert op.lab.sh("node1", "ls /usr/local/bin").split() == ["etcd", "etcdctl", "etcdutl", "kubeadm"]
+    programs = op.lab.sh("node1", "ls /usr/local/bin").split()
+    assert programs == ["etcd", "etcdctl", "etcdutl", "kubeadm"]
     op.spec["hosts"] = everyone[2:]
     op.kill_at(["create"], "record the folders")  # enough to make it another cluster's
     op.spec["hosts"] = everyone
     for command in (["create"], ["delete", "--yes"]):
-        assert "mixes hosts of different clusters: node1, node2; node3" in op.run(*command, status=2)
+        said = op.run(*command, status=2)
+        assert "mixes hosts of different clusters: node1, node2; node3" in said

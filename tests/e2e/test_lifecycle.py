@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+
 from lab import await_answer, check_traffic, stock
 from lab.bastion import VERSION, eventually, shape
 

@@ -4,6 +4,7 @@ import json
 import threading
 
 import pytest
+
 from lab import check_traffic, stock
 from lab.bastion import PLANE, VERSION, eventually, shape
 
@@ -63,8 +64,8 @@ def test_a_kubekey_file_through_a_jump_host_by_password(op):
     kubernetes = op.spec["kubernetes"]
     op.file, op.environment["PASSWORD"] = "config-sample.yaml", PASSWORD
     (op.folder / op.file).write_text(KUBEKEY.format(
-        bundle=stock.bundle_folder(VERSION), version=VERSION, registry=json.dumps(REGISTRY_PASSWORD),
-        argument=json.dumps(f"provider-id={HOSTILE}"),
+        bundle=stock.bundle_folder(VERSION), version=VERSION,
+        registry=json.dumps(REGISTRY_PASSWORD), argument=json.dumps(f"provider-id={HOSTILE}"),
         kubelet=json.dumps(kubernetes["kubeletConfiguration"]),
         proxy=json.dumps(kubernetes["kubeProxyConfiguration"])), encoding="utf-8")
 
@@ -72,7 +73,8 @@ def test_a_kubekey_file_through_a_jump_host_by_password(op):
 
     def watch():
         while not done.wait(0.1):
-            listings.update(op.lab.run("ps", "-eww", "-o", "args=", errors="replace").stdout.split("\n"))
+            listing = op.lab.run("ps", "-eww", "-o", "args=", errors="replace").stdout
+            listings.update(listing.split("\n"))
 
     watcher = threading.Thread(target=watch)
     watcher.start()
@@ -140,8 +142,9 @@ def assert_healthy(op, planes, hosts):
 
 
 KILL_POINTS = [("install kubeadm", 0), ("create the etcd CA", 0), ("start etcd", 0),
-               ("note the member", 0), ("import the images for joining", 5), ("make a join token", 0),
-               ("copy the cluster's CAs", 1), ("configure the pod bridge", 0), ("apply CoreDNS", 0)]
+               ("note the member", 0), ("import the images for joining", 5),
+               ("make a join token", 0), ("copy the cluster's CAs", 1),
+               ("configure the pod bridge", 0), ("apply CoreDNS", 0)]
 
 
 def test_a_create_killed_at_each_stage_carries_on(op):

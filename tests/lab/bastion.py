@@ -48,7 +48,8 @@ class Operator:
 
     def __init__(self, lab: Lab, folder: Path, pyz: Path) -> None:
         self.lab, self.folder = lab, folder
-        self.file, self.environment = "cluster.json", {**os.environ, "NO_PROXY": "*", "no_proxy": "*"}
+        self.file = "cluster.json"
+        self.environment = {**os.environ, "NO_PROXY": "*", "no_proxy": "*"}
         self.document = cluster_file(lab, {})
         self.spec = self.document["spec"]
         self.work_dir = folder / ".kubexm/lab"
@@ -115,8 +116,8 @@ class Operator:
     def changes(self) -> dict[str, list[str]]:
         """Of the last run: the hosts on which each step was not skipped, mere looking aside."""
         looks = ("wait for", "look for", "see ", "check ", "try ", "read ")
-        found = {node["stepName"] + f" ({name})": [host for host, each in node["hostResults"].items()
-                                                   if not each["skipped"]]
+        found = {f"{node['stepName']} ({name})":
+                 [host for host, each in node["hostResults"].items() if not each["skipped"]]
                  for name, node in self.result().items() if not node["stepName"].startswith(looks)}
         return {name: hosts for name, hosts in found.items() if hosts}
 
