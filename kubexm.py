@@ -1368,9 +1368,12 @@ class Connector:
             said = last_lines(shell.unread(), 2).replace("\n", " ")
             if not re.search("sudo|not allowed", said):
                 raise
-            fix = ("Remove `Defaults requiretty` from its sudoers" if "tty" in said else
-                   "Set sudoPassword, or allow NOPASSWD" if "password is required" in said else
-                   "Give this user sudo for all commands, or log in as root")
+            if "tty" in said:
+                fix = "Remove `Defaults requiretty` from its sudoers"
+            elif "password is required" in said:
+                fix = "Set sudoPassword, or allow NOPASSWD"
+            else:
+                fix = "Give this user sudo for all commands, or log in as root"
             raise Refused(f"sudo was refused ({said}). {fix}") from None
 
     def _converse(self, shell: Shell, login: Login, answers: Mapping[str, Secret | None]) -> None:
@@ -1546,8 +1549,8 @@ class ConnectionPool:
         remote = [host.login for host in hosts if not host.local]
         self._version = _ssh_version() if remote else ()
         # Before 7.6 there is no accept-new, so the askpass helper says yes to a new key.
-        self._host_keys = ("yes" if strict_host_keys else
-                           "ask" if () < self._version < (7, 6) else "accept-new")
+        accept_new = "ask" if () < self._version < (7, 6) else "accept-new"
+        self._host_keys = "yes" if strict_host_keys else accept_new
         self._directory = _private_directory()
         self._write_ssh_files(remote)
         self.environment = {"DISPLAY": "none", **os.environ, "LC_ALL": "C",
@@ -1562,8 +1565,8 @@ class ConnectionPool:
         """The first value wins: ours that must hold, then the user's own, then our defaults."""
         lines = ["BatchMode yes", "ControlPersist no", "ControlPath none", "RequestTTY no",
                  "ForwardAgent no", "ForwardX11 no", "ServerAliveInterval 5",
-                 "ServerAliveCountMax 4", "LogLevel INFO", "IgnoreUnknown RemoteCommand,UseKeychain",
-                 "RemoteCommand none"]
+                 "ServerAliveCountMax 4", "LogLevel INFO",
+                 "IgnoreUnknown RemoteCommand,UseKeychain", "RemoteCommand none"]
         lines += [f'Include "{path}"' for path in (os.path.expanduser("~/.ssh/config"),
                                                    "/etc/ssh/ssh_config") if os.path.exists(path)]
         if self._version >= (8, 2):  # processors do AES themselves, which speeds up every upload
@@ -1576,9 +1579,12 @@ class ConnectionPool:
     def options(self, login: Login) -> list[str]:
         has_key = login.private_key or login.private_key_path
         prompts = login.password or login.passphrase or self._host_keys == "ask"
-        methods = ("" if not prompts else "publickey" if not login.password else
-                   "publickey,password,keyboard-interactive" if has_key else
-                   "password,keyboard-interactive,publickey")
+        if not login.password:
+            methods = "publickey" if prompts else ""
+        elif has_key:
+            methods = "publickey,password,keyboard-interactive"
+        else:
+            methods = "password,keyboard-interactive,publickey"
         values = {
             "User": login.user, "Port": login.port, "ConnectTimeout": math.ceil(login.timeout),
             "StrictHostKeyChecking": self._host_keys, "ClearAllForwardings": "yes",
@@ -1694,7 +1700,8 @@ _FACT_PROBES = {
     "cgroup1": "ls /sys/fs/cgroup",
     "capabilities": "grep CapBnd /proc/self/status",
     "systemd": "ls -d /run/systemd/system",
-    "identity": "cat /etc/machine-id; systemd-detect-virt -qc || cat /sys/class/dmi/id/product_uuid",
+    "identity": "cat /etc/machine-id; "
+                "systemd-detect-virt -qc || cat /sys/class/dmi/id/product_uuid",
 }
 # The ledger says what kubexm put on the host, a line each, written before the change is made.
 _LEDGER = """\
@@ -1744,6 +1751,11 @@ class Facts:
     machine_ids: Sequence[str] = ()
     clock_offset: float = 0  # seconds ahead of this machine
     probes: Mapping[str, str] = field(default_factory=dict)
+
+    def link_with(self, address: str) -> str:
+        """The interface that has this address, or nothing."""
+        return next((link for own, link in self.addresses.items()
+                     if own.startswith(address + "/")), "")
 
 
 def gather_facts(connector: Connector, probes: Mapping[str, str]) -> Facts:
@@ -2412,8 +2424,8 @@ def make_folders(*folders: Path) -> None:
         for folder in folders:
             folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"cannot make {error.filename}: {error.strerror}. Name a writable place in "
-                         "global.workDir or global.knownHostsFile") from None
+        raise InputError(f"cannot make {error.filename}: {error.strerror}. Name a writable place "
+                         "in global.workDir or global.knownHostsFile") from None
 
 
 @dataclass(frozen=True)
@@ -2532,7 +2544,8 @@ class RuntimeBuilder(Generic[Config]):
             probes = {"busy": _AWAIT_JOBS.format(quote(self.state_dir), JOB_PATIENCE), **probes}
         try:
             while (facts := gather_facts(connector, probes)).probes.get("busy"):
-                self.recorder.emit("notice", f"{host.name} is still finishing an earlier run's step")
+                self.recorder.emit("notice",
+                                   f"{host.name} is still finishing an earlier run's step")
         except KubexmError as error:
             return error
         return HostRuntime(host, connector, facts, Runner(connector, facts, self.state_dir))
@@ -2628,7 +2641,8 @@ class _Worker:
         self.job, self.runtime, self.step = job, runtime, job.stage.node.step
         node, host = job.stage.node, job.host
         self.context = job.context = job.context or StepContext(
-            runtime.config, host, runtime.work_dir, self._runner, partial(runtime.cache, node, host),
+            runtime.config, host, runtime.work_dir, self._runner,
+            partial(runtime.cache, node, host),
             partial(runtime.recorder.emit, node=node.id, host=host.name), stopping, self.step.via)
 
     def _runner(self, host: Host) -> Runner:
@@ -2805,7 +2819,8 @@ class _Run:
         stage, name = job.stage, job.host.name
         wanted = [(self.limits["host", name], stage.limits.jobs_per_host)]
         if not job.held:  # a job keeps these through its waits and retries
-            wanted += [(self.limits["shared", key], cap) for key, cap in stage.limits.shared.items()]
+            wanted += [(self.limits["shared", key], cap)
+                       for key, cap in stage.limits.shared.items()]
             if stage.limits.hosts_at_once:
                 wanted.append((self.limits[stage], stage.limits.hosts_at_once))
         rolling = stage.node.rolling
@@ -2916,7 +2931,8 @@ class _Run:
                 self.halted = job.cause
         result.message = note and redact(note)
         stage = job.stage
-        if self.engine.check and (stage.hypothetical or (stage.node.step.changes and not result.skipped)):
+        changed = stage.node.step.changes and not result.skipped
+        if self.engine.check and (stage.hypothetical or changed):
             for child in (*stage.children, *stage.host_children):
                 child.hypothetical = True
         self.emit("finish", node=job.stage.node.id, host=job.host.name, detail=result)
@@ -2968,7 +2984,8 @@ class _Run:
                 elif not child.waiting:
                     self._enqueue(child)
 
-    def _dependents(self, job: _Job, cause: str, settling: list[_Job]) -> Iterator[tuple[_Job, str]]:
+    def _dependents(self, job: _Job, cause: str,
+                    settling: list[_Job]) -> Iterator[tuple[_Job, str]]:
         """Each job that now has one thing less to wait for, and what blocks it."""
         stage = job.stage
         for child in stage.host_children:
@@ -3166,7 +3183,9 @@ class Upload(Step):
                          f"{{ [ -e {self._stamp(path, source)} ] || "
                          f'[ "$(sha256sum <{quote(path)})" = "{source.sha256}  -" ]; }}; }} '
                          f"2>/dev/null || echo {number}")
-        stale = c.runner.run("\n".join(tests), f"compare {' '.join(files)}").split() if files else []
+        if not files:
+            return {}
+        stale = c.runner.run("\n".join(tests), f"compare {' '.join(files)}").split()
         return {path: files[path] for number, path in enumerate(files) if str(number) in stale}
 
     def precheck(self, c: StepContext[Any]) -> bool:
@@ -3186,7 +3205,8 @@ class Upload(Step):
 _DEB_INSTALLED = "dpkg-query -Wf '${db:Status-Status}' \"$p\" 2>/dev/null | grep -qx installed"
 _RPM_INSTALLED = 'rpm -q --whatprovides "$p" >/dev/null'
 _APT = ("export DEBIAN_FRONTEND=noninteractive; dpkg --configure -a\n"
-        'get() { apt-get -qy -oDPkg::Lock::Timeout=120 --no-remove --no-install-recommends "$@"; }\n'
+        "get() { apt-get -qy -oDPkg::Lock::Timeout=120 --no-remove --no-install-recommends "
+        '"$@"; }\n'
         'get install "$@" || { apt-get -q update; get install "$@"; }')
 _PACKAGE_MANAGERS = {
     "apt-get": (_DEB_INSTALLED, _APT),
@@ -3467,8 +3487,10 @@ def list_of(reader: Callable[[Entry], T]) -> Callable[[Entry], list[T]]:
 def map_of(read_key: Callable[[Entry], str],
            reader: Callable[[Entry], T]) -> Callable[[Entry], dict[str, T]]:
     def read(entry: Entry) -> dict[str, T]:
-        pairs = [(Entry(Value(key, child.value.line, key), child.path, child.reading).read(read_key),
-                  child.read(reader)) for key, child in entry.items()]
+        pairs = []
+        for name, child in entry.items():
+            as_entry = Entry(Value(name, child.value.line, name), child.path, child.reading)
+            pairs.append((as_entry.read(read_key), child.read(reader)))
         return {key: value for key, value in pairs if key is not None and value is not None}
 
     return read
@@ -3654,7 +3676,7 @@ class Schema(Generic[T]):
                     places.setdefault(key, child)
                     child.read(partial(self._fill, result, prefix=key + ".", places=places))
             elif child.absent and _is_bare_password(previous, child.value.line):
-                previous.error("a comma ends it early; put it in quotes")  # `name` is the rest of it
+                previous.error("a comma ends it early; put it in quotes")  # `name` is its rest
                 continue
             elif key not in self.ignored:
                 near = [each[len(prefix):].partition(".")[0] for each in self.spellings
@@ -3704,7 +3726,8 @@ API_VERSION = "kubexm.io/v1alpha1"
 OLDEST_KUBERNETES = (1, 29)
 PLANE, WORKER, ETCD = "control-plane", "worker", "etcd"
 CHECKS = ("cpu", "memory", "disk", "systemd", "cgroups", "programs", "swap", "clock", "clones",
-          "address", "forwarding", "subnet", "ports", "firewall", "ranges", "foreign", "selinux", "bundle")
+          "address", "forwarding", "subnet", "ports", "firewall", "ranges", "foreign", "selinux",
+          "bundle")
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
 _SYSTEM_FOLDERS = re.compile(r"(/(bin|boot|dev|etc|lib|lib64|proc|run|sbin|sys|usr)(/.*)?"
@@ -3718,7 +3741,9 @@ as_url = matching(r"https?://[^\s\"'<>\\]+", "an http or https URL")
 as_server = matching(r"\w[\w.-]*(:\d+)?", "a host[:port]")
 as_registry = matching(r"(https?://)?\w[\w.-]*(:\d+)?(/[\w.-]+)*/?", "a registry's host[:port]")
 as_label_key = matching(rf"({_LABEL}(\.{_LABEL})*/)?{_LABEL_VALUE}", "a valid label key")
-as_label_value = matching(f"({_LABEL_VALUE})?", "a label value: up to 63 letters, digits, - _ and .")
+as_label_value = matching(f"({_LABEL_VALUE})?",
+                          "a label value: up to 63 letters, digits, - _ and .")
+as_package = matching(r"\w[\w.+:-]*", "a package's name")
 as_ssh_address = matching(r"[\w:][\w.:-]*", "an address or a host name")
 
 
@@ -3994,14 +4019,18 @@ class System:
     skip_configure_os: bool = setting(as_flag, False)
     ntp_servers: list[str] = setting(list_of(as_ssh_address), list)
     timezone: str = setting(matching(r"\w[\w+/-]*", "a time zone such as Europe/Paris"), "")
-    debs: list[str] = setting(list_of(matching(r"\w[\w.+:-]*", "a package's name")), list)
-    rpms: list[str] = setting(list_of(matching(r"\w[\w.+:-]*", "a package's name")), list)
+    debs: list[str] = setting(list_of(as_package), list)
+    rpms: list[str] = setting(list_of(as_package), list)
     modules: list[str] = setting(list_of(matching(r"\w[\w-]*", "a module's name")), list)
     sysctl_params: dict[str, str] = setting(
         map_of(matching(r"\w[\w-]*(\.[\w-]+)+", "a sysctl's name"), as_text), dict)
     pre_install: list[Hook] = setting(list_of(as_hook), list)
     post_cluster_install: list[Hook] = setting(list_of(as_hook), list)
     post_install: list[Hook] = setting(list_of(as_hook), list)
+
+    @property
+    def hooks(self) -> list[Hook]:
+        return [*self.pre_install, *self.post_cluster_install, *self.post_install]
 
 
 @dataclass
@@ -4120,9 +4149,9 @@ class Cluster(Located):
                 secret.reveal()
 
     def runtime_builder(self, **options: Any) -> RuntimeBuilder[Cluster]:
-        return RuntimeBuilder(self, self.hosts, self.work_dir,
-                              known_hosts=self.global_.known_hosts_file,
-                              strict_host_keys=self.global_.host_key_checking == "strict", **options)
+        strict = self.global_.host_key_checking == "strict"
+        return RuntimeBuilder(self, self.hosts, self.work_dir, strict_host_keys=strict,
+                              known_hosts=self.global_.known_hosts_file, **options)
 
 
 def _aliases(prefix: str, target: str, names: str) -> dict[str, str]:
@@ -4137,7 +4166,8 @@ _ETCD_TUNING = """heartbeatInterval=heartbeat-interval electionTimeout=election-
     maxSnapshots=max-snapshots maxWals=max-wals"""
 # Every other spelling, from KubeKey and from Go kubexm, by the key that it means here.
 ALIASES = {
-    **_aliases("", "", """hosts=hostSpecs preflight.skip=waive global.connectionTimeout=global.timeout
+    **_aliases("", "", """hosts=hostSpecs preflight.skip=waive
+        global.connectionTimeout=global.timeout
         etcd.version=artifacts.versions/etcd certs.certDuration=kubernetes.certificateValidity
         kubernetes.containerRuntime.version=artifacts.versions/containerd
         kubernetes.containerRuntime.containerd.root=registry.containerdDataDir"""),
@@ -4181,7 +4211,8 @@ _NOT_IMPLEMENTED = """dns storage gateway helmRepo extra kubesphere certs.caDura
     kubernetes.imageRepo kubernetes.nodelocaldns kubernetes.audit kubernetes.kata kubernetes.addons
     kubernetes.nodeFeatureDiscovery kubernetes.nvidiaRuntime kubernetes.containerRuntimeEndpoint
     kubernetes.nodeCidrMaskSizeIPv6 kubernetes.apiServer.audit kubernetes.apiServer.bindAddress
-    kubernetes.controllerManager.nodeCidrMaskSizeIPv6 kubernetes.controllerManager.podEvictionTimeout
+    kubernetes.controllerManager.nodeCidrMaskSizeIPv6
+    kubernetes.controllerManager.podEvictionTimeout
     etcd.backupScript etcd.backup.scriptPath etcd.cluster.clusterToken network.multusCNI
     network.multus network.kubeovn network.hybridnet network.cilium network.calico.typha
     network.calico.controller network.calico.ipam network.calico.felix network.calico.bgp
@@ -4205,7 +4236,8 @@ _SPEC = Schema(Cluster, ALIASES, _NOT_IMPLEMENTED)
 class _Envelope(Located):
     api_version: str = setting(one_of(*DIALECTS), API_VERSION)
     kind: str = setting(one_of("Cluster"), "Cluster")
-    name: str = setting(matching(r"[A-Za-z0-9][\w.-]{0,62}", "a name of letters, digits, - _ and ."))
+    name: str = setting(matching(r"[A-Za-z0-9][\w.-]{0,62}",
+                                 "a name of letters, digits, - _ and ."))
     spec: Cluster | None = setting(_SPEC)
 
 
@@ -4348,9 +4380,10 @@ def _check_hosts(cluster: Cluster) -> None:
     seen: dict[Hashable, str] = {}
     for host in cluster.hosts:
         spec, login = cluster.specs[host.name], host.login
-        if not host.local and not spec.has("address") and not spec.has("internalAddress"):
+        may_lack_address = host.local or spec.has("internalAddress")
+        if not may_lack_address and not spec.has("address"):
             spec.at("address").error("is required")
-        elif not host.local and spec.address and not host.address and not spec.has("internalAddress"):
+        elif not may_lack_address and spec.address and not host.address:
             spec.at("address").error(f"other hosts cannot use {spec.address}; correct it, or add "
                                      "internalAddress with the host's IPv4 address")
         route = (login.address, login.port or 22, login.jump and login.jump.address)
@@ -4403,7 +4436,8 @@ def _check_endpoint(cluster: Cluster) -> None:
     if endpoint.address and owners and endpoint.balancer == "kube-vip":
         address.error(f"belongs to {owners[0]}; kube-vip needs a free address")
     elif endpoint.address and owners and endpoint.port == 6443:
-        address.warn(f"is {owners[0]} itself, not a balancer; nodes reach any control plane instead")
+        address.warn(f"is {owners[0]} itself, not a balancer; "
+                     "nodes reach any control plane instead")
         endpoint.address = endpoint.external_loadbalancer = ""
     elif endpoint.balancer == "haproxy" and (endpoint.address or endpoint.external_dns):
         address.error("names an existing balancer, but internalLoadbalancer is haproxy; keep one")
@@ -4431,7 +4465,8 @@ def _check_ranges(cluster: Cluster) -> None:
         at_pods.error(f"{pods} is too small for {plural(nodes, 'node')} with a /{mask} each; "
                       f"name a /{needed} or wider")
     elif mask - pods.prefixlen > 16:
-        at_pods.error(f"{pods} is too wide for Kubernetes to split; name a /{mask - 16} or narrower")
+        at_pods.error(f"{pods} is too wide for Kubernetes to split; "
+                      f"name a /{mask - 16} or narrower")
     if not 12 <= services.prefixlen <= 28:
         at_services.error("must be from a /12 to a /28")
     if cluster.kubernetes.max_pods > 2 ** (32 - mask) - 3 and cluster.network.plugin != "calico":
@@ -4468,7 +4503,7 @@ def _check_extras(cluster: Cluster) -> None:
         if system.skip_configure_os and cluster.has(f"system.{key}"):
             cluster.at(f"system.{key}").warn("ignored, since skipConfigureOS is true")
     known = {PLANE, WORKER, ETCD, *cluster.role_groups}
-    for hook in (*system.pre_install, *system.post_cluster_install, *system.post_install):
+    for hook in system.hooks:
         if not hook.bash:
             hook.at("bash").error("is required: the script to run")
         for role in sorted(set(hook.roles) - known):
@@ -4514,6 +4549,10 @@ def full_image_name(name: str) -> str:
         repository = f"docker.io/{repository}"
     repository = re.sub(r"^docker\.io/(?=[^/]+$)", "docker.io/library/", repository)
     return f"{repository}{'@' if ':' in tag else ':'}{tag}"
+
+
+def registry_server(host: str) -> str:
+    return "registry-1.docker.io" if host == "docker.io" else host
 
 
 def private_image_name(registry: Registry, image: str) -> str:
@@ -4635,15 +4674,20 @@ class Bundle:
                 raise ValueError
             version_tuple(index.get("versions", {}).get("kubernetes", ""))  # it must be text
         for name in sorted(sizes.keys() | self.files.keys()):
-            if name not in self.files or self.files[name].size != sizes.get(name):
-                fault = ("is missing" if name not in self.files else "has the wrong size"
-                         if name in sizes else f"is not listed in {BUNDLE_INDEX}")
-                raise InputError(f"{self.path}: {name} {fault}; {self._remedy()}")
+            if name not in self.files:
+                fault = "is missing"
+            elif name not in sizes:
+                fault = f"is not listed in {BUNDLE_INDEX}"
+            elif self.files[name].size != sizes[name]:
+                fault = "has the wrong size"
+            else:
+                continue
+            raise InputError(f"{self.path}: {name} {fault}; {self._remedy()}")
         return index
 
     def _remedy(self) -> str:
-        return "copy the bundle again" + (
-            f", or delete its {BUNDLE_INDEX} if you changed it on purpose" if self.path.is_dir() else "")
+        edited = f", or delete its {BUNDLE_INDEX} if you changed it on purpose"
+        return "copy the bundle again" + (edited if self.path.is_dir() else "")
 
     @contextlib.contextmanager
     def _damaged(self, name: str) -> Iterator[None]:
@@ -4659,9 +4703,11 @@ class Bundle:
             with self._damaged(f"{archive} (an OCI image archive)"):
                 listing = self.blobs(archive)["index.json"]
                 found = []
-                for entry in json.loads(listing.part(0, min(listing.size, CHUNK)).read())["manifests"]:
+                text = listing.part(0, min(listing.size, CHUNK)).read()
+                for entry in json.loads(text)["manifests"]:
                     notes = entry.get("annotations", {})
-                    name = notes.get(IMAGE_NAME) or notes.get("org.opencontainers.image.ref.name", "")
+                    name = (notes.get(IMAGE_NAME)
+                            or notes.get("org.opencontainers.image.ref.name", ""))
                     if _IMAGE_REFERENCE.fullmatch(name) and "/" in name and entry["digest"]:
                         found.append(Image(name, entry, archive))
             if not found:
@@ -4697,14 +4743,15 @@ class Bundle:
         keys = {name: self._fingerprint(source) for name, source in self.files.items()}
 
         def digest(name: str) -> Source:
-            source = self.files[name]
-            return replace(source, sha256=known[keys[name]]) if keys[name] in known else source.hashed()
+            source, key = self.files[name], keys[name]
+            return replace(source, sha256=known[key]) if key in known else source.hashed()
 
         with ThreadPoolExecutor(4) as threads:
             self.files = dict(zip(self.files, threads.map(digest, self.files)))
         for name, source in self.files.items():
             if self.index and self.index["files"][name]["sha256"] != source.sha256:
-                raise InputError(f"{self.path}: {name} is corrupt (wrong SHA-256); {self._remedy()}")
+                raise InputError(f"{self.path}: {name} is corrupt (wrong SHA-256); "
+                                 + self._remedy())
             self._check_architecture(name, source)
         if memo and not known.keys() >= set(keys.values()):
             save_text(memo, to_json({keys[name]: each.sha256 for name, each in self.files.items()}))
@@ -5239,8 +5286,7 @@ class Repository:
                 self.web.open(f"https://{host}/v2/", allow=range(400, 600)).close()
             except KubexmError:
                 plain = True
-        host = "registry-1.docker.io" if host == "docker.io" else host
-        return self.web.mirrored(f"{'http' if plain else 'https'}://{host}")
+        return self.web.mirrored(f"{'http' if plain else 'https'}://{registry_server(host)}")
 
     def manifest(self, reference: str, allow: Sequence[int] = ()) -> ImageManifest:
         """An empty one for a status in `allow`."""
@@ -5316,13 +5362,9 @@ def addon_locations(addon: Addon) -> dict[str, str]:
     return {f"addons/{addon.name}/{name}": place for name, place in places.items()}
 
 
-def addon_file_names(addon: Addon) -> list[str]:
-    return list(addon_locations(addon))
-
-
 def local_addon_files(addon: Addon, scratch: Path) -> dict[str, Source]:
     """Those that are on this machine now. A chart's folder is packed into `scratch`."""
-    found = {name: _local_addon_file(addon, name, scratch) for name in addon_file_names(addon)}
+    found = {name: _local_addon_file(addon, name, scratch) for name in addon_locations(addon)}
     return {name: source for name, source in found.items() if source}
 
 
@@ -5668,7 +5710,7 @@ def _gather_manifests(order: Order) -> Iterator[Step]:
         yield _Gather(f"download the {order.cluster.network.plugin} manifest",
                       partial(_network_manifest, order), expands=True)
     for addon in order.cluster.addons:
-        for name in addon_file_names(addon):
+        for name in addon_locations(addon):
             yield _Gather(f"get {name}", partial(_addon_file, addon, name),
                           expands=Path(name).stem.isdigit())
 
@@ -5841,8 +5883,8 @@ class HostState:
             raise KubexmError(f"{name}: {RECORD} is damaged; copy it from another host of the "
                               "cluster and correct its `host` part") from None
         marks = [*probes["marks"].split(), *(["serving"] if probes["serving"] == "ok" else [])]
-        digests = {path: digest for digest, path in map(str.split, probes["authorities"].splitlines())
-                   if digest != digest_of("")}
+        sums = map(str.split, probes["authorities"].splitlines())
+        digests = {path: digest for digest, path in sums if digest != digest_of("")}
         return cls(record, frozenset(marks), digests) if record else cls()
 
 
@@ -5879,6 +5921,9 @@ class Site:
         hosts = self.cluster.having(*roles) if roles else self.cluster.hosts
         return [host for host in hosts if self.has(host, mark)]
 
+    def takes_part(self, host: Host) -> bool:
+        return self.has(host, "joined") or self.has(host, "etcd-member")
+
     def lacking(self, mark: str, *roles: str) -> list[Host]:
         return [host for host in self.cluster.having(*roles)
                 if host.name in self.states and not self.has(host, mark)]
@@ -5895,7 +5940,9 @@ class Site:
     @cached_property
     def founders(self) -> list[Host]:
         """Those that run kubeadm init. On restored data all do, and so keep their Nodes."""
-        return [] if self.founded else self.planes if self.restoring else [self.leader]
+        if self.founded:
+            return []
+        return self.planes if self.restoring else [self.leader]
 
     @cached_property
     def leader(self) -> Host:
@@ -5941,6 +5988,15 @@ Planning = TaskContext[Site]
 Running = StepContext[Site]
 
 
+def is_node(host: Host) -> bool:
+    """It runs a kubelet, as a host that is only an etcd member does not."""
+    return PLANE in host.roles or WORKER in host.roles
+
+
+def node_hosts(c: Planning) -> list[Host]:
+    return c.hosts(PLANE, WORKER)
+
+
 def fixed_settings(cluster: Cluster) -> dict[str, Any]:
     """What cannot change under a running cluster, by its key in the file."""
     network, endpoint, etcd = cluster.network, cluster.control_plane_endpoint, cluster.etcd
@@ -5979,7 +6035,8 @@ def read_states(runtime: Runtime[Cluster]) -> dict[str, HostState]:
                              f"{cluster.name}; take it out of the file, or correct metadata.name")
     identities = [{name: state.record["id"] for name, state in owned.items()}]
     identities += [{name: state.authorities[path] for name, state in owned.items()
-                    if path in state.authorities} for path in (f"{PKI}/ca.crt", f"{PKI}/etcd/ca.crt")]
+                    if path in state.authorities}
+                   for path in (f"{PKI}/ca.crt", f"{PKI}/etcd/ca.crt")]
     for identity in identities:
         groups = group_by(identity, identity.__getitem__)
         if len(groups) > 1:
@@ -6007,7 +6064,8 @@ def make_site(cluster: Cluster, states: Mapping[str, HostState], bundle: Bundle 
     record = known[-1].record if known else {}
     version = (version or (bundle and bundle.version) or record.get("version")
                or cluster.kubernetes.version or DEFAULT_VERSIONS["kubernetes"])
-    images = {name: private_image_name(cluster.registry, bundle.find_image(usual) if bundle else usual)
+    images = {name: private_image_name(cluster.registry,
+                                       bundle.find_image(usual) if bundle else usual)
               for name, usual in upstream_images(cluster, version).items()}
     if not bundle and record.get("version") == version:
         images.update(record["images"])
@@ -6017,9 +6075,7 @@ def make_site(cluster: Cluster, states: Mapping[str, HostState], bundle: Bundle 
 def unsafe_changes(site: Site) -> list[str]:
     """Differences between the file and the hosts that no command can apply."""
     problems = []
-    for host in site.cluster.hosts:
-        if not (site.has(host, "joined") or site.has(host, "etcd-member")):
-            continue
+    for host in filter(site.takes_part, site.cluster.hosts):
         record = site.states[host.name].record
         for key, wanted in fixed_settings(site.cluster).items():
             was = record["fixed"].get(key, wanted)
@@ -6032,8 +6088,8 @@ def unsafe_changes(site: Site) -> list[str]:
             problems.append(f"{host.name} ({host.address}) joined as {was['name']} "
                             f"({was['address']}); set it back. To change it, {again}")
         lost = {PLANE, ETCD} & set(was["roles"]) - host.roles
-        if site.has(host, "joined") and (host.roles.isdisjoint((PLANE, WORKER)) or (
-                PLANE in host.roles and PLANE not in was["roles"])):
+        promoted = PLANE in host.roles and PLANE not in was["roles"]
+        if site.has(host, "joined") and (promoted or not is_node(host)):
             lost.add(WORKER)
         if lost:
             problems.append(f"{host.name} cannot give up the role {min(lost)} in place; {again}")
@@ -6089,12 +6145,13 @@ def node_of(c: Running) -> Any:
 def not_ready(item: Any) -> str:
     """Why a node or a pod is not Ready, or nothing if it is."""
     status = item.get("status", {})
-    ready: Any = next((each for each in status.get("conditions", ()) if each["type"] == "Ready"), {})
+    conditions = status.get("conditions", ())
+    ready: Any = next((each for each in conditions if each["type"] == "Ready"), {})
     if ready.get("status") == "True" and not item["metadata"].get("deletionTimestamp"):
         return ""
     waiting = [each["state"].get("waiting", {}) for each in status.get("containerStatuses", ())]
     causes = [f"{each.get('reason', '')} {each.get('message', '')}".strip()
-              for each in [*waiting, ready, *status.get("conditions", ())]]
+              for each in [*waiting, ready, *conditions]]
     return next(filter(None, causes), "not ready")
 
 
@@ -6120,8 +6177,8 @@ def once_in_cluster(site: Site, name: str, content: Lazy[str], script: Lazy[str]
 
 
 def applying(site: Site, item: Any, manager: str = "kubexm") -> str:
-    return f"{printing(json.dumps(item))} | " + site.kubectl(
-        f"apply --server-side --force-conflicts --validate=false --field-manager {manager} -f -", 120)
+    apply = f"apply --server-side --force-conflicts --validate=false --field-manager {manager} -f -"
+    return f"{printing(json.dumps(item))} | {site.kubectl(apply, 120)}"
 
 
 def marking(name: str, content: str = "") -> str:
@@ -6198,7 +6255,8 @@ def write_keys(c: Running, files: Mapping[str, str]) -> None:
 # Recipes for the host: ownership, the system's settings, names, hooks
 # ==================================================================================================
 
-HOSTS_SCRIPT, ENDPOINT_FILE, RESOLV_CONF = f"{OURS}/sync-hosts", f"{OURS}/endpoint", f"{OURS}/resolv.conf"
+HOSTS_SCRIPT, ENDPOINT_FILE = f"{OURS}/sync-hosts", f"{OURS}/endpoint"
+RESOLV_CONF = f"{OURS}/resolv.conf"
 # A folder is ours to delete only if it was missing or empty when we came.
 _OWN_TREES = """\
 for tree in {trees}; do
@@ -6273,7 +6331,7 @@ HOST_PROBES = {
 def owned_trees(c: Running) -> str:
     cluster = c.config.cluster
     trees = [OURS, KUBE, *([cluster.etcd.data_dir] if ETCD in c.host.roles else [])]
-    if c.host.roles & {PLANE, WORKER}:
+    if is_node(c.host):
         trees += [cluster.registry.containerd_data_dir, "/etc/containerd", "/run/containerd",
                   "/opt/containerd", "/opt/cni/bin", "/etc/cni/net.d", "/var/lib/cni", "/run/cni",
                   "/var/lib/kubelet", "/var/log/pods", "/var/log/containers",
@@ -6311,7 +6369,7 @@ def bundled_packages(bundle: Bundle | None, facts: Facts) -> dict[str, Source]:
 
 
 def missing_programs(site: Site, host: Host, facts: Facts) -> list[str]:
-    needed = set(NODE_PACKAGES if host.roles & {PLANE, WORKER} else ("setsid", "find", "sed", "grep"))
+    needed = set(NODE_PACKAGES if is_node(host) else ("setsid", "find", "sed", "grep"))
     if site.minor >= 32:
         needed.discard("conntrack")
     return sorted(needed - set(facts.probes.get("programs", "").split()))
@@ -6319,8 +6377,11 @@ def missing_programs(site: Site, host: Host, facts: Facts) -> list[str]:
 
 def wanted_packages(c: Running) -> list[str]:
     system, manager = c.config.cluster.system, c.facts.package_manager
-    names = [NODE_PACKAGES[program][manager != "apt-get" and (program, manager) != ("ip", "zypper")]
-             for program in missing_programs(c.config, c.host, c.facts)]
+    names = []
+    for program in missing_programs(c.config, c.host, c.facts):
+        for_apt, for_others = NODE_PACKAGES[program]
+        as_for_apt = manager == "apt-get" or (program, manager) == ("ip", "zypper")
+        names.append(for_apt if as_for_apt else for_others)
     if system.ntp_servers and not uses_timesyncd(c.config, c.host, c.facts):
         names.append("chrony")
     return unique([*names, *(system.debs if manager == "apt-get" else system.rpms)])
@@ -6365,7 +6426,8 @@ def kernel_steps(cluster: Cluster) -> list[Step]:
                **cluster.system.sysctl_params}
     knobs = {"/proc/sys/" + key.replace(".", "/"): quote(" ".join(value.split()))
              for key, value in sysctls.items()}
-    is_set = {path: f"""[ "$(tr -s '\\t' ' ' <{path})" = {value} ]""" for path, value in knobs.items()}
+    is_set = {path: f"""[ "$(tr -s '\\t' ' ' <{path})" = {value} ]"""
+              for path, value in knobs.items()}
     return [
         File("/etc/modules-load.d/kubexm.conf", "".join(f"{name}\n" for name in modules),
              name="list kernel modules for boot"),
@@ -6388,7 +6450,7 @@ def configure_kernel(c: Planning, plan: FragmentBuilder) -> None:
     """Swap stays off after a reboot through the kubelet's unit, so /etc/fstab is never edited."""
     swap = Command("turn swap off", "note 'swap on'; swapoff -a", "! grep -q '^/' /proc/swaps",
                    hint="To keep swap, set kubernetes.kubeletConfiguration.failSwapOn to false.")
-    plan.each_host(c.hosts(PLANE, WORKER), None if keeps_swap(c.config.cluster) else swap,
+    plan.each_host(node_hosts(c), None if keeps_swap(c.config.cluster) else swap,
                    *kernel_steps(c.config.cluster))
 
 
@@ -6421,13 +6483,16 @@ def configure_time(c: Planning, plan: FragmentBuilder) -> None:
     if system.timezone:
         zone = f"/usr/share/zoneinfo/{system.timezone}"
         plan.each_host(c.hosts(), Command(
-            "set the time zone", f"ls {zone}; own_file /etc/localtime; ln -sfn {zone} /etc/localtime",
-            f"[ /etc/localtime -ef {zone} ]", hint="Check system.timezone, and that tzdata is there."))
+            "set the time zone",
+            f"ls {zone}; own_file /etc/localtime; ln -sfn {zone} /etc/localtime",
+            f"[ /etc/localtime -ef {zone} ]",
+            hint="Check system.timezone, and that tzdata is there."))
 
     def daemon(host: Host) -> str:
         facts = c.facts[host.name]
-        return ("systemd-timesyncd" if uses_timesyncd(c.config, host, facts) else
-                "chrony" if facts.package_manager == "apt-get" else "chronyd")
+        if uses_timesyncd(c.config, host, facts):
+            return "systemd-timesyncd"
+        return "chrony" if facts.package_manager == "apt-get" else "chronyd"
 
     configs: dict[str, tuple[str, Lazy[str]]] = {
         "systemd-timesyncd": ("/etc/systemd/timesyncd.conf.d/kubexm.conf",
@@ -6449,8 +6514,10 @@ def endpoint_line(c: Running, joining: bool = False) -> str:
         address = site.leader.address
     elif PLANE in host.roles:
         address = host.address
+    elif site.runs_haproxy(host):
+        address = "127.0.0.1"
     else:
-        address = "127.0.0.1" if site.runs_haproxy(host) else endpoint.address or site.planes[0].address
+        address = endpoint.address or site.planes[0].address
     return f"{address} {endpoint.domain}\n" if address else ""
 
 
@@ -6482,7 +6549,7 @@ def configure_names(c: Planning, plan: FragmentBuilder) -> None:
     names = "".join(sorted(f"{host.address} {host.name}\n" for host in site.cluster.hosts))
     plan.each_host(site.lacking("joined", PLANE, WORKER), File(
         ENDPOINT_FILE, partial(endpoint_line, joining=True), name="map the endpoint for joining"))
-    plan.each_host(c.hosts(PLANE, WORKER), File(HOSTS_SCRIPT, _SYNC_HOSTS),
+    plan.each_host(node_hosts(c), File(HOSTS_SCRIPT, _SYNC_HOSTS),
                    File(f"{OURS}/hosts", names, name="list the hosts' names"), sync_hosts_file(),
                    Command("choose the pods' resolver", lambda c: resolver_step(c)[0],
                            lambda c: resolver_step(c)[1]))
@@ -6537,10 +6604,6 @@ def toml(tables: Mapping[str, Mapping[str, Any]]) -> str:
         for name, table in tables.items())
 
 
-def registry_server(host: str) -> str:
-    return "registry-1.docker.io" if host == "docker.io" else host
-
-
 def containerd_config(c: Running) -> str:
     """Version 2, which 1.7 reads as it is and 2.x migrates when it starts."""
     cri, registry = 'plugins."io.containerd.grpc.v1.cri"', c.config.cluster.registry
@@ -6568,7 +6631,8 @@ def registry_files(registry: Registry) -> Iterator[File]:
         return {**({"ca": f"{REGISTRY_HOSTS}/{host}/ca.crt"} if auth.ca_file else {}),
                 **({"skip_verify": True} if auth.skip_tls_verify or host in insecure else {})}
 
-    for host in unique([*registry.auths, *insecure, *["docker.io"][:len(registry.registry_mirrors)]]):
+    mirrored = ["docker.io"] if registry.registry_mirrors else []
+    for host in unique([*registry.auths, *insecure, *mirrored]):
         auth = registry.auths.get(host, RegistryAuth())
         served = registry_server(host)
         urls = [*(registry.registry_mirrors if host == "docker.io" else []),
@@ -6577,10 +6641,12 @@ def registry_files(registry: Registry) -> Iterator[File]:
         if auth.ca_file:
             yield File(f"{REGISTRY_HOSTS}/{host}/ca.crt", local_text(auth.ca_file),
                        name=f"trust the CA of {host}")
-        yield File(f"{REGISTRY_HOSTS}/{host}/hosts.toml", toml({"": {"server": urls[-1], **trust(host)}, **{
-            f'host."{url}"': {"capabilities": ["pull", "resolve"],
-                              **trust(host if served in url else url.split("/")[2])}
-            for url in urls}}), name=f"configure the registry {host}")
+        tables = {"": {"server": urls[-1], **trust(host)}}
+        for url in urls:
+            tables[f'host."{url}"'] = {"capabilities": ["pull", "resolve"],
+                                       **trust(host if served in url else url.split("/")[2])}
+        yield File(f"{REGISTRY_HOSTS}/{host}/hosts.toml", toml(tables),
+                   name=f"configure the registry {host}")
 
 
 def local_text(path: Path) -> Callable[[Running], str]:
@@ -6594,9 +6660,10 @@ def containerd_steps(site: Site) -> list[Step]:
         "Restart=always", "RestartSec=2", "LimitNOFILE=1048576", "LimitNPROC=infinity",
         "TasksMax=infinity", "OOMScoreAdjust=-999"], "local-fs.target")
     files = list(registry_files(site.cluster.registry))
-    stale = (f"""for file in {REGISTRY_HOSTS}/*/*; do [ -e "$file" ] && noted "file $file" || continue
+    stale = f"""\
+for file in {REGISTRY_HOSTS}/*/*; do [ -e "$file" ] && noted "file $file" || continue
   case ' {' '.join(each.path for each in files)} ' in *" $file "*) ;; *) %s ;; esac
-done""")
+done"""
     return [*files, Command("forget unlisted registries", stale % 'rm "$file"', stale % "exit 1"),
             File(CONTAINERD_CONFIG, containerd_config, 0o600, "configure containerd"),
             File(CONTAINERD_UNIT, unit),
@@ -6606,7 +6673,7 @@ done""")
 
 @task()
 def install_containerd(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE, WORKER), programs("install containerd and runc", *CONTAINERD_PROGRAMS),
+    plan.each_host(node_hosts(c), programs("install containerd and runc", *CONTAINERD_PROGRAMS),
                    *containerd_steps(c.config))
 
 
@@ -6660,14 +6727,13 @@ def imports_images(c: Planning) -> bool:
 
 @task(required=imports_images)
 def import_first_images(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE, WORKER), import_step("import the images for joining", True))
+    plan.each_host(node_hosts(c), import_step("import the images for joining", True))
 
 
 @task()
 def import_other_images(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE, WORKER),
-                   Upload("install the CNI plugins", lambda c: bundled(c, "cni", "/opt/cni/bin"),
-                          0o755),
+    plugins = Upload("install the CNI plugins", lambda c: bundled(c, "cni", "/opt/cni/bin"), 0o755)
+    plan.each_host(node_hosts(c), plugins,
                    import_step("import the other images", False) if imports_images(c) else None)
 
 
@@ -6681,8 +6747,11 @@ PLANE_TAINT = {"key": "node-role.kubernetes.io/control-plane", "effect": "NoSche
 
 
 def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    return {**base, **{key: merged(base[key], value) if isinstance(value, dict)
-                       and isinstance(base.get(key), dict) else value for key, value in over.items()}}
+    result = dict(base)
+    for key, value in over.items():
+        both_nest = isinstance(value, dict) and isinstance(base.get(key), dict)
+        result[key] = merged(base[key], value) if both_nest else value
+    return result
 
 
 def given(**values: Any) -> dict[str, Any]:
@@ -6768,6 +6837,7 @@ def certificate_validity(site: Site) -> dict[str, Any]:
 def cluster_configuration(site: Site) -> dict[str, Any]:
     cluster, flags = site.cluster, component_flags(site)
     endpoint, network = cluster.control_plane_endpoint, cluster.network
+    without_proxy = site.minor >= 31 and not cluster.kubernetes.kube_proxy
     return kubeadm_object(
         site, "ClusterConfiguration", kubernetesVersion=site.version,
         clusterName=cluster.kubernetes.cluster_name or cluster.name,
@@ -6777,10 +6847,11 @@ def cluster_configuration(site: Site) -> dict[str, Any]:
                     "serviceSubnet": str(network.kube_service_cidr),
                     "dnsDomain": cluster.kubernetes.dns_domain},
         etcd=etcd_section(site), dns=image_meta(site.images["coredns"]),
-        apiServer={"certSANs": certificate_names(site), **extra_args(site, flags["kube-apiserver"])},
+        apiServer={"certSANs": certificate_names(site),
+                   **extra_args(site, flags["kube-apiserver"])},
         controllerManager=extra_args(site, flags["kube-controller-manager"]),
         scheduler=extra_args(site, flags["kube-scheduler"]), **certificate_validity(site),
-        **given(proxy=site.minor >= 31 and not cluster.kubernetes.kube_proxy and {"disabled": True}))
+        **given(proxy=without_proxy and {"disabled": True}))
 
 
 def kubelet_configuration(site: Site) -> dict[str, Any]:
@@ -6841,7 +6912,8 @@ def etcd_pki_config(site: Site, host: Host) -> str:
 def join_config(site: Site, host: Host, token: str) -> str:
     return documents(kubeadm_object(
         site, "JoinConfiguration", nodeRegistration=node_registration(site, host),
-        discovery={"file": {"kubeConfigPath": f"{OURS}/discovery.conf"}, "tlsBootstrapToken": token},
+        discovery={"file": {"kubeConfigPath": f"{OURS}/discovery.conf"},
+                   "tlsBootstrapToken": token},
         **given(controlPlane=PLANE in host.roles and api_endpoint(site, host))))
 
 
@@ -6874,12 +6946,18 @@ def install_kubeadm(c: Planning, plan: FragmentBuilder) -> None:
 # ==================================================================================================
 
 ETCD_UNIT, ETCD_BOOTSTRAP = f"{UNITS}/etcd.service", f"{OURS}/etcd-bootstrap.env"
-ETCD_PROGRAMS = ("etcd", "etcdctl", "etcdutl")
+ETCD_TOOLS = ("etcdctl", "etcdutl")
+ETCD_PROGRAMS = ("etcd", *ETCD_TOOLS)
 ETCD_AUTHORITY = (f"{PKI}/etcd/ca.key", f"{PKI}/etcd/ca.crt")
 ETCD_CERTIFICATES = {"etcd-server": "etcd/server", "etcd-peer": "etcd/peer",
                      "etcd-healthcheck-client": "etcd/healthcheck-client"}
 ETCD_CLIENT_CERTIFICATE = {"apiserver-etcd-client": "apiserver-etcd-client"}
 ETCD_JOURNAL = "journalctl -u etcd -n 8 --no-pager -o cat"
+
+
+def etcd_programs(cluster: Cluster) -> Sequence[str]:
+    """What a member's host needs. A stacked member runs from an image."""
+    return ETCD_PROGRAMS if cluster.etcd.type == "kubexm" else ETCD_TOOLS
 
 
 def peer_url(site: Site, address: str) -> str:
@@ -6984,7 +7062,8 @@ def spare_quorum(c: Running) -> None:
     others = [member for member in healthy_members(voters, c.runner) if member.name != c.host.name]
     if len(voters) > 2 and len(others) <= len(voters) // 2:
         raise KubexmError(f"restarting it would cost etcd its quorum: only {len(others)} of the "
-                          f"other {len(voters) - 1} members are healthy. Repair or remove those first")
+                          f"other {len(voters) - 1} members are healthy. "
+                          "Repair or remove those first")
 
 
 def drop_wiped_member(c: Running) -> None:
@@ -7058,7 +7137,7 @@ def install_etcd_client(c: Planning, plan: FragmentBuilder) -> None:
     """kubeadm runs stacked etcd itself, and external etcd needs only its certificates."""
     etcd = c.config.cluster.etcd
     if etcd.type == "kubeadm":
-        plan.each_host(c.hosts(ETCD), programs("install etcdctl", *ETCD_PROGRAMS[1:]))
+        plan.each_host(c.hosts(ETCD), programs("install etcdctl", *ETCD_TOOLS))
     plan.each_host(c.hosts(PLANE), *(File(path, local_text(local), 0o600)
                                      for path, local in external_etcd_files(etcd).values()))
 
@@ -7088,8 +7167,7 @@ def grow_etcd(c: Planning, plan: FragmentBuilder) -> None:
     plan.each_host(site.lacking("etcd-member", ETCD),
                    Call("add as a learner", add_learner, timeout=120), etcd_service(),
                    Call("promote the learner", promote_learner, timeout=300, diagnose=ETCD_JOURNAL),
-                   await_etcd(), note_member(),
-                   after=started, rolling=Rolling())
+                   await_etcd(), note_member(), after=started, rolling=Rolling())
 
 
 @task(required=etcd_under_systemd)
@@ -7114,8 +7192,8 @@ KUBELET_JOURNAL = "journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[
 PLANE_EVIDENCE = f"""{KUBELET_JOURNAL}
 for name in etcd {' '.join(PLANE_IMAGES)}; do
   log=$(ls -t /var/log/pods/kube-system_$name-*/$name/*.log 2>/dev/null | head -n 1)
-  [ -z "$log" ] || grep -qsF "\\"io.kubernetes.cri.container-name\\":\\"$name\\"" {TASKS}/*/config.json \\
-    || tail -n 4 "$log" | cut -d' ' -f4- | sed "s/^/$name: /"
+  [ -z "$log" ] || grep -qsF "\\"io.kubernetes.cri.container-name\\":\\"$name\\"" \\
+    {TASKS}/*/config.json || tail -n 4 "$log" | cut -d' ' -f4- | sed "s/^/$name: /"
 done"""
 PLANE_HINT = ("Look for a flag or setting from the cluster file in the lines above. The whole logs "
               "are in `journalctl -u kubelet` and under /var/log/pods on the host.")
@@ -7155,7 +7233,7 @@ def kubelet_settings(c: Running) -> str:
 
 
 def kubelet_service(verb: str = "restart") -> Service:
-    """It restarts when the endpoint moves too, or it would cling to a control plane that may die."""
+    """It restarts when the endpoint moves too, or would cling to a control plane that may die."""
     return Service("kubelet", [KUBELET_UNIT, KUBELET_SETTINGS, ENDPOINT_FILE, f"{BIN}/kubelet"],
                    verb=verb)
 
@@ -7169,7 +7247,7 @@ def await_kubelet(site: Site) -> WaitFor:
 @task()
 def install_kubelet(c: Planning, plan: FragmentBuilder) -> None:
     plan.each_host(c.hosts(PLANE), programs("install kubectl", "kubectl"))
-    plan.each_host(c.hosts(PLANE, WORKER), programs("install kubelet", "kubelet"))
+    plan.each_host(node_hosts(c), programs("install kubelet", "kubelet"))
     plan.each_host(c.config.lacking("joined", PLANE, WORKER),
                    File(KUBELET_UNIT, kubelet_unit), File(KUBELET_SETTINGS, kubelet_settings),
                    kubelet_service("enable"))
@@ -7206,7 +7284,8 @@ def waived_by_kubeadm(cluster: Cluster) -> list[str]:
 def kubeadm_checks(site: Site, skip: Sequence[str] = ()) -> str:
     cluster = site.cluster
     ignored = [*_CHECKED_ALREADY, f"Port-{cluster.control_plane_endpoint.bind_port}",
-               "DirAvailable-" + cluster.etcd.data_dir.replace("/", "-"), *waived_by_kubeadm(cluster),
+               "DirAvailable-" + cluster.etcd.data_dir.replace("/", "-"),
+               *waived_by_kubeadm(cluster),
                *(["ExternalEtcdVersion"] if site.founded else [])]  # fails if one member is down
     if site.minor < 31 or cluster.global_.skip_preflight:  # before 1.31 they need crictl
         skip = [*skip, "preflight"]
@@ -7291,7 +7370,8 @@ def plane_is_healthy(c: Running) -> str:
     for name, port in (("kube-controller-manager", "10257"), ("kube-scheduler", "10259")):
         bound = flags[name].get("bind-address", "0.0.0.0").replace("0.0.0.0", "127.0.0.1")
         server = quote(f"https://{bound}:{flags[name].get('secure-port', port)}")
-        checks.append(site.kubectl(f"--server {server} --insecure-skip-tls-verify get --raw /healthz", 3))
+        probe = f"--server {server} --insecure-skip-tls-verify get --raw /healthz"
+        checks.append(site.kubectl(probe, 3))
     return " && ".join(checks)
 
 
@@ -7316,7 +7396,12 @@ def publish_settings(c: Planning, plan: FragmentBuilder) -> None:
 
 
 def joiners(c: Planning) -> list[Host]:
-    return [host for host in c.config.lacking("joined", PLANE, WORKER) if host not in c.config.founders]
+    site = c.config
+    return [host for host in site.lacking("joined", PLANE, WORKER) if host not in site.founders]
+
+
+def joining_planes(c: Planning) -> list[Host]:
+    return [host for host in joiners(c) if PLANE in host.roles]
 
 
 def make_ticket(c: Running) -> tuple[Secret, str]:
@@ -7387,8 +7472,7 @@ def prepare_joins(c: Planning, plan: FragmentBuilder) -> None:
     stacked = ETCD_AUTHORITY if site.cluster.etcd.type == "kubeadm" else ()
     plan.each_host([site.leader], Call("make a join token", make_ticket, gives=JOIN_TICKET,
                                        retry=RetryPolicy(5, 2)))
-    share_files(plan, "cluster's CAs", site.leader,
-                [host for host in joiners(c) if PLANE in host.roles], [*AUTHORITIES, *stacked])
+    share_files(plan, "cluster's CAs", site.leader, joining_planes(c), [*AUTHORITIES, *stacked])
 
 
 @task(required=joiners)
@@ -7396,8 +7480,7 @@ def join_nodes(c: Planning, plan: FragmentBuilder) -> None:
     """All at once, but for stacked etcd, which admits one learner at a time."""
     site, stacked = c.config, c.config.cluster.etcd.type == "kubeadm"
     drop = Call("drop a wiped etcd member", drop_wiped_member, via=site.leader, timeout=120)
-    plan.each_host([host for host in joiners(c) if PLANE in host.roles],
-                   drop if stacked else None, *join_steps(site),
+    plan.each_host(joining_planes(c), drop if stacked else None, *join_steps(site),
                    rolling=Rolling() if stacked else None)
     plan.each_host([host for host in joiners(c) if PLANE not in host.roles], *join_steps(site))
 
@@ -7406,8 +7489,9 @@ def join_nodes(c: Planning, plan: FragmentBuilder) -> None:
 def revoke_tokens(c: Planning, plan: FragmentBuilder) -> None:
     """Also those of a run that was killed."""
     site, note = c.config, base64.b64encode(TOKEN_NOTE.encode()).decode()
-    ours = site.kubectl("-n kube-system get secrets --field-selector type=bootstrap.kubernetes.io/token "
-                        f"""-o 'jsonpath={{.items[?(@.data.description=="{note}")].metadata.name}}'""")
+    ours = site.kubectl(
+        "-n kube-system get secrets --field-selector type=bootstrap.kubernetes.io/token "
+        f"""-o 'jsonpath={{.items[?(@.data.description=="{note}")].metadata.name}}'""")
     plan.each_host([site.leader], Command(
         "revoke the join tokens", f"names=$({ours})\n"
         + site.kubectl("-n kube-system delete secret --ignore-not-found $names"),
@@ -7464,7 +7548,8 @@ until {{ {plane_is_healthy(c)}; }} >/dev/null 2>&1; do sleep 0.5; done
 cp {MANIFESTS}/*.yaml {APPLIED}/manifests; {marking(key, settings)}; {DROP_PREVIOUS}
 """
 
-    return plane_command(name, script, is_marked(key, settings), undo=_RESTORE_PREVIOUS, timeout=300)
+    return plane_command(name, script, is_marked(key, settings), undo=_RESTORE_PREVIOUS,
+                         timeout=300)
 
 
 # Issued aside and then moved, since the running API server reloads it at once.
@@ -7538,12 +7623,13 @@ listen kubernetes
   timeout client 4h
   timeout server 4h
   option httpchk GET /readyz
-  default-server check check-ssl verify none inter 2s fastinter 1s fall 3 rise 1 on-marked-down shutdown-sessions
+  default-server check check-ssl verify none inter 2s fastinter 1s fall 3 rise 1 \
+on-marked-down shutdown-sessions
 {servers}"""
 
 
 def haproxy_pod(site: Site) -> str:
-    low_port = site.cluster.control_plane_endpoint.port < 1024  # the image's own user cannot bind it
+    low_port = site.cluster.control_plane_endpoint.port < 1024  # the image's user cannot bind it
     return static_pod("haproxy", {"image": site.images["haproxy"],
                                   **given(securityContext=low_port and {"runAsUser": 0}),
                                   "command": ["haproxy", "-db", "-f", "/haproxy.cfg"]},
@@ -7552,8 +7638,7 @@ def haproxy_pod(site: Site) -> str:
 
 def kube_vip_pod(site: Site, host: Host, facts: Facts) -> str:
     endpoint = site.cluster.control_plane_endpoint
-    link = next((link for address, link in facts.addresses.items()
-                 if address.startswith(host.address + "/")), "")
+    link = facts.link_with(host.address)
     recent = version_tuple(split_image(site.images["kube-vip"])[1]) >= (0, 9)
     variables = {"address": endpoint.address, "port": str(endpoint.port), "vip_interface": link,
                  "vip_arp": "true", "cp_enable": "true", "cp_namespace": "kube-system",
@@ -7571,9 +7656,9 @@ def start_kube_vip(c: Planning, plan: FragmentBuilder) -> None:
     """After init, which reaches its own API server by name and so needs no virtual address."""
     site, endpoint = c.config, c.config.cluster.control_plane_endpoint
     entry = f"'address {endpoint.address}/32'"
-    plan.each_host(c.hosts(PLANE), Command("record the virtual address", f"note {entry}", f"noted {entry}"),
-                   File(f"{MANIFESTS}/kube-vip.yaml",
-                                        lambda c: kube_vip_pod(c.config, c.host, c.facts)))
+    plan.each_host(
+        c.hosts(PLANE), Command("record the virtual address", f"note {entry}", f"noted {entry}"),
+        File(f"{MANIFESTS}/kube-vip.yaml", lambda c: kube_vip_pod(c.config, c.host, c.facts)))
     plan.each_host([site.leader], WaitFor("wait for the virtual address", site.kubectl(
         f"--server https://{endpoint.address}:{endpoint.port} get --raw /readyz", 3)))
 
@@ -7594,8 +7679,8 @@ def start_haproxy(c: Planning, plan: FragmentBuilder) -> None:
 @task()
 def map_endpoint(c: Planning, plan: FragmentBuilder) -> None:
     site, balancer = c.config, c.config.cluster.control_plane_endpoint.balancer
-    plan.each_host([host for host in joiners(c) if PLANE in host.roles], await_plane())
-    plan.each_host(c.hosts(PLANE, WORKER), File(ENDPOINT_FILE, endpoint_line, name="map the endpoint"),
+    plan.each_host(joining_planes(c), await_plane())
+    plan.each_host(node_hosts(c), File(ENDPOINT_FILE, endpoint_line, name="map the endpoint"),
                    sync_hosts_file(), after=[start_kube_vip])
     unused = [f"{MANIFESTS}/{name}.yaml" for name in ("haproxy", "kube-vip") if balancer != name]
     plan.each_host(site.marked("joined", PLANE, WORKER) if balancer else [], Command(
@@ -7606,7 +7691,8 @@ def map_endpoint(c: Planning, plan: FragmentBuilder) -> None:
 
 def refresh_kubelet_settings() -> Command:
     return once_on_host("fetch the kubelet's settings", kubelet_settings,
-                        "kubeadm upgrade node phase kubelet-config", "kubelet", retry=RetryPolicy(5, 2))
+                        "kubeadm upgrade node phase kubelet-config", "kubelet",
+                        retry=RetryPolicy(5, 2))
 
 
 @task(required=may_change_settings)
@@ -7615,8 +7701,7 @@ def reconfigure_kubelets(c: Planning, plan: FragmentBuilder) -> None:
     plan.each_host(site.lacking("joined", PLANE, WORKER), kubelet_service(), await_kubelet(site))
     plan.each_host(running, File(KUBELET_UNIT, kubelet_unit), refresh_kubelet_settings(),
                    File(KUBELET_SETTINGS, kubelet_settings), after=[publish_settings])
-    plan.each_host(running, kubelet_service(), await_kubelet(site),
-                   rolling=by_tenths(running))
+    plan.each_host(running, kubelet_service(), await_kubelet(site), rolling=by_tenths(running))
 
 
 # ==================================================================================================
@@ -7628,7 +7713,8 @@ ROUTE_PROTOCOL = 107  # marks our routes, so that no others are ever removed
 _ROUTES = """\
 # Routes to the other nodes' pods, and masquerading only for traffic that leaves the cluster.
 set -e
-rule() {{ table=$1; shift; iptables -w -t $table -C "$@" 2>/dev/null || iptables -w -t $table -A "$@"; }}
+rule() {{ table=$1; shift; iptables -w -t $table -C "$@" 2>/dev/null || \
+iptables -w -t $table -A "$@"; }}
 iptables -w -t nat -N KUBEXM-MASQUERADE 2>/dev/null || :
 rule nat KUBEXM-MASQUERADE -s {pods} ! -d {pods} -j MASQUERADE
 rule nat POSTROUTING -j KUBEXM-MASQUERADE
@@ -7661,8 +7747,7 @@ def bridge_config(c: Running) -> str:
 
 
 def link_mtu(c: Running) -> int:
-    link = next((link for address, link in c.facts.addresses.items()
-                 if address.startswith(c.host.address + "/")), "")
+    link = c.facts.link_with(c.host.address)
     found = re.search(rf"/{re.escape(link)}/mtu:(\d+)", c.facts.probes["mtu"])
     return int(found[1]) if found else 1500
 
@@ -7679,14 +7764,14 @@ def routes_script(c: Running) -> str:
 
 @task(required=uses_bridge)
 def configure_bridge(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE, WORKER),
-                   File("/etc/cni/net.d/10-kubexm.conflist", bridge_config,
-                        name="configure the pod bridge", timeout=180, cost=3))
+    plan.each_host(node_hosts(c), File("/etc/cni/net.d/10-kubexm.conflist", bridge_config,
+                                       name="configure the pod bridge", timeout=180, cost=3))
 
 
 def all_have_ranges(c: Running) -> bool:
     c.cache("pipeline").drop("view")  # it may be older than the last join
-    return all(node["spec"].get("podCIDR") and node_address(node) for node in look(c).nodes.values())
+    nodes = look(c).nodes.values()
+    return all(node["spec"].get("podCIDR") and node_address(node) for node in nodes)
 
 
 @task(required=uses_bridge)
@@ -7696,10 +7781,11 @@ def install_routes(c: Planning, plan: FragmentBuilder) -> None:
         f"ExecStartPre=/bin/sh {ROUTES_SCRIPT}",
         f"ExecStart=/bin/sh -c 'while sleep 30; do sh {ROUTES_SCRIPT}; done'",
         f"ExecReload=/bin/sh {ROUTES_SCRIPT}", "Restart=always", "RestartSec=2"])
-    known = plan.each_host([c.config.leader], WaitFor("wait for the nodes' ranges", all_have_ranges),
-                           after_settled=[join_nodes])
-    plan.each_host(c.hosts(PLANE, WORKER), File(ROUTES_SCRIPT, routes_script), File(ROUTES_UNIT, unit),
-                   Service("kubexm-routes", [ROUTES_SCRIPT, ROUTES_UNIT], verb="reload"), after=known)
+    ranges = WaitFor("wait for the nodes' ranges", all_have_ranges)
+    known = plan.each_host([c.config.leader], ranges, after_settled=[join_nodes])
+    plan.each_host(node_hosts(c), File(ROUTES_SCRIPT, routes_script), File(ROUTES_UNIT, unit),
+                   Service("kubexm-routes", [ROUTES_SCRIPT, ROUTES_UNIT], verb="reload"),
+                   after=known)
 
 
 def network_documents(site: Site) -> list[Any]:
@@ -7717,9 +7803,10 @@ def apply_network(c: Planning, plan: FragmentBuilder) -> None:
         return c.cache("task").remember("manifest", lambda: json.dumps(
             {"apiVersion": "v1", "kind": "List", "items": network_documents(site)}))
 
-    plan.each_host([site.leader], File(path, manifest), once_in_cluster(
-        site, f"apply {site.cluster.network.plugin}", manifest,
-        site.kubectl(f"apply --server-side --force-conflicts --field-manager kubexm -f {path}", 120)))
+    apply = site.kubectl(f"apply --server-side --force-conflicts --field-manager kubexm -f {path}",
+                         120)
+    plan.each_host([site.leader], File(path, manifest),
+                   once_in_cluster(site, f"apply {site.cluster.network.plugin}", manifest, apply))
 
 
 @task()
@@ -7768,7 +7855,7 @@ def node_patch(c: Running) -> dict[str, Any]:
 
 @task()
 def label_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE, WORKER), Command(
+    plan.each_host(node_hosts(c), Command(
         "set labels and taints", lambda c: c.config.kubectl(
             f"patch node {c.host.name} --type merge -p {quote(json.dumps(node_patch(c)))}"),
         lambda c: not node_patch(c), via=c.config.leader, retry=RetryPolicy(6, 1), timeout=180))
@@ -7776,7 +7863,7 @@ def label_nodes(c: Planning, plan: FragmentBuilder) -> None:
 
 def addon_files(site: Site, addon: Addon, scratch: Path) -> dict[str, Source]:
     """Files beside the cluster file come before the bundle's copies."""
-    packed = {name: site.files.files[name] for name in addon_file_names(addon)
+    packed = {name: site.files.files[name] for name in addon_locations(addon)
                if name in site.files.files}
     return {**packed, **local_addon_files(addon, scratch)}
 
@@ -7803,11 +7890,12 @@ def addon_script(site: Site, addon: Addon) -> str:
                    *(["-f", f"{folder}/values.yaml"] if chart.values_file else []),
                    "-f", f"{folder}/set.json", *(f"--set={value}" for value in chart.values
                                                  if not _PLAIN_ASSIGNMENT.fullmatch(value))]
-        lines.append(f"HOME={folder} helm upgrade --install {addon.name} {folder}/chart.tgz {where} "
-                     f"--kubeconfig {ADMIN_CONF} {shell_words(options)}")
-    return "\n".join([*lines, *(site.kubectl(f"apply --server-side --force-conflicts {where} "
-                                             f"--field-manager kubexm -f {folder}/{index}.yaml", 120)
-                                for index in range(len(addon.manifests)))])
+        lines.append(f"HOME={folder} helm upgrade --install {addon.name} {folder}/chart.tgz "
+                     f"{where} --kubeconfig {ADMIN_CONF} {shell_words(options)}")
+    for index in range(len(addon.manifests)):
+        lines.append(site.kubectl(f"apply --server-side --force-conflicts {where} "
+                                  f"--field-manager kubexm -f {folder}/{index}.yaml", 120))
+    return "\n".join(lines)
 
 
 def addon_steps(site: Site, addon: Addon) -> list[Step | None]:
@@ -7821,8 +7909,9 @@ def addon_steps(site: Site, addon: Addon) -> list[Step | None]:
             File(f"{STATE_DIR}/addons/{addon.name}/set.json", values, 0o600) if values else None,
             once_in_cluster(
                 site, f"apply the addon {addon.name}",
-                lambda c: script + values + "".join(each.sha256 for each in files(c).values()), script,
-                retry=RetryPolicy(addon.retries + 1, addon.delay, 1), detach=True, timeout=900)]
+                lambda c: script + values + "".join(each.sha256 for each in files(c).values()),
+                script, retry=RetryPolicy(addon.retries + 1, addon.delay, 1), detach=True,
+                timeout=900)]
 
 
 @task()
@@ -7861,7 +7950,7 @@ def await_node(before_addons: bool = False) -> WaitFor:
 
 @task()
 def await_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE, WORKER), await_node())
+    plan.each_host(node_hosts(c), await_node())
 
 
 def dns_is_ready(c: Running) -> bool:
@@ -7885,7 +7974,7 @@ def install_dns(c: Planning, plan: FragmentBuilder) -> None:
     """Once the nodes are up: its two pods then land on different ones, and their first connection
     is not lost for half a minute because kube-proxy had yet to write its rules."""
     site = c.config
-    up = plan.each_host(c.hosts(PLANE, WORKER), await_node(before_addons=True),
+    up = plan.each_host(node_hosts(c), await_node(before_addons=True),
                         after=[install_kube_proxy, apply_network])
     plan.each_host([site.leader], once_in_cluster(
         site, "apply CoreDNS", site.images["coredns"],
@@ -7977,7 +8066,8 @@ done
 _REMOVE_LINKS = f"""\
 ip route flush proto {ROUTE_PROTOCOL} 2>/dev/null || :
 ! noted 'tree /var/lib/calico' || ip route flush proto bird 2>/dev/null || :
-for link in cni0 kube-ipvs0 flannel.1 flannel-wg vxlan.calico; do ip link del $link 2>/dev/null || :; done
+for link in cni0 kube-ipvs0 flannel.1 flannel-wg vxlan.calico; do \
+ip link del $link 2>/dev/null || :; done
 for family in ip ip6; do nft delete table $family kube-proxy 2>/dev/null || :; done
 """
 
@@ -8045,7 +8135,8 @@ _UNDO = {
     "tree": "rmdir {0} 2>/dev/null || :",
     "folder": "rmdir {0} 2>/dev/null || :",
     "block": "if grep -qx '# END kubexm' {0}; then "
-             "rest=$(sed '/^# BEGIN kubexm$/,/^# END kubexm$/d' {0}); printf '%s\\n' \"$rest\" >{0}; fi",
+             "rest=$(sed '/^# BEGIN kubexm$/,/^# END kubexm$/d' {0}); "
+             "printf '%s\\n' \"$rest\" >{0}; fi",
     "sysctl": "entry={0}; printf '%s\\n' \"${{entry#* }}\" >\"${{entry%% *}}\" || :",
     "swap": "swapon -a || :",
     "address": "ip -4 address flush to {0} || :",
@@ -8081,7 +8172,8 @@ def cleaning_steps() -> list[Step]:
                     timeout=300),
             Call("remove the cluster's links, routes and rules", remove_network),
             Call("remove what was added and restore what was replaced", undo_ledger),
-            Command("remove the records", f"find {STATE_DIR} -mindepth 1 -maxdepth 1 ! -name applied "
+            Command("remove the records",
+                    f"find {STATE_DIR} -mindepth 1 -maxdepth 1 ! -name applied "
                     f"! -name cluster.json -exec rm -rf {{}} +; rm -rf {RECORD} {STATE_DIR}")]
 
 
@@ -8094,8 +8186,9 @@ def owned_hosts(c: Planning) -> list[Host]:
 def clean_hosts(c: Planning, plan: FragmentBuilder) -> None:
     cleaned = plan.each_host(owned_hosts(c), *cleaning_steps())
     kubeconfig = c.work_dir / "kubeconfig"
-    plan.each_host([c.control_node], Call("remove the kubeconfig here", lambda _: kubeconfig.unlink(),
-                                          lambda _: not kubeconfig.exists()), after=cleaned)
+    remove = Call("remove the kubeconfig here", lambda _: kubeconfig.unlink(),
+                  lambda _: not kubeconfig.exists())
+    plan.each_host([c.control_node], remove, after=cleaned)
 
 
 def leaving_member(c: Running) -> tuple[Member | None, list[Member]]:
@@ -8105,7 +8198,8 @@ def leaving_member(c: Running) -> tuple[Member | None, list[Member]]:
         return None, []
     members = list_members(site, c.runner_on(settled_members(site)[0]))
     urls = [peer_url(site, host.address) for host in site.request.leaving]
-    return next((each for each in members if each.name == name or each.peer_url in urls), None), members
+    leaving = (each for each in members if each.name == name or each.peer_url in urls)
+    return next(leaving, None), members
 
 
 def check_removal(c: Running) -> None:
@@ -8131,8 +8225,8 @@ def draining(site: Site, name: str, options: str) -> str:
             "| sort -u | tail -n 10 >&2; exit 1; }")
 
 
-DRAIN_HINT = ("The pods named above would not leave. Relax their disruption budget or add replicas, "
-              "then run the same command again.")
+DRAIN_HINT = ("The pods named above would not leave. Relax their disruption budget or add "
+              "replicas, then run the same command again.")
 
 
 def drain_leaving_node(c: Running) -> str:
@@ -8140,8 +8234,9 @@ def drain_leaving_node(c: Running) -> str:
     # Pods on a dead node never confirm that they have gone, and no budget protects them.
     if not_ready(look(c).nodes[name]):
         return draining(site, name, "--force --disable-eviction --skip-wait-for-delete-timeout 1")
-    reachable = name in site.states
-    return draining(site, name, "--force" + ("" if reachable else " --skip-wait-for-delete-timeout 30"))
+    if name not in site.states:  # it cannot be reached
+        return draining(site, name, "--force --skip-wait-for-delete-timeout 30")
+    return draining(site, name, "--force")
 
 
 def remove_member(c: Running) -> None:
@@ -8157,7 +8252,8 @@ def node_is_gone(c: Running) -> bool:
 @task()
 def evacuate_node(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
-    plan.each_host([site.leader], Call("check the quorum", check_removal, changes=False, timeout=30),
+    plan.each_host([site.leader],
+                   Call("check the quorum", check_removal, changes=False, timeout=30),
                    Command(f"drain {site.request.node}", drain_leaving_node, node_is_gone,
                            timeout=site.request.drain_timeout + 60, hint=DRAIN_HINT))
 
@@ -8165,8 +8261,7 @@ def evacuate_node(c: Planning, plan: FragmentBuilder) -> None:
 @task()
 def await_evacuation(c: Planning, plan: FragmentBuilder) -> None:
     """Nothing changes on the other hosts unless the removal may go ahead."""
-    plan.each_host(c.hosts(), WaitFor("wait for the drain", lambda _: True),
-                   after=[evacuate_node])
+    plan.each_host(c.hosts(), WaitFor("wait for the drain", lambda _: True), after=[evacuate_node])
 
 
 @task()
@@ -8322,11 +8417,12 @@ def timer_steps(name: str, description: str, script: File, schedule: Lazy[str],
     """A script that systemd runs from time to time, or the end of one that is no longer wanted."""
     timer = f"{UNITS}/{name}.timer"
     if not wanted:
-        return [Command(f"remove the timer {name}",
-                        f"systemctl -q disable --now {name}.timer; rm {timer}", f"[ ! -e {timer} ]")]
+        stop = f"systemctl -q disable --now {name}.timer; rm {timer}"
+        return [Command(f"remove the timer {name}", stop, f"[ ! -e {timer} ]")]
     return [script,
             File(f"{UNITS}/{name}.service",
-                 f"[Unit]\nDescription={description}\n\n[Service]\nType=oneshot\nTimeoutStartSec=900\n"
+                 f"[Unit]\nDescription={description}\n\n"
+                 "[Service]\nType=oneshot\nTimeoutStartSec=900\n"
                  f"Environment=PATH={BIN}:/usr/sbin:/usr/bin:/sbin:/bin\n"
                  f"ExecStart=/bin/sh {script.path}\n"),
             File(timer, lambda c: f"[Timer]\n{value_of(schedule, c)}\n\n"
@@ -8342,8 +8438,8 @@ def schedule_renewal(c: Planning, plan: FragmentBuilder) -> None:
     wanted = site.cluster.kubernetes.auto_renew_certs
     plan.each_host(c.hosts(PLANE, ETCD) if wanted or site.founded else [], *timer_steps(
         "kubexm-renew", "Renew Kubernetes certificates", File(RENEW_SCRIPT, renewal_script),
-        lambda c: f"OnCalendar=*-*-* {hours[c.host]:02}:00\nRandomizedDelaySec=45min\nPersistent=true",
-        wanted))
+        lambda c: f"OnCalendar=*-*-* {hours[c.host]:02}:00\n"
+                  "RandomizedDelaySec=45min\nPersistent=true", wanted))
 
 
 # ==================================================================================================
@@ -8469,17 +8565,20 @@ def next_revision(c: Running) -> int:
 def unpacking_snapshot(c: Running) -> str:
     site, data = c.config, c.config.cluster.etcd.data_dir
     peers = ",".join(f"{name}={url}" for name, url in first_peers(site).items())
+    revision = c.get(RESTORED_REVISION)
     return (f"rm -rf {data}/restored; mkdir -p {data}; chmod 700 {data}\n"
-            f"etcdutl snapshot restore {HOST_SNAPSHOT} --data-dir {data}/restored --name {c.host.name} "
-            f"--initial-cluster {peers} --initial-cluster-token {site.id}-{c.get(RESTORED_REVISION)} "
+            f"etcdutl snapshot restore {HOST_SNAPSHOT} --data-dir {data}/restored "
+            f"--name {c.host.name} --initial-cluster {peers} "
+            f"--initial-cluster-token {site.id}-{revision} "
             f"--initial-advertise-peer-urls {peer_url(site, c.host.address)} --mark-compacted "
-            f"--bump-revision {c.get(RESTORED_REVISION) - site.request.backup.revision}\n"
+            f"--bump-revision {revision - site.request.backup.revision}\n"
             f"rm {HOST_SNAPSHOT}")
 
 
 def stopping_plane(c: Running) -> str:
     """The kubelet may be dead already, so the containers are ended directly."""
-    return f"""{CONTAINER_OF}for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
+    return f"""{CONTAINER_OF}\
+for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
 for pod in {' '.join(PLANE_IMAGES)} etcd; do
   rm -f {MANIFESTS}/$pod.yaml
   for task in $(container_of $pod-{c.host.name}); do
@@ -8516,8 +8615,10 @@ def prove_snapshot(c: Planning, plan: FragmentBuilder) -> None:
     """Every member unpacks it beside its live data, before anything stops."""
     plan.each_host([c.control_node], Call("choose the revision", next_revision, changes=False,
                                           gives=RESTORED_REVISION))
-    plan.each_host(c.hosts(ETCD), programs("install etcdutl", "etcdutl"), Upload(
-        "upload the snapshot", lambda c: {HOST_SNAPSHOT: c.config.request.backup.files[SNAPSHOT]}, 0o600),
+    plan.each_host(
+        c.hosts(ETCD), programs("install etcdutl", "etcdutl"),
+        Upload("upload the snapshot",
+               lambda c: {HOST_SNAPSHOT: c.config.request.backup.files[SNAPSHOT]}, 0o600),
         Command("unpack the snapshot", unpacking_snapshot, needs=[RESTORED_REVISION], timeout=3600))
 
 
@@ -8535,7 +8636,8 @@ def replace_data(c: Planning, plan: FragmentBuilder) -> None:
 
 
 def holds_restored_data(c: Running) -> bool:
-    status = json.loads(c.runner.run(etcdctl([client_url(c.config, c.host)], "endpoint status -w json")))
+    command = etcdctl([client_url(c.config, c.host)], "endpoint status -w json")
+    status = json.loads(c.runner.run(command))
     if status[0]["Status"]["header"]["revision"] < c.get(RESTORED_REVISION):
         raise KubexmError("etcd is not serving the restored data")
     return True
@@ -8547,7 +8649,8 @@ def wake_nodes(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
     plan.each_host(c.hosts(ETCD), Call("see the restored data served", holds_restored_data,
                                        changes=False), after=[found_cluster])
-    plan.each_host(site.marked("joined", WORKER), Command("restart the kubelet", "systemctl restart kubelet"),
+    plan.each_host(site.marked("joined", WORKER),
+                   Command("restart the kubelet", "systemctl restart kubelet"),
                    after=[found_cluster])
 
 
@@ -8555,10 +8658,11 @@ def wake_nodes(c: Planning, plan: FragmentBuilder) -> None:
 def drop_stale_bridge(c: Planning, plan: FragmentBuilder) -> None:
     def fits(c: Running) -> str:
         gateway = ipaddress.IPv4Network(node_of(c)["spec"]["podCIDR"])[1]
-        return f"[ ! -e /sys/class/net/cni0 ] || ip -o -4 address show cni0 | grep -qF ' {gateway}/'"
+        return ("[ ! -e /sys/class/net/cni0 ] || "
+                f"ip -o -4 address show cni0 | grep -qF ' {gateway}/'")
 
-    plan.each_host(c.hosts(PLANE, WORKER), Command("drop a bridge of another range",
-                                                   "ip link del cni0", fits))
+    plan.each_host(node_hosts(c),
+                   Command("drop a bridge of another range", "ip link del cni0", fits))
 
 
 @task()
@@ -8597,9 +8701,9 @@ def stage(c: Running) -> str:
 
 def programs_to_stage(c: Running) -> dict[str, Source]:
     cluster, roles = c.config.cluster, c.host.roles
-    names = ["kubeadm", *(NODE_PROGRAMS if roles & {PLANE, WORKER} else ()),
+    names = ["kubeadm", *(NODE_PROGRAMS if is_node(c.host) else ()),
              *(["kubectl"] if PLANE in roles else ()),
-             *(ETCD_PROGRAMS[cluster.etcd.type != "kubexm":] if ETCD in roles else ())]
+             *(etcd_programs(cluster) if ETCD in roles else ())]
     outdated = Upload("", bundled(c, "bin", BIN, *names), 0o755).outdated(c)
     return {f"{stage(c)}/{posixpath.basename(path)}": source for path, source in outdated.items()}
 
@@ -8631,8 +8735,9 @@ def check_etcd_step(old: tuple[int, ...], new: tuple[int, ...]) -> None:
     stone = _ETCD_STEPPING_STONES.get((old[0], old[1]), 0)
     if new[:2] != old[:2] and (new[:2] != (old[0], old[1] + 1) or old[2] < stone):
         was, wanted = (".".join(map(str, each)) for each in (old, new))
-        raise KubexmError(f"etcd cannot go from {was} to {wanted}. It moves up one minor at a time, "
-                          f"and from {old[0]}.{old[1]}.{stone} or later; set artifacts.versions.etcd")
+        raise KubexmError(f"etcd cannot go from {was} to {wanted}. It moves up one minor at a "
+                          f"time, and from {old[0]}.{old[1]}.{stone} or later; "
+                          "set artifacts.versions.etcd")
 
 
 def check_health(c: Running) -> None:
@@ -8650,13 +8755,14 @@ def check_health(c: Running) -> None:
         members = list_members(site, runner)
         healthy = healthy_members(members, runner)
         if down := [each.name or each.peer_url for each in members if each not in healthy]:
-            raise KubexmError(f"etcd on {name_some(down)} is not healthy; repair or remove it first")
+            raise KubexmError(f"etcd on {name_some(down)} is not healthy; "
+                              "repair or remove it first")
 
 
 @task()
 def check_cluster(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([c.config.leader], Call("check the cluster's health", check_health, changes=False,
-                                           timeout=120))
+    plan.each_host([c.config.leader],
+                   Call("check the cluster's health", check_health, changes=False, timeout=120))
     plan.each_host(c.hosts(PLANE), Call("look for edits by hand", refuse_hand_edits, changes=False))
 
 
@@ -8681,21 +8787,22 @@ def begin_upgrade(c: Planning, plan: FragmentBuilder) -> None:
         if site.cluster.etcd.type == "external":
             c.notice("etcd is external, so no backup was taken")
         else:
-            write_backup(c, c.work_dir / f"before-{site.version}-{time.strftime('%Y%m%d-%H%M%S')}.tar")
+            now = time.strftime("%Y%m%d-%H%M%S")
+            write_backup(c, c.work_dir / f"before-{site.version}-{now}.tar")
 
     saved = plan.each_host([leader], Call("take a backup", back_up, lambda _: site.upgrading,
                                           timeout=3600),
                            after=[stage_programs, import_first_images, import_other_images])
     plan.each_host(c.hosts(), File(RECORD, record, name="record the upgrade"),
-                   move_in("install the new tools", "kubeadm", "kubectl", *ETCD_PROGRAMS[1:]),
+                   move_in("install the new tools", "kubeadm", "kubectl", *ETCD_TOOLS),
                    after=saved)
 
 
 @task(required=etcd_under_systemd)
 def upgrade_etcd(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(ETCD), move_in("install the new etcd", "etcd"), File(ETCD_UNIT, etcd_unit),
-                   etcd_service(guard=spare_quorum), await_etcd(), after=[begin_upgrade],
-                   rolling=Rolling())
+    plan.each_host(c.hosts(ETCD), move_in("install the new etcd", "etcd"),
+                   File(ETCD_UNIT, etcd_unit), etcd_service(guard=spare_quorum), await_etcd(),
+                   after=[begin_upgrade], rolling=Rolling())
 
 
 def upgrading_plane(c: Running, first: bool) -> str:
@@ -8728,9 +8835,9 @@ def upgrade_planes(c: Planning, plan: FragmentBuilder) -> None:
                             partial(upgrading_plane, first=True), **long)
     first = plan.each_host([site.leader], apply, await_plane(),
                            after=[begin_upgrade, upgrade_etcd, configure_kubeadm])
-    plan.each_host(c.hosts(PLANE), Command("kubeadm upgrade node", partial(upgrading_plane, first=False),
-                                           is_marked("kubeadm-upgrade", site.version), **long),
-                   await_plane(), after=first, rolling=Rolling())
+    follow = Command("kubeadm upgrade node", partial(upgrading_plane, first=False),
+                     is_marked("kubeadm-upgrade", site.version), **long)
+    plan.each_host(c.hosts(PLANE), follow, await_plane(), after=first, rolling=Rolling())
 
 
 def node_is_in_hand(c: Running) -> bool:
@@ -8754,9 +8861,10 @@ def runs_new_kubelet(c: Running) -> bool:
 
 
 def node_upgrade_steps(site: Site) -> list[Step | None]:
-    """A node is drained only if it has programs to change, and only if its pods have a place to go."""
+    """A node is drained only if it has programs to change and its pods have a place to go."""
+    force = "--force" if site.request.force_drain else ""
     drain = Command(
-        "drain the node", lambda c: draining(site, c.host.name, "--force" * site.request.force_drain),
+        "drain the node", lambda c: draining(site, c.host.name, force),
         lambda c: not node_is_in_hand(c), undo=uncordoning, via=site.leader,
         timeout=site.request.drain_timeout + 60,
         hint=f"{DRAIN_HINT} --force-drain also deletes pods that no controller would bring back.")
@@ -8794,7 +8902,7 @@ def tidying_upgrade(c: Running) -> str:
     replaced = set(was.get("upgradingFrom", was)["images"].values()) - set(site.images.values())
     return "\n".join([f"rm -rf {BIN}/.kubexm-*", *(
         f"{CTR} images label {quote(name)} {PINNED}= >/dev/null 2>&1 || :"
-        for name in sorted(replaced) if c.host.roles & {PLANE, WORKER})])
+        for name in sorted(replaced) if is_node(c.host))])
 
 
 @task()
@@ -8827,10 +8935,12 @@ else echo none; exit; fi
 """
 
 
-def foreign_probe(cluster: Cluster) -> str:
-    return (f"ls -d {KUBE}/*.conf {MANIFESTS}/* {PKI}/* {cluster.etcd.data_dir}/[!l]* /etc/rancher "
-            "/var/lib/k0s /etc/cni/net.d/*.conf*; for unit in containerd docker crio kubelet etcd; "
-            "do ! systemctl -q is-active $unit || echo $unit.service; done")
+def preflight_probes(cluster: Cluster) -> dict[str, str]:
+    foreign = (f"ls -d {KUBE}/*.conf {MANIFESTS}/* {PKI}/* {cluster.etcd.data_dir}/[!l]* "
+               "/etc/rancher /var/lib/k0s /etc/cni/net.d/*.conf*; "
+               "for unit in containerd docker crio kubelet etcd; "
+               "do ! systemctl -q is-active $unit || echo $unit.service; done")
+    return {**PREFLIGHT_PROBES, "foreign": foreign}
 
 
 @dataclass(frozen=True)
@@ -8854,9 +8964,9 @@ def check_size(site: Site, host: Host, facts: Facts) -> Findings:
     available = re.search(r"(\d+)\s+\d+%", facts.probes["disk"])
     if available and not site.states[host.name].record:
         free = int(available[1]) * 1024
-        # Images are kept both packed and unpacked.
-        needed = 2**30 + 3 * sum(each.size for each in site.bundle.folder(facts.arch).values()
-                                 ) if site.bundle else 4 * 2**30
+        needed = 4 * 2**30
+        if site.bundle:  # images are kept both packed and unpacked
+            needed = 2**30 + 3 * sum(each.size for each in site.bundle.folder(facts.arch).values())
         if free < needed:
             yield "disk", f"/var/lib has {size_text(free)} free", f"free {size_text(needed)}"
 
@@ -8866,10 +8976,10 @@ def check_system(site: Site, host: Host, facts: Facts) -> Findings:
     if not facts.systemd:
         yield "systemd", "does not run systemd", "use a distribution that does"
     if missing := missing_programs(site, host, facts):
-        fillable = not skips and bool(facts.probes["sources"] or bundled_packages(site.bundle, facts))
+        fillable = not skips and (facts.probes["sources"] or bundled_packages(site.bundle, facts))
         yield ("programs", f"lacks {', '.join(missing)}", "create installs them" if fillable else
                "install them, or put their packages in the bundle", not fillable)
-    if host.roles.isdisjoint((PLANE, WORKER)):
+    if not is_node(host):
         return
     if lacking := {"cpu", "cpuset", "memory", "pids"} - facts.cgroup_controllers:
         yield ("cgroups", f"lacks the controllers {', '.join(sorted(lacking))}",
@@ -8894,7 +9004,7 @@ def check_addresses(site: Site, host: Host, facts: Facts) -> Findings:
     if own and not network:
         has = name_some(str(address) for address in own if not address.is_loopback)
         yield "address", f"does not have {host.address}", f"set internalAddress to one of {has}"
-    if host.roles.isdisjoint((PLANE, WORKER)):
+    if not is_node(host):
         return
     if (network and cluster.network.plugin == "bridge"
             and ipaddress.IPv4Address(site.leader.address) not in network):
@@ -8910,26 +9020,33 @@ def check_addresses(site: Site, host: Host, facts: Facts) -> Findings:
             # A wide route through a gateway is like a default route: ours simply go before it.
             local = route in own.values() or route.prefixlen >= wanted.prefixlen
             if route.overlaps(wanted) and local and not site.states[host.name].record:
-                yield "ranges", f"its route {route} overlaps {wanted}", f"choose another network.{key}"
+                yield ("ranges", f"its route {route} overlaps {wanted}",
+                       f"choose another network.{key}")
 
 
 def own_ports(site: Site, host: Host) -> list[int]:
     cluster = site.cluster
-    api = [cluster.control_plane_endpoint.bind_port]
-    return [*([10250] if host.roles & {PLANE, WORKER} else []),
-            *([*api, 10257, 10259] if PLANE in host.roles else api if site.runs_haproxy(host) else []),
-            *([cluster.etcd.port, cluster.etcd.peer_port] if ETCD in host.roles else [])]
+    ports = [10250] if is_node(host) else []
+    if PLANE in host.roles:
+        ports += [cluster.control_plane_endpoint.bind_port, 10257, 10259]
+    elif site.runs_haproxy(host):
+        ports.append(cluster.control_plane_endpoint.bind_port)
+    if ETCD in host.roles:
+        ports += [cluster.etcd.port, cluster.etcd.peer_port]
+    return ports
 
 
 def ports_in_use(facts: Facts) -> set[int]:
-    return {int(port, 16) for port in re.findall(r":(\w{4}) \w+:0000 0A ", facts.probes["listening"])}
+    ports = re.findall(r":(\w{4}) \w+:0000 0A ", facts.probes["listening"])
+    return {int(port, 16) for port in ports}
 
 
 def check_strangers(site: Site, host: Host, facts: Facts) -> Findings:
     if site.states[host.name].record:
         return
     if taken := sorted(ports_in_use(facts).intersection(own_ports(site, host))):
-        yield "ports", f"something listens on {name_some(map(str, taken))}", "stop it (see `ss -ltnp`)"
+        yield ("ports", f"something listens on {name_some(map(str, taken))}",
+               "stop it (see `ss -ltnp`)")
     if found := facts.probes["foreign"].split():
         yield ("foreign", f"has another cluster or runtime: {name_some(found, 3)}",
                "remove that with the tool that installed it")
@@ -8937,15 +9054,17 @@ def check_strangers(site: Site, host: Host, facts: Facts) -> Findings:
 
 def bundle_gaps(site: Site, host: Host, arch: str) -> list[str]:
     cluster, names = site.cluster, ["bin/kubeadm"]
-    if host.roles & {PLANE, WORKER}:
-        names += [f"bin/{name}" for name in ("kubelet", *CONTAINERD_PROGRAMS)]
+    if is_node(host):
+        names += [f"bin/{name}" for name in NODE_PROGRAMS]
         names += [f"cni/{name}" for name in BRIDGE_PLUGINS if cluster.network.plugin != "none"]
     if PLANE in host.roles:
-        names += ["bin/kubectl", *["bin/helm"][:any(addon.charts for addon in cluster.addons)]]
+        names.append("bin/kubectl")
+        if any(addon.charts for addon in cluster.addons):
+            names.append("bin/helm")
     if ETCD in host.roles:
-        names += [f"bin/{name}" for name in ETCD_PROGRAMS[cluster.etcd.type != "kubexm":]]
+        names += [f"bin/{name}" for name in etcd_programs(cluster)]
     gaps = [f"{arch}/{name}" for name in names if f"{arch}/{name}" not in site.files.files]
-    if host.roles & {PLANE, WORKER} and not cluster.registry.private_registry:
+    if is_node(host) and not cluster.registry.private_registry:
         present = {image.name for image in site.files.images.get(arch, ())}
         gaps += [f"the image {site.images[name]} for {arch}" for name in needed_images(site, host)
                  if site.images[name] not in present]
@@ -8955,7 +9074,7 @@ def bundle_gaps(site: Site, host: Host, arch: str) -> list[str]:
 def check_bundle(site: Site, facts: Mapping[str, Facts]) -> Iterator[Finding]:
     cluster, plugin = site.cluster, site.cluster.network.plugin
     fix = f"add it to {site.files.path}, or build that anew with `bundle build`"
-    shared = [name for addon in cluster.addons for name in addon_file_names(addon)
+    shared = [name for addon in cluster.addons for name in addon_locations(addon)
               if name not in addon_files(site, addon, cluster.work_dir)]
     if plugin in ("calico", "flannel") and f"manifests/{plugin}.yaml" not in site.files.files:
         shared.append(f"manifests/{plugin}.yaml")
@@ -8965,7 +9084,9 @@ def check_bundle(site: Site, facts: Mapping[str, Facts]) -> Iterator[Finding]:
         if declared not in ("", arch):
             yield Finding(host.name, "bundle", f"is {arch}, where the file says {declared}",
                           f"correct its arch; {arch} is used", False)
-        gaps = bundle_gaps(site, host, arch) if arch in site.files.images else [f"the folder {arch}"]
+        gaps = [f"the folder {arch}"]
+        if arch in site.files.images:
+            gaps = bundle_gaps(site, host, arch)
         if not cluster.registry.private_registry:
             present = {image.name for image in site.files.images.get(arch, ())}
             gaps += [f"the image {name} for {arch}" for name in images
@@ -8978,9 +9099,9 @@ def check_peers(facts: Mapping[str, Facts]) -> Iterator[Finding]:
     middle = statistics.median_low(each.clock_offset for each in facts.values())
     first: dict[str, str] = {}
     for name, each in facts.items():
-        if abs(each.clock_offset - middle) > MAX_CLOCK_SKEW:
-            yield Finding(name, "clock", f"its clock is {each.clock_offset - middle:+.0f} s from the "
-                          "others'", "set it, or new certificates may not be valid yet")
+        if abs(skew := each.clock_offset - middle) > MAX_CLOCK_SKEW:
+            yield Finding(name, "clock", f"its clock is {skew:+.0f} s from the others'",
+                          "set it, or new certificates may not be valid yet")
         for twin in {first.setdefault(identity, name) for identity in each.machine_ids} - {name}:
             yield Finding(name, "clones", f"has the same machine ID or product UUID as {twin}",
                           "remove /etc/machine-id and run systemd-machine-id-setup, or give the "
@@ -8991,9 +9112,10 @@ def paths_to_probe(site: Site, source: Host) -> list[tuple[Host, int]]:
     """The connections that `source` will make, where either end is new."""
     cluster = site.cluster
     paths = [(host, cluster.control_plane_endpoint.bind_port) for host in site.planes
-             if source.roles & {PLANE, WORKER}]
-    paths += [(host, port) for host in site.members for port, roles in (
-        (cluster.etcd.port, {PLANE, ETCD}), (cluster.etcd.peer_port, {ETCD})) if source.roles & roles]
+             if is_node(source)]
+    etcd_ports = ((cluster.etcd.port, {PLANE, ETCD}), (cluster.etcd.peer_port, {ETCD}))
+    paths += [(host, port) for host in site.members for port, users in etcd_ports
+              if source.roles & users]
     if source is site.leader:
         paths += [(host, 10250) for host in cluster.having(PLANE, WORKER)]
     return [(host, port) for host, port in paths if host is not source and host.name in site.states
@@ -9013,23 +9135,28 @@ def check_paths(runtime: Runtime[Site], facts: Mapping[str, Facts]) -> Iterator[
     def listen(host: Host) -> str:
         sockets = " ".join(f"-l {host.address}:{port}" for port in idle[host])
         return runtime.runner(host).attempt(
-            f"setsid timeout {15 + len(paths) // 5} systemd-socket-activate -a {sockets} true >/dev/null 2>&1 &\n"
+            f"setsid timeout {15 + len(paths) // 5} systemd-socket-activate -a {sockets} true "
+            ">/dev/null 2>&1 &\n"
             f"until {' && '.join(map(listens_on, idle[host]))}; do kill -0 $!; sleep 0.02; done; "
             "echo $!").stdout.strip()
 
     def probe(host: Host) -> list[str]:
-        return runtime.runner(host).attempt(_CONNECT + "".join(
-            f"{{ try {target.address} {port} 2>/dev/null || echo {target.name}:{port}; }} &\n"
-            + ("wait\n" if index % 50 == 49 else "") for index, (target, port) in enumerate(paths[host])
-            if listeners.get(target.name, True)) + "wait").stdout.split()
+        script = _CONNECT
+        for index, (target, port) in enumerate(paths[host]):
+            if listeners.get(target.name, True):
+                script += (f"{{ try {target.address} {port} 2>/dev/null "
+                           f"|| echo {target.name}:{port}; }} &\n")
+                script += "wait\n" if index % 50 == 49 else ""
+        return runtime.runner(host).attempt(script + "wait").stdout.split()
 
     listeners = runtime.on_each(list(idle), listen)
     blocked = runtime.on_each([host for host in paths if paths[host]], probe)
-    runtime.on_each([host for host in idle if listeners[host.name]], lambda host: runtime.runner(host)
-                    .attempt(f"kill {listeners[host.name]}"))
+    runtime.on_each([host for host in idle if listeners[host.name]],
+                    lambda host: runtime.runner(host).attempt(f"kill {listeners[host.name]}"))
     for name, targets in blocked.items():
         if targets == ["none"]:
-            yield Finding(name, "firewall", "was not probed", "install bash or nc to have it so", False)
+            yield Finding(name, "firewall", "was not probed", "install bash or nc to have it so",
+                          fatal=False)
         elif targets:
             yield Finding(name, "firewall", f"cannot connect to {name_some(sorted(targets))}",
                           "open these TCP ports between the hosts")
@@ -9075,7 +9202,8 @@ def etcd_status(runtime: Runtime[Site]) -> list[dict[str, Any]]:
         return [{"name": host.name, "id": None, "healthy": False, "leader": False, "learner": False,
                  "version": None} for host in site.members]
     healthy = healthy_members(members, runner)
-    reply = runner.attempt(etcdctl((each.client_url for each in healthy), "endpoint status -w json"))
+    urls = [each.client_url for each in healthy]
+    reply = runner.attempt(etcdctl(urls, "endpoint status -w json"))
     said = {each["Endpoint"]: each["Status"] for each in json.loads(reply.stdout or "[]") or ()}
     leaders = {f"{each.get('leader', 0):x}" for each in said.values()}
     return [{"name": each.name or each.peer_url, "id": each.id, "healthy": each in healthy,
@@ -9093,7 +9221,8 @@ def differences(site: Site, view: View | None, etcd: Sequence[Mapping[str, Any]]
         found.append(f"the file says {wanted}, and the cluster is {site.version}")
     listed = {host.name for host in site.cluster.having(PLANE, WORKER)}
     if view:
-        found += [f"{name} is in the file but has not joined" for name in sorted(listed - set(view.nodes))]
+        found += [f"{name} is in the file but has not joined"
+                  for name in sorted(listed - set(view.nodes))]
         found += [f"{name} is in the cluster but not in the file"
                   for name in sorted(set(view.nodes) - listed)]
         if view.marks.get("store-the-settings") != digest_of(stored_settings(site)):
@@ -9109,13 +9238,12 @@ def node_status(runtime: Runtime[Site], name: str, view: View | None) -> dict[st
     host = next((host for host in site.cluster.hosts if host.name == name), None)
     node = view.nodes.get(name) if view else None
     info = node["status"]["nodeInfo"] if node else {}
-    is_node = not host or bool(host.roles & {PLANE, WORKER})
     dates = expiry_dates(runtime.connected[name].facts) if name in site.states else {}
     return {"name": name, "address": host.address if host else node_address(node),
             "roles": sorted(host.roles) if host else [],
             "reachable": name in site.states if host else None,
             "error": str(runtime.failures.get(name, "")) or None,
-            "ready": bool(node and not not_ready(node)) if is_node else None,
+            "ready": bool(node and not not_ready(node)) if not host or is_node(host) else None,
             "kubelet": info.get("kubeletVersion"), "runtime": info.get("containerRuntimeVersion"),
             "api": site.has(host, "serving") if host and PLANE in host.roles else None,
             "certificateDaysLeft": min(map(days_left, dates.values()), default=None)}
@@ -9228,8 +9356,9 @@ def unfinished_work(site: Site, allowed: str = "") -> list[str]:
     pending = {"delete": site.marked("deleting"), "restore": site.marked("restoring", PLANE, ETCD),
                "upgrade": [host for host in site.cluster.hosts if host.name in site.states
                            and "upgradingFrom" in site.states[host.name].record]}
+    remedies = {"delete": "delete or remove-node"}
     return [f"{name_some(host.name for host in hosts)}: an earlier {command} is unfinished; "
-            f"run {command}{' or remove-node' * (command == 'delete')} again"
+            f"run {remedies.get(command, command)} again"
             for command, hosts in pending.items() if hosts and command not in allowed]
 
 
@@ -9259,8 +9388,8 @@ def admit_create(site: Site, runtime: Runtime[Any]) -> Site:
 
 def present_hosts(site: Site) -> list[Host]:
     """Without those that the file lists but that have yet to join."""
-    return [host for host in site.cluster.hosts if host.name not in site.states
-            or site.has(host, "joined") or site.has(host, "etcd-member")]
+    return [host for host in site.cluster.hosts
+            if host.name not in site.states or site.takes_part(host)]
 
 
 def admit_renewal(site: Site, runtime: Runtime[Any]) -> Site:
@@ -9290,14 +9419,13 @@ def admit_upgrade(site: Site, runtime: Runtime[Any]) -> Site:
     need_cluster(site, runtime)
     runtime.require(site.cluster.hosts)
     problems = [f"{host.name} has not joined; run `create` with the cluster's present version first"
-                for host in site.cluster.hosts
-                if not site.has(host, "joined") and not site.has(host, "etcd-member")]
+                for host in site.cluster.hosts if not site.takes_part(host)]
     records = [state.record for state in site.states.values() if state.record]
     oldest = min(map(running_version, records), key=version_tuple)
     newest = max((str(record["version"]) for record in records), key=version_tuple)
     if version_tuple(site.version) < version_tuple(newest):
-        problems.append(f"{site.version} is older than the cluster's {newest}; the only way back is "
-                        "`restore`")
+        problems.append(f"{site.version} is older than the cluster's {newest}; "
+                        "the only way back is `restore`")
     elif site.minor > version_tuple(oldest)[1] + 1:
         problems.append(f"{oldest} to {site.version} skips a minor; upgrade to "
                         f"v1.{version_tuple(oldest)[1] + 1} first")
@@ -9374,16 +9502,15 @@ def plan_dry_run(operation: Operation, cluster: Cluster, request: Request) -> Ex
     version = cluster.kubernetes.version or DEFAULT_VERSIONS["kubernetes"]
     behind = f"v1.{version_tuple(version)[1] - 1}.0" if operation.pipeline is UPGRADE else version
     states = assumed_states(cluster, "" if operation.pipeline is CREATE else behind)
-    site = operation.admit(replace(make_site(cluster, states, None, version), request=request), runtime)
+    site = replace(make_site(cluster, states, None, version), request=request)
+    site = operation.admit(site, runtime)
     return operation.pipeline.plan(runtime.with_config(site).task_context())
 
 
-def sense(cluster: Cluster, recorder: Recorder, lock: bool = False,
-          probes: Iterable[Mapping[str, str]] = ()) -> Runtime[Cluster]:
-    """Connect to whichever hosts answer. Each command says afterwards which it cannot do without."""
-    wanted = {**state_probes(cluster), **HOST_PROBES}
-    for more in probes:
-        wanted.update(more)
+def sense(cluster: Cluster, recorder: Recorder, probes: Mapping[str, str],
+          lock: bool = False) -> Runtime[Cluster]:
+    """Connect to whichever hosts answer. Each command then says which it cannot do without."""
+    wanted = {**state_probes(cluster), **HOST_PROBES, **probes}
     runtime = cluster.runtime_builder(probes=wanted, recorder=recorder,
                                       lock=LOCK if lock else "").build(required=())
     with contextlib.ExitStack() as on_failure:
@@ -9424,11 +9551,9 @@ def find_bundle(cluster: Cluster, named: Path | None) -> Bundle | None:
 
 
 def missing_local_files(cluster: Cluster) -> list[str]:
-    system = cluster.system
     paths = [*(path for _, path in external_etcd_files(cluster.etcd).values()),
              *(auth.ca_file for auth in cluster.registry.auths.values() if auth.ca_file),
-             *(path for hook in (*system.pre_install, *system.post_cluster_install,
-                                 *system.post_install) for path in hook.materials)]
+             *(path for hook in cluster.system.hooks for path in hook.materials)]
     return [f"{cluster.path} names {path}, which cannot be read" for path in paths
             if not os.access(path, os.R_OK)]
 
@@ -10168,8 +10293,9 @@ class Console:
         self.result = result = engine.execute(runtime, graph)
         self.graph = self.terminal.graph or graph
         self._save()
-        return (EXIT_INTERRUPTED if result.interrupted else
-                0 if result.status is Status.SUCCESS else EXIT_FAILED)
+        if result.interrupted:
+            return EXIT_INTERRUPTED
+        return 0 if result.status is Status.SUCCESS else EXIT_FAILED
 
     def _save(self) -> None:
         try:
@@ -10180,8 +10306,7 @@ class Console:
 
     def conclude(self, status: int, closing: Sequence[str] = ()) -> int:
         """With --json, stdout holds the result alone and the words go to stderr."""
-        log = None if self.log.error else self.folder / f"{self.stem}.log"
-        text = summary(self.graph, self.result, log)
+        text = summary(self.graph, self.result, None if self.log.error else self.log.path)
         if self.args.check and not status:
             text, would_change = check_report(self.graph, self.result)
             status, closing = EXIT_WOULD_CHANGE if would_change else 0, ()
@@ -10224,8 +10349,8 @@ def confirm(name: str, site: Site, runtime: Runtime[Site], yes: bool) -> None:
             f"  {host.name} ({host.address})" for host in owned), cluster.name),
         "remove-node": (f"This drains {request.node}, takes it out of {cluster.name} and erases "
                         "what kubexm put on it.", request.node),
-        "restore": (f"This stops {cluster.name} and sets all its objects back to {request.archive}.",
-                    cluster.name)}[name]
+        "restore": (f"This stops {cluster.name} and sets all its objects back to "
+                    f"{request.archive}.", cluster.name)}[name]
     if name == "delete" and not owned:
         return
     warn(what)
@@ -10238,16 +10363,16 @@ def confirm(name: str, site: Site, runtime: Runtime[Site], yes: bool) -> None:
 def obtain_bundle(console: Console, runtime: Runtime[Cluster], site: Site) -> Bundle:
     """With none at hand, fetch one for the hosts' architectures, as `bundle build` would."""
     cluster = site.cluster
-    if cluster.global_.offline_mode or console.args.check or console.args.command == "preflight":
-        raise InputError(f"there is no bundle.tar beside {cluster.path}; name one with --bundle, or "
-                         "make one with `bundle build`")
+    if cluster.global_.offline_mode or console.args.check:
+        raise InputError(f"there is no bundle.tar beside {cluster.path}; name one with --bundle, "
+                         "or make one with `bundle build`")
     console.recorder.emit("notice", f"there is no bundle.tar beside {cluster.path}, so the parts "
                           "are downloaded; on a closed network, name a bundle with --bundle")
     found = {runtime.connected[name].facts.arch for name in site.states}
     order = Order(cluster, cluster.kubernetes.version or site.version,
                   sorted(found & ARCHITECTURES.keys()), cache_folder(console.args, cluster))
-    if status := console.execute(runtime.with_config(order), BUILD_BUNDLE.plan(
-            runtime.with_config(order).task_context())):
+    building = runtime.with_config(order)
+    if status := console.execute(building, BUILD_BUNDLE.plan(building.task_context())):
         raise SystemExit(console.conclude(status))
     bundle = Bundle(order.folder)
     bundle.verify(cluster.work_dir / "verified.json")
@@ -10267,9 +10392,10 @@ def admitted(console: Console, name: str, request: Request) -> Iterator[Runtime[
         bundle.verify(cluster.work_dir / "verified.json")
     refuse(missing_local_files(cluster) if operation.installs else [])
     cluster.resolve_secrets()
-    probes = [{**PREFLIGHT_PROBES, "foreign": foreign_probe(cluster)} if operation.installs else {},
-              {"certificates": CERTIFICATE_PROBE} if operation.pipeline is RENEW else {}]
-    with sense(cluster, console.recorder, operation.locks and not args.check, probes) as runtime:
+    probes = preflight_probes(cluster) if operation.installs else {}
+    if operation.pipeline is RENEW:
+        probes["certificates"] = CERTIFICATE_PROBE
+    with sense(cluster, console.recorder, probes, operation.locks and not args.check) as runtime:
         states = read_states(runtime)
         runtime.require([] if states else cluster.hosts)
         version = cluster.kubernetes.version if operation.installs else ""
@@ -10311,11 +10437,13 @@ def run_operation(name: str, args: argparse.Namespace) -> int:
 def closing_words(name: str, site: Site) -> list[str]:
     cluster, request = site.cluster, site.request
     if name == "remove-node":
-        cleaned = request.leaving and request.node in site.states
-        return [*([f"Take {request.node} out of {cluster.path}, or `create` adds it again."]
-                  if request.leaving else []),
-                *([] if cleaned else [f"{request.node} itself was not cleaned. Should it come back, "
-                                      "list it in the file and run remove-node again."])]
+        words = []
+        if request.leaving:
+            words.append(f"Take {request.node} out of {cluster.path}, or `create` adds it again.")
+        if not (request.leaving and request.node in site.states):
+            words.append(f"{request.node} itself was not cleaned. Should it come back, "
+                         "list it in the file and run remove-node again.")
+        return words
     if name in ("delete", "backup"):
         return []
     lines = [f"export KUBECONFIG={quote(str(cluster.work_dir / 'kubeconfig'))}"]
@@ -10337,9 +10465,10 @@ def run_preflight(args: argparse.Namespace) -> int:
     else:
         warn("warning: there is no bundle to check; name one with --bundle")
     refuse(missing_local_files(cluster))
-    with surveyed(cluster, {**PREFLIGHT_PROBES, "foreign": foreign_probe(cluster)}, bundle) as runtime:
-        findings = [*(Finding(name, "login", str(error), "") for name, error in runtime.failures.items()),
-                    *preflight(runtime)]
+    with surveyed(cluster, preflight_probes(cluster), bundle) as runtime:
+        findings = [Finding(name, "login", str(error), "")
+                    for name, error in runtime.failures.items()]
+        findings += preflight(runtime)
     if args.json:
         say_json([vars(each) for each in findings])
     else:
@@ -10353,27 +10482,32 @@ def surveyed(cluster: Cluster, probes: Mapping[str, str],
              bundle: Bundle | None = None) -> Iterator[Runtime[Site]]:
     """For the commands that only look, and that answer whichever hosts are down."""
     cluster.resolve_secrets()
-    with sense(cluster, Recorder(), probes=[probes]) as runtime:
+    with sense(cluster, Recorder(), probes) as runtime:
         yield runtime.with_config(make_site(cluster, read_states(runtime), bundle))
 
 
 def run_status(args: argparse.Namespace) -> int:
     with surveyed(open_cluster(args), {"certificates": CERTIFICATE_PROBE}) as runtime:
         status = cluster_status(runtime)
-    say_json(status) if args.json else say(status_text(status))
+    if args.json:
+        say_json(status)
+    else:
+        say(status_text(status))
     return 0 if status["healthy"] else EXIT_FAILED
 
 
 def status_text(status: Mapping[str, Any]) -> str:
     def word(value: Any, yes: str, no: str) -> str:
-        return "-" if value is None else yes if value else no
+        if value is None:
+            return "-"
+        return yes if value else no
 
     parts = [f"{status['name']} {status['version'] or ''}: "
              + word(status["healthy"], "healthy", "NOT healthy"),
              table([["NODE", "ROLES", "SSH", "READY", "API", "KUBELET", "RUNTIME", "CERT DAYS"], *(
-                 [each["name"], ",".join(each["roles"]) or "-", word(each["reachable"], "ok", "DOWN"),
-                  word(each["ready"], "yes", "NO"), word(each["api"], "ok", "DOWN"),
-                  each["kubelet"] or "-", each["runtime"] or "-",
+                 [each["name"], ",".join(each["roles"]) or "-",
+                  word(each["reachable"], "ok", "DOWN"), word(each["ready"], "yes", "NO"),
+                  word(each["api"], "ok", "DOWN"), each["kubelet"] or "-", each["runtime"] or "-",
                   word(each["certificateDaysLeft"], str(each["certificateDaysLeft"]), "0")]
                  for each in status["nodes"])])]
     if status["etcd"]:
@@ -10428,9 +10562,11 @@ def run_init(args: argparse.Namespace) -> int:
              for number, address in enumerate(addresses, 1)]
     free = [each for each in ("10.244.0.0/16", "10.96.0.0/16", "172.28.0.0/16", "172.29.0.0/16")
             if all(ipaddress.IPv4Address(a) not in ipaddress.IPv4Network(each) for a in addresses)]
-    text = _STARTER.format(api_version=API_VERSION, name=json.dumps(args.name), hosts="\n".join(hosts),
-                           user=json.dumps(args.user), version=DEFAULT_VERSIONS["kubernetes"],
-                           pods=[*free, "10.244.0.0/16"][0], services=[*free, "", "10.96.0.0/16"][1])
+    pods, services, *_ = [*free, ""] if free else ["10.244.0.0/16", "10.96.0.0/16"]
+    text = _STARTER.format(
+        api_version=API_VERSION, name=json.dumps(args.name), user=json.dumps(args.user),
+        hosts="\n".join(hosts), version=DEFAULT_VERSIONS["kubernetes"], pods=pods,
+        services=services)
     with tempfile.TemporaryDirectory() as scratch:
         save_text(Path(scratch, "cluster.yaml"), text)
         try:
@@ -10527,7 +10663,8 @@ def run_completion(args: argparse.Namespace) -> int:
           if args.shell == "zsh" else []),
         "_kubexm() {", "  local words", '  case "${COMP_WORDS[*]:1:$((COMP_CWORD - 1))} " in',
         *cases(make_parser(), ""), "  esac",
-        '  case "${COMP_WORDS[COMP_CWORD-1]}" in -f|--file|-o|--output|--bundle|--cache) return ;; esac',
+        '  case "${COMP_WORDS[COMP_CWORD-1]}" in '
+        "-f|--file|-o|--output|--bundle|--cache) return ;; esac",
         '  COMPREPLY=($(compgen -W "$words" -- "${COMP_WORDS[COMP_CWORD]}"))', "}",
         "complete -o default -F _kubexm kubexm kubexm.pyz"]))
     return 0
@@ -10551,14 +10688,16 @@ _FILE = _option("-f", "--file", type=Path, required=True, help="the cluster file
 _BUNDLE = _option("--bundle", type=Path, help="a folder or a tar (default: global.bundle, else "
                   "bundle.tar beside the file)")
 _JSON = _switch("--json", "print the result as JSON")
-_OUTPUT = _option("-o", "--output", type=Path, required=True, metavar="FILE", help="where to write it")
+_OUTPUT = _option("-o", "--output", type=Path, required=True, metavar="FILE",
+                  help="where to write it")
 _DRAIN = _option("--drain-timeout", type=positive, metavar="SECONDS",
                  help="how long a node's pods may take to leave (default: 300)")
 _RUNS = [_FILE, _switch("--dry-run", "show the plan; connect to nothing and write nothing"),
          _switch("--dot", "show the plan as a Graphviz graph (implies --dry-run)"), _JSON,
          _switch("--fail-fast", "start nothing more after the first failure"),
          _switch("-v --verbose", "a line for each host, not only for each step")]
-_CHANGES = [*_RUNS, _BUNDLE, _switch("--check", "connect, change nothing, and list what would change"),
+_CHANGES = [*_RUNS, _BUNDLE,
+            _switch("--check", "connect, change nothing, and list what would change"),
             _switch("-y --yes", "do not ask before destroying")]
 _GROUPS = {"bundle": "make, check and load the file that crosses the air gap",
            "certs": "check or renew certificates"}
@@ -10568,13 +10707,15 @@ _COMMANDS: dict[str, tuple[str, Sequence[Any], Callable[[argparse.Namespace], in
         _option("addresses", nargs="+", metavar="ADDRESS", help="the hosts, control planes first"),
         _option("--name", default="my-cluster", help="the cluster's name"),
         _option("--user", default="root", help="whom to log in as"),
-        _option("--control-planes", type=positive, metavar="N", help="default: 3 from five hosts on"),
+        _option("--control-planes", type=positive, metavar="N",
+                help="default: 3 from five hosts on"),
         _option("-o", "--output", type=Path, metavar="FILE", help="default: stdout")], run_init),
     "validate": ("check a cluster file", [_FILE], run_validate),
     "preflight": ("check the hosts, changing nothing", [_FILE, _BUNDLE, _JSON], run_preflight),
     "create": ("build the cluster, or bring it in line with the file", _CHANGES, None),
     "add-nodes": ("the same as create", _CHANGES, partial(run_operation, "create")),
-    "status": ("show the cluster's health; exit 1 if it is not healthy", [_FILE, _JSON], run_status),
+    "status": ("show the cluster's health; exit 1 if it is not healthy", [_FILE, _JSON],
+               run_status),
     "kubeconfig": ("fetch a working kubeconfig into the work directory", _RUNS, None),
     "remove-node": ("take a node out, alive or dead", [
         _option("node", metavar="NAME", help="the node's name"), *_CHANGES, _DRAIN], None),
@@ -10628,7 +10769,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
-    for number in (signal.SIGTERM, signal.SIGHUP):  # stop as cleanly as for Ctrl-C, except under nohup
+    for number in (signal.SIGTERM, signal.SIGHUP):  # as clean a stop as Ctrl-C, except under nohup
         if (signal.getsignal(number) == signal.SIG_DFL
                 and threading.current_thread() is threading.main_thread()):
             signal.signal(number, signal.default_int_handler)

@@ -300,7 +300,7 @@ def test_extras_arrive_and_leave_nothing_stale(site, upstream):
     assert bundle.text("manifests/flannel.yaml") == SKETCHES["flannel"]
     assert {"amd64/bin/helm", "amd64/packages/debian-12/old.deb"} <= bundle.files.keys()
     names = ["addons/web/chart.tgz", "addons/web/values.yaml", "addons/web/0.yaml"]
-    assert kubexm.addon_file_names(site.cluster().addons[0]) == names
+    assert list(kubexm.addon_locations(site.cluster().addons[0])) == names
     assert bundle.folder("addons").keys() == set(names)
 
     manifest.write_text("kind: Namespace")
