@@ -6323,6 +6323,7 @@ NODE_PACKAGES = {
 HOST_PROBES = {
     "programs": f"for p in {' '.join(NODE_PACKAGES)} chronyd; do ! command -v $p >/dev/null "
                 "|| echo $p; done",
+    "mtu": "grep -H . /sys/class/net/*/mtu",
     "timesyncd": "ls /lib/systemd/systemd-timesyncd /usr/lib/systemd/systemd-timesyncd",
     "resolvers": "grep -H '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf",
 }
@@ -7580,24 +7581,19 @@ def reconfigure_planes(c: Planning, plan: FragmentBuilder) -> None:
 # Recipes for the endpoint: the balancers, and moving each node onto them
 # ==================================================================================================
 
-HAPROXY_CONFIG = f"{OURS}/haproxy.cfg"
+HAPROXY_CONFIG = f"{OURS}/haproxy/haproxy.cfg"  # the pod mounts its folder, to see a new file
 
 
-def static_pod(name: str, container: Mapping[str, Any], mounts: Mapping[str, str],
-               note: str = "", **spec: Any) -> str:
-    """`mounts` maps files of the host to paths inside. A changed `note` restarts the pod."""
+def static_pod(name: str, container: Mapping[str, Any], path: str, kind: str, **spec: Any) -> str:
+    """A pod on the host's network, which sees one `path` of the host, a File or a Directory."""
+    mount = {"name": "settings", "mountPath": path, "readOnly": True}
     return to_json({
-        "apiVersion": "v1", "kind": "Pod",
-        "metadata": {"name": name, "namespace": "kube-system",
-                     "annotations": {"kubexm.io/settings": digest_of(note)}},
+        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": "kube-system"},
         "spec": {"hostNetwork": True, "priorityClassName": "system-node-critical",
                  "terminationGracePeriodSeconds": 1, **spec,
                  "containers": [{"name": name, "imagePullPolicy": "IfNotPresent", **container,
-                                 "volumeMounts": [
-                                     {"name": f"file{index}", "mountPath": path, "readOnly": True}
-                                     for index, path in enumerate(mounts.values())]}],
-                 "volumes": [{"name": f"file{index}", "hostPath": {"path": path, "type": "File"}}
-                             for index, path in enumerate(mounts)]}})
+                                 "volumeMounts": [mount]}],
+                 "volumes": [{"name": "settings", "hostPath": {"path": path, "type": kind}}]}})
 
 
 def by_tenths(hosts: Sequence[Host]) -> Rolling:
@@ -7612,6 +7608,7 @@ def haproxy_config(site: Site) -> str:
 global
   maxconn 1000
   nbthread 1
+  hard-stop-after 5s
 listen kubernetes
   bind 127.0.0.1:{port}
   mode tcp
@@ -7632,8 +7629,8 @@ def haproxy_pod(site: Site) -> str:
     low_port = site.cluster.control_plane_endpoint.port < 1024  # the image's user cannot bind it
     return static_pod("haproxy", {"image": site.images["haproxy"],
                                   **given(securityContext=low_port and {"runAsUser": 0}),
-                                  "command": ["haproxy", "-db", "-f", "/haproxy.cfg"]},
-                      {HAPROXY_CONFIG: "/haproxy.cfg"}, haproxy_config(site))
+                                  "command": ["haproxy", "-W", "-db", "-f", HAPROXY_CONFIG]},
+                      posixpath.dirname(HAPROXY_CONFIG), "Directory")
 
 
 def kube_vip_pod(site: Site, host: Host, facts: Facts) -> str:
@@ -7648,7 +7645,7 @@ def kube_vip_pod(site: Site, host: Host, facts: Facts) -> str:
         "image": site.images["kube-vip"], "args": ["manager"],
         "env": [{"name": name, "value": value} for name, value in variables.items()],
         "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}}},
-        {ADMIN_CONF: ADMIN_CONF}, hostAliases=[{"ip": "127.0.0.1", "hostnames": ["kubernetes"]}])
+        ADMIN_CONF, "File", hostAliases=[{"ip": "127.0.0.1", "hostnames": ["kubernetes"]}])
 
 
 @task(required=lambda c: c.config.cluster.control_plane_endpoint.balancer == "kube-vip")
@@ -7667,7 +7664,11 @@ def start_kube_vip(c: Planning, plan: FragmentBuilder) -> None:
 def start_haproxy(c: Planning, plan: FragmentBuilder) -> None:
     site, manifest = c.config, f"{MANIFESTS}/haproxy.yaml"
     port = site.cluster.control_plane_endpoint.port
-    steps = [File(HAPROXY_CONFIG, haproxy_config(site)), File(manifest, haproxy_pod(site)),
+    # A new list of servers is reloaded: replacing the pod would cut the node off for a while.
+    reload = once_on_host("reload haproxy", haproxy_config(site), lambda c: (
+        f"{CONTAINER_OF}for task in $(container_of haproxy-{c.host.name}); do "
+        f"runc --root {RUNC_ROOT} kill ${{task##*/}} USR2; done"))
+    steps = [File(HAPROXY_CONFIG, haproxy_config(site)), reload, File(manifest, haproxy_pod(site)),
              WaitFor("wait for haproxy", lambda c: f"{CONTAINER_OF}started_since "
                      f"haproxy-{c.host.name} {manifest}; {listens_on(port)}",
                      diagnose=f"{KUBELET_JOURNAL}; tail -qn 4 /var/log/pods/*haproxy*/*/*.log")]
@@ -8922,7 +8923,6 @@ PREFLIGHT_PROBES = {
     "forwarding": "cat /proc/sys/net/ipv4/ip_forward",
     "listening": "grep -h ':0000 0A ' /proc/net/tcp /proc/net/tcp6",
     "selinux": "cat /sys/fs/selinux/enforce",
-    "mtu": "grep -H . /sys/class/net/*/mtu",
     "names": "sed '/^# BEGIN kubexm$/,/^# END kubexm$/d; s/#.*//' /etc/hosts",
     "sources": "grep -rqsE '^(deb |URIs:|baseurl|mirrorlist|metalink)' /etc/apt/sources.list* "
                "/etc/yum.repos.d /etc/zypp/repos.d && echo yes",
@@ -9146,7 +9146,7 @@ def check_paths(runtime: Runtime[Site], facts: Mapping[str, Facts]) -> Iterator[
             if listeners.get(target.name, True):
                 script += (f"{{ try {target.address} {port} 2>/dev/null "
                            f"|| echo {target.name}:{port}; }} &\n")
-                script += "wait\n" if index % 50 == 49 else ""
+            script += "wait\n" if index % 50 == 49 else ""
         return runtime.runner(host).attempt(script + "wait").stdout.split()
 
     listeners = runtime.on_each(list(idle), listen)
@@ -10562,7 +10562,9 @@ def run_init(args: argparse.Namespace) -> int:
              for number, address in enumerate(addresses, 1)]
     free = [each for each in ("10.244.0.0/16", "10.96.0.0/16", "172.28.0.0/16", "172.29.0.0/16")
             if all(ipaddress.IPv4Address(a) not in ipaddress.IPv4Network(each) for a in addresses)]
-    pods, services, *_ = [*free, ""] if free else ["10.244.0.0/16", "10.96.0.0/16"]
+    if len(free) < 2:
+        raise InputError("these addresses overlap the usual ranges; write the file by hand")
+    pods, services = free[:2]
     text = _STARTER.format(
         api_version=API_VERSION, name=json.dumps(args.name), user=json.dumps(args.user),
         hosts="\n".join(hosts), version=DEFAULT_VERSIONS["kubernetes"], pods=pods,

@@ -89,7 +89,7 @@ def listening(port):
         ({}, {"programs": "", "sources": "yes"}, "programs", "iptables", False),
         (SKIPS, {"programs": "", "sources": "yes"}, "programs", "iptables", True),
         (SKIPS, {"swap": "/swapfile file 1 0 -2"}, "swap", "swap on", True),
-        (SKIPS, {"forwarding": "0"}, "address", "does not forward", True),
+        (SKIPS, {"forwarding": "0"}, "forwarding", "does not forward", True),
         ({}, {"selinux": "1"}, "selinux", "enforces", False),
         ({}, {"clock_offset": -31}, "clock", "-31 s", True),
         ({}, {"machine_ids": ["b", "a"]}, "clones", "as a", True),

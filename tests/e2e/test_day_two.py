@@ -126,19 +126,6 @@ def test_expired_certificates_are_renewed_and_the_timers_work(op):
     assert op.lab.sh("node1", f"ls {folder}").split() == kept
 
 
-def test_a_backup_onto_a_full_disk_keeps_the_earlier_one(op):
-    op.boot(shape(1, 0))
-    op.run("create")
-    op.run("backup", "-o", "first.tar")
-    size = (op.folder / "first.tar").stat().st_size
-    done = op.lab.run("unshare", "-m", "sh", "-c", f"""
-        mkdir small; mount -t tmpfs -o size={size + 99999} t small
-        cp first.tar small/b.tar; python3 kubexm.pyz backup -f cluster.json -o small/b.tar
-        echo status $?; cmp first.tar small/b.tar && ls -A small""", cwd=op.folder)
-    assert done.stdout.split() == ["status", "1", "b.tar"]
-    assert "No space left" in done.stderr
-
-
 @pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])
 def test_restore_after_losing_the_quorum_and_then_every_control_plane(op, etcd):
     planes = ["node1", "node2", "node3"]

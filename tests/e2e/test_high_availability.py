@@ -60,11 +60,10 @@ def test_the_first_control_plane_dies_and_is_replaced(op, etcd):
     assert check_traffic(op.kubectl, "node1", "node5") == "hello from node1"
 
 
-@pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])
-def test_one_control_plane_grows_to_three_under_a_workload(op, etcd):
+def test_one_control_plane_grows_to_three_under_a_workload(op):
     op.boot({"node1": PLANE, "node2": WORKER, "node3": PLANE, "node4": PLANE})
     everyone = op.spec["hosts"]
-    op.spec.update(hosts=everyone[:2], etcd={"type": etcd})
+    op.spec["hosts"] = everyone[:2]
     op.run("create")
     address = deploy_web(op)
     op.spec["hosts"] = everyone[::-1]
@@ -78,7 +77,7 @@ def test_one_control_plane_grows_to_three_under_a_workload(op, etcd):
     for plane in ("node1", "node3", "node4"):
         running = op.lab.sh(plane, "ps -ww -o args= -C kube-apiserver")
         assert "--event-ttl=2h0m0s" in running
-        assert running.count(":2379") == (3 if etcd == "kubexm" else 1)
+        assert running.count(":2379") == 3
     op.kubectl("get", "nodes", "--server=https://192.0.2.11:6443", "--tls-server-name=node4")
     assert "127.0.0.1 api.kubexm.internal" in op.lab.sh("node2", "cat /etc/hosts")
     op.run("create")

@@ -1,6 +1,7 @@
 """The one cluster that every test run builds, from create to delete."""
 
 import signal
+import sys
 
 import pytest
 
@@ -126,6 +127,15 @@ class TestLifecycle:
         names = {each["metadata"]["name"] for each in shared.get("configmaps")["items"]}
         assert names & {"a", "b"} == {"a"}
         assert check_traffic(shared.kubectl, "node3", "node2") == "hello from node3"
+
+    def test_a_backup_onto_a_full_disk_keeps_the_earlier_one(self, shared):
+        room = (shared.folder / "backup.tar").stat().st_size + 99999
+        script = f"""mkdir small; mount -t tmpfs -o size={room} t small; cp backup.tar small/b.tar
+            {sys.executable} kubexm.pyz backup -f cluster.json -o small/b.tar
+            echo status $?; cmp backup.tar small/b.tar && ls -A small"""
+        done = shared.lab.run("unshare", "-m", "sh", "-c", script, cwd=shared.folder)
+        assert done.stdout.split() == ["status", "1", "b.tar"]
+        assert "No space left" in done.stderr
 
     def test_the_cluster_returns_unaided_after_a_power_cut(self, shared):
         # As cloud-init would at boot.
