@@ -1967,10 +1967,6 @@ class Cache:
     def put(self, key: Hashable, value: Any) -> None:
         self._values[key] = (time.monotonic(), value)
 
-    def drop(self, key: Hashable) -> None:
-        with self._locks.setdefault(key, threading.Lock()):
-            self._values.pop(key, None)
-
     def remember(self, key: Hashable, compute: Callable[[], T], max_age: float = math.inf) -> T:
         """The value, computed by one thread for all unless a fresh one is at hand."""
         with self._locks.setdefault(key, threading.Lock()):
@@ -6210,6 +6206,11 @@ def programs(name: str, *names: str) -> Upload:
     return Upload(name, lambda c: bundled(c, "bin", BIN, *names), 0o755)
 
 
+def by_tenths(hosts: Sequence[Host]) -> Rolling:
+    """For restarts on running nodes, so that a bad setting stops at the first few."""
+    return Rolling(max(1, len(hosts) // 10))
+
+
 def unit_file(description: str, service: Sequence[str], after: str = "") -> str:
     return "\n".join(["[Unit]", f"Description={description}", "Wants=network-online.target",
                       f"After=network-online.target {after}".strip(), "StartLimitIntervalSec=0", "",
@@ -6624,7 +6625,8 @@ def containerd_config(c: Running) -> str:
 
 
 def registry_files(registry: Registry) -> Iterator[File]:
-    """A hosts.toml for each registry that needs more than HTTPS with a public CA."""
+    """A hosts.toml for each registry that needs more than HTTPS with a public CA, and one that
+    finds pushed images under their upstream names."""
     insecure = unique(re.sub(r"^\w+://|/.*", "", name) for name in registry.insecure_registries)
 
     def trust(host: str) -> dict[str, Any]:
@@ -6648,6 +6650,13 @@ def registry_files(registry: Registry) -> Iterator[File]:
                                        **trust(host if served in url else url.split("/")[2])}
         yield File(f"{REGISTRY_HOSTS}/{host}/hosts.toml", toml(tables),
                    name=f"configure the registry {host}")
+    if registry.private_registry and not registry.namespace_override:
+        host, slash, path = registry.private_registry.partition("/")
+        plain = registry.auths.get(host, RegistryAuth()).plain_http
+        mirror = f'host."{"http" if plain else "https"}://{host}/v2{slash}{path}"'
+        yield File(f"{REGISTRY_HOSTS}/_default/hosts.toml", toml({mirror: {
+            "capabilities": ["pull", "resolve"], "override_path": True, **trust(host)}}),
+            name="look for every image in the private registry first")
 
 
 def local_text(path: Path) -> Callable[[Running], str]:
@@ -6674,8 +6683,12 @@ done"""
 
 @task()
 def install_containerd(c: Planning, plan: FragmentBuilder) -> None:
+    *files, service = containerd_steps(c.config)
+    running = [host for host in node_hosts(c) if c.config.has(host, "joined")]
     plan.each_host(node_hosts(c), programs("install containerd and runc", *CONTAINERD_PROGRAMS),
-                   *containerd_steps(c.config))
+                   *files)
+    plan.each_host(c.config.lacking("joined", PLANE, WORKER), service)
+    plan.each_host(running, service, rolling=by_tenths(running))
 
 
 def needed_images(site: Site, host: Host) -> list[str]:
@@ -7596,11 +7609,6 @@ def static_pod(name: str, container: Mapping[str, Any], path: str, kind: str, **
                  "volumes": [{"name": "settings", "hostPath": {"path": path, "type": kind}}]}})
 
 
-def by_tenths(hosts: Sequence[Host]) -> Rolling:
-    """For restarts on running nodes, so that a bad setting stops at the first few."""
-    return Rolling(max(1, len(hosts) // 10))
-
-
 def haproxy_config(site: Site) -> str:
     port = site.cluster.control_plane_endpoint.port
     servers = "".join(f"  server {host.name} {host.address}:{port}\n" for host in site.planes)
@@ -7769,12 +7777,6 @@ def configure_bridge(c: Planning, plan: FragmentBuilder) -> None:
                                        name="configure the pod bridge", timeout=180, cost=3))
 
 
-def all_have_ranges(c: Running) -> bool:
-    c.cache("pipeline").drop("view")  # it may be older than the last join
-    nodes = look(c).nodes.values()
-    return all(node["spec"].get("podCIDR") and node_address(node) for node in nodes)
-
-
 @task(required=uses_bridge)
 def install_routes(c: Planning, plan: FragmentBuilder) -> None:
     """For all who have joined. The service sets them again, as a network restart drops them."""
@@ -7782,11 +7784,9 @@ def install_routes(c: Planning, plan: FragmentBuilder) -> None:
         f"ExecStartPre=/bin/sh {ROUTES_SCRIPT}",
         f"ExecStart=/bin/sh -c 'while sleep 30; do sh {ROUTES_SCRIPT}; done'",
         f"ExecReload=/bin/sh {ROUTES_SCRIPT}", "Restart=always", "RestartSec=2"])
-    ranges = WaitFor("wait for the nodes' ranges", all_have_ranges)
-    known = plan.each_host([c.config.leader], ranges, after_settled=[join_nodes])
     plan.each_host(node_hosts(c), File(ROUTES_SCRIPT, routes_script), File(ROUTES_UNIT, unit),
                    Service("kubexm-routes", [ROUTES_SCRIPT, ROUTES_UNIT], verb="reload"),
-                   after=known)
+                   after_settled=[configure_bridge])  # a join can end before its Node exists
 
 
 def network_documents(site: Site) -> list[Any]:
@@ -7865,7 +7865,7 @@ def label_nodes(c: Planning, plan: FragmentBuilder) -> None:
 def addon_files(site: Site, addon: Addon, scratch: Path) -> dict[str, Source]:
     """Files beside the cluster file come before the bundle's copies."""
     packed = {name: site.files.files[name] for name in addon_locations(addon)
-               if name in site.files.files}
+              if name in site.files.files}
     return {**packed, **local_addon_files(addon, scratch)}
 
 
@@ -8365,12 +8365,6 @@ def reissue_kubelet_client(c: Running) -> None:
                  f"{KUBELET_PKI}/kubelet.key; systemctl restart kubelet")
 
 
-def kubelet_is_valid(c: Running) -> bool:
-    dates = expiry_dates(c.facts)
-    return KUBELET_CLIENT in dates and all(
-        days_left(date) > 60 for path, date in dates.items() if path.startswith(KUBELET_PKI))
-
-
 @task()
 def renew_etcd_certificates(c: Planning, plan: FragmentBuilder) -> None:
     """On all members together, since expired ones have no quorum until most are renewed."""
@@ -8384,9 +8378,9 @@ def renew_etcd_certificates(c: Planning, plan: FragmentBuilder) -> None:
 @task()
 def renew_kubelet_certificates(c: Planning, plan: FragmentBuilder) -> None:
     """Before the control planes, whose programs only a working kubelet can restart."""
-    plan.each_host(c.config.marked("joined", PLANE, WORKER), Call(
-        "reissue an expiring kubelet's certificates", reissue_kubelet_client, kubelet_is_valid),
-        await_kubelet(c.config), after=[renew_etcd_certificates])
+    plan.each_host(c.config.marked("joined", PLANE, WORKER),
+                   Call("renew the kubelet's certificates", reissue_kubelet_client),
+                   await_kubelet(c.config), after=[renew_etcd_certificates])
 
 
 @task()
@@ -8467,6 +8461,12 @@ tail -n {keep} $list >$list.new; mv $list.new $list
 """
 
 
+def is_whole_snapshot(snapshot: Source) -> bool:
+    body = snapshot.size - 32  # etcd ends a snapshot with the SHA-256 of the rest
+    return body > 0 and (snapshot.part(0, body).hashed().sha256
+                         == snapshot.part(body, 32).read().hex())
+
+
 class Backup:
     """An archive that has been read through and found whole."""
 
@@ -8489,6 +8489,18 @@ class Backup:
 
     def keys(self) -> dict[str, str]:
         return {path: self.files[path[1:]].read().decode() for path in BACKED_UP}
+
+    def use_snapshot(self, path: Path) -> None:
+        """Take the data from one of the timer's snapshots. Its cluster shows by the CA in it."""
+        if not path.is_file() or not is_whole_snapshot(snapshot := Source.of(path)):
+            raise InputError(f"{path} is not a whole etcd snapshot; use another")
+        ca, tail = self.files[f"{PKI[1:]}/ca.crt"].read().strip(), b""
+        for chunk in snapshot.chunks():
+            if ca in tail + chunk:
+                self.files[SNAPSHOT] = snapshot
+                return
+            tail = chunk[-len(ca):]
+        raise InputError(f"{path} is a snapshot of another cluster than the backup's")
 
 
 def saving_snapshot(c: Running, path: str) -> str:
@@ -8521,8 +8533,7 @@ def write_backup(c: Running, output: Path) -> None:
             with replacing(Path(scratch, SNAPSHOT)) as out:
                 revision = fetch_snapshot(c, out)
             snapshot = files[SNAPSHOT] = Source.of(Path(scratch, SNAPSHOT))
-            body = snapshot.size - 32  # etcd ends a snapshot with the SHA-256 of the rest
-            if snapshot.part(0, body).hashed().sha256 != snapshot.part(body, 32).read().hex():
+            if not is_whole_snapshot(snapshot):
                 raise KubexmError("the snapshot arrived damaged; run the command again")
             index = {"format": BACKUP_FORMAT, "created": datetime.now(timezone.utc).isoformat(),
                      "cluster": c.config.states[c.host.name].record, "revision": revision,
@@ -8568,11 +8579,12 @@ def unpacking_snapshot(c: Running) -> str:
     peers = ",".join(f"{name}={url}" for name, url in first_peers(site).items())
     revision = c.get(RESTORED_REVISION)
     return (f"rm -rf {data}/restored; mkdir -p {data}; chmod 700 {data}\n"
+            f"taken_at=$(etcdutl snapshot status {HOST_SNAPSHOT} | cut -d, -f2)\n"
             f"etcdutl snapshot restore {HOST_SNAPSHOT} --data-dir {data}/restored "
             f"--name {c.host.name} --initial-cluster {peers} "
             f"--initial-cluster-token {site.id}-{revision} "
             f"--initial-advertise-peer-urls {peer_url(site, c.host.address)} --mark-compacted "
-            f"--bump-revision {revision - site.request.backup.revision}\n"
+            f"--bump-revision $(({revision} - taken_at))\n"
             f"rm {HOST_SNAPSHOT}")
 
 
@@ -9071,6 +9083,14 @@ def bundle_gaps(site: Site, host: Host, arch: str) -> list[str]:
     return gaps
 
 
+def addon_images(site: Site) -> Iterator[str]:
+    """Those that manifests name. A chart's are known only once helm has rendered it."""
+    for addon in site.cluster.addons:
+        for name, source in addon_files(site, addon, site.cluster.work_dir).items():
+            if re.search(r"/\d+\.yaml$", name):
+                yield from manifest_images(manifest_documents(decode_text(source.read()), name))
+
+
 def check_bundle(site: Site, facts: Mapping[str, Facts]) -> Iterator[Finding]:
     cluster, plugin = site.cluster, site.cluster.network.plugin
     fix = f"add it to {site.files.path}, or build that anew with `bundle build`"
@@ -9078,7 +9098,8 @@ def check_bundle(site: Site, facts: Mapping[str, Facts]) -> Iterator[Finding]:
               if name not in addon_files(site, addon, cluster.work_dir)]
     if plugin in ("calico", "flannel") and f"manifests/{plugin}.yaml" not in site.files.files:
         shared.append(f"manifests/{plugin}.yaml")
-    images = [] if shared else manifest_images(network_documents(site))
+    images = [] if shared else [*manifest_images(network_documents(site)), *addon_images(site),
+                                *cluster.artifacts.images]
     for host in filter(lambda host: host.name in facts, cluster.hosts):
         arch, declared = facts[host.name].arch, cluster.specs[host.name].arch
         if declared not in ("", arch):
@@ -9090,8 +9111,8 @@ def check_bundle(site: Site, facts: Mapping[str, Facts]) -> Iterator[Finding]:
         if not cluster.registry.private_registry:
             present = {image.name for image in site.files.images.get(arch, ())}
             gaps += [f"the image {name} for {arch}" for name in images
-                     if full_image_name(name) not in present]
-        for gap in [*gaps, *shared]:
+                     if is_node(host) and full_image_name(name) not in present]
+        for gap in unique([*gaps, *shared]):
             yield Finding(host.name, "bundle", f"the bundle lacks {gap}", fix)
 
 
@@ -10026,7 +10047,10 @@ def _failure_blocks(jobs: Sequence[_Done]) -> Iterator[tuple[str, HostResult]]:
         node, first = group[0]
         hosts = unique(job.host_name for _, job in group)
         steps = {step for host in hosts for step in blocked[f"{node.name} failed on {host}"]}
-        facts = {"Command": _one_line(first.command, 200), "Error": _message_ends(first.message),
+        # Of a long script, the line that the step is named after says the most.
+        command = next((line for line in first.command.splitlines()
+                        if line.startswith(f"{node.step.name} ")), first.command)
+        facts = {"Command": _one_line(command, 200), "Error": _message_ends(first.message),
                  "Fix": node.step.hint, "Blocked": plural(len(steps), "step") if steps else ""}
         lines = [f"  {label + ':':9}{_indented(text, 11).lstrip()}"
                  for label, text in facts.items() if text]
@@ -10275,6 +10299,7 @@ class Console:
         self.stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{slug(name)}"
         self.folder = cluster.work_dir / "runs"
         make_folders(cluster.work_dir, self.folder)
+        (cluster.work_dir / "result.json").unlink(missing_ok=True)  # it is not this run's
         self.terminal = Terminal(args.verbose or cluster.global_.verbose, args.check)
         self.log = LogFile(self.folder / f"{self.stem}.log")
         self.recorder = Recorder(self.terminal, self.log)
@@ -10393,8 +10418,6 @@ def admitted(console: Console, name: str, request: Request) -> Iterator[Runtime[
     refuse(missing_local_files(cluster) if operation.installs else [])
     cluster.resolve_secrets()
     probes = preflight_probes(cluster) if operation.installs else {}
-    if operation.pipeline is RENEW:
-        probes["certificates"] = CERTIFICATE_PROBE
     with sense(cluster, console.recorder, probes, operation.locks and not args.check) as runtime:
         states = read_states(runtime)
         runtime.require([] if states else cluster.hosts)
@@ -10420,6 +10443,10 @@ def run_operation(name: str, args: argparse.Namespace) -> int:
         return show_plan(args, plan_dry_run(operation, cluster, request), operation.assumes)
     if name == "restore":
         request.backup = Backup(request.archive)
+        if args.snapshot:
+            request.backup.use_snapshot(args.snapshot)
+    if getattr(args, "bundle", None) and not operation.installs:
+        warn(f"warning: {name} installs nothing, so --bundle is not used")
     with Console(args, cluster, name).listening() as console, \
             admitted(console, name, request) as runtime:
         if operation.installs and (findings := preflight(runtime)):
@@ -10592,7 +10619,8 @@ def run_local(args: argparse.Namespace, cluster: Cluster, pipeline: Pipeline[T],
     """A pipeline that needs no host but this one."""
     builder = RuntimeBuilder(config, [], cluster.work_dir)
     if args.dry_run or args.dot:
-        return show_plan(args, pipeline.plan(builder.offline().task_context()), "an empty cache")
+        return show_plan(args, pipeline.plan(builder.offline().task_context()),
+                         "that nothing has been transferred yet")
     with Console(args, cluster, pipeline.name).listening() as console, \
             replace(builder, recorder=console.recorder).build() as runtime:
         status = console.execute(runtime, pipeline.plan(runtime.task_context()))
@@ -10618,7 +10646,8 @@ def run_bundle_push(args: argparse.Namespace) -> int:
     bundle = find_bundle(cluster, args.bundle)
     if not bundle or not cluster.registry.private_registry:
         raise InputError("bundle push needs a bundle (--bundle) and spec.registry.privateRegistry")
-    bundle.verify()
+    if not (args.dry_run or args.dot):
+        bundle.verify()
     return run_local(args, cluster, PUSH_BUNDLE, (cluster, bundle))
 
 
@@ -10733,7 +10762,9 @@ _COMMANDS: dict[str, tuple[str, Sequence[Any], Callable[[argparse.Namespace], in
     "backup": ("save etcd, the CAs and the settings in one archive", [
         *_RUNS, (_OUTPUT[0], {**_OUTPUT[1], "dest": "archive"})], None),
     "restore": ("set the cluster back to a backup, on the same hosts or on fresh ones", [
-        _option("archive", type=Path, metavar="BACKUP", help="made by backup"), *_CHANGES], None),
+        _option("archive", type=Path, metavar="BACKUP", help="made by backup"), *_CHANGES,
+        _option("--snapshot", type=Path, metavar="FILE",
+                help="take etcd's data from this later snapshot, such as the timer's")], None),
     "bundle build": ("download all that a cluster file needs into one tar", [
         *_RUNS, _OUTPUT, _option("--arch", action="append", choices=list(ARCHITECTURES),
                                  help="may be repeated (default: the hosts' arch, else amd64)"),

@@ -12,6 +12,10 @@ spec:
   network:
     plugin: none
     kubePodsCIDR: 10.244.0.0/16
+  artifacts:
+    images:  # a chart's images must be listed; `helm template` shows them
+      - quay.io/cilium/cilium:v1.18.2
+      - quay.io/cilium/operator-generic:v1.18.2
   addons:
     - name: cilium
       namespace: kube-system
@@ -26,4 +30,4 @@ spec:
             # Nodes know the bundle's images by tag, and would try to pull one named by digest.
             - image.useDigest=false
             - operator.image.useDigest=false
-            - envoy.image.useDigest=false
+            - envoy.enabled=false  # Envoy then runs inside the agent, from the same image

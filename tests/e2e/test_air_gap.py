@@ -124,8 +124,10 @@ def test_nodes_pull_from_a_registry_that_the_bundle_was_pushed_to(op):
         op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
         op.run("bundle", "push")
         op.run("create")
+        op.kubectl("run", "by-upstream-name", f"--image={stock.BUSYBOX_IMAGE}", "--", "sleep", "999")
+        op.kubectl("wait", "--for=condition=Ready", "pod/by-upstream-name", "--timeout=60s")
     assert op.ready_nodes() == ["node1", "node2"]
     assert not any("import" in name for name in op.result())
-    images = {container["image"] for pod in op.get("pods", "-A")["items"]
+    images = {container["image"] for pod in op.get("pods", "-nkube-system")["items"]
               for container in pod["spec"]["containers"]}
     assert {image.partition("/private/")[0] for image in images} == {upstream.registry}

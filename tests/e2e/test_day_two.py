@@ -1,6 +1,7 @@
 """Upgrades, expired certificates, timers, and restoring after a disaster."""
 
 import json
+import subprocess
 
 import pytest
 
@@ -75,6 +76,19 @@ def test_a_single_node_with_stacked_etcd_upgrades_but_not_over_edits_by_hand(op)
     assert "older than the cluster's" in op.run("upgrade", status=2)
 
 
+def test_the_oldest_kubernetes_installs_and_upgrades_with_no_default_route_or_resolver(op):
+    op.boot(shape(1, 1), stock.bundle_folder("1.29.4"))
+    for host in shape(1, 1):
+        op.lab.sh(host, "ip route del default; : >/etc/resolv.conf")
+    op.run("create")
+    op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
+    assert "skips a minor" in op.run("upgrade", status=2)
+    op.spec["global"]["bundle"] = str(stock.bundle_folder("1.30.3"))
+    op.run("upgrade")
+    assert versions(op)[0] == {("v1.30.3", "containerd://2.1")}
+    assert check_traffic(op.kubectl, "node1", "node2", 60) == "hello from node1"
+
+
 def days_left(op, status):
     found = json.loads(op.run("certs", "check", "--json", status=status).rpartition("}")[0] + "}")
     return {(each["host"], each["path"]): each["daysLeft"] for each in found["certificates"]}
@@ -115,6 +129,8 @@ def test_expired_certificates_are_renewed_and_the_timers_work(op):
     op.lab.sh("node1", "systemctl start kubexm-renew.service")
     assert op.processes("node1") == before
 
+    op.run("backup", "-o", "backup.tar")
+    op.kubectl("create", "configmap", "later")
     folder = "/var/backups/etcd"
     op.lab.sh("node1", f"mkdir -p {folder}; mount -t tmpfs tmpfs {folder}; "
                        f"touch {folder}/snapshot-0.db; "
@@ -124,6 +140,13 @@ def test_expired_certificates_are_renewed_and_the_timers_work(op):
     op.lab.sh("node1", f"mount -o remount,size=$(du -sk {folder} | cut -f1)k {folder}; "
                        "if systemctl start kubexm-snapshot.service; then exit 1; fi")
     assert op.lab.sh("node1", f"ls {folder}").split() == kept
+
+    with (op.folder / "timer.db").open("wb") as out:
+        subprocess.run(op.lab.host_command("node1", "cat", f"{folder}/{kept[-1]}"), stdout=out,
+                       check=True)
+    op.kubectl("delete", "configmap", "later")
+    op.run("restore", "backup.tar", "--snapshot", "timer.db", "--yes")
+    assert op.get("configmap/later")
 
 
 @pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])

@@ -15,7 +15,7 @@ FIVE = [*THREE, "node4", "node5"]
 STATE = r"""find /etc /opt /root /usr/local /usr/libexec /var/lib /var/log /var/backups \
   \( -path /var/lib/systemd -o -path /var/log/journal -o -name .pwd.lock \) -prune -o -print | sort
 cat /etc/hosts /proc/sys/net/ipv4/ip_forward /proc/sys/net/bridge/bridge-nf-call-iptables
-iptables-save | grep -E '^(-A|:.* - )' | sort; ip -br link; ip route; ip netns
+iptables-save | grep -E '^(-A|:.* - )' | sort; ls /sys/class/net; ip route; ip netns
 ps -eo comm | grep -E 'kube|containerd|etcd|sleep' || :"""
 
 
