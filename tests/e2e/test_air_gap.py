@@ -124,7 +124,7 @@ def test_nodes_pull_from_a_registry_that_the_bundle_was_pushed_to(op):
         op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
         op.run("bundle", "push")
         op.run("create")
-        op.kubectl("run", "by-upstream-name", f"--image={stock.BUSYBOX_IMAGE}", "--", "sleep", "999")
+        op.kubectl("run", "by-upstream-name", f"--image={stock.BUSYBOX_IMAGE}", "--", "sleep", "1h")
         op.kubectl("wait", "--for=condition=Ready", "pod/by-upstream-name", "--timeout=60s")
     assert op.ready_nodes() == ["node1", "node2"]
     assert not any("import" in name for name in op.result())
