@@ -7202,12 +7202,14 @@ KUBELET_SETTINGS = f"{OURS}/kubelet-configuration.json"
 AUTHORITIES = [f"{PKI}/{name}" for name in ("ca.key", "ca.crt", "sa.key", "sa.pub",
                                             "front-proxy-ca.key", "front-proxy-ca.crt")]
 JOIN_TICKET: Handle[tuple[Secret, str]] = Handle("join token")  # with the CA, in base64
-KUBELET_JOURNAL = "journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[0-9]' | tail -n 6"
+KUBELET_JOURNAL = "journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[0-9]' | tail -n 3"
+# A program that rejects a flag says so in its first line, and then prints its usage.
 PLANE_EVIDENCE = f"""{KUBELET_JOURNAL}
 for name in etcd {' '.join(PLANE_IMAGES)}; do
   log=$(ls -t /var/log/pods/kube-system_$name-*/$name/*.log 2>/dev/null | head -n 1)
   [ -z "$log" ] || grep -qsF "\\"io.kubernetes.cri.container-name\\":\\"$name\\"" \\
-    {TASKS}/*/config.json || tail -n 4 "$log" | cut -d' ' -f4- | sed "s/^/$name: /"
+    {TASKS}/*/config.json || {{ sed -n '1{{/stderr . [a-z]/p}}' "$log"; tail -n 3 "$log"; }} |
+    cut -d' ' -f4- | sed "/./!d; s/^/$name: /"
 done"""
 PLANE_HINT = ("Look for a flag or setting from the cluster file in the lines above. The whole logs "
               "are in `journalctl -u kubelet` and under /var/log/pods on the host.")

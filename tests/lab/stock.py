@@ -73,10 +73,10 @@ def bundle_folder(version: str, containerd: str = "2.1", etcd: str = "3.5.30") -
         _link(images.tools() / "usr/sbin", "runc", out / "bin")
         _link(store, "etcd etcdctl etcdutl", out / "bin")
         _link(plugins, "bridge host-local loopback portmap", out / "cni")
-        for archive in _archives(version, kubernetes, store / "etcd"):
+        for archive in _archives(version, kubernetes, store / "etcd", etcd):
             _link(archive.parent, archive.name, out / "images")
 
-    return stocked(f"bundles/{version}-containerd-{containerd}-etcd-{etcd}", fill)
+    return stocked(f"bundles/kubernetes-{version}-containerd-{containerd}-etcd-{etcd}", fill)
 
 
 def _choose(what: str, version: str, offer: dict[str, str]) -> str:
@@ -91,7 +91,7 @@ def _link(source: Path, names: str, folder: Path) -> None:
         os.link((source / name).resolve(), folder / name)
 
 
-def _archives(version: str, kubernetes: Path, etcd: Path) -> list[Path]:
+def _archives(version: str, kubernetes: Path, etcd: Path, etcd_version: str) -> list[Path]:
     """Every image that this kubeadm asks for, under its name, and the lab's own two."""
     programs = {
         "pause": images.tools() / "bin/busybox",
@@ -104,6 +104,8 @@ def _archives(version: str, kubernetes: Path, etcd: Path) -> list[Path]:
     archives = [busybox_archive()]
     for name in [*names, HAPROXY_IMAGE]:
         kind = images.short_name(name)
+        if kind == "etcd":  # kubeadm chooses etcd's flags by the tag, so that must be true
+            name = f"{name.rpartition(':')[0]}:{etcd_version}-0"
         archives.append(_image(name, programs.get(kind, kubernetes / kind)))
     return archives
 
