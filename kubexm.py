@@ -8815,6 +8815,7 @@ def begin_upgrade(c: Planning, plan: FragmentBuilder) -> None:
 
 @task(required=etcd_under_systemd)
 def upgrade_etcd(c: Planning, plan: FragmentBuilder) -> None:
+    plan.each_host(c.hosts(PLANE, ETCD), etcd_pki_step())
     plan.each_host(c.hosts(ETCD), move_in("install the new etcd", "etcd"),
                    File(ETCD_UNIT, etcd_unit), etcd_service(guard=spare_quorum), await_etcd(),
                    after=[begin_upgrade], rolling=Rolling())
