@@ -40,6 +40,8 @@ def use(op, upstream, private=False):
 
 def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
     op.boot(shape(1, 1))
+    for host in shape(1, 1):
+        op.lab.install(host, "tzdata")
     for name, text in FILES.items():
         (op.folder / name).parent.mkdir(parents=True, exist_ok=True)
         (op.folder / name).write_text(text)
