@@ -1704,22 +1704,24 @@ _FACT_PROBES = {
                 "systemd-detect-virt -qc || cat /sys/class/dmi/id/product_uuid",
 }
 # The ledger says what kubexm put on the host, a line each, written before the change is made.
+# Whoever only jots a line must sync the ledger before making that change.
 _LEDGER = """\
 noted() { grep -qsxF -e "$1" "$STATE/ledger"; }
-note() {
-  noted "$1" && return
+jot() {
   [ -d "$STATE" ] || { mkdir -p "$STATE"; chmod 700 "$STATE"; }
-  printf '%s\\n' "$1" >>"$STATE/ledger"; sync "$STATE/ledger"
+  printf '%s\\n' "$1" >>"$STATE/ledger"
 }
+note() { noted "$1" || { jot "$1"; sync "$STATE/ledger"; }; }
 own_folder() { [ -d "${1:-/}" ] || { own_folder "${1%/*}"; note "folder $1"; mkdir -p "$1"; }; }
-own_file() {
+own_file() { jot_file "$1"; sync "$STATE/ledger"; }
+jot_file() {
   [ ! -d "$1" ] || { echo "$1 is a folder; move it out of the way" >&2; return 1; }
   own_folder "${1%/*}"
-  if noted "file $1" || noted "replaced $1"; then :
+  if grep -qsxF -e "file $1" -e "replaced $1" "$STATE/ledger"; then :
   elif [ -e "$1" ] || [ -L "$1" ]; then
     note "folder $STATE"; mkdir -p "$STATE/original${1%/*}"; cp -a "$1" "$STATE/original$1"
     note "replaced $1"
-  else note "file $1"; fi
+  else jot "file $1"; fi
 }
 """
 
@@ -1794,6 +1796,11 @@ def _parse_facts(said: Mapping[str, str]) -> Facts:
         probes={name[1:]: text for name, text in said.items() if name.startswith("+")})
 
 
+def printing(text: str) -> str:
+    """A command that prints text. printf is built into sh, so no process list shows it."""
+    return f"printf %s {quote(text)}"
+
+
 def draft_path(path: str) -> str:
     """Where a file is written before it is moved into place. Folder watchers skip dot files."""
     if not path.startswith("/") or "\n" in path:  # the ledger has a line for each path
@@ -1815,12 +1822,13 @@ class Runner:
     def attempt(self, script: str, shown: str = "", feed: Iterable[bytes] | None = None,
                 sink: Callable[[bytes], object] | None = None) -> Reply:
         """Run a script. With `shown`, the log gets that, and neither the script nor its stdout."""
-        prelude = f"STATE={quote(self.state_dir)}\n"
-        if re.search(r"\b(noted?|own_file|own_folder) ", script):
-            prelude += _LEDGER
-        reply = self.connector.run(prelude + script, self.time_left(), feed, sink)
+        reply = self.connector.run(self._prepared(script), self.time_left(), feed, sink)
         self.emit("command", shown or script, detail=replace(reply, stdout="") if shown else reply)
         return reply
+
+    def _prepared(self, script: str) -> str:
+        uses_ledger = re.search(r"\b(noted?|jot_file|own_file|own_folder) ", script)
+        return f"STATE={quote(self.state_dir)}\n{_LEDGER if uses_ledger else ''}{script}"
 
     def time_left(self) -> float:
         return min(max(self.deadline - time.monotonic(), 0.1), 86400)
@@ -1832,6 +1840,20 @@ class Runner:
             raise CommandError(shown or script, replace(reply, stdout="") if shown else reply)
         return reply.stdout
 
+    def run_unless(self, guard: str, script: str, shown: str = "") -> bool:
+        """In one round trip. True if the guard failed, so that the script was run."""
+        mark = secrets.token_hex(8)
+        # As the condition of an `if`, the guard would go on after a line had failed.
+        reply = self.connector.run(self._prepared(
+            f"set +e; (set -e; eval {quote(guard)}) >/dev/null 2>&1\n"
+            f"[ $? != 0 ] || {{ printf {mark}; exit 0; }}; set -e\n{script}"), self.time_left())
+        held = reply.stdout == mark
+        reply = replace(reply, stdout="") if held or shown else reply
+        self.emit("command", shown or (guard if held else script), detail=reply)
+        if reply.status:
+            raise CommandError(shown or script, reply)
+        return not held
+
     def succeeds(self, script: str) -> bool:
         return self.attempt(script).status == 0
 
@@ -1841,13 +1863,22 @@ class Runner:
                          f"read {path}")
         return found[1:] if found else None
 
-    def write(self, path: str, content: str, mode: int = 0o644) -> None:
-        """Replace a file whole or not at all, keeping what was there before kubexm."""
-        data, shown = to_bytes(content), f"write {path}"
+    def holds(self, path: str, content: str, mode: int = 0o644) -> bool:
+        return not self.attempt(self._comparing(path, content, mode), f"compare {path}").status
+
+    def write(self, path: str, content: str, mode: int = 0o644) -> bool:
+        """Replace a file whole or not at all, keeping what was there before kubexm.
+
+        True if that changed it.
+        """
+        data, shown = to_bytes(content), f"ensure {path}"
         if len(data) < 32768 and "\0" not in content:
-            self.run(self._placing(path, mode, len(data), f"printf %s {quote(content)}"), shown)
-        else:
-            self.run(self._placing(path, mode, len(data), "cat"), shown, [data])
+            return self.run_unless(self._comparing(path, content, mode),
+                                   self._placing(path, mode, printing(content)), shown)
+        if self.holds(path, content, mode):
+            return False
+        self.run(self._placing(path, mode, "cat", len(data)), shown, [data])
+        return True
 
     def upload(self, source: Source, path: str, mode: int = 0o644, then: str = "") -> None:
         copied = False
@@ -1856,7 +1887,7 @@ class Runner:
             copied = self.connector.copy(source, draft_path(path), self.time_left())
         if copied:
             self.emit("transfer", detail=source.size)
-        script = self._placing(path, mode, source.size, "" if copied else "cat") + "\n" + then
+        script = self._placing(path, mode, "" if copied else "cat", source.size) + "\n" + then
         self.run(script, f"upload {path}", None if copied else self._counted(source))
 
     def pipe(self, source: Source, script: str) -> str:
@@ -1872,13 +1903,22 @@ class Runner:
             self.emit("transfer", detail=len(chunk))
 
     @staticmethod
-    def _placing(path: str, mode: int, size: int, producer: str) -> str:
+    def _comparing(path: str, content: str, mode: int) -> str:
+        target = quote(path)
+        return (f'[ -f {target} ]; [ "$(stat -c %a {target})" = {mode:o} ]\n'
+                f'[ "$(sha256sum <{target})" = "{digest_of(content)}  -" ]')
+
+    @staticmethod
+    def _placing(path: str, mode: int, producer: str, size: int | None = None) -> str:
+        """`size` is for content that comes as a stream, whose early end looks like its end."""
         target, draft = quote(path), quote(draft_path(path))
         return "\n".join([
-            f"own_file {target}; umask 077; trap {quote(f'rm -f {draft}')} EXIT",
+            f"jot_file {target}; umask 077; trap {quote(f'rm -f {draft}')} EXIT",
             f"{producer} >{draft}" if producer else "",
+            "" if size is None else
             f"[ $(wc -c <{draft}) -eq {size} ] || {{ echo 'cut short' >&2; exit 1; }}",
-            f"chmod {mode:o} {draft}; sync {draft}; mv -fT {draft} {target}; trap - EXIT"])
+            f'chmod {mode:o} {draft}; sync "$STATE/ledger" {draft}',
+            f"mv -fT {draft} {target}; trap - EXIT"])
 
     def start_job(self, name: str, script: str, ticket: str) -> None:
         """Start a script that outlives the connection. One ticket starts it once."""
@@ -2056,6 +2096,13 @@ class Step:
     def run(self, c: StepContext[Any]) -> ExecutionFragment | None:
         """Do the work. A fragment that it returns runs before this step's dependents."""
         raise NotImplementedError
+
+    def ensure(self, c: StepContext[Any]) -> bool | None:
+        """`precheck` and `run` in one round trip, for work that needs no rollback.
+
+        True if it was already done, or None to have those two called instead.
+        """
+        return None
 
     def rollback(self, c: StepContext[Any]) -> None:
         """Undo what a failed `run` changed, and nothing that was there before."""
@@ -2635,6 +2682,7 @@ class _Worker:
 
     def __init__(self, job: _Job, runtime: Runtime[Any], stopping: threading.Event) -> None:
         self.job, self.runtime, self.step = job, runtime, job.stage.node.step
+        self.capturing = False  # a result holds the work's output, not that of looking or undoing
         node, host = job.stage.node, job.host
         self.context = job.context = job.context or StepContext(
             runtime.config, host, runtime.work_dir, self._runner,
@@ -2648,7 +2696,7 @@ class _Worker:
         if isinstance(detail, Reply):
             detail = Reply(detail.status, redact(detail.stdout)[-4000:],
                            redact(detail.stderr)[-4000:])
-            if self.job.started:
+            if self.capturing:
                 self.job.result.stdout, self.job.result.stderr = detail.stdout, detail.stderr
         self.context.emit(kind, text, detail=detail)
 
@@ -2668,10 +2716,14 @@ class _Worker:
             return self._clean_up(error)
 
     def _apply(self) -> ExecutionFragment | None:
-        if not self.job.started and self.step.precheck(self.context):
-            self.job.result.skipped = True
-            return None
-        self.job.started = True
+        if not self.job.started:
+            self.capturing = True
+            done = self.step.ensure(self.context)
+            self.capturing = False
+            self.job.result.skipped = self.step.precheck(self.context) if done is None else done
+            if done is not None or self.job.result.skipped:
+                return None
+        self.job.started = self.capturing = True
         return self.step.run(self.context)
 
     def _check(self) -> None:
@@ -2689,7 +2741,7 @@ class _Worker:
 
     def _clean_up(self, error: BaseException) -> BaseException:
         """Gather evidence, then roll back. Both get fresh time, and neither may hide the error."""
-        started, self.job.started = self.job.started, False
+        started, self.job.started, self.capturing = self.job.started, False, False
         self.job.deadline = time.monotonic() + 120
         notes = []
         if self.step.diagnose:
@@ -3107,6 +3159,13 @@ class Command(Step):
         else:
             c.runner.run(value_of(self.script, c))
 
+    def ensure(self, c: StepContext[Any]) -> bool | None:
+        """Not for a subclass, whose own methods must be called, nor for a script made on demand."""
+        if type(self) is Command and not (self.detach or self.undo) and self.unless and (
+                isinstance(self.unless, str) and isinstance(self.script, str)):
+            return not c.runner.run_unless(self.unless, self.script)
+        return None
+
     def _run_detached(self, c: StepContext[Any]) -> None:
         if self.watch:
             self.watch(c)
@@ -3138,12 +3197,16 @@ class File(Step):
         self.path, self.content, self.mode = path, content, mode
 
     def precheck(self, c: StepContext[Any]) -> bool:
-        path = quote(self.path)
-        found = c.runner.attempt(f"stat -c %a {path}; sha256sum <{path}", f"compare {self.path}")
-        return found.stdout.split()[:2] == [f"{self.mode:o}", digest_of(value_of(self.content, c))]
+        return c.runner.holds(self.path, value_of(self.content, c), self.mode)
 
     def run(self, c: StepContext[Any]) -> None:
-        c.runner.write(self.path, value_of(self.content, c), self.mode)
+        self._write(c)
+
+    def ensure(self, c: StepContext[Any]) -> bool | None:
+        return not self._write(c) if type(self) is File else None
+
+    def _write(self, c: StepContext[Any]) -> bool:
+        return c.runner.write(self.path, value_of(self.content, c), self.mode)
 
     def describe(self, c: StepContext[Any]) -> str:
         would_change(c).add(self.path)
@@ -5851,11 +5914,6 @@ def kubectl(cluster: Cluster, arguments: str, timeout: int = 30) -> str:
     return (f"kubectl --kubeconfig {ADMIN_CONF} --cache-dir {STATE_DIR}/cache "
             f"--server https://127.0.0.1:{cluster.control_plane_endpoint.bind_port} "
             f"--request-timeout {timeout}s {arguments}")
-
-
-def printing(text: str) -> str:
-    """A command that prints text. printf is built into sh, so no process list shows it."""
-    return f"printf %s {quote(text)}"
 
 
 @dataclass(frozen=True)

@@ -41,18 +41,38 @@ def test_all_facts_and_probes_take_one(runtime: k.Runtime[None]) -> None:
     assert runtime.runner(HOST).connector.round_trips == 1
 
 
-@pytest.mark.parametrize("size", [10, 100_000], ids=["inline", "streamed"])
-def test_a_file_takes_two_and_then_one(runtime: k.Runtime[None], tmp_path: Path, size: int) -> None:
+@pytest.mark.parametrize("size, trips", [(10, 1), (100_000, 2)], ids=["inline", "streamed"])
+def test_a_small_file_takes_one_and_a_large_one_is_compared_first(runtime, tmp_path, size, trips):
     path = tmp_path / "new/folder/file"
-    assert cost(runtime, k.File(str(path), "a" * size)) == (2, 1)
+    assert cost(runtime, k.File(str(path), "a" * size)) == (trips, 1)
     assert cost(runtime, k.File(str(path), "a" * size)) == (1, 0)
-    assert cost(runtime, k.File(str(path), "b" * size)) == (2, 1)
+    assert cost(runtime, k.File(str(path), "b" * size)) == (trips, 1)
     assert path.read_text() == "b" * size
 
 
-def test_a_guarded_command_takes_two_and_then_one(runtime: k.Runtime[None], tmp_path: Path) -> None:
-    assert cost(runtime, guarded(tmp_path / "done")) == (2, 1)
+def test_a_guarded_command_takes_one(runtime, tmp_path):
+    assert cost(runtime, guarded(tmp_path / "done")) == (1, 1)
     assert cost(runtime, guarded(tmp_path / "done")) == (1, 0)
+
+
+@pytest.mark.parametrize("guard, runs", [
+    ("false\ntrue", 1), ("if then", 1), ("echo said; exit 0", 0), ("cd /usr; x=1; false", 1)])
+def test_a_guard_that_shares_the_trip_is_still_a_script_of_its_own(runtime, guard, runs):
+    step = k.Command("look around", '[ "$PWD$x" = / ]', unless=guard)
+    assert cost(runtime, step) == (1, runs)
+
+
+def test_a_subclass_has_its_own_methods_called(runtime, tmp_path):
+    class Kept(k.File):
+        def precheck(self, c):
+            return True
+
+    class Eager(k.Command):
+        def precheck(self, c):
+            return False
+
+    assert cost(runtime, Kept(str(tmp_path / "file"), "text")) == (0, 0)
+    assert cost(runtime, Eager("again", "true", unless="true")) == (1, 1)
 
 
 def test_a_bare_command_takes_one_every_time(runtime: k.Runtime[None]) -> None:
@@ -62,5 +82,5 @@ def test_a_bare_command_takes_one_every_time(runtime: k.Runtime[None]) -> None:
 def test_a_chain_adds_none_of_its_own(runtime: k.Runtime[None], tmp_path: Path) -> None:
     steps = [*(k.File(str(tmp_path / f"file-{number}"), "text\n") for number in range(15)),
              *(guarded(tmp_path / f"ran-{number}") for number in range(15))]
-    assert cost(runtime, *steps) == (60, 30)
+    assert cost(runtime, *steps) == (30, 30)
     assert cost(runtime, *steps) == (30, 0)
