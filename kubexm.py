@@ -5916,6 +5916,17 @@ def kubectl(cluster: Cluster, arguments: str, timeout: int = 30) -> str:
             f"--request-timeout {timeout}s {arguments}")
 
 
+def is_whole_record(record: Any) -> bool:
+    def has(mapping: Any, **kinds: type) -> bool:
+        return isinstance(mapping, dict) and all(isinstance(mapping.get(key), kind)
+                                                 for key, kind in kinds.items())
+
+    return (has(record, name=str, id=str, version=str, images=dict, fixed=dict, host=dict)
+            and has(record["host"], name=str, address=str, roles=list)
+            and has(record.get("upgradingFrom", record), version=str, images=dict)
+            and len(version_tuple(record["version"])) == 3)
+
+
 @dataclass(frozen=True)
 class HostState:
     """How far a host has come, by its own records."""
@@ -5930,8 +5941,7 @@ class HostState:
             record = json.loads(probes["record"] or "{}")
             if record and record["format"] > RECORD_FORMAT:
                 raise InputError(f"{name} is managed by a newer kubexm; use that one")
-            if record and not ({"name", "id", "version", "images", "fixed"} <= set(record)
-                               and {"name", "address", "roles"} <= set(record["host"])):
+            if record and not is_whole_record(record):
                 raise ValueError
         except (ValueError, KeyError, TypeError):
             raise KubexmError(f"{name}: {RECORD} is damaged; copy it from another host of the "
@@ -8538,7 +8548,9 @@ class Backup:
             if self.index["format"] > BACKUP_FORMAT:
                 raise InputError(f"{path} has format {self.index['format']}; use a newer kubexm")
             self.record, self.revision = self.index["cluster"], int(self.index["revision"])
-            for name in (SNAPSHOT, *(each[1:] for each in BACKED_UP)):
+            if not is_whole_record(self.record):
+                raise ValueError
+            for name in unique([SNAPSHOT, *(each[1:] for each in BACKED_UP), *self.index["files"]]):
                 self.files[name] = self.files[name].hashed()
                 if self.files[name].sha256 != self.index["files"][name]:
                     raise InputError(f"{path}: {name} is corrupt (wrong SHA-256); use another copy")
