@@ -6859,8 +6859,9 @@ def component_flags(site: Site) -> dict[str, dict[str, str]]:
     kubernetes = site.cluster.kubernetes
     gates = ",".join(f"{name}={str(on).lower()}" for name, on in kubernetes.feature_gates.items())
     flags = {
-        # It fails its health check before it stops, and then does not linger for open watches.
-        "kube-apiserver": {"shutdown-delay-duration": "3s", "shutdown-send-retry-after": "true",
+        # It fails its health check for longer than haproxy takes to notice, and then stops without
+        # lingering for open watches.
+        "kube-apiserver": {"shutdown-delay-duration": "5s", "shutdown-send-retry-after": "true",
                            **kubernetes.apiserver_args},
         "kube-controller-manager": {"node-cidr-mask-size": str(kubernetes.node_cidr_mask_size),
                                     **kubernetes.controller_manager_args},

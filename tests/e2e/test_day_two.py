@@ -76,7 +76,7 @@ def test_a_single_node_with_stacked_etcd_upgrades_but_not_over_edits_by_hand(op)
     assert "older than the cluster's" in op.run("upgrade", status=2)
 
 
-def test_the_oldest_kubernetes_installs_and_upgrades_with_no_default_route_or_resolver(op):
+def test_the_oldest_kubernetes_upgrades_and_goes_back_with_no_default_route_or_resolver(op):
     op.boot(shape(1, 1), stock.bundle_folder("1.29.4"))
     for host in shape(1, 1):
         op.lab.sh(host, "ip route del default; : >/etc/resolv.conf")
@@ -87,6 +87,12 @@ def test_the_oldest_kubernetes_installs_and_upgrades_with_no_default_route_or_re
     op.run("upgrade")
     assert versions(op)[0] == {("v1.30.3", "containerd://2.1")}
     assert check_traffic(op.kubectl, "node1", "node2", 60) == "hello from node1"
+
+    op.spec["global"]["bundle"] = str(stock.bundle_folder("1.29.4"))
+    op.run("restore", *op.work_dir.glob("before-v1.30.3-*.tar"), "--yes")
+    eventually(lambda: versions(op)[0] == {("v1.29.4", "containerd://2.1")}, 30)
+    assert "v1.29.4" in op.kubectl("get", "--raw=/version")
+    assert check_traffic(op.kubectl, "node2", "node1") == "hello from node2"
 
 
 def days_left(op, status):

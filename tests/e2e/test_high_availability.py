@@ -60,8 +60,10 @@ def test_the_first_control_plane_dies_and_is_replaced(op, etcd):
     assert check_traffic(op.kubectl, "node1", "node5") == "hello from node1"
 
 
-def test_one_control_plane_grows_to_three_under_a_workload(op):
+@pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])
+def test_one_control_plane_grows_to_three_under_a_workload(op, etcd):
     op.boot({"node1": PLANE, "node2": WORKER, "node3": PLANE, "node4": PLANE})
+    op.spec["etcd"] = {"type": etcd}
     everyone = op.spec["hosts"]
     op.spec["hosts"] = everyone[:2]
     op.run("create")
@@ -73,11 +75,11 @@ def test_one_control_plane_grows_to_three_under_a_workload(op):
     assert web.passed and not web.failed
     assert healthy_members(op) == ["node1", "node3", "node4"]
     stored = op.get("configmap/kubeadm-config", "-n", "kube-system")["data"]["ClusterConfiguration"]
-    assert "192.0.2.14" in stored
+    assert stored.count("192.0.2.14") == (2 if etcd == "kubexm" else 1)
     for plane in ("node1", "node3", "node4"):
         running = op.lab.sh(plane, "ps -ww -o args= -C kube-apiserver")
         assert "--event-ttl=2h0m0s" in running
-        assert running.count(":2379") == 3
+        assert running.count(":2379") == (3 if etcd == "kubexm" else 1)
     op.kubectl("get", "nodes", "--server=https://192.0.2.11:6443", "--tls-server-name=node4")
     assert "127.0.0.1 api.kubexm.internal" in op.lab.sh("node2", "cat /etc/hosts")
     op.run("create")

@@ -11,7 +11,7 @@ from . import stock
 from .bastion import Operator, eventually
 
 _LOOP = """while [ ! -e /run/probe.stop ]; do
-  if {probe} >/dev/null 2>&1; then echo ok; else echo "failed $(date +%T)"; fi; sleep 0.5
+  if said=$({probe} 2>&1 >/dev/null); then echo ok; else echo $(date +%T) $said; fi; sleep 0.5
 done; rm /run/probe.stop"""
 
 
@@ -47,7 +47,7 @@ class Tally:
 @contextlib.contextmanager
 def probing(operator: Operator, host: str, url: str) -> Iterator[Tally]:
     """Fetch `url` from `host` twice a second. The tally is filled in when the block ends."""
-    probe, tally = f"curl -fksm 5 {url}", Tally()
+    probe, tally = f"curl -fksSm 5 {url}", Tally()
     stop = f"/run/probe-{id(tally)}.stop"
     eventually(lambda: operator.lab.sh(host, probe))
     loop = _LOOP.format(probe=probe).replace("/run/probe.stop", stop)
