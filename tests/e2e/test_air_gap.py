@@ -129,7 +129,7 @@ def test_nodes_pull_from_a_registry_that_the_bundle_was_pushed_to(op):
         op.kubectl("run", "by-upstream-name", f"--image={stock.BUSYBOX_IMAGE}", "--", "sleep", "1h")
         op.kubectl("wait", "--for=condition=Ready", "pod/by-upstream-name", "--timeout=60s")
     assert op.ready_nodes() == ["node1", "node2"]
-    assert not any("import" in name for name in op.result())
+    assert not any("import" in node["stepName"] for node in op.result().values())
     images = {container["image"] for pod in op.get("pods", "-nkube-system")["items"]
               for container in pod["spec"]["containers"]}
     assert {image.partition("/private/")[0] for image in images} == {upstream.registry}
