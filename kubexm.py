@@ -7345,7 +7345,10 @@ def stop_when_crashing(c: Running) -> None:
     seen = c.runner.run(f"systemctl show -p NRestarts kubelet; ls {names} 2>/dev/null || :")
     starts = c.memory.setdefault("starts", {})
     for entry in seen.split():
-        starts.setdefault(entry, "ticket" in c.memory)
+        # A log is numbered by its start, and those before it may be gone before we look.
+        log = re.fullmatch(r"(.*/)(\d+)\.log", entry)
+        for start in [f"{log[1]}{n}" for n in range(int(log[2]) + 1)] if log else [entry]:
+            starts.setdefault(start, "ticket" in c.memory)
     counts = Counter(entry.split("/")[-2] if "/" in entry else "the kubelet"
                      for entry, since_we_began in starts.items() if since_we_began)
     for name, count in counts.items():
