@@ -4584,6 +4584,7 @@ ARCHITECTURES = {"amd64": 62, "arm64": 183}  # with their machine numbers in an 
 CONTAINERD_PROGRAMS = ("containerd", "containerd-shim-runc-v2", "ctr", "runc")
 BRIDGE_PLUGINS = ("bridge", "host-local", "loopback", "portmap")
 PLANE_IMAGES = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
+PLANE_PODS = (*PLANE_IMAGES, "etcd")  # with stacked etcd
 IMAGE_NAME = "io.containerd.image.name"
 _IMAGE_REFERENCE = re.compile(r"[a-z0-9][\w.:/@-]*", re.ASCII)
 _DESKTOP_LITTER = re.compile(r"(^|/)(\._[^/]*|\.DS_Store|Thumbs\.db)$")
@@ -6775,7 +6776,7 @@ def images_for(c: Running, first: bool) -> list[Image]:
     needed = {site.images[name] for name in needed_images(site, c.host)}
     unneeded = set(site.images.values()) - needed - set(map(full_image_name,
                                                              site.cluster.artifacts.images))
-    early = {site.images[name] for name in (*PLANE_IMAGES, "pause", "etcd")}
+    early = {site.images[name] for name in (*PLANE_PODS, "pause")}
     return [image for image in (site.bundle.images[c.facts.arch] if site.bundle else ())
             if image.name not in unneeded and (image.name in early) == first]
 
@@ -7287,7 +7288,7 @@ _CHECKED_ALREADY = ["NumCPU", "Mem", "Swap", "Hostname", "Port-10250", "Port-102
                     "Port-2379", "Port-2380", "DirAvailable--etc-kubernetes-manifests",
                     "FileAvailable--etc-kubernetes-pki-ca.crt",
                     *(f"FileAvailable--etc-kubernetes-manifests-{name}.yaml"
-                      for name in (*PLANE_IMAGES, "etcd"))]
+                      for name in PLANE_PODS)]
 # Prints the task folder of a static pod's running container.
 CONTAINER_OF = f"""container_of() {{
   for spec in $(grep -lsF "\\"io.kubernetes.cri.sandbox-name\\":\\"$1\\"" {TASKS}/*/config.json); do
@@ -7296,6 +7297,12 @@ CONTAINER_OF = f"""container_of() {{
 }}
 started_since() {{ [ -n "$(find "$(container_of $1)/init.pid" -newer $2 2>/dev/null)" ]; }}
 """
+
+
+def signalling(pod: str, signal_name: str) -> str:
+    """After CONTAINER_OF: a script that signals a static pod's container, if it runs."""
+    return (f"for task in $(container_of {pod}); do "
+            f"runc --root {RUNC_ROOT} kill ${{task##*/}} {signal_name} || :; done")
 
 
 def kubelet_unit(c: Running) -> str:
@@ -7340,8 +7347,7 @@ def install_kubelet(c: Planning, plan: FragmentBuilder) -> None:
 
 def stop_when_crashing(c: Running) -> None:
     """kubeadm would wait four minutes for a program that keeps dying."""
-    names = " ".join(f"/var/log/pods/kube-system_{name}-*/{name}/*.log"
-                     for name in (*PLANE_IMAGES, "etcd"))
+    names = " ".join(f"/var/log/pods/kube-system_{name}-*/{name}/*.log" for name in PLANE_PODS)
     seen = c.runner.run(f"systemctl show -p NRestarts kubelet; ls {names} 2>/dev/null || :")
     starts = c.memory.setdefault("starts", {})
     for entry in seen.split():
@@ -7627,7 +7633,7 @@ def rewrite_pods(name: str, key: str, settings: str, phase: str,
             guard(c)
         return f"""{CONTAINER_OF}{KEEP_PREVIOUS}
 kubeadm init phase {phase} --config {KUBEADM_CONFIG}
-for pod in etcd {' '.join(PLANE_IMAGES)}; do
+for pod in {' '.join(PLANE_PODS)}; do
   new={MANIFESTS}/$pod.yaml old={STATE_DIR}/previous/$pod.yaml
   [ "$(cat $new 2>&-)" != "$(cat $old 2>&-)" ] || continue
   until started_since $pod-{c.host.name} {STATE_DIR}/previous/began; do sleep 0.5; done
@@ -7747,9 +7753,8 @@ def start_haproxy(c: Planning, plan: FragmentBuilder) -> None:
     site, manifest = c.config, f"{MANIFESTS}/haproxy.yaml"
     port = site.cluster.control_plane_endpoint.port
     # A new list of servers is reloaded: replacing the pod would cut the node off for a while.
-    reload = once_on_host("reload haproxy", haproxy_config(site), lambda c: (
-        f"{CONTAINER_OF}for task in $(container_of haproxy-{c.host.name}); do "
-        f"runc --root {RUNC_ROOT} kill ${{task##*/}} USR2; done"))
+    reload = once_on_host("reload haproxy", haproxy_config(site),
+                          lambda c: CONTAINER_OF + signalling(f"haproxy-{c.host.name}", "USR2"))
     steps = [File(HAPROXY_CONFIG, haproxy_config(site)), reload, File(manifest, haproxy_pod(site)),
              WaitFor("wait for haproxy", lambda c: f"{CONTAINER_OF}started_since "
                      f"haproxy-{c.host.name} {manifest}; {listens_on(port)}",
@@ -8415,9 +8420,7 @@ def plane_renewal(c: Running) -> str:
 [ ! -e {KUBE}/super-admin.conf ] || {renewing(KUBEADM_CONFIG, ["super-admin.conf"])}
 : >{began}; rm -f {KUBELET_PKI}/kubelet.crt {KUBELET_PKI}/kubelet.key; systemctl restart kubelet
 for pod in {' '.join(PLANE_IMAGES)}; do
-  for task in $(container_of $pod-{c.host.name}); do
-    runc --root {RUNC_ROOT} kill ${{task##*/}} || :
-  done
+  {signalling(f'$pod-{c.host.name}', 'TERM')}
 done
 for pod in {' '.join(PLANE_IMAGES)}; do
   until started_since $pod-{c.host.name} {began}; do sleep 0.5; done
@@ -8668,11 +8671,9 @@ def stopping_plane(c: Running) -> str:
     """The kubelet may be dead already, so the containers are ended directly."""
     return f"""{CONTAINER_OF}\
 for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
-for pod in {' '.join(PLANE_IMAGES)} etcd; do
+for pod in {' '.join(PLANE_PODS)}; do
   rm -f {MANIFESTS}/$pod.yaml
-  for task in $(container_of $pod-{c.host.name}); do
-    runc --root {RUNC_ROOT} kill ${{task##*/}} KILL || :
-  done
+  {signalling(f'$pod-{c.host.name}', 'KILL')}
 done"""
 
 
@@ -8950,7 +8951,47 @@ def runs_new_kubelet(c: Running) -> bool:
     return node_is_ready(c)
 
 
-def node_upgrade_steps(site: Site) -> list[Step | None]:
+def handing_over(c: Running) -> str:
+    """Left to the new kubelet, an API server would be killed before any balancer had dropped it."""
+    if c.config.cluster.etcd.type == "kubeadm":
+        spare_quorum(c)
+    return f"""{CONTAINER_OF}trap 'systemctl start kubelet' EXIT; systemctl stop kubelet
+for pod in {' '.join(PLANE_PODS)}; do
+  {signalling(f'$pod-{c.host.name}', 'TERM')}
+  for _ in $(seq 120); do [ -n "$(container_of $pod-{c.host.name})" ] || break; sleep 0.25; done
+done"""
+
+
+def has_adopted_plane(c: Running) -> bool:
+    """A kubelet of another minor may give the static pods new IDs, and then replaces them some
+    seconds after the node is Ready. The next host must not be touched before that."""
+    def identity(pod: Any) -> str:
+        return str(pod["metadata"].get("annotations", {}).get("kubernetes.io/config.hash"))
+
+    reply = c.runner.attempt(c.config.kubectl(f"get --raw /api/v1/nodes/{c.host.name}/proxy/pods"),
+                             "list the kubelet's pods")
+    if reply.status:
+        raise NotYet(last_lines(reply.stderr, 1))
+    own = {pod["metadata"]["name"]: pod for pod in json.loads(reply.stdout)["items"] or ()}
+    stacked = c.config.cluster.etcd.type == "kubeadm"
+    for name in (f"{pod}-{c.host.name}" for pod in (PLANE_PODS if stacked else PLANE_IMAGES)):
+        mirror = look(c).pods.get(name)
+        if not (name in own and mirror and identity(mirror) == identity(own[name])):
+            raise NotYet(f"the kubelet has not taken over {name}")
+        if problem := not_ready(mirror):
+            raise NotYet(f"{name}: {problem}")
+    return True
+
+
+def plane_takeover_steps(site: Site) -> list[Step | None]:
+    hand_over = once_on_host("hand the control plane to the new kubelet", site.version,
+                             handing_over, "kubelet-upgrade", detach=True, timeout=300)
+    return [hand_over if changes_version(site) and len(site.planes) > 2 else None,
+            WaitFor("wait for its static pods", has_adopted_plane, 300, diagnose=PLANE_EVIDENCE),
+            await_plane()]
+
+
+def node_upgrade_steps(site: Site, after_restart: Sequence[Step | None] = ()) -> list[Step | None]:
     """A node is drained only if it has programs to change and its pods have a place to go."""
     force = "--force" if site.request.force_drain else ""
     drain = Command(
@@ -8967,6 +9008,7 @@ def node_upgrade_steps(site: Site) -> list[Step | None]:
         move_in("install the new kubelet and containerd", *NODE_PROGRAMS), *containerd_steps(site),
         File(KUBELET_UNIT, kubelet_unit), refresh_kubelet_settings(),
         File(KUBELET_SETTINGS, kubelet_settings), kubelet_service(), await_kubelet(site),
+        *after_restart,
         WaitFor("wait for the new version", runs_new_kubelet, 300, diagnose=KUBELET_JOURNAL),
         Command("uncordon the node", uncordoning, lambda c: not node_is_in_hand(c), via=site.leader,
                 retry=RetryPolicy(5, 2)),
@@ -8975,7 +9017,7 @@ def node_upgrade_steps(site: Site) -> list[Step | None]:
 
 @task()
 def upgrade_plane_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE), *node_upgrade_steps(c.config),
+    plan.each_host(c.hosts(PLANE), *node_upgrade_steps(c.config, plane_takeover_steps(c.config)),
                    after=[upgrade_etcd, upgrade_planes, publish_settings], rolling=Rolling())
 
 
