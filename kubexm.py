@@ -1083,8 +1083,8 @@ _HELLO = """/bin/sh -c 'printf "[kubexm:%s]" hello; exec /bin/sh'"""
 _ENVIRONMENT = """\
 export LC_ALL=C LANG=C LANGUAGE=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 unset http_proxy https_proxy all_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY KUBECONFIG; umask 022; cd /
-if command -v timeout >/dev/null; then limit() { timeout -k 5 "$@"; }
-else limit() { shift; "$@"; }; fi
+if command -v timeout >/dev/null; then limit() { exec timeout -k 5 "$@"; }
+else limit() { shift; exec "$@"; }; fi
 """
 # ssh runs this for each prompt. It inherits ssh's stdin, so the answer comes down our socket and
 # is never in a file, an argument or the environment.
@@ -1105,7 +1105,7 @@ until flock -w 1 9; do
   fi
 done
 printf '%s\\n' {holder} >{path}; echo '[kubexm:locked]'
-while limit {lease} sh -c 'read beat' 9>&-; do touch {path}; done; exit; }}
+while (limit {lease} sh -c 'read beat') 9>&-; do touch {path}; done; exit; }}
 """
 _DENIED = r"Permission denied \(|Too many authentication failures"
 _SSH_FAILURES: tuple[tuple[str, type[KubexmError], str], ...] = (
@@ -1215,14 +1215,17 @@ class Shell:
         return self._buffer.decode("utf-8", "replace")
 
     def run(self, script: str, timeout: float, feed: Iterable[bytes] | None = None,
-            sink: Callable[[bytes], object] | None = None) -> Reply:
+            sink: Callable[[bytes], object] | None = None, brief: bool = False) -> Reply:
         """Run `script` in a frame. It travels on stdin, so no process list shows it.
 
         A shell that was fed exits afterwards, so that unread data is never taken for commands.
+        A `brief` script waits for nothing, and is spared the two programs that could time it out.
         """
         mark = secrets.token_hex(12)
         body = quote(f"{{ :\n{script}\n}} {'</dev/null' if feed is None else '<&4'} 4<&-")
-        frame = (f"{{ E=$({{ printf %s {body} | limit {timeout:.2f} /bin/sh -e; }} 2>&1 >&3 3>&-);"
+        start = (f"set -e; eval {body}" if brief else
+                 f"printf %s {body} | limit {timeout:.2f} /bin/sh -e")
+        frame = (f"{{ E=$({{ {start}; }} 2>&1 >&3 3>&-);"
                  f""" S=$?; }} 3>&1 4<&0; printf '{mark}%s;%s{mark}0;' $S "$E" """)
         end = re.compile(mark.encode() + rb"(\d+);")
         self.send(f"{{ printf '{mark}0;'; {frame}; {'' if feed is None else 'exit; '}}}\n")
@@ -1273,7 +1276,7 @@ class Connector:
         self._sessions = threading.Semaphore(SESSIONS_PER_HOST)
 
     def run(self, script: str, timeout: float, feed: Iterable[bytes] | None = None,
-            sink: Callable[[bytes], object] | None = None) -> Reply:
+            sink: Callable[[bytes], object] | None = None, brief: bool = False) -> Reply:
         if "\0" in script:
             raise KubexmError("a command cannot hold a NUL character")
         with self._sessions:
@@ -1281,7 +1284,7 @@ class Connector:
             self.round_trips += 1
             keep = False
             try:
-                reply = shell.run(script, timeout, feed, sink)
+                reply = shell.run(script, timeout, feed, sink, brief)
                 keep = feed is None
                 return reply
             except Unreachable:
@@ -1840,13 +1843,14 @@ class Runner:
             raise CommandError(shown or script, replace(reply, stdout="") if shown else reply)
         return reply.stdout
 
-    def run_unless(self, guard: str, script: str, shown: str = "") -> bool:
+    def run_unless(self, guard: str, script: str, shown: str = "", brief: bool = False) -> bool:
         """In one round trip. True if the guard failed, so that the script was run."""
         mark = secrets.token_hex(8)
         # As the condition of an `if`, the guard would go on after a line had failed.
         reply = self.connector.run(self._prepared(
             f"set +e; (set -e; eval {quote(guard)}) >/dev/null 2>&1\n"
-            f"[ $? != 0 ] || {{ printf {mark}; exit 0; }}; set -e\n{script}"), self.time_left())
+            f"[ $? != 0 ] || {{ printf {mark}; exit 0; }}; set -e\n{script}"),
+            self.time_left(), brief=brief)
         held = reply.stdout == mark
         reply = replace(reply, stdout="") if held or shown else reply
         self.emit("command", shown or (guard if held else script), detail=reply)
@@ -1874,7 +1878,7 @@ class Runner:
         data, shown = to_bytes(content), f"ensure {path}"
         if len(data) < 32768 and "\0" not in content:
             return self.run_unless(self._comparing(path, content, mode),
-                                   self._placing(path, mode, printing(content)), shown)
+                                   self._placing(path, mode, printing(content)), shown, brief=True)
         if self.holds(path, content, mode):
             return False
         self.run(self._placing(path, mode, "cat", len(data)), shown, [data])
