@@ -58,6 +58,17 @@ def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
     assert op.changes() == {}
 
 
+def test_three_control_planes_with_stacked_etcd_upgrade_while_the_api_answers(op):
+    op.boot(shape(3, 1), old_bundle())
+    op.spec["etcd"] = {"type": "kubeadm"}
+    op.run("create")
+    op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
+    with probing(op, "node4", "https://127.0.0.1:6443/version") as api:
+        op.run("upgrade")
+    assert versions(op) == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
+    assert len(api.failed) <= api.passed // 100
+
+
 def test_a_single_node_with_stacked_etcd_upgrades_but_not_over_edits_by_hand(op):
     op.boot(shape(1, 0), old_bundle())
     op.spec["etcd"] = {"type": "kubeadm"}
