@@ -7549,13 +7549,17 @@ def join_script(c: Running) -> str:
     discovery = kubeconfig_for("join", {"join": {
         "server": f"https://{endpoint.domain}:{endpoint.port}", "certificate-authority-data": ca}},
         {"token": token.reveal()})
+    # A worker's kubelet is refused until it has its certificate. It would go on backing off, and
+    # meanwhile fail its first pods for want of the list of Services.
+    start_afresh = "" if PLANE in c.host.roles else "systemctl restart kubelet"
     # A half-joined stacked member may already count towards the quorum, so it must keep running.
     return "\n".join([
         f"trap 'rm -f {OURS}/discovery.conf {OURS}/join.yaml' EXIT", _CLEAR_ATTEMPT,
         f"(umask 077; {printing(discovery)} >{OURS}/discovery.conf",
         f"{printing(join_config(site, c.host, token.reveal()))} >{OURS}/join.yaml)",
         own_kubelet_client(c.host) if PLANE in c.host.roles else "",
-        f"kubeadm join --config {OURS}/join.yaml {kubeadm_checks(site)}", noting_join(c)])
+        f"kubeadm join --config {OURS}/join.yaml {kubeadm_checks(site)}", start_afresh,
+        noting_join(c)])
 
 
 def join_steps(site: Site) -> list[Step]:
@@ -10033,7 +10037,7 @@ class Terminal:
         verdicts = self._progress.verdicts[node.id]
         mark, colour = _VERDICTS[max(verdicts, key=list(_VERDICTS).index)]
         took = f" ({duration_text(result.seconds)})" if result.start_time else ""
-        self._print(mark, colour, f"{node.name:34}  {_tally(verdicts)}{took}")
+        self._print(mark, colour, f"{node.name:41}  {_tally(verdicts)}{took}")
 
     def _elapsed(self) -> str:
         return duration_text(time.monotonic() - self._began)
@@ -10275,6 +10279,7 @@ pre {{ background: #f2f4f7; padding: .8em; overflow-x: auto }}
 .axis div div {{ float: left; width: 20%; box-shadow: -1px 0 #98a2b3; text-indent: 3px }}
 i {{ position: absolute; height: 10px; min-width: 2px; box-shadow: inset -1px 0 #fff8 }}
 .key i {{ position: static; display: inline-block; width: 14px; margin: 0 .3em 0 .8em }}
+.key span {{ white-space: nowrap }}
 .critical {{ outline: 1.5px solid #101828; z-index: 1 }}
 .already-done {{ opacity: .35 }}
 .failed {{ background: #d92d20 !important; min-width: 6px; z-index: 1 }}
@@ -10282,12 +10287,12 @@ i {{ position: absolute; height: 10px; min-width: 2px; box-shadow: inset -1px 0 
 <h1>{title}</h1>
 <p>{counts}</p>
 {failures}
-<h2>Critical path</h2>
-<pre>{path}</pre>
 <h2>Timeline</h2>
 <p class="key">{key}<br><i class="critical"></i>critical path <i class="failed"></i>failed.
 Pale bars were already done. Point at a bar for its step.</p>
 <div>{timeline}</div>
+<h2>Critical path</h2>
+<pre>{path}</pre>
 </html>
 """
 
@@ -10307,7 +10312,7 @@ class _Timeline:
                         for number, module in enumerate(unique(n.module for n in graph.nodes))}
 
     def key(self) -> str:
-        return " ".join(f'<i style="background:{colour}"></i>{_html(module)}'
+        return " ".join(f'<span><i style="background:{colour}"></i>{_html(module)}</span>'
                         for module, colour in self.colours.items() if module)
 
     def rows(self, jobs: Sequence[_Done]) -> Iterator[str]:
