@@ -23,6 +23,11 @@ def versions(op):
             {member["version"] for member in status["etcd"]})
 
 
+def lost_by_the_api(tally):
+    """Less those that found the worker's own haproxy away, while that worker was upgraded."""
+    return [line for line in tally.failed if "Failed to connect to 127.0.0.1" not in line]
+
+
 def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
     op.boot(shape(3, 2), old_bundle())
     op.spec["kubernetes"]["apiserverArgs"] = ["event-ttl=2h0m0s"]
@@ -53,7 +58,7 @@ def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
     assert "--event-ttl=2h0m0s" in op.lab.sh("node2", "ps -ww -o args= -C kube-apiserver")
     assert web.passed and api.passed
     assert not web.failed
-    assert len(api.failed) <= api.passed // 100
+    assert not lost_by_the_api(api)
     op.run("create")
     assert op.changes() == {}
 
@@ -66,7 +71,7 @@ def test_three_control_planes_with_stacked_etcd_upgrade_while_the_api_answers(op
     with probing(op, "node4", "https://127.0.0.1:6443/version") as api:
         op.run("upgrade")
     assert versions(op) == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
-    assert len(api.failed) <= api.passed // 100
+    assert api.passed and not lost_by_the_api(api)
 
 
 def test_a_single_node_with_stacked_etcd_upgrades_but_not_over_edits_by_hand(op):
