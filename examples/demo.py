@@ -66,6 +66,7 @@ def show(lab: Lab, kubectl: Kubectl) -> None:
     for host in ("node2", "node3"):
         import_busybox(lab, host)  # a bundle from elsewhere has no image for these pods
     page = check_traffic(kubectl, server="node2", client="node3")
+    kubectl("wait", "--for=condition=Ready", "pods", "--all", "--timeout=60s")  # status lags
     print(kubectl("get", "pods", "-o", "wide"))
     print(f"\nclient-node3$ wget -qO- http://web-node2\n{page}")
 
