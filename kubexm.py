@@ -9804,8 +9804,9 @@ def plan_text(graph: ExecutionGraph) -> str:
     by_id = {node.id: node for node in graph.nodes}
     width = min(max((len(node.step.name) for node in graph.nodes), default=0), 44)
     machines = [name for name in _host_names(graph) if name != CONTROL_NODE]
-    lines = [f"{graph.name}: {plural(len(by_id), 'step')} on {plural(len(machines), 'host')}. "
-             "Each host moves at its own pace, except where a step waits."]
+    where = (f"{plural(len(machines), 'host')}. Each host moves at its own pace, except where a "
+             "step waits." if machines else "this machine.")
+    lines = [f"{graph.name}: {plural(len(by_id), 'step')} on {where}"]
     for module, nodes in _by_module(graph).items():
         lines += ["", module]
         for node in nodes:
