@@ -7306,7 +7306,7 @@ started_since() {{ [ -n "$(find "$(container_of $1)/init.pid" -newer $2 2>/dev/n
 def signalling(pod: str, signal_name: str) -> str:
     """After CONTAINER_OF: a script that signals a static pod's container, if it runs."""
     return (f"for task in $(container_of {pod}); do "
-            f"runc --root {RUNC_ROOT} kill ${{task##*/}} {signal_name} || :; done")
+            f"runc --root {RUNC_ROOT} kill ${{task##*/}} {signal_name}; done")
 
 
 def kubelet_unit(c: Running) -> str:
@@ -8428,7 +8428,7 @@ def plane_renewal(c: Running) -> str:
 [ ! -e {KUBE}/super-admin.conf ] || {renewing(KUBEADM_CONFIG, ["super-admin.conf"])}
 : >{began}; rm -f {KUBELET_PKI}/kubelet.crt {KUBELET_PKI}/kubelet.key; systemctl restart kubelet
 for pod in {' '.join(PLANE_IMAGES)}; do
-  {signalling(f'$pod-{c.host.name}', 'TERM')}
+  {signalling(f'$pod-{c.host.name}', 'TERM')} || :
 done
 for pod in {' '.join(PLANE_IMAGES)}; do
   until started_since $pod-{c.host.name} {began}; do sleep 0.5; done
@@ -8681,7 +8681,7 @@ def stopping_plane(c: Running) -> str:
 for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
 for pod in {' '.join(PLANE_PODS)}; do
   rm -f {MANIFESTS}/$pod.yaml
-  {signalling(f'$pod-{c.host.name}', 'KILL')}
+  {signalling(f'$pod-{c.host.name}', 'KILL')} || :
 done"""
 
 
@@ -8965,7 +8965,7 @@ def handing_over(c: Running) -> str:
         spare_quorum(c)
     return f"""{CONTAINER_OF}trap 'systemctl start kubelet' EXIT; systemctl stop kubelet
 for pod in {' '.join(PLANE_PODS)}; do
-  {signalling(f'$pod-{c.host.name}', 'TERM')}
+  {signalling(f'$pod-{c.host.name}', 'TERM')} || :
   for _ in $(seq 120); do [ -n "$(container_of $pod-{c.host.name})" ] || break; sleep 0.25; done
 done"""
 
