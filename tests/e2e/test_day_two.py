@@ -59,6 +59,7 @@ def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
     assert web.passed and api.passed
     assert not web.failed
     assert not lost_by_the_api(api)
+    assert len(api.failed) <= api.passed // 100
     op.run("create")
     assert op.changes() == {}
 
@@ -72,6 +73,7 @@ def test_three_control_planes_with_stacked_etcd_upgrade_while_the_api_answers(op
         op.run("upgrade")
     assert versions(op) == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
     assert api.passed and not lost_by_the_api(api)
+    assert len(api.failed) <= 30  # 15 seconds without the worker's haproxy
 
 
 def test_a_single_node_with_stacked_etcd_upgrades_but_not_over_edits_by_hand(op):
