@@ -1,0 +1,37 @@
+{
+  "apiVersion": "kubeadm.k8s.io/v1beta4",
+  "kind": "InitConfiguration",
+  "localAPIEndpoint": {
+    "advertiseAddress": "192.0.2.12",
+    "bindPort": 443
+  },
+  "nodeRegistration": {
+    "name": "cp2",
+    "criSocket": "unix:///run/containerd/containerd.sock",
+    "taints": [
+      {
+        "key": "node-role.kubernetes.io/control-plane",
+        "effect": "NoSchedule"
+      }
+    ],
+    "imagePullPolicy": "Never"
+  },
+  "bootstrapTokens": [
+    {
+      "description": "made by kubexm",
+      "ttl": "10m"
+    }
+  ]
+}
+---
+{
+  "apiVersion": "kubeadm.k8s.io/v1beta4",
+  "kind": "ClusterConfiguration",
+  "kubernetesVersion": "v1.34.3",
+  "etcd": {
+    "local": {
+      "dataDir": "/var/lib/etcd"
+    }
+  },
+  "certificateValidityPeriod": "63072000s"
+}
