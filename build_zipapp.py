@@ -21,8 +21,14 @@ def build(output: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("-o", "--output", type=Path, default=ROOT / "dist/kubexm.pyz",
-                        metavar="FILE", help="where to write it (default: dist/kubexm.pyz)")
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        default=ROOT / "dist/kubexm.pyz",
+        metavar="FILE",
+        help="where to write it (default: dist/kubexm.pyz)",
+    )
     output = parser.parse_args().output
     build(output)
     print(f"{hashlib.sha256(output.read_bytes()).hexdigest()}  {output}")

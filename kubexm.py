@@ -84,12 +84,51 @@ from urllib.parse import urlencode, urljoin, urlsplit
 
 __version__ = "0.1.0"
 __all__ = [
-    "Call", "Command", "Engine", "Event", "ExecutionFragment", "ExecutionGraph", "ExecutionNode",
-    "Facts", "Fetch", "File", "FragmentBuilder", "GraphResult", "Handle", "Host", "HostResult",
-    "InitializationError", "InputError", "KubexmError", "Login", "Module", "NodeResult", "NotYet",
-    "Packages", "Pipeline", "Recorder", "ResourceConstraints", "RetryPolicy", "Rolling", "Runner",
-    "Runtime", "RuntimeBuilder", "Secret", "Service", "Source", "Status", "Step", "StepContext",
-    "Task", "TaskContext", "Upload", "WaitFor", "load_cluster", "main", "parse_yaml", "task",
+    "Call",
+    "Command",
+    "Engine",
+    "Event",
+    "ExecutionFragment",
+    "ExecutionGraph",
+    "ExecutionNode",
+    "Facts",
+    "Fetch",
+    "File",
+    "FragmentBuilder",
+    "GraphResult",
+    "Handle",
+    "Host",
+    "HostResult",
+    "InitializationError",
+    "InputError",
+    "KubexmError",
+    "Login",
+    "Module",
+    "NodeResult",
+    "NotYet",
+    "Packages",
+    "Pipeline",
+    "Recorder",
+    "ResourceConstraints",
+    "RetryPolicy",
+    "Rolling",
+    "Runner",
+    "Runtime",
+    "RuntimeBuilder",
+    "Secret",
+    "Service",
+    "Source",
+    "Status",
+    "Step",
+    "StepContext",
+    "Task",
+    "TaskContext",
+    "Upload",
+    "WaitFor",
+    "load_cluster",
+    "main",
+    "parse_yaml",
+    "task",
 ]
 
 
@@ -172,8 +211,9 @@ class Secret:
         if not isinstance(self._value, str):
             self._value = self._value()
         if len(self._value) >= 4:  # masking a shorter one everywhere would spell it out
-            _SECRET_VALUES.update((self._value, json.dumps(self._value)[1:-1],
-                                   self._value.replace("'", "'\"'\"'")))  # as a script quotes it
+            _SECRET_VALUES.update(
+                (self._value, json.dumps(self._value)[1:-1], self._value.replace("'", "'\"'\"'"))
+            )  # as a script quotes it
         return self._value
 
     def __repr__(self) -> str:
@@ -209,8 +249,9 @@ class Recorder:
         self.listeners = list(listeners)
         self._lock = threading.RLock()
 
-    def emit(self, kind: str, text: str = "", node: str = "", host: str = "",
-             detail: Any = None) -> None:
+    def emit(
+        self, kind: str, text: str = "", node: str = "", host: str = "", detail: Any = None
+    ) -> None:
         if self.listeners:
             event = Event(kind, text and redact(text), node, host, detail)
             with self._lock:
@@ -1109,18 +1150,33 @@ while (limit {lease} sh -c 'read beat') 9>&-; do touch {path}; done; exit; }}
 """
 _DENIED = r"Permission denied \(|Too many authentication failures"
 _SSH_FAILURES: tuple[tuple[str, type[KubexmError], str], ...] = (
-    ("IDENTIFICATION HAS CHANGED|host key .* has changed", Refused,
-     "its host key has changed. If the host was reinstalled, forget the old key with "
-     "`ssh-keygen -R ADDRESS -f {known_hosts}`; if not, somebody may be intercepting it"),
-    ("Host key verification failed", Refused,
-     "its host key is not in {known_hosts}. Add it, or set global.hostKeyChecking to accept-new"),
+    (
+        "IDENTIFICATION HAS CHANGED|host key .* has changed",
+        Refused,
+        "its host key has changed. If the host was reinstalled, forget the old key with "
+        "`ssh-keygen -R ADDRESS -f {known_hosts}`; if not, somebody may be intercepting it",
+    ),
+    (
+        "Host key verification failed",
+        Refused,
+        "its host key is not in {known_hosts}. Add it, or set global.hostKeyChecking to accept-new",
+    ),
     ("UNPROTECTED PRIVATE KEY", Refused, "others can read the private key; chmod 600 it"),
-    (_DENIED, Refused,
-     "the login was refused. Check user, privateKeyPath, passphrase and password"),
-    ("password has expired|Password change required", Refused,
-     "the account's password has expired; log in by hand and change it"),
-    ("Bad configuration option|Bad owner or permissions|bad configuration", Refused,
-     "ssh rejects its configuration ({said})"),
+    (
+        _DENIED,
+        Refused,
+        "the login was refused. Check user, privateKeyPath, passphrase and password",
+    ),
+    (
+        "password has expired|Password change required",
+        Refused,
+        "the account's password has expired; log in by hand and change it",
+    ),
+    (
+        "Bad configuration option|Bad owner or permissions|bad configuration",
+        Refused,
+        "ssh rejects its configuration ({said})",
+    ),
     ("", Unreachable, "cannot be reached ({said}). Check its address, port, power and firewall"),
 )
 
@@ -1168,8 +1224,14 @@ class Shell:
         self._buffer = bytearray()
         try:
             # Its own session: Ctrl-C reaches only us, and ssh has no terminal to prompt on.
-            self.process = subprocess.Popen(argv, stdin=theirs.fileno(), stdout=theirs.fileno(),
-                                            stderr=theirs.fileno(), env=env, start_new_session=True)
+            self.process = subprocess.Popen(
+                argv,
+                stdin=theirs.fileno(),
+                stdout=theirs.fileno(),
+                stderr=theirs.fileno(),
+                env=env,
+                start_new_session=True,
+            )
         except OSError as error:
             self._socket.close()
             raise Refused(f"cannot start {argv[0]} here: {error.strerror}") from None
@@ -1183,8 +1245,12 @@ class Shell:
         except OSError:
             raise Unreachable("the connection was lost") from None
 
-    def expect(self, pattern: re.Pattern[bytes], timeout: float,
-               sink: Callable[[bytes], object] | None = None) -> tuple[str, str]:
+    def expect(
+        self,
+        pattern: re.Pattern[bytes],
+        timeout: float,
+        sink: Callable[[bytes], object] | None = None,
+    ) -> tuple[str, str]:
         """Read up to `pattern`. Return its group, and the text before it unless `sink` took it."""
         deadline, start = time.monotonic() + timeout, 0
         while not (found := pattern.search(self._buffer, start)):
@@ -1193,8 +1259,8 @@ class Shell:
                 del self._buffer[:-64]
             start = max(0, len(self._buffer) - 64)
             self._buffer += self._receive(deadline)
-        word, before = found.group(1).decode(), bytes(self._buffer[:found.start()])
-        del self._buffer[:found.end()]
+        word, before = found.group(1).decode(), bytes(self._buffer[: found.start()])
+        del self._buffer[: found.end()]
         if sink:
             sink(before)
         return word, "" if sink else before.decode("utf-8", "replace")
@@ -1214,8 +1280,14 @@ class Shell:
     def unread(self) -> str:
         return self._buffer.decode("utf-8", "replace")
 
-    def run(self, script: str, timeout: float, feed: Iterable[bytes] | None = None,
-            sink: Callable[[bytes], object] | None = None, brief: bool = False) -> Reply:
+    def run(
+        self,
+        script: str,
+        timeout: float,
+        feed: Iterable[bytes] | None = None,
+        sink: Callable[[bytes], object] | None = None,
+        brief: bool = False,
+    ) -> Reply:
         """Run `script` in a frame. It travels on stdin, so no process list shows it.
 
         A shell that was fed exits afterwards, so that unread data is never taken for commands.
@@ -1223,10 +1295,15 @@ class Shell:
         """
         mark = secrets.token_hex(12)
         body = quote(f"{{ :\n{script}\n}} {'</dev/null' if feed is None else '<&4'} 4<&-")
-        start = (f"set -e; eval {body}" if brief else
-                 f"printf %s {body} | limit {timeout:.2f} /bin/sh -e")
-        frame = (f"{{ E=$({{ {start}; }} 2>&1 >&3 3>&-);"
-                 f""" S=$?; }} 3>&1 4<&0; printf '{mark}%s;%s{mark}0;' $S "$E" """)
+        start = (
+            f"set -e; eval {body}"
+            if brief
+            else f"printf %s {body} | limit {timeout:.2f} /bin/sh -e"
+        )
+        frame = (
+            f"{{ E=$({{ {start}; }} 2>&1 >&3 3>&-);"
+            f""" S=$?; }} 3>&1 4<&0; printf '{mark}%s;%s{mark}0;' $S "$E" """
+        )
         end = re.compile(mark.encode() + rb"(\d+);")
         self.send(f"{{ printf '{mark}0;'; {frame}; {'' if feed is None else 'exit; '}}}\n")
         self.expect(end, 60)  # what came before is not the script's, and the shell has read all
@@ -1275,8 +1352,14 @@ class Connector:
         self._connecting = threading.Lock()
         self._sessions = threading.Semaphore(SESSIONS_PER_HOST)
 
-    def run(self, script: str, timeout: float, feed: Iterable[bytes] | None = None,
-            sink: Callable[[bytes], object] | None = None, brief: bool = False) -> Reply:
+    def run(
+        self,
+        script: str,
+        timeout: float,
+        feed: Iterable[bytes] | None = None,
+        sink: Callable[[bytes], object] | None = None,
+        brief: bool = False,
+    ) -> Reply:
         if "\0" in script:
             raise KubexmError("a command cannot hold a NUL character")
         with self._sessions:
@@ -1363,8 +1446,10 @@ class Connector:
         login = self.host.login
         password = login.sudo_password or login.password
         ask = "-S -p '[kubexm:sudo]'" if password else "-n"
-        shell.send("""export LC_ALL=C LANGUAGE=C; if [ "$(id -u)" = 0 ]; """
-                   f"then echo '[kubexm:hello]'; else exec sudo {ask} {_HELLO}; fi\n")
+        shell.send(
+            """export LC_ALL=C LANGUAGE=C; if [ "$(id -u)" = 0 ]; """
+            f"then echo '[kubexm:hello]'; else exec sudo {ask} {_HELLO}; fi\n"
+        )
         try:
             self._converse(shell, login, {"sudo": password})
         except Unreachable:
@@ -1388,13 +1473,16 @@ class Connector:
                 if prompt in answered and answer:
                     self._discard(shell)
                     what = {"sudo": "sudo password"}.get(prompt, prompt)
-                    raise WrongPassword(f"the {what} of {login.user or 'root'} was not accepted; "
-                                        "correct it in the cluster file")
+                    raise WrongPassword(
+                        f"the {what} of {login.user or 'root'} was not accepted; "
+                        "correct it in the cluster file"
+                    )
                 answered.add(prompt)
                 if answer and prompt != "passphrase":
                     trials.enter_context(self.pool.trial(prompt, login, answer))
-                shell.send("yes\n" if prompt == "hostkey" else
-                           f"{answer.reveal() if answer else ''}\n")
+                shell.send(
+                    "yes\n" if prompt == "hostkey" else f"{answer.reveal() if answer else ''}\n"
+                )
 
     @staticmethod
     def _next_prompt(shell: Shell, login: Login, answered: set[str]) -> str:
@@ -1407,8 +1495,14 @@ class Connector:
 
     def _lock(self, shell: Shell) -> None:
         holder = f"{_local_user()}@{socket.gethostname()} (pid {os.getpid()}, since {time.ctime()})"
-        shell.send(_LOCK.format(path=quote(self.pool.lock), holder=quote(holder),
-                                lease=LEASE_SECONDS, patience=LEASE_SECONDS + 5))
+        shell.send(
+            _LOCK.format(
+                path=quote(self.pool.lock),
+                holder=quote(holder),
+                lease=LEASE_SECONDS,
+                patience=LEASE_SECONDS + 5,
+            )
+        )
         verdict, said = shell.expect(_SIGNAL, LEASE_SECONDS + 60)
         if "flock" in said:
             raise Refused("it lacks flock; install util-linux")
@@ -1475,8 +1569,9 @@ class SSHConnector(Connector):
             argv = ["ssh", *self.pool.options(login), *identity, *options, "--", login.address]
             shell = self._spawn([*argv, *command], self.pool.environment)
             try:
-                self._converse(shell, login,
-                               {"password": login.password, "passphrase": login.passphrase})
+                self._converse(
+                    shell, login, {"password": login.password, "passphrase": login.passphrase}
+                )
             except Unreachable as error:
                 self._discard(shell)
                 self.pool.check_open()
@@ -1503,8 +1598,9 @@ class SSHConnector(Connector):
         lines = [line for line in output.splitlines() if "Permanently added" not in line]
         said = last_lines("\n".join(lines), 2).replace("\n", "; ")
         kind, message = next(row[1:] for row in _SSH_FAILURES if re.search(row[0], output))
-        return kind(message.format(said=said,
-                                   known_hosts=self.pool.known_hosts or "~/.ssh/known_hosts"))
+        return kind(
+            message.format(said=said, known_hosts=self.pool.known_hosts or "~/.ssh/known_hosts")
+        )
 
 
 class JumpConnector(SSHConnector):
@@ -1521,9 +1617,19 @@ class JumpConnector(SSHConnector):
 
     def _start_master(self) -> None:
         try:
-            shell = self._log_in(["-M", "-S", str(self._socket), "-f", "-N", "-oControlPersist=30",
-                                  "-oPermitLocalCommand=yes",
-                                  "-oLocalCommand=echo '[kubexm:hello]'"], [])
+            shell = self._log_in(
+                [
+                    "-M",
+                    "-S",
+                    str(self._socket),
+                    "-f",
+                    "-N",
+                    "-oControlPersist=30",
+                    "-oPermitLocalCommand=yes",
+                    "-oLocalCommand=echo '[kubexm:hello]'",
+                ],
+                [],
+            )
             shell.process.wait(30)  # it has forked into the background
         except (Refused, Unreachable) as error:
             explained = type(error)(f"jump host {self.host.login.address}: {error}")
@@ -1539,8 +1645,13 @@ class JumpConnector(SSHConnector):
 class ConnectionPool:
     """A connector for each host. With `lock`, a path, each holds that lock while connected."""
 
-    def __init__(self, hosts: Sequence[Host], known_hosts: Path | None = None,
-                 strict_host_keys: bool = False, lock: str = "") -> None:
+    def __init__(
+        self,
+        hosts: Sequence[Host],
+        known_hosts: Path | None = None,
+        strict_host_keys: bool = False,
+        lock: str = "",
+    ) -> None:
         self.known_hosts, self.lock = known_hosts, lock
         self.closed = threading.Event()
         self._mutex = threading.Lock()
@@ -1556,9 +1667,13 @@ class ConnectionPool:
         self._host_keys = "yes" if strict_host_keys else accept_new
         self._directory = _private_directory()
         self._write_ssh_files(remote)
-        self.environment = {"DISPLAY": "none", **os.environ, "LC_ALL": "C",
-                            "SSH_ASKPASS": str(self._directory / "askpass"),
-                            "SSH_ASKPASS_REQUIRE": "force"}
+        self.environment = {
+            "DISPLAY": "none",
+            **os.environ,
+            "LC_ALL": "C",
+            "SSH_ASKPASS": str(self._directory / "askpass"),
+            "SSH_ASKPASS_REQUIRE": "force",
+        }
         self.connectors = {h.name: (Connector if h.local else SSHConnector)(h, self) for h in hosts}
         _allow_open_files(len(hosts) * (SESSIONS_PER_HOST + 2) + 256)
         if lock:
@@ -1566,12 +1681,24 @@ class ConnectionPool:
 
     def _write_ssh_files(self, logins: Sequence[Login]) -> None:
         """The first value wins: ours that must hold, then the user's own, then our defaults."""
-        lines = ["BatchMode yes", "ControlPersist no", "ControlPath none", "RequestTTY no",
-                 "ForwardAgent no", "ForwardX11 no", "ServerAliveInterval 5",
-                 "ServerAliveCountMax 4", "LogLevel INFO",
-                 "IgnoreUnknown RemoteCommand,UseKeychain", "RemoteCommand none"]
-        lines += [f'Include "{path}"' for path in (os.path.expanduser("~/.ssh/config"),
-                                                   "/etc/ssh/ssh_config") if os.path.exists(path)]
+        lines = [
+            "BatchMode yes",
+            "ControlPersist no",
+            "ControlPath none",
+            "RequestTTY no",
+            "ForwardAgent no",
+            "ForwardX11 no",
+            "ServerAliveInterval 5",
+            "ServerAliveCountMax 4",
+            "LogLevel INFO",
+            "IgnoreUnknown RemoteCommand,UseKeychain",
+            "RemoteCommand none",
+        ]
+        lines += [
+            f'Include "{path}"'
+            for path in (os.path.expanduser("~/.ssh/config"), "/etc/ssh/ssh_config")
+            if os.path.exists(path)
+        ]
         if self._version >= (8, 2):  # processors do AES themselves, which speeds up every upload
             lines.append("Ciphers ^aes128-gcm@openssh.com")
         lines += [f"Host {login.address}\n  User root" for login in logins if not login.user]
@@ -1589,14 +1716,23 @@ class ConnectionPool:
         else:
             methods = "password,keyboard-interactive,publickey"
         values = {
-            "User": login.user, "Port": login.port, "ConnectTimeout": math.ceil(login.timeout),
-            "StrictHostKeyChecking": self._host_keys, "ClearAllForwardings": "yes",
+            "User": login.user,
+            "Port": login.port,
+            "ConnectTimeout": math.ceil(login.timeout),
+            "StrictHostKeyChecking": self._host_keys,
+            "ClearAllForwardings": "yes",
             "UserKnownHostsFile": self.known_hosts and _ssh_path(self.known_hosts),
-            "UpdateHostKeys": "no", "BatchMode": prompts and "no",
-            "PreferredAuthentications": methods, "NumberOfPasswordPrompts": 2,
+            "UpdateHostKeys": "no",
+            "BatchMode": prompts and "no",
+            "PreferredAuthentications": methods,
+            "NumberOfPasswordPrompts": 2,
         }
-        return ["-T", "-F", str(self._directory / "config"),
-                *(f"-o{name}={value}" for name, value in values.items() if value)]
+        return [
+            "-T",
+            "-F",
+            str(self._directory / "config"),
+            *(f"-o{name}={value}" for name, value in values.items() if value),
+        ]
 
     def new_path(self) -> Path:
         return self._directory / str(next(self._numbers))
@@ -1668,9 +1804,18 @@ def _ssh_version() -> tuple[int, ...]:
 def _private_directory() -> Path:
     """Short enough for a control socket, plain enough for ssh, and able to run the helper."""
     noexec = getattr(os, "ST_NOEXEC", 0)
-    usable = [base for base in (tempfile.gettempdir(), "/tmp", os.getenv("XDG_RUNTIME_DIR", ""),
-                                "/var/tmp", "/dev/shm", os.path.expanduser("~"))
-              if re.fullmatch(r"[\w./-]{1,50}", base, re.ASCII) and os.access(base, os.W_OK)]
+    usable = [
+        base
+        for base in (
+            tempfile.gettempdir(),
+            "/tmp",
+            os.getenv("XDG_RUNTIME_DIR", ""),
+            "/var/tmp",
+            "/dev/shm",
+            os.path.expanduser("~"),
+        )
+        if re.fullmatch(r"[\w./-]{1,50}", base, re.ASCII) and os.access(base, os.W_OK)
+    ]
     if not usable:
         raise InputError("no temporary folder is writable; set TMPDIR to a short path")
     base = min(usable, key=lambda base: os.statvfs(base).f_flag & noexec)
@@ -1681,8 +1826,9 @@ def _allow_open_files(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < count:
         with contextlib.suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE,
-                               (count if hard < 0 else min(count, hard), hard))
+            resource.setrlimit(
+                resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard)
+            )
 
 
 # ==================================================================================================
@@ -1704,7 +1850,7 @@ _FACT_PROBES = {
     "capabilities": "grep CapBnd /proc/self/status",
     "systemd": "ls -d /run/systemd/system",
     "identity": "cat /etc/machine-id; "
-                "systemd-detect-virt -qc || cat /sys/class/dmi/id/product_uuid",
+    "systemd-detect-virt -qc || cat /sys/class/dmi/id/product_uuid",
 }
 # The ledger says what kubexm put on the host, a line each, written before the change is made.
 # Whoever only jots a line must sync the ledger before making that change.
@@ -1759,16 +1905,19 @@ class Facts:
 
     def link_with(self, address: str) -> str:
         """The interface that has this address, or nothing."""
-        return next((link for own, link in self.addresses.items()
-                     if own.startswith(address + "/")), "")
+        return next(
+            (link for own, link in self.addresses.items() if own.startswith(address + "/")), ""
+        )
 
 
 def gather_facts(connector: Connector, probes: Mapping[str, str]) -> Facts:
     """One round trip. A probe that fails gives whatever it printed."""
     mark = secrets.token_hex(8)
     # The clock comes last, so that it is read just before the reply arrives.
-    wanted = {**{f"+{name}": probe for name, probe in probes.items()},
-              **dict(reversed(list(_FACT_PROBES.items())))}
+    wanted = {
+        **{f"+{name}": probe for name, probe in probes.items()},
+        **dict(reversed(list(_FACT_PROBES.items()))),
+    }
     script = "\n".join(f"(\n{probe}\n) 2>/dev/null || :; echo {mark}" for probe in wanted.values())
     reply = connector.run(script, 120)
     answers = reply.stdout.split(mark)
@@ -1786,17 +1935,23 @@ def _parse_facts(said: Mapping[str, str]) -> Facts:
     kernel, _, machine = said["uname"].partition(" ")
     addresses = re.findall(r"^\d+: (\S+)\s+inet ([\d.]+)(/\d+)?", said["addresses"], re.MULTILINE)
     return Facts(
-        os=system, os_version=version, kernel=kernel,
+        os=system,
+        os_version=version,
+        kernel=kernel,
         arch={"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine),
-        cpus=int(number("cpus")), memory_mb=int(number("memory")) // 1024,
+        cpus=int(number("cpus")),
+        memory_mb=int(number("memory")) // 1024,
         addresses={address + (prefix or "/32"): link for link, address, prefix in addresses},
-        routes=said["routes"].splitlines(), package_manager=posixpath.basename(said["manager"]),
+        routes=said["routes"].splitlines(),
+        package_manager=posixpath.basename(said["manager"]),
         cgroup_version=2 if said["cgroup2"] else 1,
         cgroup_controllers=frozenset(re.findall(r"\w+", said["cgroup2"] or said["cgroup1"])),
         capabilities=int((said["capabilities"] or "-1").split()[-1], 16),
-        systemd=bool(said["systemd"]), machine_ids=said["identity"].split(),
+        systemd=bool(said["systemd"]),
+        machine_ids=said["identity"].split(),
         clock_offset=number("clock") - time.time(),
-        probes={name[1:]: text for name, text in said.items() if name.startswith("+")})
+        probes={name[1:]: text for name, text in said.items() if name.startswith("+")},
+    )
 
 
 def printing(text: str) -> str:
@@ -1822,8 +1977,13 @@ class Runner:
     deadline: float = math.inf
     emit: Callable[..., None] = lambda *_, **__: None
 
-    def attempt(self, script: str, shown: str = "", feed: Iterable[bytes] | None = None,
-                sink: Callable[[bytes], object] | None = None) -> Reply:
+    def attempt(
+        self,
+        script: str,
+        shown: str = "",
+        feed: Iterable[bytes] | None = None,
+        sink: Callable[[bytes], object] | None = None,
+    ) -> Reply:
         """Run a script. With `shown`, the log gets that, and neither the script nor its stdout."""
         reply = self.connector.run(self._prepared(script), self.time_left(), feed, sink)
         self.emit("command", shown or script, detail=replace(reply, stdout="") if shown else reply)
@@ -1836,8 +1996,13 @@ class Runner:
     def time_left(self) -> float:
         return min(max(self.deadline - time.monotonic(), 0.1), 86400)
 
-    def run(self, script: str, shown: str = "", feed: Iterable[bytes] | None = None,
-            sink: Callable[[bytes], object] | None = None) -> str:
+    def run(
+        self,
+        script: str,
+        shown: str = "",
+        feed: Iterable[bytes] | None = None,
+        sink: Callable[[bytes], object] | None = None,
+    ) -> str:
         reply = self.attempt(script, shown, feed, sink)
         if reply.status:
             raise CommandError(shown or script, replace(reply, stdout="") if shown else reply)
@@ -1847,10 +2012,14 @@ class Runner:
         """In one round trip. True if the guard failed, so that the script was run."""
         mark = secrets.token_hex(8)
         # As the condition of an `if`, the guard would go on after a line had failed.
-        reply = self.connector.run(self._prepared(
-            f"set +e; (set -e; eval {quote(guard)}) >/dev/null 2>&1\n"
-            f"[ $? != 0 ] || {{ printf {mark}; exit 0; }}; set -e\n{script}"),
-            self.time_left(), brief=brief)
+        reply = self.connector.run(
+            self._prepared(
+                f"set +e; (set -e; eval {quote(guard)}) >/dev/null 2>&1\n"
+                f"[ $? != 0 ] || {{ printf {mark}; exit 0; }}; set -e\n{script}"
+            ),
+            self.time_left(),
+            brief=brief,
+        )
         held = reply.stdout == mark
         reply = replace(reply, stdout="") if held or shown else reply
         self.emit("command", shown or (guard if held else script), detail=reply)
@@ -1863,8 +2032,9 @@ class Runner:
 
     def read(self, path: str) -> str | None:
         """A text file's content, or None if there is no such file."""
-        found = self.run(f"[ ! -e {quote(path)} ] || {{ printf +; cat {quote(path)}; }}",
-                         f"read {path}")
+        found = self.run(
+            f"[ ! -e {quote(path)} ] || {{ printf +; cat {quote(path)}; }}", f"read {path}"
+        )
         return found[1:] if found else None
 
     def holds(self, path: str, content: str, mode: int = 0o644) -> bool:
@@ -1877,8 +2047,12 @@ class Runner:
         """
         data, shown = to_bytes(content), f"ensure {path}"
         if len(data) < 32768 and "\0" not in content:
-            return self.run_unless(self._comparing(path, content, mode),
-                                   self._placing(path, mode, printing(content)), shown, brief=True)
+            return self.run_unless(
+                self._comparing(path, content, mode),
+                self._placing(path, mode, printing(content)),
+                shown,
+                brief=True,
+            )
         if self.holds(path, content, mode):
             return False
         self.run(self._placing(path, mode, "cat", len(data)), shown, [data])
@@ -1909,31 +2083,42 @@ class Runner:
     @staticmethod
     def _comparing(path: str, content: str, mode: int) -> str:
         target = quote(path)
-        return (f'[ -f {target} ]; [ "$(stat -c %a {target})" = {mode:o} ]\n'
-                f'[ "$(sha256sum <{target})" = "{digest_of(content)}  -" ]')
+        return (
+            f'[ -f {target} ]; [ "$(stat -c %a {target})" = {mode:o} ]\n'
+            f'[ "$(sha256sum <{target})" = "{digest_of(content)}  -" ]'
+        )
 
     @staticmethod
     def _placing(path: str, mode: int, producer: str, size: int | None = None) -> str:
         """`size` is for content that comes as a stream, whose early end looks like its end."""
         target, draft = quote(path), quote(draft_path(path))
-        return "\n".join([
-            f"jot_file {target}; umask 077; trap {quote(f'rm -f {draft}')} EXIT",
-            f"{producer} >{draft}" if producer else "",
-            "" if size is None else
-            f"[ $(wc -c <{draft}) -eq {size} ] || {{ echo 'cut short' >&2; exit 1; }}",
-            f'chmod {mode:o} {draft}; sync "$STATE/ledger" {draft}',
-            f"mv -fT {draft} {target}; trap - EXIT"])
+        return "\n".join(
+            [
+                f"jot_file {target}; umask 077; trap {quote(f'rm -f {draft}')} EXIT",
+                f"{producer} >{draft}" if producer else "",
+                ""
+                if size is None
+                else f"[ $(wc -c <{draft}) -eq {size} ] || {{ echo 'cut short' >&2; exit 1; }}",
+                f'chmod {mode:o} {draft}; sync "$STATE/ledger" {draft}',
+                f"mv -fT {draft} {target}; trap - EXIT",
+            ]
+        )
 
     def start_job(self, name: str, script: str, ticket: str) -> None:
         """Start a script that outlives the connection. One ticket starts it once."""
-        wrapper = (f"timeout -k 5 {self.time_left():.1f} sh -e {name}.sh >{name}.log 2>&1 8>&- & "
-                   f"echo $! >{name}.pid; wait $!; echo $? >{name}.status")
+        wrapper = (
+            f"timeout -k 5 {self.time_left():.1f} sh -e {name}.sh >{name}.log 2>&1 8>&- & "
+            f"echo $! >{name}.pid; wait $!; echo $? >{name}.status"
+        )
         program = quote(f"cd /; STATE={quote(self.state_dir)}\n{_LEDGER}{script}\n")
-        self.run(f"""note "folder $STATE"; mkdir -p "$STATE/jobs"; cd "$STATE/jobs"
+        self.run(
+            f"""note "folder $STATE"; mkdir -p "$STATE/jobs"; cd "$STATE/jobs"
 [ "$(cat {name}.ticket 2>/dev/null)" != {ticket} ] || exit 0
 exec 8>{name}.lock; flock 8; rm -f {name}.status {name}.pid
 printf %s {program} >{name}.sh; echo {ticket} >{name}.ticket
-setsid sh -c {quote(wrapper)} >/dev/null 2>&1 &""", script)
+setsid sh -c {quote(wrapper)} >/dev/null 2>&1 &""",
+            script,
+        )
 
     def job_result(self, name: str, patience: float) -> Reply | None:
         """How a job ended, or None if it is still running after `patience` seconds."""
@@ -2032,8 +2217,11 @@ class TaskContext(Generic[Config]):
 
     def hosts(self, *roles: str) -> list[Host]:
         """The hosts that answered and have any of these roles; with no role named, all of them."""
-        return [host for host in self.all_hosts if host.name not in self.failures
-                and (not roles or not host.roles.isdisjoint(roles))]
+        return [
+            host
+            for host in self.all_hosts
+            if host.name not in self.failures and (not roles or not host.roles.isdisjoint(roles))
+        ]
 
 
 @dataclass
@@ -2083,11 +2271,21 @@ class Step:
 
     changes = True  # False: it only looks, so a check may run it
 
-    def __init__(self, name: str, *, needs: Sequence[Handle[Any]] = (),
-                 gives: Handle[Any] | None = None, via: Host | None = None,
-                 retry: RetryPolicy | None = None, timeout: float = 600,
-                 limits: ResourceConstraints | None = None, cost: float = 0.1,
-                 expands: bool = False, diagnose: str = "", hint: str = "") -> None:
+    def __init__(
+        self,
+        name: str,
+        *,
+        needs: Sequence[Handle[Any]] = (),
+        gives: Handle[Any] | None = None,
+        via: Host | None = None,
+        retry: RetryPolicy | None = None,
+        timeout: float = 600,
+        limits: ResourceConstraints | None = None,
+        cost: float = 0.1,
+        expands: bool = False,
+        diagnose: str = "",
+        hint: str = "",
+    ) -> None:
         self.name, self.needs, self.gives, self.via = name, needs, gives, via
         self.retry, self.limits = retry or RetryPolicy(), limits or ResourceConstraints()
         self.timeout, self.cost, self.expands = timeout, cost, expands
@@ -2211,7 +2409,7 @@ class ExecutionGraph:
         while at not in seen:
             seen[at] = len(seen)
             at = next(parent for parent in by_id[at].parents if waiting[parent])
-        return [at, *reversed(list(seen)[seen[at]:])]
+        return [at, *reversed(list(seen)[seen[at] :])]
 
     def resolve(self) -> list[ExecutionNode]:
         """Validate, and pass each per-host edge on to the nearest ancestors that have the host."""
@@ -2224,21 +2422,34 @@ class ExecutionGraph:
             resolved[node.id] = _nearest(node, names[node.id] & seen, by_id, names)
             seen |= names[node.id]
         for node in order:
-            node.host_dependencies = [p for p in resolved[node.id] if p not in node.dependencies
-                                      or p in node.tolerates]
+            node.host_dependencies = [
+                p for p in resolved[node.id] if p not in node.dependencies or p in node.tolerates
+            ]
         return order
 
     def to_json(self) -> dict[str, Any]:
-        return {"name": self.name, "nodes": {node.id: {
-            "name": node.name, "stepName": node.step.name,
-            "hosts": [host.name for host in node.hosts], "dependencies": node.dependencies,
-            "hostDependencies": node.host_dependencies,
-            **({"expands": True} if node.step.expands else {}),
-        } for node in self.nodes}}
+        return {
+            "name": self.name,
+            "nodes": {
+                node.id: {
+                    "name": node.name,
+                    "stepName": node.step.name,
+                    "hosts": [host.name for host in node.hosts],
+                    "dependencies": node.dependencies,
+                    "hostDependencies": node.host_dependencies,
+                    **({"expands": True} if node.step.expands else {}),
+                }
+                for node in self.nodes
+            },
+        }
 
 
-def _nearest(node: ExecutionNode, wanted: frozenset[str], by_id: Mapping[str, ExecutionNode],
-             names: Mapping[str, frozenset[str]]) -> list[str]:
+def _nearest(
+    node: ExecutionNode,
+    wanted: frozenset[str],
+    by_id: Mapping[str, ExecutionNode],
+    names: Mapping[str, frozenset[str]],
+) -> list[str]:
     found = []
     searched: dict[str, frozenset[str]] = defaultdict(frozenset)
     pending = [(parent, wanted) for parent in node.host_dependencies]
@@ -2266,10 +2477,14 @@ class FragmentBuilder:
         self._taken: Counter[str] = Counter()
         self._tails: list[ExecutionNode] = []
 
-    def each_host(self, hosts: Iterable[Host], *steps: Step | None,
-                  after: Sequence[Task[Any] | str] = (),
-                  after_settled: Sequence[Task[Any] | str] = (),
-                  rolling: Rolling | None = None) -> list[str]:
+    def each_host(
+        self,
+        hosts: Iterable[Host],
+        *steps: Step | None,
+        after: Sequence[Task[Any] | str] = (),
+        after_settled: Sequence[Task[Any] | str] = (),
+        rolling: Rolling | None = None,
+    ) -> list[str]:
         """Add a chain, leaving out steps that are None. Return its end, for use in `after`.
 
         `after` are barriers on Tasks or earlier chains. `after_settled` hold even if those fail.
@@ -2312,9 +2527,12 @@ def add_barrier(node: ExecutionNode, parents: Sequence[str], tolerated: bool = F
 class Task(Generic[Config]):
     """Plans one piece of work. Subclass it, or decorate a function with `task`."""
 
-    def __init__(self, name: str,
-                 declare: Callable[[TaskContext[Config], FragmentBuilder], None] | None = None,
-                 required: Callable[[TaskContext[Config]], object] | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        declare: Callable[[TaskContext[Config], FragmentBuilder], None] | None = None,
+        required: Callable[[TaskContext[Config]], object] | None = None,
+    ) -> None:
         self.name, self._declare, self._required = name, declare, required
 
     def is_required(self, c: TaskContext[Config]) -> bool:
@@ -2327,8 +2545,9 @@ class Task(Generic[Config]):
         return builder.fragment
 
 
-def task(required: Callable[[TaskContext[Any]], object] | None = None,
-         ) -> Callable[[Callable[[TaskContext[Config], FragmentBuilder], None]], Task[Config]]:
+def task(
+    required: Callable[[TaskContext[Any]], object] | None = None,
+) -> Callable[[Callable[[TaskContext[Config], FragmentBuilder], None]], Task[Config]]:
     return lambda declare: Task(slug(declare.__name__), declare, required)
 
 
@@ -2338,8 +2557,12 @@ class Module(Generic[Config]):
     def __init__(self, name: str, *tasks: Task[Config], needs: Sequence[str] = ()) -> None:
         self.name, self.tasks, self.needs = name, tasks, needs
 
-    def plan(self, c: TaskContext[Config], exits: Sequence[str],
-             planned: dict[Task[Any], ExecutionFragment]) -> list[str]:
+    def plan(
+        self,
+        c: TaskContext[Config],
+        exits: Sequence[str],
+        planned: dict[Task[Any], ExecutionFragment],
+    ) -> list[str]:
         """Add each required Task's fragment to `planned`, following `exits`; return its own."""
         for each in self.tasks:
             if each in planned:
@@ -2407,11 +2630,19 @@ class _Outcome:
 
     def to_json(self) -> dict[str, Any]:
         def stamp(moment: float | None) -> str | None:
-            return None if moment is None else datetime.fromtimestamp(
-                moment, timezone.utc).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+            return (
+                None
+                if moment is None
+                else datetime.fromtimestamp(moment, timezone.utc)
+                .isoformat(timespec="milliseconds")
+                .replace("+00:00", "Z")
+            )
 
-        return {"status": self.status.value, "startTime": stamp(self.start_time),
-                "endTime": stamp(self.end_time)}
+        return {
+            "status": self.status.value,
+            "startTime": stamp(self.start_time),
+            "endTime": stamp(self.end_time),
+        }
 
 
 @dataclass
@@ -2426,8 +2657,14 @@ class HostResult(_Outcome):
     command: str = ""  # the one that failed
 
     def to_json(self) -> dict[str, Any]:
-        return {"hostName": self.host_name, **super().to_json(), "message": self.message,
-                "stdout": self.stdout, "stderr": self.stderr, "skipped": self.skipped}
+        return {
+            "hostName": self.host_name,
+            **super().to_json(),
+            "message": self.message,
+            "stdout": self.stdout,
+            "stderr": self.stderr,
+            "skipped": self.skipped,
+        }
 
 
 @dataclass
@@ -2438,9 +2675,13 @@ class NodeResult(_Outcome):
     host_results: dict[str, HostResult] = field(default_factory=dict)
 
     def to_json(self) -> dict[str, Any]:
-        return {"nodeName": self.node_name, "stepName": self.step_name, **super().to_json(),
-                "message": self.message,
-                "hostResults": {name: r.to_json() for name, r in self.host_results.items()}}
+        return {
+            "nodeName": self.node_name,
+            "stepName": self.step_name,
+            **super().to_json(),
+            "message": self.message,
+            "hostResults": {name: r.to_json() for name, r in self.host_results.items()},
+        }
 
 
 @dataclass
@@ -2450,8 +2691,11 @@ class GraphResult(_Outcome):
     interrupted: bool = False
 
     def to_json(self) -> dict[str, Any]:
-        return {"graphName": self.graph_name, **super().to_json(),
-                "nodeResults": {name: r.to_json() for name, r in self.node_results.items()}}
+        return {
+            "graphName": self.graph_name,
+            **super().to_json(),
+            "nodeResults": {name: r.to_json() for name, r in self.node_results.items()},
+        }
 
 
 # ==================================================================================================
@@ -2471,8 +2715,10 @@ def make_folders(*folders: Path) -> None:
         for folder in folders:
             folder.mkdir(0o700, parents=True, exist_ok=True)
     except OSError as error:
-        raise InputError(f"cannot make {error.filename}: {error.strerror}. Name a writable place "
-                         "in global.workDir or global.knownHostsFile") from None
+        raise InputError(
+            f"cannot make {error.filename}: {error.strerror}. Name a writable place "
+            "in global.workDir or global.knownHostsFile"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -2512,10 +2758,13 @@ class Runtime(Generic[Config]):
 
     def task_context(self) -> TaskContext[Config]:
         assumed = Facts()
-        facts = {host.name: self.connected[host.name].facts if host.name in self.connected
-                 else assumed for host in self.hosts}
-        return TaskContext(self.config, self.hosts, facts, self.failures, self.control_node,
-                           self.work_dir)
+        facts = {
+            host.name: self.connected[host.name].facts if host.name in self.connected else assumed
+            for host in self.hosts
+        }
+        return TaskContext(
+            self.config, self.hosts, facts, self.failures, self.control_node, self.work_dir
+        )
 
     def runner(self, host: Host) -> Runner:
         if host.name not in self.connected:
@@ -2528,8 +2777,13 @@ class Runtime(Generic[Config]):
             raise InitializationError(self.failures)
 
     def cache(self, node: ExecutionNode, host: Host, scope: str) -> Cache:
-        owner = {"pipeline": "", "module": node.module, "task": node.task, "step": node.id,
-                 "host": host.name}[scope]
+        owner = {
+            "pipeline": "",
+            "module": node.module,
+            "task": node.task,
+            "step": node.id,
+            "host": host.name,
+        }[scope]
         return self.caches.get((scope, owner)) or self.caches.setdefault((scope, owner), Cache())
 
     def on_each(self, hosts: Sequence[Host], action: Callable[[Host], T]) -> dict[str, T]:
@@ -2567,8 +2821,9 @@ class RuntimeBuilder(Generic[Config]):
         make_folders(self.work_dir, *(self.work_dir / "hosts" / host.name for host in self.hosts))
         if self.known_hosts and not self.strict_host_keys:
             make_folders(self.known_hosts.parent)
-        pool = runtime.pool = ConnectionPool([*self.hosts, runtime.control_node], self.known_hosts,
-                                             self.strict_host_keys, self.lock)
+        pool = runtime.pool = ConnectionPool(
+            [*self.hosts, runtime.control_node], self.known_hosts, self.strict_host_keys, self.lock
+        )
         try:
             for name, outcome in runtime.on_each(self.hosts, partial(self._sense, pool)).items():
                 if isinstance(outcome, HostRuntime):
@@ -2577,7 +2832,8 @@ class RuntimeBuilder(Generic[Config]):
                     runtime.failures[name] = outcome
             local = pool.connectors[CONTROL_NODE]
             runtime.connected[CONTROL_NODE] = HostRuntime(
-                runtime.control_node, local, Facts(), Runner(local, Facts(), str(self.work_dir)))
+                runtime.control_node, local, Facts(), Runner(local, Facts(), str(self.work_dir))
+            )
             runtime.require(self.hosts if required is None else required)
         except BaseException:
             runtime.close()
@@ -2591,8 +2847,9 @@ class RuntimeBuilder(Generic[Config]):
             probes = {"busy": _AWAIT_JOBS.format(quote(self.state_dir), JOB_PATIENCE), **probes}
         try:
             while (facts := gather_facts(connector, probes)).probes.get("busy"):
-                self.recorder.emit("notice",
-                                   f"{host.name} is still finishing an earlier run's step")
+                self.recorder.emit(
+                    "notice", f"{host.name} is still finishing an earlier run's step"
+                )
         except KubexmError as error:
             return error
         return HostRuntime(host, connector, facts, Runner(connector, facts, self.state_dir))
@@ -2649,8 +2906,23 @@ class _Stage:
 class _Job:
     """One node on one host."""
 
-    __slots__ = ("cause", "context", "deadline", "failures", "held", "host", "losses", "rank",
-                 "result", "settled", "spliced", "stage", "started", "waiting", "woken_by")
+    __slots__ = (
+        "cause",
+        "context",
+        "deadline",
+        "failures",
+        "held",
+        "host",
+        "losses",
+        "rank",
+        "result",
+        "settled",
+        "spliced",
+        "stage",
+        "started",
+        "waiting",
+        "woken_by",
+    )
 
     def __init__(self, stage: _Stage, host: Host) -> None:
         self.stage, self.host = stage, host
@@ -2674,8 +2946,9 @@ class Engine:
     ignore_errors: bool = False
     check: bool = False
 
-    def execute(self, context: Runtime[Any], graph: ExecutionGraph,
-                dry_run: bool = False) -> GraphResult:
+    def execute(
+        self, context: Runtime[Any], graph: ExecutionGraph, dry_run: bool = False
+    ) -> GraphResult:
         """Ctrl-C closes the runtime and returns the result so far, marked `interrupted`."""
         run = _Run(self, context, graph)
         return run.result if dry_run else run.coordinate()
@@ -2689,17 +2962,24 @@ class _Worker:
         self.capturing = False  # a result holds the work's output, not that of looking or undoing
         node, host = job.stage.node, job.host
         self.context = job.context = job.context or StepContext(
-            runtime.config, host, runtime.work_dir, self._runner,
+            runtime.config,
+            host,
+            runtime.work_dir,
+            self._runner,
             partial(runtime.cache, node, host),
-            partial(runtime.recorder.emit, node=node.id, host=host.name), stopping, self.step.via)
+            partial(runtime.recorder.emit, node=node.id, host=host.name),
+            stopping,
+            self.step.via,
+        )
 
     def _runner(self, host: Host) -> Runner:
         return replace(self.runtime.runner(host), deadline=self.job.deadline, emit=self._observe)
 
     def _observe(self, kind: str, text: str = "", detail: Any = None) -> None:
         if isinstance(detail, Reply):
-            detail = Reply(detail.status, redact(detail.stdout)[-4000:],
-                           redact(detail.stderr)[-4000:])
+            detail = Reply(
+                detail.status, redact(detail.stdout)[-4000:], redact(detail.stderr)[-4000:]
+            )
             if self.capturing:
                 self.job.result.stdout, self.job.result.stderr = detail.stdout, detail.stderr
         self.context.emit(kind, text, detail=detail)
@@ -2829,8 +3109,11 @@ class _Run:
     def _catching_signals(self) -> Iterator[None]:
         """Turn Ctrl-C into a message, so that it never lands in the middle of the bookkeeping."""
         main = threading.current_thread() is threading.main_thread()
-        caught = [number for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-                  if main and signal.getsignal(number) is signal.default_int_handler]
+        caught = [
+            number
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+            if main and signal.getsignal(number) is signal.default_int_handler
+        ]
         for number in caught:
             signal.signal(number, lambda *_: self.reports.put(None))
         try:
@@ -2871,8 +3154,9 @@ class _Run:
         stage, name = job.stage, job.host.name
         wanted = [(self.limits["host", name], stage.limits.jobs_per_host)]
         if not job.held:  # a job keeps these through its waits and retries
-            wanted += [(self.limits["shared", key], cap)
-                       for key, cap in stage.limits.shared.items()]
+            wanted += [
+                (self.limits["shared", key], cap) for key, cap in stage.limits.shared.items()
+            ]
             if stage.limits.hosts_at_once:
                 wanted.append((self.limits[stage], stage.limits.hosts_at_once))
         rolling = stage.node.rolling
@@ -2920,8 +3204,9 @@ class _Run:
             job.result.start_time = time.time()
             stage.result.start_time = stage.result.start_time or job.result.start_time
             self.emit("start", node=stage.node.id, host=job.host.name)
-        job.deadline = job.deadline or time.monotonic() + (stage.node.timeout
-                                                           or stage.node.step.timeout)
+        job.deadline = job.deadline or time.monotonic() + (
+            stage.node.timeout or stage.node.step.timeout
+        )
         worker = _Worker(job, self.runtime, self.stopping)
         self.running += 1
         threads.submit(lambda: self.reports.put((job, worker.attempt(self.engine.check))))
@@ -2995,11 +3280,21 @@ class _Run:
         """Add a step's fragment. The job counts as unsettled until all of that has settled."""
         origin = job.stage.node
         prefix = f"{origin.id}/{job.host.name}/"
-        graph = ExecutionGraph(prefix, (replace(
-            node, id=prefix + node.id, module=origin.module, task=origin.task,
-            dependencies=[prefix + name for name in node.dependencies],
-            host_dependencies=[prefix + name for name in node.host_dependencies],
-            tolerates=[prefix + name for name in node.tolerates]) for node in fragment.nodes))
+        graph = ExecutionGraph(
+            prefix,
+            (
+                replace(
+                    node,
+                    id=prefix + node.id,
+                    module=origin.module,
+                    task=origin.task,
+                    dependencies=[prefix + name for name in node.dependencies],
+                    host_dependencies=[prefix + name for name in node.host_dependencies],
+                    tolerates=[prefix + name for name in node.tolerates],
+                )
+                for node in fragment.nodes
+            ),
+        )
         try:
             self._admit(graph, job)
         except GraphError as error:
@@ -3036,8 +3331,9 @@ class _Run:
                 elif not child.waiting:
                     self._enqueue(child)
 
-    def _dependents(self, job: _Job, cause: str,
-                    settling: list[_Job]) -> Iterator[tuple[_Job, str]]:
+    def _dependents(
+        self, job: _Job, cause: str, settling: list[_Job]
+    ) -> Iterator[tuple[_Job, str]]:
         """Each job that now has one thing less to wait for, and what blocks it."""
         stage = job.stage
         for child in stage.host_children:
@@ -3125,8 +3421,14 @@ def would_change(c: StepContext[Any]) -> set[str]:
 class Call(Step):
     """Python code, skipped when `unless` holds. With `gives`, its return value is kept."""
 
-    def __init__(self, name: str, action: Callable[[StepContext[Any]], Any],
-                 unless: Condition | None = None, changes: bool = True, **options: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        action: Callable[[StepContext[Any]], Any],
+        unless: Condition | None = None,
+        changes: bool = True,
+        **options: Any,
+    ) -> None:
         super().__init__(name, **options)
         self.action, self.unless, self.changes = action, unless, changes
 
@@ -3147,9 +3449,16 @@ class Command(Step):
     while it runs, to raise an error once there is no hope.
     """
 
-    def __init__(self, name: str, script: Lazy[str], unless: Condition | None = None,
-                 undo: Lazy[str] = "", detach: bool = False,
-                 watch: Callable[[StepContext[Any]], None] | None = None, **options: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        script: Lazy[str],
+        unless: Condition | None = None,
+        undo: Lazy[str] = "",
+        detach: bool = False,
+        watch: Callable[[StepContext[Any]], None] | None = None,
+        **options: Any,
+    ) -> None:
         super().__init__(name, **options)
         self.script, self.unless, self.undo = script, unless, undo
         self.detach, self.watch = detach, watch
@@ -3165,8 +3474,12 @@ class Command(Step):
 
     def ensure(self, c: StepContext[Any]) -> bool | None:
         """Not for a subclass, whose own methods must be called, nor for a script made on demand."""
-        if type(self) is Command and not (self.detach or self.undo) and self.unless and (
-                isinstance(self.unless, str) and isinstance(self.script, str)):
+        if (
+            type(self) is Command
+            and not (self.detach or self.undo)
+            and self.unless
+            and (isinstance(self.unless, str) and isinstance(self.script, str))
+        ):
             return not c.runner.run_unless(self.unless, self.script)
         return None
 
@@ -3175,8 +3488,9 @@ class Command(Step):
             self.watch(c)
         if "script" not in c.memory:
             script = value_of(self.script, c)
-            c.runner.start_job(slug(self.name), script,
-                               c.memory.setdefault("ticket", secrets.token_hex(8)))
+            c.runner.start_job(
+                slug(self.name), script, c.memory.setdefault("ticket", secrets.token_hex(8))
+            )
             c.memory["script"] = script
         reply = c.runner.job_result(slug(self.name), patience=3)
         if reply is None:
@@ -3195,8 +3509,9 @@ class Command(Step):
 class File(Step):
     """A text file with exactly this content and mode. A private one never shows in a diff."""
 
-    def __init__(self, path: str, content: Lazy[str], mode: int = 0o644, name: str = "",
-                 **options: Any) -> None:
+    def __init__(
+        self, path: str, content: Lazy[str], mode: int = 0o644, name: str = "", **options: Any
+    ) -> None:
         super().__init__(name or f"write {posixpath.basename(path)}", **options)
         self.path, self.content, self.mode = path, content, mode
 
@@ -3217,8 +3532,14 @@ class File(Step):
         old = c.runner.read(self.path)
         if old is None or not self.mode & 0o044:
             return f"{self.path} " + ("is new" if old is None else "differs (private, not shown)")
-        diff = difflib.unified_diff(old.splitlines(), value_of(self.content, c).splitlines(),
-                                    self.path, self.path, n=1, lineterm="")
+        diff = difflib.unified_diff(
+            old.splitlines(),
+            value_of(self.content, c).splitlines(),
+            self.path,
+            self.path,
+            n=1,
+            lineterm="",
+        )
         return "\n".join(diff) or f"{self.path} gets mode {self.mode:o}"
 
 
@@ -3228,8 +3549,9 @@ class Upload(Step):
     The host notes each one's digest beside its size and time, so that it need not hash it again.
     """
 
-    def __init__(self, name: str, files: Lazy[Mapping[str, Source]], mode: int = 0o644,
-                 **options: Any) -> None:
+    def __init__(
+        self, name: str, files: Lazy[Mapping[str, Source]], mode: int = 0o644, **options: Any
+    ) -> None:
         super().__init__(name, **{"limits": UPLOADS, "cost": 2, "timeout": 3600, **options})
         self.files, self.mode = files, mode
 
@@ -3238,14 +3560,18 @@ class Upload(Step):
         return f'"$STATE/stamps/{source.sha256}-$(stat -c %s-%i-%.9Y {quote(path)})"'
 
     def outdated(self, c: StepContext[Any]) -> dict[str, Source]:
-        files = {path: source if source.sha256 else source.hashed()
-                 for path, source in value_of(self.files, c).items()}
+        files = {
+            path: source if source.sha256 else source.hashed()
+            for path, source in value_of(self.files, c).items()
+        }
         tests = []
         for number, (path, source) in enumerate(files.items()):
-            tests.append(f'{{ [ "$(stat -c %a {quote(path)})" = {self.mode:o} ] && '
-                         f"{{ [ -e {self._stamp(path, source)} ] || "
-                         f'[ "$(sha256sum <{quote(path)})" = "{source.sha256}  -" ]; }}; }} '
-                         f"2>/dev/null || echo {number}")
+            tests.append(
+                f'{{ [ "$(stat -c %a {quote(path)})" = {self.mode:o} ] && '
+                f"{{ [ -e {self._stamp(path, source)} ] || "
+                f'[ "$(sha256sum <{quote(path)})" = "{source.sha256}  -" ]; }}; }} '
+                f"2>/dev/null || echo {number}"
+            )
         if not files:
             return {}
         stale = c.runner.run("\n".join(tests), f"compare {' '.join(files)}").split()
@@ -3257,8 +3583,9 @@ class Upload(Step):
 
     def run(self, c: StepContext[Any]) -> None:
         for path, source in c.memory["outdated"].items():
-            c.runner.upload(source, path, self.mode,
-                            f'mkdir -p "$STATE/stamps"; : >{self._stamp(path, source)}')
+            c.runner.upload(
+                source, path, self.mode, f'mkdir -p "$STATE/stamps"; : >{self._stamp(path, source)}'
+            )
 
     def describe(self, c: StepContext[Any]) -> str:
         would_change(c).update(c.memory["outdated"])
@@ -3267,10 +3594,12 @@ class Upload(Step):
 
 _DEB_INSTALLED = "dpkg-query -Wf '${db:Status-Status}' \"$p\" 2>/dev/null | grep -qx installed"
 _RPM_INSTALLED = 'rpm -q --whatprovides "$p" >/dev/null'
-_APT = ("export DEBIAN_FRONTEND=noninteractive; dpkg --configure -a\n"
-        "get() { apt-get -qy -oDPkg::Lock::Timeout=120 --no-remove --no-install-recommends "
-        '"$@"; }\n'
-        'get install "$@" || { apt-get -q update; get install "$@"; }')
+_APT = (
+    "export DEBIAN_FRONTEND=noninteractive; dpkg --configure -a\n"
+    "get() { apt-get -qy -oDPkg::Lock::Timeout=120 --no-remove --no-install-recommends "
+    '"$@"; }\n'
+    'get install "$@" || { apt-get -q update; get install "$@"; }'
+)
 _PACKAGE_MANAGERS = {
     "apt-get": (_DEB_INSTALLED, _APT),
     "dnf": (_RPM_INSTALLED, 'dnf -y install "$@"'),
@@ -3282,8 +3611,9 @@ _PACKAGE_MANAGERS = {
 class Packages(Step):
     """Packages from the host's own manager and sources."""
 
-    def __init__(self, names: Lazy[Sequence[str]], name: str = "install packages",
-                 **options: Any) -> None:
+    def __init__(
+        self, names: Lazy[Sequence[str]], name: str = "install packages", **options: Any
+    ) -> None:
         hint = "Give the host a package source, or put the packages in the bundle."
         super().__init__(name, **{"hint": hint, **options})
         self.names = names
@@ -3313,37 +3643,52 @@ class Service(Step):
     before a running unit is disturbed, and may raise.
     """
 
-    def __init__(self, unit: str, restart_on: Sequence[str] = (), wait: bool = True,
-                 verb: str = "restart", guard: Callable[[StepContext[Any]], None] | None = None,
-                 **options: Any) -> None:
+    def __init__(
+        self,
+        unit: str,
+        restart_on: Sequence[str] = (),
+        wait: bool = True,
+        verb: str = "restart",
+        guard: Callable[[StepContext[Any]], None] | None = None,
+        **options: Any,
+    ) -> None:
         journal = f"journalctl -u {quote(unit)} -n 12 --no-pager -o cat"
-        super().__init__(f"{'enable' if verb == 'enable' else 'start'} {unit}",
-                         **{"diagnose": journal, "timeout": 180, **options})
+        super().__init__(
+            f"{'enable' if verb == 'enable' else 'start'} {unit}",
+            **{"diagnose": journal, "timeout": 180, **options},
+        )
         self.unit, self.restart_on = quote(unit), restart_on
         self.wait, self.verb, self.guard = wait, verb, guard
         self._stamp = f'"$STATE/stamps/{slug(unit)}"'
         files = shell_words(restart_on or [os.devnull])
         # Programs are told by size and time: hashing them would take longer than all the rest.
-        self._digest = (f'"$(find {files} -type f -size -1024k -exec sha256sum {{}} + -o -type f '
-                        '''-printf '%p %s %T@\\n' 2>/dev/null | sort | sha256sum)"''')
+        self._digest = (
+            f'"$(find {files} -type f -size -1024k -exec sha256sum {{}} + -o -type f '
+            '''-printf '%p %s %T@\\n' 2>/dev/null | sort | sha256sum)"'''
+        )
 
     def precheck(self, c: StepContext[Any]) -> bool:
-        state = c.runner.run(f"systemctl show -p ActiveState -p UnitFileState {self.unit}\n"
-                             f'[ "$(cat {self._stamp} 2>/dev/null)" != {self._digest} ] '
-                             "|| echo current").split()
+        state = c.runner.run(
+            f"systemctl show -p ActiveState -p UnitFileState {self.unit}\n"
+            f'[ "$(cat {self._stamp} 2>/dev/null)" != {self._digest} ] '
+            "|| echo current"
+        ).split()
         c.memory["running"] = "ActiveState=active" in state
-        return ("UnitFileState=enabled" in state and "current" in state
-                and (c.memory["running"] or self.verb == "enable")
-                and would_change(c).isdisjoint(self.restart_on))
+        return (
+            "UnitFileState=enabled" in state
+            and "current" in state
+            and (c.memory["running"] or self.verb == "enable")
+            and would_change(c).isdisjoint(self.restart_on)
+        )
 
     def run(self, c: StepContext[Any]) -> None:
         if self.guard and c.memory["running"]:
             self.guard(c)
         verb = {"enable": "try-restart", "reload": "reload-or-restart"}.get(self.verb, self.verb)
         c.memory["touched"] = True
-        c.runner.run(f"""note {quote(f'unit {self.unit}')}; digest={self._digest}
+        c.runner.run(f"""note {quote(f"unit {self.unit}")}; digest={self._digest}
 systemctl -q enable {self.unit}  # reloads systemd too
-systemctl {'' if self.wait else '--no-block '}{verb} {self.unit}
+systemctl {"" if self.wait else "--no-block "}{verb} {self.unit}
 mkdir -p "$STATE/stamps"; echo "$digest" >{self._stamp}""")
 
     def rollback(self, c: StepContext[Any]) -> None:
@@ -3356,8 +3701,14 @@ class Fetch(Step):
 
     changes = False
 
-    def __init__(self, name: str, script: Lazy[str], gives: Handle[T],
-                 parse: Callable[[str], Any] = str, **options: Any) -> None:
+    def __init__(
+        self,
+        name: str,
+        script: Lazy[str],
+        gives: Handle[T],
+        parse: Callable[[str], Any] = str,
+        **options: Any,
+    ) -> None:
         super().__init__(name, gives=gives, **options)
         self.script, self.parse, self.handle = script, parse, gives
 
@@ -3370,8 +3721,9 @@ class WaitFor(Step):
 
     changes = False
 
-    def __init__(self, name: str, condition: Condition, timeout: float = 180,
-                 **options: Any) -> None:
+    def __init__(
+        self, name: str, condition: Condition, timeout: float = 180, **options: Any
+    ) -> None:
         super().__init__(name, timeout=timeout, **{"cost": 2, **options})
         self.condition = condition
 
@@ -3422,8 +3774,11 @@ class Reading:
         if self.errors:
             lines = [text for _, text in sorted(set(self.errors))]
             more = [f"and {len(lines) - 100} more"] if len(lines) > 100 else []
-            raise InputError("\n  ".join([f"{self.path} has {plural(len(lines), 'mistake')}:",
-                                          *lines[:100], *more]))
+            raise InputError(
+                "\n  ".join(
+                    [f"{self.path} has {plural(len(lines), 'mistake')}:", *lines[:100], *more]
+                )
+            )
 
 
 class Entry:
@@ -3459,15 +3814,19 @@ class Entry:
         if not isinstance(self.value.data, dict):
             raise Mistake("expected a mapping of keys to values")
         prefix = self.path and self.path + "."
-        return [(key, Entry(value, prefix + key[:80], self.reading))
-                for key, value in self.value.data.items()]
+        return [
+            (key, Entry(value, prefix + key[:80], self.reading))
+            for key, value in self.value.data.items()
+        ]
 
     def elements(self) -> list[Entry]:
         """A list's elements. Anything else stands for a list of one."""
         if not isinstance(self.value.data, list):
             return [self]
-        return [Entry(value, f"{self.path}[{index}]", self.reading)
-                for index, value in enumerate(self.value.data)]
+        return [
+            Entry(value, f"{self.path}[{index}]", self.reading)
+            for index, value in enumerate(self.value.data)
+        ]
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
@@ -3543,12 +3902,16 @@ def one_of(*allowed: str, **spelled: str) -> Callable[[Entry], str]:
 
 
 def list_of(reader: Callable[[Entry], T]) -> Callable[[Entry], list[T]]:
-    return lambda entry: [item for each in entry.elements()
-                          if not each.absent and (item := each.read(reader)) is not None]
+    return lambda entry: [
+        item
+        for each in entry.elements()
+        if not each.absent and (item := each.read(reader)) is not None
+    ]
 
 
-def map_of(read_key: Callable[[Entry], str],
-           reader: Callable[[Entry], T]) -> Callable[[Entry], dict[str, T]]:
+def map_of(
+    read_key: Callable[[Entry], str], reader: Callable[[Entry], T]
+) -> Callable[[Entry], dict[str, T]]:
     def read(entry: Entry) -> dict[str, T]:
         pairs = []
         for name, child in entry.items():
@@ -3583,7 +3946,7 @@ def as_secret(entry: Entry, one_line: bool = True) -> Secret:
     sources = dict(entry.items()) if isinstance(entry.value.data, dict) else {}
     if len(sources) != 1 or not sources.keys() <= {"env", "file", "prompt"}:
         raise Mistake("expected text in quotes, {env: NAME}, {file: PATH} or {prompt: true}")
-    (kind, argument), = sources.items()
+    ((kind, argument),) = sources.items()
     if not as_text(argument) or (kind == "prompt" and not as_flag(argument)):
         raise Mistake("expected {env: NAME}, {file: PATH} or {prompt: true}")
     secret = Secret(partial(_look_up_secret, kind, argument, one_line))
@@ -3631,9 +3994,12 @@ def as_passthrough(entry: Entry) -> Any:
     if entry.value.quoted:
         return data
     if re.fullmatch(r"[-+]?0[0-9]+|yes|no|on|off", text.lower()) or (
-            isinstance(data, float) and not math.isfinite(data)):
-        raise Mistake(f"programs disagree on what {text} means; quote it, or write true, false "
-                      "or a decimal number")
+        isinstance(data, float) and not math.isfinite(data)
+    ):
+        raise Mistake(
+            f"programs disagree on what {text} means; quote it, or write true, false "
+            "or a decimal number"
+        )
     return data
 
 
@@ -3698,22 +4064,28 @@ class Schema(Generic[T]):
     `ignored` belong to a dialect but do nothing here, and warn when they ask for something.
     """
 
-    def __init__(self, kind: type[T], aliases: Mapping[str, str] | None = None,
-                 ignored: str = "") -> None:
+    def __init__(
+        self, kind: type[T], aliases: Mapping[str, str] | None = None, ignored: str = ""
+    ) -> None:
         self.kind = kind
         self.leaves: dict[str, tuple[list[str], Callable[[Entry], Any]]] = {}
         self.spellings = [*self._declare(kind, "", []), *(aliases or {})]
         self.aliases = {key.lower(): target for key, target in (aliases or {}).items()}
         self.ignored = set(ignored.lower().split())
-        self.sections = {key[:at] for key in [*self.leaves, *self.aliases, *self.ignored]
-                         for at, character in enumerate(key) if character == "."}
+        self.sections = {
+            key[:at]
+            for key in [*self.leaves, *self.aliases, *self.ignored]
+            for at, character in enumerate(key)
+            if character == "."
+        }
 
     def _declare(self, kind: type[Any], prefix: str, attributes: list[str]) -> Iterator[str]:
         for each in fields(kind):
             key = prefix + re.sub(r"_(\w?)", lambda found: found.group(1).upper(), each.name)
             if "section" in each.metadata:
-                yield from self._declare(each.metadata["section"], key + ".",
-                                         [*attributes, each.name])
+                yield from self._declare(
+                    each.metadata["section"], key + ".", [*attributes, each.name]
+                )
             elif "reader" in each.metadata:
                 self.leaves[key.lower()] = ([*attributes, each.name], each.metadata["reader"])
             if each.metadata:
@@ -3742,16 +4114,21 @@ class Schema(Generic[T]):
                 previous.error("a comma ends it early; put it in quotes")  # `name` is its rest
                 continue
             elif key not in self.ignored:
-                near = [each[len(prefix):].partition(".")[0] for each in self.spellings
-                        if each.lower().startswith(prefix)]
-                child.warn("unknown key, ignored" + (suggest(name, near)
-                                                     or suggest(name, self.spellings)))
+                near = [
+                    each[len(prefix) :].partition(".")[0]
+                    for each in self.spellings
+                    if each.lower().startswith(prefix)
+                ]
+                child.warn(
+                    "unknown key, ignored" + (suggest(name, near) or suggest(name, self.spellings))
+                )
             elif _asks_for_something(child.value):
                 child.warn("not implemented, ignored")
             previous = child
 
-    def _store(self, result: T, entry: Entry, key: str, inner: str,
-               places: dict[str, Entry]) -> None:
+    def _store(
+        self, result: T, entry: Entry, key: str, inner: str, places: dict[str, Entry]
+    ) -> None:
         if entry.absent:
             if key.endswith("password") and entry.value.text == "" and not entry.value.quoted:
                 entry.warn("is empty; a password that starts with # or & needs quotes")
@@ -3771,8 +4148,12 @@ class Schema(Generic[T]):
 
 
 def _is_bare_password(entry: Entry, line: int) -> bool:
-    return (entry.path.lower().endswith(("password", "passphrase")) and entry.value.line == line
-            and bool(entry.value.text) and not entry.value.quoted)
+    return (
+        entry.path.lower().endswith(("password", "passphrase"))
+        and entry.value.line == line
+        and bool(entry.value.text)
+        and not entry.value.quoted
+    )
 
 
 def _asks_for_something(value: Value) -> bool:
@@ -3788,24 +4169,45 @@ def _asks_for_something(value: Value) -> bool:
 API_VERSION = "kubexm.io/v1alpha1"
 OLDEST_KUBERNETES = (1, 29)
 PLANE, WORKER, ETCD = "control-plane", "worker", "etcd"
-CHECKS = ("cpu", "memory", "disk", "systemd", "cgroups", "programs", "swap", "clock", "clones",
-          "address", "forwarding", "subnet", "ports", "firewall", "ranges", "foreign", "selinux",
-          "bundle")
+CHECKS = (
+    "cpu",
+    "memory",
+    "disk",
+    "systemd",
+    "cgroups",
+    "programs",
+    "swap",
+    "clock",
+    "clones",
+    "address",
+    "forwarding",
+    "subnet",
+    "ports",
+    "firewall",
+    "ranges",
+    "foreign",
+    "selinux",
+    "bundle",
+)
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
-_SYSTEM_FOLDERS = re.compile(r"(/(bin|boot|dev|etc|lib|lib64|proc|run|sbin|sys|usr)(/.*)?"
-                             r"|/(home|mnt|opt|root|srv|tmp|var|var/lib|var/log))")
+_SYSTEM_FOLDERS = re.compile(
+    r"(/(bin|boot|dev|etc|lib|lib64|proc|run|sbin|sys|usr)(/.*)?"
+    r"|/(home|mnt|opt|root|srv|tmp|var|var/lib|var/log))"
+)
 
 as_port = between(1, 65535)
-as_domain = matching(rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*",
-                     "a lower-case name of letters, digits, - and .")
+as_domain = matching(
+    rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*", "a lower-case name of letters, digits, - and ."
+)
 as_word = matching(r"\w[\w.+:=~@/-]*", "a plain name")
 as_url = matching(r"https?://[^\s\"'<>\\]+", "an http or https URL")
 as_server = matching(r"\w[\w.-]*(:\d+)?", "a host[:port]")
 as_registry = matching(r"(https?://)?\w[\w.-]*(:\d+)?(/[\w.-]+)*/?", "a registry's host[:port]")
 as_label_key = matching(rf"({_LABEL}(\.{_LABEL})*/)?{_LABEL_VALUE}", "a valid label key")
-as_label_value = matching(f"({_LABEL_VALUE})?",
-                          "a label value: up to 63 letters, digits, - _ and .")
+as_label_value = matching(
+    f"({_LABEL_VALUE})?", "a label value: up to 63 letters, digits, - _ and ."
+)
 as_package = matching(r"\w[\w.+:-]*", "a package's name")
 as_ssh_address = matching(r"[\w:][\w.:-]*", "an address or a host name")
 
@@ -3925,8 +4327,13 @@ class Taint(Located):
 
 @dataclass
 class HostSpec(HostAccess):
-    name: str = setting(matching(r"(?=.{1,63}$)" + rf"{_LABEL}(\.{_LABEL})*",
-                                 "a node name: up to 63 lower-case letters, digits, - and ."), "")
+    name: str = setting(
+        matching(
+            r"(?=.{1,63}$)" + rf"{_LABEL}(\.{_LABEL})*",
+            "a node name: up to 63 lower-case letters, digits, - and .",
+        ),
+        "",
+    )
     address: str = setting(as_ssh_address, "")
     internal_address: str = setting(as_ip, "")
     type: str = setting(one_of("ssh", "local"), "ssh")
@@ -3949,8 +4356,11 @@ class Endpoint:
     @property
     def balancer(self) -> str:
         """haproxy, kube-vip, external, or empty: haproxy once there are several control planes."""
-        return (self.internal_loadbalancer or self.external_loadbalancer
-                or ("external" if self.address or self.external_dns else ""))
+        return (
+            self.internal_loadbalancer
+            or self.external_loadbalancer
+            or ("external" if self.address or self.external_dns else "")
+        )
 
     @property
     def bind_port(self) -> int:
@@ -3974,8 +4384,14 @@ class Kubernetes:
     auto_renew_certs: bool = setting(as_flag, False)
     certificate_validity: float = setting(as_seconds, 0)
     apiserver_cert_extra_sans: list[str] = setting(
-        list_of(matching(rf"(\*\.)?{_LABEL}(\.{_LABEL})*|[0-9a-f]*:[0-9a-f:.]+",
-                         "an address or a lower-case name")), list)
+        list_of(
+            matching(
+                rf"(\*\.)?{_LABEL}(\.{_LABEL})*|[0-9a-f]*:[0-9a-f:.]+",
+                "an address or a lower-case name",
+            )
+        ),
+        list,
+    )
     feature_gates: dict[str, bool] = setting(map_of(matching(r"\w+", "a gate"), as_flag), dict)
     apiserver_args: dict[str, str] = setting(as_arguments, dict)
     controller_manager_args: dict[str, str] = setting(as_arguments, dict)
@@ -4000,8 +4416,9 @@ class ExternalEtcd:
 
 @dataclass
 class Etcd:
-    type: str = setting(one_of("kubexm", "kubeadm", "external", kubekey="kubexm",
-                               exists="external"), "kubexm")
+    type: str = setting(
+        one_of("kubexm", "kubeadm", "external", kubekey="kubexm", exists="external"), "kubexm"
+    )
     external: ExternalEtcd = section(ExternalEtcd)
     port: int = setting(as_port, 2379)
     peer_port: int = setting(as_port, 2380)
@@ -4030,10 +4447,12 @@ class Flannel:
 @dataclass
 class Network:
     plugin: str = setting(one_of("bridge", "calico", "flannel", "none"), "bridge")
-    kube_pods_cidr: ipaddress.IPv4Network = setting(as_network,
-                                                    ipaddress.IPv4Network("10.244.0.0/16"))
-    kube_service_cidr: ipaddress.IPv4Network = setting(as_network,
-                                                       ipaddress.IPv4Network("10.96.0.0/16"))
+    kube_pods_cidr: ipaddress.IPv4Network = setting(
+        as_network, ipaddress.IPv4Network("10.244.0.0/16")
+    )
+    kube_service_cidr: ipaddress.IPv4Network = setting(
+        as_network, ipaddress.IPv4Network("10.96.0.0/16")
+    )
     calico: Calico = section(Calico)
     flannel: Flannel = section(Flannel)
 
@@ -4050,12 +4469,14 @@ class RegistryAuth(Located):
 @dataclass
 class Registry:
     private_registry: str = setting(
-        matching(r"\w[\w.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*", "host[:port][/path]"), "")
+        matching(r"\w[\w.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*", "host[:port][/path]"), ""
+    )
     namespace_override: str = setting(matching(r"[a-z0-9][a-z0-9._/-]*", "a namespace"), "")
     registry_mirrors: list[str] = setting(list_of(as_url), list)
     insecure_registries: list[str] = setting(list_of(as_registry), list)
     auths: dict[str, RegistryAuth] = setting(
-        map_of(as_server, Schema(RegistryAuth, ignored="certsPath certFile keyFile auth")), dict)
+        map_of(as_server, Schema(RegistryAuth, ignored="certsPath certFile keyFile auth")), dict
+    )
     containerd_data_dir: str = setting(as_data_dir, "/var/lib/containerd")
 
 
@@ -4086,7 +4507,8 @@ class System:
     rpms: list[str] = setting(list_of(as_package), list)
     modules: list[str] = setting(list_of(matching(r"\w[\w-]*", "a module's name")), list)
     sysctl_params: dict[str, str] = setting(
-        map_of(matching(r"\w[\w-]*(\.[\w-]+)+", "a sysctl's name"), as_text), dict)
+        map_of(matching(r"\w[\w-]*(\.[\w-]+)+", "a sysctl's name"), as_text), dict
+    )
     pre_install: list[Hook] = setting(list_of(as_hook), list)
     post_cluster_install: list[Hook] = setting(list_of(as_hook), list)
     post_install: list[Hook] = setting(list_of(as_hook), list)
@@ -4119,8 +4541,9 @@ class Addon(Located):
     namespace: str = setting(matching(_LABEL, "a namespace"), "")
     retries: int = setting(between(0, 100), 2)
     delay: float = setting(as_seconds, 3)
-    sources: list[AddonSource] = setting(list_of(Schema(
-        AddonSource, {"yaml.path": "manifests"}, "yaml.values")), list)
+    sources: list[AddonSource] = setting(
+        list_of(Schema(AddonSource, {"yaml.path": "manifests"}, "yaml.values")), list
+    )
 
     @property
     def charts(self) -> list[Chart]:
@@ -4133,9 +4556,16 @@ class Addon(Located):
 
 # What a bundle is built from, unless `artifacts.versions` says otherwise.
 DEFAULT_VERSIONS = {
-    "kubernetes": "v1.34.3", "containerd": "2.1.5", "runc": "1.4.3", "cni": "1.9.1",
-    "etcd": "3.5.33", "helm": "3.19.0", "haproxy": "3.2-alpine", "kube-vip": "1.2.3",
-    "calico": "3.32.1", "flannel": "0.28.9",
+    "kubernetes": "v1.34.3",
+    "containerd": "2.1.5",
+    "runc": "1.4.3",
+    "cni": "1.9.1",
+    "etcd": "3.5.33",
+    "helm": "3.19.0",
+    "haproxy": "3.2-alpine",
+    "kube-vip": "1.2.3",
+    "calico": "3.32.1",
+    "flannel": "0.28.9",
 }
 # The image tags that each minor's kubeadm asks for. A later minor takes the last row.
 KUBEADM_IMAGE_TAGS = {
@@ -4155,16 +4585,26 @@ class Artifacts:
     """Where a bundle's parts come from. `mirrors` maps an upstream host to a URL."""
 
     architectures: list[str] = setting(list_of(one_of("amd64", "arm64")), list)
-    versions: dict[str, str] = setting(map_of(
-        one_of(*list(DEFAULT_VERSIONS)[1:], *KUBEADM_IMAGE_TAGS[29]),
-        matching(r"\w[\w.-]*", "a version")), dict)
+    versions: dict[str, str] = setting(
+        map_of(
+            one_of(*list(DEFAULT_VERSIONS)[1:], *KUBEADM_IMAGE_TAGS[29]),
+            matching(r"\w[\w.-]*", "a version"),
+        ),
+        dict,
+    )
     mirrors: dict[str, str] = setting(map_of(as_server, as_url), dict)
     proxy: Secret | None = setting(as_secret)
     ca_file: Path | None = setting(as_path)
     images: list[str] = setting(list_of(as_word), list)
-    packages: dict[str, Path] = setting(map_of(
-        matching(r"(amd64|arm64)/[a-z][\w.-]*-[\w.]+", "ARCH/OS-VERSION, such as amd64/debian-12"),
-        as_path), dict)
+    packages: dict[str, Path] = setting(
+        map_of(
+            matching(
+                r"(amd64|arm64)/[a-z][\w.-]*-[\w.]+", "ARCH/OS-VERSION, such as amd64/debian-12"
+            ),
+            as_path,
+        ),
+        dict,
+    )
 
 
 @dataclass
@@ -4213,8 +4653,14 @@ class Cluster(Located):
 
     def runtime_builder(self, **options: Any) -> RuntimeBuilder[Cluster]:
         strict = self.global_.host_key_checking == "strict"
-        return RuntimeBuilder(self, self.hosts, self.work_dir, strict_host_keys=strict,
-                              known_hosts=self.global_.known_hosts_file, **options)
+        return RuntimeBuilder(
+            self,
+            self.hosts,
+            self.work_dir,
+            strict_host_keys=strict,
+            known_hosts=self.global_.known_hosts_file,
+            **options,
+        )
 
 
 def _aliases(prefix: str, target: str, names: str) -> dict[str, str]:
@@ -4229,15 +4675,26 @@ _ETCD_TUNING = """heartbeatInterval=heartbeat-interval electionTimeout=election-
     maxSnapshots=max-snapshots maxWals=max-wals"""
 # Every other spelling, from KubeKey and from Go kubexm, by the key that it means here.
 ALIASES = {
-    **_aliases("", "", """hosts=hostSpecs preflight.skip=waive
+    **_aliases(
+        "",
+        "",
+        """hosts=hostSpecs preflight.skip=waive
         global.connectionTimeout=global.timeout
         etcd.version=artifacts.versions/etcd certs.certDuration=kubernetes.certificateValidity
         kubernetes.containerRuntime.version=artifacts.versions/containerd
-        kubernetes.containerRuntime.containerd.root=registry.containerdDataDir"""),
-    **_aliases("controlPlaneEndpoint.", "controlPlaneEndpoint.", """lb_address=address
+        kubernetes.containerRuntime.containerd.root=registry.containerdDataDir""",
+    ),
+    **_aliases(
+        "controlPlaneEndpoint.",
+        "controlPlaneEndpoint.",
+        """lb_address=address
         internalLoadBalancerType=internalLoadbalancer externalLoadBalancerType=externalLoadbalancer
-        kubevip.mode=kubevipMode"""),
-    **_aliases("kubernetes.", "kubernetes.", """containerRuntime.type=containerManager
+        kubevip.mode=kubevipMode""",
+    ),
+    **_aliases(
+        "kubernetes.",
+        "kubernetes.",
+        """containerRuntime.type=containerManager
         apiServer.certExtraSans=apiserverCertExtraSans apiServer.autoRenewCerts=autoRenewCerts
         apiServer.extraArgs=apiserverArgs apiServer.featureGates=apiserverArgs/feature-gates
         controllerManager.extraArgs=controllerManagerArgs scheduler.extraArgs=schedulerArgs
@@ -4249,23 +4706,40 @@ ALIASES = {
         kubelet.configuration=kubeletConfiguration kubeProxy.enable=enableKubeProxy
         kubeProxy.mode=proxyMode kubeProxy.masqueradeAll=masqueradeAll
         kubeProxy.extraArgs=kubeProxyArgs kubeProxy.configuration=kubeProxyConfiguration
-        kubeProxy.featureGates=kubeProxyConfiguration/featureGates"""),
-    **_aliases("kubernetes.apiServer.", "kubernetes.apiserverArgs/", """
+        kubeProxy.featureGates=kubeProxyConfiguration/featureGates""",
+    ),
+    **_aliases(
+        "kubernetes.apiServer.",
+        "kubernetes.apiserverArgs/",
+        """
         serviceNodePortRange=service-node-port-range authorizationModes=authorization-mode
         admissionPlugins=enable-admission-plugins allowPrivileged=allow-privileged
-        etcdPrefix=etcd-prefix tlsCipherSuites=tls-cipher-suites"""),
-    **_aliases("kubernetes.kubelet.", "kubernetes.kubeletConfiguration/", """featureGates
+        etcdPrefix=etcd-prefix tlsCipherSuites=tls-cipher-suites""",
+    ),
+    **_aliases(
+        "kubernetes.kubelet.",
+        "kubernetes.kubeletConfiguration/",
+        """featureGates
         kubeReserved systemReserved evictionHard evictionSoft evictionSoftGracePeriod cgroupDriver
         evictionMaxPodGracePeriod evictionPressureTransitionPeriod cpuManagerPolicy hairpinMode
-        containerLogMaxSize containerLogMaxFiles"""),
+        containerLogMaxSize containerLogMaxFiles""",
+    ),
     **_aliases("etcd.", "etcd.extraArgs/", _ETCD_TUNING),
     **_aliases("etcd.performance.", "etcd.extraArgs/", _ETCD_TUNING),
-    **_aliases("etcd.", "etcd.", """cluster.clientPort=port cluster.peerPort=peerPort
+    **_aliases(
+        "etcd.",
+        "etcd.",
+        """cluster.clientPort=port cluster.peerPort=peerPort
         cluster.dataDir=dataDir cluster.extraArgs=extraArgs backup.dir=backupDir
-        backup.periodHours=backupPeriodHours backup.keepNumber=keepBackupNumber"""),
-    **_aliases("network.", "network.", """podNetworkCidr=kubePodsCIDR
+        backup.periodHours=backupPeriodHours backup.keepNumber=keepBackupNumber""",
+    ),
+    **_aliases(
+        "network.",
+        "network.",
+        """podNetworkCidr=kubePodsCIDR
         serviceNetworkCidr=kubeServiceCIDR calico.networking=calico
-        flannel.backend.type=flannel.backendMode"""),
+        flannel.backend.type=flannel.backendMode""",
+    ),
     **_aliases("registry.mirroring.", "registry.", "privateRegistry namespaceOverride"),
     **_aliases("system.", "system.", "preInstallScripts=preInstall postInstallScripts=postInstall"),
 }
@@ -4282,8 +4756,12 @@ _NOT_IMPLEMENTED = """dns storage gateway helmRepo extra kubesphere certs.caDura
     network.calico.defaultIPPOOL network.calico.ipv4NatOutgoing network.calico.ipv6NatOutgoing
     registry.type registry.local registry.namespaceRewrite registry.mirroring.namespaceRewrite
     registry.remoteMirrors registry.dockerDataDir registry.registryDataDir registry.bridgeIP"""
-_KUBEKEY = {"controlPlaneEndpoint.domain": "lb.kubesphere.local", "network.plugin": "calico",
-            "network.kubePodsCIDR": "10.233.64.0/18", "network.kubeServiceCIDR": "10.233.0.0/18"}
+_KUBEKEY = {
+    "controlPlaneEndpoint.domain": "lb.kubesphere.local",
+    "network.plugin": "calico",
+    "network.kubePodsCIDR": "10.233.64.0/18",
+    "network.kubeServiceCIDR": "10.233.0.0/18",
+}
 _GO_KUBEXM = "kubexms.io/v1alpha1"
 # What a file in each dialect inherits from it. All its other defaults are ours.
 DIALECTS: dict[str, dict[str, str]] = {
@@ -4299,16 +4777,20 @@ _SPEC = Schema(Cluster, ALIASES, _NOT_IMPLEMENTED)
 class _Envelope(Located):
     api_version: str = setting(one_of(*DIALECTS), API_VERSION)
     kind: str = setting(one_of("Cluster"), "Cluster")
-    name: str = setting(matching(r"[A-Za-z0-9][\w.-]{0,62}",
-                                 "a name of letters, digits, - _ and ."))
+    name: str = setting(
+        matching(r"[A-Za-z0-9][\w.-]{0,62}", "a name of letters, digits, - _ and .")
+    )
     spec: Cluster | None = setting(_SPEC)
 
 
 def load_cluster(path: str | Path) -> Cluster:
     """Read and check a cluster file, or raise one InputError that lists all its mistakes."""
     reading = Reading(Path(path))
-    schema = Schema(_Envelope, {"metadata.name": "name"},
-                    "status metadata.labels metadata.annotations metadata.creationTimestamp")
+    schema = Schema(
+        _Envelope,
+        {"metadata.name": "name"},
+        "status metadata.labels metadata.annotations metadata.creationTimestamp",
+    )
     envelope = _cluster_document(reading).read(schema)
     for key, written in (("name", "metadata.name"), ("spec", "spec")):
         if envelope and not envelope.has(key):
@@ -4321,8 +4803,14 @@ def load_cluster(path: str | Path) -> Cluster:
     cluster.name, cluster.path = envelope.name, reading.path
     _apply_dialect(cluster, envelope.api_version)
     _assemble_hosts(cluster, envelope.api_version)
-    for check in (_check_hosts, _check_roles, _check_endpoint, _check_ranges, _check_version,
-                  _check_extras):
+    for check in (
+        _check_hosts,
+        _check_roles,
+        _check_endpoint,
+        _check_ranges,
+        _check_version,
+        _check_extras,
+    ):
         check(cluster)
     if reading.errors:
         reading.errors += [each for each in reading.warnings if "did you mean" in each[1]]
@@ -4338,12 +4826,20 @@ def _cluster_document(reading: Reading) -> Entry:
     except DocumentError as error:
         raise InputError(f"{reading.path}: {error}") from None
     entries = [Entry(each, "", reading) for each in documents if each.data is not None]
-    clusters = [each for each in entries if len(entries) == 1 or (
-        isinstance(each.value.data, dict)
-        and each.value.data.get("kind", Value(None, 0)).data == "Cluster")]
+    clusters = [
+        each
+        for each in entries
+        if len(entries) == 1
+        or (
+            isinstance(each.value.data, dict)
+            and each.value.data.get("kind", Value(None, 0)).data == "Cluster"
+        )
+    ]
     if len(clusters) != 1:
-        raise InputError(f"{reading.path} must hold one document of kind Cluster, and holds "
-                         f"{len(clusters)}; `kubexm init` writes one to start from")
+        raise InputError(
+            f"{reading.path} must hold one document of kind Cluster, and holds "
+            f"{len(clusters)}; `kubexm init` writes one to start from"
+        )
     for other in entries:
         if other is not clusters[0]:
             other.warn("this document is not the Cluster, and is ignored")
@@ -4358,34 +4854,55 @@ def _apply_dialect(cluster: Cluster, dialect: str) -> None:
             setattr(getattr(cluster, parent), attribute, value)
     if dialect == API_VERSION:
         return
-    ours = {"kubernetes.containerManager": "the runtime is containerd",
-            "kubernetes.proxyMode": "kube-proxy uses iptables",
-            "kubernetes.version": "the Kubernetes version is the bundle's"}
+    ours = {
+        "kubernetes.containerManager": "the runtime is containerd",
+        "kubernetes.proxyMode": "kube-proxy uses iptables",
+        "kubernetes.version": "the Kubernetes version is the bundle's",
+    }
     left_out = [text for key, text in ours.items() if not cluster.has(key)]
     cluster.at().warn("; ".join(["what this file leaves out gets kubexm's defaults", *left_out]))
     endpoint = cluster.control_plane_endpoint
-    if dialect == _GO_KUBEXM and endpoint.address and not (endpoint.internal_loadbalancer
-                                                           or endpoint.external_loadbalancer):
+    if (
+        dialect == _GO_KUBEXM
+        and endpoint.address
+        and not (endpoint.internal_loadbalancer or endpoint.external_loadbalancer)
+    ):
         cluster.at("controlPlaneEndpoint.address").warn(
-            "ignored, as in Go kubexm; for an existing balancer add externalLoadBalancer: external")
+            "ignored, as in Go kubexm; for an existing balancer add externalLoadBalancer: external"
+        )
         endpoint.address = ""
 
 
 def _login(spec: Access, address: str, shared: Access) -> Login:
     keyed = spec if spec.private_key or spec.private_key_path else shared
-    return Login(address, spec.user or shared.user, spec.port or shared.port,
-                 spec.password or shared.password, keyed.private_key_path, keyed.private_key,
-                 spec.passphrase or keyed.passphrase, timeout=spec.timeout or shared.timeout or 10)
+    return Login(
+        address,
+        spec.user or shared.user,
+        spec.port or shared.port,
+        spec.password or shared.password,
+        keyed.private_key_path,
+        keyed.private_key,
+        spec.passphrase or keyed.passphrase,
+        timeout=spec.timeout or shared.timeout or 10,
+    )
 
 
 def _host(spec: HostSpec, roles: Iterable[str], shared: Global) -> Host:
     login = _login(spec, spec.address or spec.internal_address, shared)
     jump = spec.jump_host or shared.jump_host
-    login = replace(login, sudo_password=spec.sudo_password or shared.sudo_password,
-                    jump=_login(jump, jump.address, Access()) if jump else None)
+    login = replace(
+        login,
+        sudo_password=spec.sudo_password or shared.sudo_password,
+        jump=_login(jump, jump.address, Access()) if jump else None,
+    )
     usable = is_ipv4(spec.address) and not spec.address.startswith(("127.", "0."))
-    return Host(spec.name, login, frozenset(roles),
-                spec.internal_address or (spec.address if usable else ""), spec.type == "local")
+    return Host(
+        spec.name,
+        login,
+        frozenset(roles),
+        spec.internal_address or (spec.address if usable else ""),
+        spec.type == "local",
+    )
 
 
 def _assemble_hosts(cluster: Cluster, dialect: str) -> None:
@@ -4424,16 +4941,18 @@ def _roles_by_host(cluster: Cluster) -> dict[str, set[str]]:
             place.error(f"spec.hosts has no {name_some(names)}")
         near = suggest(group, (PLANE, WORKER, ETCD, "master"))
         if members and group not in (PLANE, WORKER, ETCD, "master"):
-            members[0][1].warn(f"nothing is installed for the group {group}; only hooks can name "
-                               f"it{near}")
+            members[0][1].warn(
+                f"nothing is installed for the group {group}; only hooks can name it{near}"
+            )
     return roles
 
 
 def _put_etcd_on_control_planes(cluster: Cluster, roles: dict[str, set[str]]) -> None:
     for name, each in roles.items():
         if ETCD in each and PLANE not in each:
-            cluster.specs[name].at().warn(f"the etcd role of {name} is ignored, since etcd.type "
-                                          f"is {cluster.etcd.type}")
+            cluster.specs[name].at().warn(
+                f"the etcd role of {name} is ignored, since etcd.type is {cluster.etcd.type}"
+            )
         each.discard(ETCD)
         if PLANE in each and cluster.etcd.type != "external":
             each.add(ETCD)
@@ -4447,11 +4966,15 @@ def _check_hosts(cluster: Cluster) -> None:
         if not may_lack_address and not spec.has("address"):
             spec.at("address").error("is required")
         elif not may_lack_address and spec.address and not host.address:
-            spec.at("address").error(f"other hosts cannot use {spec.address}; correct it, or add "
-                                     "internalAddress with the host's IPv4 address")
+            spec.at("address").error(
+                f"other hosts cannot use {spec.address}; correct it, or add "
+                "internalAddress with the host's IPv4 address"
+            )
         route = (login.address, login.port or 22, login.jump and login.jump.address)
-        for key, shown in ((host.address, host.address),
-                           ("local" if host.local else login.address and route, "this login")):
+        for key, shown in (
+            (host.address, host.address),
+            ("local" if host.local else login.address and route, "this login"),
+        ):
             if key and seen.setdefault(key, host.name) != host.name:
                 spec.at("address").error(f"{shown} also belongs to {seen[key]}")
                 break
@@ -4465,14 +4988,15 @@ def _check_hosts(cluster: Cluster) -> None:
 
 
 def _check_roles(cluster: Cluster) -> None:
-    if not cluster.having(PLANE) and not any(
-            PLANE in spec.roles for spec in cluster.host_specs):
+    if not cluster.having(PLANE) and not any(PLANE in spec.roles for spec in cluster.host_specs):
         cluster.at("hostSpecs" if cluster.has("hostSpecs") else "hosts").error(
-            f"no host has the role {PLANE}; give it to one, or to three")
+            f"no host has the role {PLANE}; give it to one, or to three"
+        )
     members = len(cluster.having(ETCD))
     if members and members % 2 == 0:
-        cluster.at("etcd").warn(f"{members} etcd members survive no more failures than "
-                                f"{members - 1}; use an odd number")
+        cluster.at("etcd").warn(
+            f"{members} etcd members survive no more failures than {members - 1}; use an odd number"
+        )
     etcd = cluster.etcd
     if etcd.type == "external" and not cluster.has("etcd.external.endpoints"):
         cluster.at("etcd.external.endpoints").error("is required when etcd.type is external")
@@ -4493,14 +5017,16 @@ def _check_endpoint(cluster: Cluster) -> None:
         cluster.at("controlPlaneEndpoint.domain").error("must be a name; put an IP under address")
     if endpoint.internal_loadbalancer and endpoint.external_loadbalancer:
         cluster.at("controlPlaneEndpoint.externalLoadbalancer").error(
-            "cannot go with internalLoadbalancer; keep one")
+            "cannot go with internalLoadbalancer; keep one"
+        )
     rivals = cluster.hosts if endpoint.balancer == "kube-vip" else cluster.having(PLANE)
     owners = [host.name for host in rivals if host.address == endpoint.address]
     if endpoint.address and owners and endpoint.balancer == "kube-vip":
         address.error(f"belongs to {owners[0]}; kube-vip needs a free address")
     elif endpoint.address and owners and endpoint.port == 6443:
-        address.warn(f"is {owners[0]} itself, not a balancer; "
-                     "nodes reach any control plane instead")
+        address.warn(
+            f"is {owners[0]} itself, not a balancer; nodes reach any control plane instead"
+        )
         endpoint.address = endpoint.external_loadbalancer = ""
     elif endpoint.balancer == "haproxy" and (endpoint.address or endpoint.external_dns):
         address.error("names an existing balancer, but internalLoadbalancer is haproxy; keep one")
@@ -4516,8 +5042,11 @@ def _check_ranges(cluster: Cluster) -> None:
     if pods.overlaps(services):
         at_pods.error(f"{pods} overlaps the Service range {services}; choose separate ranges")
     for network, place in ((pods, at_pods), (services, at_services)):
-        inside = [host.name for host in cluster.hosts
-                  if host.address and ipaddress.IPv4Address(host.address) in network]
+        inside = [
+            host.name
+            for host in cluster.hosts
+            if host.address and ipaddress.IPv4Address(host.address) in network
+        ]
         vip = cluster.control_plane_endpoint.address
         inside += ["the endpoint"] if vip and ipaddress.IPv4Address(vip) in network else []
         if inside:
@@ -4525,11 +5054,14 @@ def _check_ranges(cluster: Cluster) -> None:
     mask, nodes = cluster.kubernetes.node_cidr_mask_size, len(cluster.having(PLANE, WORKER))
     needed = mask - max(nodes - 1, 0).bit_length()
     if pods.prefixlen > needed:
-        at_pods.error(f"{pods} is too small for {plural(nodes, 'node')} with a /{mask} each; "
-                      f"name a /{needed} or wider")
+        at_pods.error(
+            f"{pods} is too small for {plural(nodes, 'node')} with a /{mask} each; "
+            f"name a /{needed} or wider"
+        )
     elif mask - pods.prefixlen > 16:
-        at_pods.error(f"{pods} is too wide for Kubernetes to split; "
-                      f"name a /{mask - 16} or narrower")
+        at_pods.error(
+            f"{pods} is too wide for Kubernetes to split; name a /{mask - 16} or narrower"
+        )
     if not 12 <= services.prefixlen <= 28:
         at_services.error("must be from a /12 to a /28")
     if cluster.kubernetes.max_pods > 2 ** (32 - mask) - 3 and cluster.network.plugin != "calico":
@@ -4542,12 +5074,15 @@ def _check_version(cluster: Cluster) -> None:
         return
     if kubernetes.certificate_validity:
         cluster.at("kubernetes.certificateValidity").warn(
-            "ignored before v1.31, whose certificates last a year")
+            "ignored before v1.31, whose certificates last a year"
+        )
     gates = kubernetes.kube_proxy_configuration.get("featureGates")
     if kubernetes.proxy_mode == "nftables" and not (
-            kubernetes.feature_gates.get("NFTablesProxyMode") or gates):
+        kubernetes.feature_gates.get("NFTablesProxyMode") or gates
+    ):
         cluster.at("kubernetes.proxyMode").error(
-            "nftables needs v1.31, or the feature gate NFTablesProxyMode")
+            "nftables needs v1.31, or the feature gate NFTablesProxyMode"
+        )
 
 
 def _check_extras(cluster: Cluster) -> None:
@@ -4558,10 +5093,12 @@ def _check_extras(cluster: Cluster) -> None:
     if cluster.kubernetes.kubelet_configuration.get("cgroupDriver", "systemd") != "systemd":
         key = "kubernetes.kubeletConfiguration"
         cluster.places.get(f"{key.lower()}/cgroupDriver", cluster.at(key)).error(
-            "cgroupDriver must be systemd")
+            "cgroupDriver must be systemd"
+        )
     if "root-dir" in cluster.kubernetes.kubelet_args:
         cluster.at("kubernetes.kubeletArgs").error(
-            "root-dir is not supported; mount the disk at /var/lib/kubelet instead")
+            "root-dir is not supported; mount the disk at /var/lib/kubelet instead"
+        )
     for key in ("modules", "sysctlParams", "ntpServers", "timezone", "debs", "rpms"):
         if system.skip_configure_os and cluster.has(f"system.{key}"):
             cluster.at(f"system.{key}").warn("ignored, since skipConfigureOS is true")
@@ -4632,12 +5169,14 @@ def private_image_name(registry: Registry, image: str) -> str:
 def upstream_images(cluster: Cluster, version: str) -> dict[str, str]:
     """The images that kubexm itself runs, by short name, as a bundle is built with them."""
     tag = partial(cluster.version_of, kubernetes=version)
-    return {**{name: f"registry.k8s.io/{name}:{version}" for name in (*PLANE_IMAGES, "kube-proxy")},
-            "pause": f"registry.k8s.io/pause:{tag('pause')}",
-            "coredns": f"registry.k8s.io/coredns/coredns:{tag('coredns')}",
-            "etcd": f"registry.k8s.io/etcd:{tag('etcd-image')}",
-            "haproxy": f"docker.io/library/haproxy:{tag('haproxy')}",
-            "kube-vip": f"ghcr.io/kube-vip/kube-vip:v{tag('kube-vip').lstrip('v')}"}
+    return {
+        **{name: f"registry.k8s.io/{name}:{version}" for name in (*PLANE_IMAGES, "kube-proxy")},
+        "pause": f"registry.k8s.io/pause:{tag('pause')}",
+        "coredns": f"registry.k8s.io/coredns/coredns:{tag('coredns')}",
+        "etcd": f"registry.k8s.io/etcd:{tag('etcd-image')}",
+        "haproxy": f"docker.io/library/haproxy:{tag('haproxy')}",
+        "kube-vip": f"ghcr.io/kube-vip/kube-vip:v{tag('kube-vip').lstrip('v')}",
+    }
 
 
 def tar_members(archive: Source, label: str) -> dict[str, Source]:
@@ -4651,15 +5190,18 @@ def tar_members(archive: Source, label: str) -> dict[str, Source]:
                     _note_member(members, member, archive, label)
     except tarfile.TarError as error:
         if members:
-            raise InputError(f"{label} is cut short or damaged at {list(members)[-1]} ({error}); "
-                             "copy it again") from None
-        raise InputError(f"{label} is not an uncompressed tar; if it is compressed, unpack that "
-                         "layer first") from None
+            raise InputError(
+                f"{label} is cut short or damaged at {list(members)[-1]} ({error}); copy it again"
+            ) from None
+        raise InputError(
+            f"{label} is not an uncompressed tar; if it is compressed, unpack that layer first"
+        ) from None
     return members
 
 
-def _note_member(members: dict[str, Source], member: tarfile.TarInfo, archive: Source,
-                 label: str) -> None:
+def _note_member(
+    members: dict[str, Source], member: tarfile.TarInfo, archive: Source, label: str
+) -> None:
     name = posixpath.normpath(member.name)
     if name.startswith(("/", "../")) or _CONTROL_CHARACTERS.search(name):
         raise InputError(f"{label}: the path {member.name!r} leaves its folder; pack it again")
@@ -4678,8 +5220,10 @@ def folder_members(folder: Path) -> dict[str, Source]:
     for path in sorted(folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
         if path.is_symlink() and (path.is_dir() or folder.resolve() not in path.resolve().parents):
-            raise InputError(f"{folder}: {name} is a link to a folder or out of this one; "
-                             "put a copy in its place")
+            raise InputError(
+                f"{folder}: {name} is a link to a folder or out of this one; "
+                "put a copy in its place"
+            )
         if _CONTROL_CHARACTERS.search(name):
             raise InputError(f"{folder}: rename {name!r}")
         if path.is_file():
@@ -4702,23 +5246,33 @@ class Bundle:
         try:
             self.files = self._list()
             self.index = self._read_index()
-            self.images = {arch: self._read_images(arch) for arch in ARCHITECTURES
-                           if self.folder(arch)}
+            self.images = {
+                arch: self._read_images(arch) for arch in ARCHITECTURES if self.folder(arch)
+            }
         except OSError as error:
             raise InputError(f"cannot read the bundle {error.filename}: {error.strerror}") from None
         if not self.images:
             raise InputError(f"{path} is not a bundle: it has no amd64 or arm64 folder")
-        versions = unique(split_image(image.name)[1] for images in self.images.values()
-                          for image in images if short_name(image.name) == "kube-apiserver")
+        versions = unique(
+            split_image(image.name)[1]
+            for images in self.images.values()
+            for image in images
+            if short_name(image.name) == "kube-apiserver"
+        )
         if len(versions) > 1:
             raise InputError(f"{path} mixes Kubernetes {' and '.join(versions)}; keep one")
-        self.version: str = versions[0] if versions else self.index.get("versions", {}).get(
-            "kubernetes", "")
+        self.version: str = (
+            versions[0] if versions else self.index.get("versions", {}).get("kubernetes", "")
+        )
 
     def _list(self) -> dict[str, Source]:
-        found = (folder_members(self.path) if self.path.is_dir() else
-                 tar_members(Source(self.path.absolute(), 0, self.path.stat().st_size),
-                             str(self.path)))
+        found = (
+            folder_members(self.path)
+            if self.path.is_dir()
+            else tar_members(
+                Source(self.path.absolute(), 0, self.path.stat().st_size), str(self.path)
+            )
+        )
         found = {name: each for name, each in found.items() if not _DESKTOP_LITTER.search(name)}
         tops = {name.partition("/")[0] for name in found}
         if len(tops) == 1 and not tops & {*ARCHITECTURES, BUNDLE_INDEX}:  # tar -cf FILE FOLDER
@@ -4758,8 +5312,10 @@ class Bundle:
         try:
             yield
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
-            raise InputError(f"{self.path}: {name} is damaged, or not of the expected format; "
-                             "copy or pack the bundle again") from None
+            raise InputError(
+                f"{self.path}: {name} is damaged, or not of the expected format; "
+                "copy or pack the bundle again"
+            ) from None
 
     def _read_images(self, arch: str) -> list[Image]:
         images = []
@@ -4770,13 +5326,16 @@ class Bundle:
                 text = listing.part(0, min(listing.size, CHUNK)).read()
                 for entry in json.loads(text)["manifests"]:
                     notes = entry.get("annotations", {})
-                    name = (notes.get(IMAGE_NAME)
-                            or notes.get("org.opencontainers.image.ref.name", ""))
+                    name = notes.get(IMAGE_NAME) or notes.get(
+                        "org.opencontainers.image.ref.name", ""
+                    )
                     if _IMAGE_REFERENCE.fullmatch(name) and "/" in name and entry["digest"]:
                         found.append(Image(name, entry, archive))
             if not found:
-                raise InputError(f"{self.path}: {archive} names no image in full; save it again "
-                                 "under a name such as docker.io/library/nginx:1.27")
+                raise InputError(
+                    f"{self.path}: {archive} names no image in full; save it again "
+                    "under a name such as docker.io/library/nginx:1.27"
+                )
             images += found
         return images
 
@@ -4793,11 +5352,21 @@ class Bundle:
 
     def find_image(self, usual: str) -> str:
         """The image here that stands for `usual`: that one, another tag, or another source."""
-        names = [image.name for images in self.images.values() for image in images
-                 if short_name(image.name) == short_name(usual)]
-        return max(names, default=usual, key=lambda name: (
-            name == usual, split_image(name)[0] == split_image(usual)[0],
-            version_tuple(split_image(name)[1])))
+        names = [
+            image.name
+            for images in self.images.values()
+            for image in images
+            if short_name(image.name) == short_name(usual)
+        ]
+        return max(
+            names,
+            default=usual,
+            key=lambda name: (
+                name == usual,
+                split_image(name)[0] == split_image(usual)[0],
+                version_tuple(split_image(name)[1]),
+            ),
+        )
 
     def verify(self, memo: Path | None = None) -> None:
         """`memo` is a file that spares hashing what has not been touched since the last time."""
@@ -4814,8 +5383,9 @@ class Bundle:
             self.files = dict(zip(self.files, threads.map(digest, self.files)))
         for name, source in self.files.items():
             if self.index and self.index["files"][name]["sha256"] != source.sha256:
-                raise InputError(f"{self.path}: {name} is corrupt (wrong SHA-256); "
-                                 + self._remedy())
+                raise InputError(
+                    f"{self.path}: {name} is corrupt (wrong SHA-256); " + self._remedy()
+                )
             self._check_architecture(name, source)
         if memo and not known.keys() >= set(keys.values()):
             save_text(memo, to_json({keys[name]: each.sha256 for name, each in self.files.items()}))
@@ -4828,20 +5398,35 @@ class Bundle:
     def _check_architecture(self, name: str, source: Source) -> None:
         arch = name.partition("/")[0]
         header = source.part(0, min(source.size, 20)).read()
-        if arch in ARCHITECTURES and header.startswith(b"\x7fELF") and (
-                int.from_bytes(header[18:], "little") != ARCHITECTURES[arch]):
+        if (
+            arch in ARCHITECTURES
+            and header.startswith(b"\x7fELF")
+            and (int.from_bytes(header[18:], "little") != ARCHITECTURES[arch])
+        ):
             raise InputError(f"{self.path}: {name} is not a program for {arch}; replace it")
 
     def pack(self, output: Path, versions: Mapping[str, str] | None = None) -> None:
         """Write a tar, with the same bytes for the same files."""
         self.verify()
-        index = to_bytes(to_json({
-            "format": BUNDLE_FORMAT,
-            "versions": {**self.index.get("versions", {}), **(versions or {}),
-                         "kubernetes": self.version},
-            "images": {arch: [image.name for image in each] for arch, each in self.images.items()},
-            "files": {name: {"size": each.size, "sha256": each.sha256}
-                      for name, each in sorted(self.files.items())}}))
+        index = to_bytes(
+            to_json(
+                {
+                    "format": BUNDLE_FORMAT,
+                    "versions": {
+                        **self.index.get("versions", {}),
+                        **(versions or {}),
+                        "kubernetes": self.version,
+                    },
+                    "images": {
+                        arch: [image.name for image in each] for arch, each in self.images.items()
+                    },
+                    "files": {
+                        name: {"size": each.size, "sha256": each.sha256}
+                        for name, each in sorted(self.files.items())
+                    },
+                }
+            )
+        )
         with replacing(output, 0o644) as out:
             write_tar(out, [(BUNDLE_INDEX, index), *sorted(self.files.items())])
 
@@ -4880,8 +5465,9 @@ def _as_kubernetes_reads(value: Value) -> Any:
 
 def manifest_documents(text: str, label: str) -> list[dict[str, Any]]:
     try:
-        documents = [_as_kubernetes_reads(each) for each in read_documents(text)
-                     if each.data is not None]
+        documents = [
+            _as_kubernetes_reads(each) for each in read_documents(text) if each.data is not None
+        ]
     except DocumentError as error:
         raise InputError(f"{label}: {error}") from None
     if not all(isinstance(each, dict) and "kind" in each for each in documents):
@@ -4897,8 +5483,11 @@ def _containers(value: Any) -> Iterator[dict[str, Any]]:
     elif isinstance(value, dict):
         for key, child in value.items():
             if key in ("containers", "initContainers") and isinstance(child, list):
-                yield from (each for each in child
-                            if isinstance(each, dict) and isinstance(each.get("image"), str))
+                yield from (
+                    each
+                    for each in child
+                    if isinstance(each, dict) and isinstance(each.get("image"), str)
+                )
             else:
                 yield from _containers(child)
 
@@ -4936,8 +5525,10 @@ def _edit_calico(network: Network, documents: Sequence[dict[str, Any]]) -> None:
     _overwrite(env["CALICO_IPV4POOL_IPIP"], value=calico.ipip_mode)
     _overwrite(env["CALICO_IPV4POOL_VXLAN"], value=calico.vxlan_mode)
     _overwrite(env["IP"], value="autodetect")
-    for name, value in (("CALICO_IPV4POOL_CIDR", str(network.kube_pods_cidr)),
-                        ("IP_AUTODETECTION_METHOD", calico.ip_auto_detection_method)):
+    for name, value in (
+        ("CALICO_IPV4POOL_CIDR", str(network.kube_pods_cidr)),
+        ("IP_AUTODETECTION_METHOD", calico.ip_auto_detection_method),
+    ):
         env[name] = {"name": name, "value": value}  # upstream ships without these two
     node["env"] = list(env.values())
     if calico.vxlan_mode != "Never":  # no BGP then, and a probe of its daemon would never pass
@@ -4956,8 +5547,9 @@ def _edit_flannel(network: Network, documents: Sequence[dict[str, Any]]) -> None
     settings["net-conf.json"] = to_json(net)
     # Left alone, flannel takes the default route's interface, and a closed network may have none.
     daemon = _daemon(documents, "kube-flannel-ds", "kube-flannel")
-    daemon["env"].append({"name": "KUBEXM_NODE_IP",
-                          "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}})
+    daemon["env"].append(
+        {"name": "KUBEXM_NODE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}}
+    )
     daemon["args"].append("--iface=$(KUBEXM_NODE_IP)")
 
 
@@ -4970,9 +5562,11 @@ def network_manifest(cluster: Cluster, text: str) -> list[dict[str, Any]]:
         edit(cluster.network, documents)
     except (KeyError, TypeError, ValueError, AttributeError) as error:
         fault = f"has no {error.args[0]}" if isinstance(error, KeyError) else "has another shape"
-        raise InputError(f"manifests/{plugin}.yaml {fault}, so kubexm cannot configure it; bundle "
-                         f"{plugin} {DEFAULT_VERSIONS[plugin]} as published, or set network.plugin "
-                         "to none and make yours an addon") from None
+        raise InputError(
+            f"manifests/{plugin}.yaml {fault}, so kubexm cannot configure it; bundle "
+            f"{plugin} {DEFAULT_VERSIONS[plugin]} as published, or set network.plugin "
+            "to none and make yours an addon"
+        ) from None
     for container in _containers(documents):
         container["image"] = private_image_name(cluster.registry, container["image"])
     return documents
@@ -5014,33 +5608,47 @@ class Web:
         auth = self.registry.auths.get(host) or RegistryAuth({})
         for entry in self.registry.insecure_registries:
             if entry.split("://")[-1].partition("/")[0] == host:
-                return replace(auth, skip_tls_verify=True,
-                               plain_http=auth.plain_http or entry.startswith("http://"))
+                return replace(
+                    auth,
+                    skip_tls_verify=True,
+                    plain_http=auth.plain_http or entry.startswith("http://"),
+                )
         return auth
 
     def mirrored(self, url: str) -> str:
         mirror = self.artifacts.mirrors.get(urlsplit(url).netloc)
-        return mirror.rstrip("/") + url[len(_origin(url)):] if mirror else url
+        return mirror.rstrip("/") + url[len(_origin(url)) :] if mirror else url
 
     def onward(self, url: str, location: str) -> str:
         """Where a server sends us next."""
         target = urljoin(url, location)
         if urlsplit(target).netloc != urlsplit(url).netloc:
             target = self.mirrored(target)
-        if not target.startswith("https://") and url.startswith("https://") and (
-                not self.settings(urlsplit(target).netloc).plain_http):
-            raise Refused(f"{shown_url(url)} leads to {shown_url(target)}, which is not encrypted; "
-                          "to allow that, set plainHTTP for that host in registry.auths")
+        if (
+            not target.startswith("https://")
+            and url.startswith("https://")
+            and (not self.settings(urlsplit(target).netloc).plain_http)
+        ):
+            raise Refused(
+                f"{shown_url(url)} leads to {shown_url(target)}, which is not encrypted; "
+                "to allow that, set plainHTTP for that host in registry.auths"
+            )
         return target
 
-    def open(self, url: str, method: str = "GET", headers: Mapping[str, str] | None = None,
-             body: bytes | Source | None = None, allow: Sequence[int] = (),
-             ) -> http.client.HTTPResponse:
+    def open(
+        self,
+        url: str,
+        method: str = "GET",
+        headers: Mapping[str, str] | None = None,
+        body: bytes | Source | None = None,
+        allow: Sequence[int] = (),
+    ) -> http.client.HTTPResponse:
         """Follow redirects and log in, until a success or a status in `allow`."""
         challenged = set()
         for _ in range(12):
-            reply = self._send(url, method, headers or {}, body,
-                               self._authorizations.get(_origin(url), ""))
+            reply = self._send(
+                url, method, headers or {}, body, self._authorizations.get(_origin(url), "")
+            )
             if reply.status < 300 or reply.status in allow:
                 return reply
             with reply:
@@ -5060,8 +5668,12 @@ class Web:
             self.c.stopping.wait(min(int(pause), 60) if pause.isdecimal() else 0)
             raise KubexmError(text)
         login = "; check the name, and the host's login in registry.auths"
-        raise Refused(text + {401: login, 403: login, 404: "; check the name and the version"}.get(
-            reply.status, ""))
+        raise Refused(
+            text
+            + {401: login, 403: login, 404: "; check the name and the version"}.get(
+                reply.status, ""
+            )
+        )
 
     def _log_in(self, url: str, challenge: str) -> None:
         auth, authorization = self.settings(urlsplit(url).netloc), ""
@@ -5080,8 +5692,14 @@ class Web:
             authorization = "Bearer " + (grant.get("token") or grant["access_token"])
         self._authorizations[_origin(url)] = authorization
 
-    def _send(self, url: str, method: str, headers: Mapping[str, str],
-              body: bytes | Source | None, authorization: str) -> http.client.HTTPResponse:
+    def _send(
+        self,
+        url: str,
+        method: str,
+        headers: Mapping[str, str],
+        body: bytes | Source | None,
+        authorization: str,
+    ) -> http.client.HTTPResponse:
         host = urlsplit(url).netloc
         if "@" in host:
             raise Refused(f"move the login for {shown_url(url)} from the URL to registry.auths")
@@ -5096,13 +5714,16 @@ class Web:
         if host not in self._openers:
             self._openers[host] = self._opener(self.settings(host))
         try:
-            reply = self._openers[host].open(request, timeout=UPLOAD_PATIENCE if body
-                                             else HTTP_PATIENCE)
+            reply = self._openers[host].open(
+                request, timeout=UPLOAD_PATIENCE if body else HTTP_PATIENCE
+            )
         except (OSError, http.client.HTTPException) as error:
             cause = error.reason if isinstance(error, urllib.error.URLError) else error
             if hasattr(cause, "verify_message"):
-                raise Refused(f"the certificate of {host} is not trusted ({cause.verify_message}); "
-                              "name its CA in artifacts.caFile or registry.auths") from None
+                raise Refused(
+                    f"the certificate of {host} is not trusted ({cause.verify_message}); "
+                    "name its CA in artifacts.caFile or registry.auths"
+                ) from None
             raise KubexmError(f"cannot reach {shown_url(url)}: {cause}") from None
         return cast(http.client.HTTPResponse, reply)
 
@@ -5121,8 +5742,12 @@ class Web:
         proxy = self.artifacts.proxy
         proxies = dict.fromkeys(("http", "https"), proxy.reveal()) if proxy else None
         opener = urllib.request.OpenerDirector()
-        for handler in (urllib.request.ProxyHandler(proxies), urllib.request.UnknownHandler(),
-                        urllib.request.HTTPHandler(), urllib.request.HTTPSHandler(context=context)):
+        for handler in (
+            urllib.request.ProxyHandler(proxies),
+            urllib.request.UnknownHandler(),
+            urllib.request.HTTPHandler(),
+            urllib.request.HTTPSHandler(context=context),
+        ):
             opener.add_handler(handler)
         return opener
 
@@ -5242,8 +5867,10 @@ class Store:
             part.unlink(missing_ok=True)
         if resumed:  # the fault may lie in our half
             raise KubexmError(f"{shown_url(url)} did not resume cleanly")
-        raise Refused(f"{shown_url(url)} has the wrong checksum: SHA-256 {draft.sha256}, where "
-                      f"{sha256} is published; do not trust this source")
+        raise Refused(
+            f"{shown_url(url)} has the wrong checksum: SHA-256 {draft.sha256}, where "
+            f"{sha256} is published; do not trust this source"
+        )
 
     def fetch(self, url: str, checksums: str = "") -> Source:
         """An upstream file, once. `checksums` is the URL of its SHA-256, or of a list with it."""
@@ -5258,7 +5885,8 @@ class Store:
         with self.web.open(self.web.mirrored(checksums)) as reply:
             text = self.web.read(reply).decode(errors="replace").strip()
         found = re.fullmatch(f"({_SHA256})", text) or re.search(
-            rf"^({_SHA256}) +\*?(\S*/)?{re.escape(name)}\s*$", text, re.MULTILINE)
+            rf"^({_SHA256}) +\*?(\S*/)?{re.escape(name)}\s*$", text, re.MULTILINE
+        )
         if not found:
             raise Refused(f"{shown_url(reply.url)} holds no checksum for {name}")
         return found[1]
@@ -5283,8 +5911,10 @@ class Store:
 OCI_MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 # Each kind of manifest, and the kind of index that lists it.
-INDEX_TYPES = {OCI_MANIFEST: "application/vnd.oci.image.index.v1+json",
-               DOCKER_MANIFEST: "application/vnd.docker.distribution.manifest.list.v2+json"}
+INDEX_TYPES = {
+    OCI_MANIFEST: "application/vnd.oci.image.index.v1+json",
+    DOCKER_MANIFEST: "application/vnd.docker.distribution.manifest.list.v2+json",
+}
 
 
 @dataclass(frozen=True)
@@ -5312,11 +5942,16 @@ class ImageManifest:
         return unique(each["digest"] for each in [self.content["config"], *self.content["layers"]])
 
     def descriptor(self, arch: str) -> dict[str, Any]:
-        return {"mediaType": self.media_type, "digest": self.digest, "size": len(self.data),
-                "platform": {"architecture": arch, "os": "linux"}}
+        return {
+            "mediaType": self.media_type,
+            "digest": self.digest,
+            "size": len(self.data),
+            "platform": {"architecture": arch, "os": "linux"},
+        }
 
-    def narrowed(self, image: str, arch: str,
-                 load: Callable[[str], ImageManifest]) -> ImageManifest:
+    def narrowed(
+        self, image: str, arch: str, load: Callable[[str], ImageManifest]
+    ) -> ImageManifest:
         """The manifest for one architecture, if this is an index."""
         if "manifests" not in self.content:
             return self
@@ -5344,8 +5979,9 @@ class Repository:
 
     def _address(self, host: str) -> str:
         plain = self.web.settings(host).plain_http
-        if not plain and host in (each.partition("/")[0]
-                                  for each in self.web.registry.insecure_registries):
+        if not plain and host in (
+            each.partition("/")[0] for each in self.web.registry.insecure_registries
+        ):
             try:  # as for Docker, "insecure" means TLS unchecked if there is any, else none
                 self.web.open(f"https://{host}/v2/", allow=range(400, 600)).close()
             except KubexmError:
@@ -5362,8 +5998,10 @@ class Repository:
             found = ImageManifest(self.web.read(reply))
         promised = reference if ":" in reference else reply.headers["Docker-Content-Digest"]
         if promised and promised != found.digest:
-            raise Refused(f"the manifest of {self.image} has the wrong checksum: {found.digest}, "
-                          f"not {promised}; do not trust this source")
+            raise Refused(
+                f"the manifest of {self.image} has the wrong checksum: {found.digest}, "
+                f"not {promised}; do not trust this source"
+            )
         return found
 
     def pull(self, store: Store, arch: str) -> Source:
@@ -5377,13 +6015,16 @@ class Repository:
         if built_for != arch:
             raise Refused(f"{self.image} is published only for {built_for}, not for {arch}")
         names = dict.fromkeys((IMAGE_NAME, "org.opencontainers.image.ref.name"), self.image)
-        index = {"schemaVersion": 2,
-                 "manifests": [{**manifest.descriptor(arch), "annotations": names}]}
+        index = {
+            "schemaVersion": 2,
+            "manifests": [{**manifest.descriptor(arch), "annotations": names}],
+        }
         members: list[tuple[str, bytes | Source]] = [
             ("oci-layout", b'{"imageLayoutVersion":"1.0.0"}'),
             ("index.json", to_bytes(to_json(index))),
             (_blob_path(manifest.digest), manifest.data),
-            *((_blob_path(digest), blob(digest)) for digest in manifest.blobs)]
+            *((_blob_path(digest), blob(digest)) for digest in manifest.blobs),
+        ]
         return store.keep(lambda out: write_tar(out, members))
 
     def has(self, reference: str, manifests: Iterable[ImageManifest]) -> bool:
@@ -5402,8 +6043,12 @@ class Repository:
         self.web.open(url, "PUT", {"Content-Type": "application/octet-stream"}, source).close()
 
     def push_manifest(self, reference: str, manifest: ImageManifest) -> None:
-        self.web.open(f"{self.url}/manifests/{reference}", "PUT",
-                      {"Content-Type": manifest.media_type}, manifest.data).close()
+        self.web.open(
+            f"{self.url}/manifests/{reference}",
+            "PUT",
+            {"Content-Type": manifest.media_type},
+            manifest.data,
+        ).close()
 
 
 # ==================================================================================================
@@ -5450,8 +6095,11 @@ def _chart_files(folder: Path, ignored: Sequence[str], below: str = "") -> Itera
     """Less what .helmignore names: helm applies that to a folder, but not to an archive."""
     for path in sorted((folder / below).iterdir()):
         name = below + path.name
-        spellings = [each + end for each in (path.name, name, f"/{name}")
-                     for end in ("", "/" if path.is_dir() else "")]
+        spellings = [
+            each + end
+            for each in (path.name, name, f"/{name}")
+            for end in ("", "/" if path.is_dir() else "")
+        ]
         if not any(fnmatch.filter(spellings, pattern) for pattern in ignored):
             yield from _chart_files(folder, ignored, f"{name}/") if path.is_dir() else [name]
 
@@ -5465,8 +6113,10 @@ def _pack_chart(folder: Path, output: Path) -> Source:
     names = _chart_files(folder, [".git", ".DS_Store", "._*", *map(str.strip, lines)])
     output.parent.mkdir(parents=True, exist_ok=True)
     with replacing(output) as out, gzip.GzipFile("", "wb", fileobj=out, mtime=0) as packed:
-        write_tar(cast("IO[bytes]", packed),
-                  ((f"chart/{name}", Source.of(folder / name)) for name in names))
+        write_tar(
+            cast("IO[bytes]", packed),
+            ((f"chart/{name}", Source.of(folder / name)) for name in names),
+        )
     return Source.of(output)
 
 
@@ -5510,8 +6160,10 @@ def download_chart(store: Store, chart: Chart) -> Source:
     if not releases:
         raise Refused(f"{shown_url(url)} lists no chart {chart.name} {chart.version}".strip())
     release = releases[max(releases, key=version_tuple)]
-    return store.download(store.web.mirrored(urljoin(url, release["urls"][0])),
-                          (release["digest"] or "").rpartition(":")[2])
+    return store.download(
+        store.web.mirrored(urljoin(url, release["urls"][0])),
+        (release["digest"] or "").rpartition(":")[2],
+    )
 
 
 # ==================================================================================================
@@ -5538,21 +6190,41 @@ def _on_github(project: str, file: str) -> str:
 
 
 RELEASES = {
-    **{name: Release("kubernetes", "https://dl.k8s.io/release/v{v}/bin/linux/{a}/" + name,
-                     "{file}.sha256", [name]) for name in ("kubeadm", "kubelet", "kubectl")},
+    **{
+        name: Release(
+            "kubernetes",
+            "https://dl.k8s.io/release/v{v}/bin/linux/{a}/" + name,
+            "{file}.sha256",
+            [name],
+        )
+        for name in ("kubeadm", "kubelet", "kubectl")
+    },
     # The static build, since the other needs a newer glibc than RHEL has.
     "containerd": Release(
-        "containerd", _on_github("containerd/containerd", "containerd-static-{v}-linux-{a}.tar.gz"),
-        "{file}.sha256sum", [name for name in CONTAINERD_PROGRAMS if name != "runc"]),
-    "runc": Release("runc", _on_github("opencontainers/runc", "runc.{a}"),
-                    "runc.sha256sum", ["runc"]),
-    "etcd": Release("etcd", _on_github("etcd-io/etcd", "etcd-v{v}-linux-{a}.tar.gz"),
-                    "SHA256SUMS", ["etcd", "etcdctl", "etcdutl"]),
+        "containerd",
+        _on_github("containerd/containerd", "containerd-static-{v}-linux-{a}.tar.gz"),
+        "{file}.sha256sum",
+        [name for name in CONTAINERD_PROGRAMS if name != "runc"],
+    ),
+    "runc": Release(
+        "runc", _on_github("opencontainers/runc", "runc.{a}"), "runc.sha256sum", ["runc"]
+    ),
+    "etcd": Release(
+        "etcd",
+        _on_github("etcd-io/etcd", "etcd-v{v}-linux-{a}.tar.gz"),
+        "SHA256SUMS",
+        ["etcd", "etcdctl", "etcdutl"],
+    ),
     "cni": Release(
-        "cni", _on_github("containernetworking/plugins", "cni-plugins-linux-{a}-v{v}.tgz"),
-        "{file}.sha256", BRIDGE_PLUGINS, folder="cni"),
-    "helm": Release("helm", "https://get.helm.sh/helm-v{v}-linux-{a}.tar.gz",
-                    "{file}.sha256sum", ["helm"]),
+        "cni",
+        _on_github("containernetworking/plugins", "cni-plugins-linux-{a}-v{v}.tgz"),
+        "{file}.sha256",
+        BRIDGE_PLUGINS,
+        folder="cni",
+    ),
+    "helm": Release(
+        "helm", "https://get.helm.sh/helm-v{v}-linux-{a}.tar.gz", "{file}.sha256sum", ["helm"]
+    ),
 }
 NETWORK_MANIFESTS = {
     "calico": "https://raw.githubusercontent.com/projectcalico/calico/v{v}/manifests/calico.yaml",
@@ -5590,35 +6262,55 @@ class Order:
     def versions(self) -> dict[str, str]:
         used = [each.component for each in self.releases.values()]
         used += NETWORK_MANIFESTS.keys() & {self.cluster.network.plugin}
-        return {**{name: self.cluster.version_of(name, self.version) for name in used},
-                "kubernetes": self.version}
+        return {
+            **{name: self.cluster.version_of(name, self.version) for name in used},
+            "kubernetes": self.version,
+        }
 
     @property
     def images(self) -> list[str]:
         """All but those that manifests name."""
         balancer = self.cluster.control_plane_endpoint.balancer
-        needed = {"etcd": self.cluster.etcd.type == "kubeadm", "kube-vip": balancer == "kube-vip",
-                  "haproxy": balancer not in ("external", "kube-vip")}  # a cluster may grow
-        ours = [image for name, image in upstream_images(self.cluster, self.version).items()
-                if needed.get(name, True)]
+        needed = {
+            "etcd": self.cluster.etcd.type == "kubeadm",
+            "kube-vip": balancer == "kube-vip",
+            "haproxy": balancer not in ("external", "kube-vip"),
+        }  # a cluster may grow
+        ours = [
+            image
+            for name, image in upstream_images(self.cluster, self.version).items()
+            if needed.get(name, True)
+        ]
         return unique(map(full_image_name, [*ours, *self.cluster.artifacts.images]))
 
     @property
     def folder(self) -> Path:
         """Named after the order, so that builds of different ones cannot disturb each other."""
-        addons = [(addon_locations(addon), [(each.repo, each.name, each.version)
-                                            for each in addon.charts])
-                  for addon in self.cluster.addons]
-        wishes = (self.versions, sorted(self.architectures), self.images, addons,
-                  self.cluster.artifacts.packages, __file__)
+        addons = [
+            (
+                addon_locations(addon),
+                [(each.repo, each.name, each.version) for each in addon.charts],
+            )
+            for addon in self.cluster.addons
+        ]
+        wishes = (
+            self.versions,
+            sorted(self.architectures),
+            self.images,
+            addons,
+            self.cluster.artifacts.packages,
+            __file__,
+        )
         return self.cache / "orders" / f"{self.version}-{digest_of(repr(wishes))[:16]}"
 
 
 def _side_by_side(prefix: str, host: Host, steps: Iterable[Step]) -> ExecutionFragment:
     """A FragmentBuilder would chain these, since they are all on one host."""
-    nodes = [ExecutionNode(f"{prefix}.{name}" + (f".{number}" if number > 1 else ""), step, [host])
-             for name, alike in group_by(steps, lambda step: slug(step.name)).items()
-             for number, step in enumerate(alike, 1)]
+    nodes = [
+        ExecutionNode(f"{prefix}.{name}" + (f".{number}" if number > 1 else ""), step, [host])
+        for name, alike in group_by(steps, lambda step: slug(step.name)).items()
+        for number, step in enumerate(alike, 1)
+    ]
     return ExecutionFragment(nodes, [node.id for node in nodes], [node.id for node in nodes])
 
 
@@ -5639,10 +6331,18 @@ def _only_the_network_is_retried() -> Iterator[None]:
         yield
     except (InputError, OSError) as error:
         raise Refused(str(error)) from None
-    except (LookupError, TypeError, ValueError, AttributeError, EOFError,
-            tarfile.TarError) as error:
-        raise Refused(f"what came is not of the expected format ({type(error).__name__}: {error}); "
-                      "check its source, and any mirror or proxy on the way") from None
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        EOFError,
+        tarfile.TarError,
+    ) as error:
+        raise Refused(
+            f"what came is not of the expected format ({type(error).__name__}: {error}); "
+            "check its source, and any mirror or proxy on the way"
+        ) from None
 
 
 def _placed(c: StepContext[Order]) -> set[str]:
@@ -5656,10 +6356,12 @@ class _Gather(Step):
     With `expands` they are manifests, and the images that they name are pulled next.
     """
 
-    def __init__(self, name: str, files: Callable[[Store], Mapping[str, Source]],
-                 expands: bool = False) -> None:
-        super().__init__(name, retry=TRANSFER_RETRY, limits=_TRANSFERS, expands=expands,
-                         cost=2 if expands else 1)
+    def __init__(
+        self, name: str, files: Callable[[Store], Mapping[str, Source]], expands: bool = False
+    ) -> None:
+        super().__init__(
+            name, retry=TRANSFER_RETRY, limits=_TRANSFERS, expands=expands, cost=2 if expands else 1
+        )
         self.files = files
 
     def run(self, c: StepContext[Order]) -> ExecutionFragment | None:
@@ -5702,15 +6404,19 @@ def _unpack(store: Store, archive: Source, release: Release) -> dict[str, Source
 def _image(image: str, arch: str, store: Store) -> dict[str, Source]:
     if not _IMAGE_REFERENCE.fullmatch(image):
         raise Refused(f"{image!r} is not an image's name")
-    archive = store.remember(f"{arch} {image}",
-                             lambda: Repository(store.web, image).pull(store, arch))
+    archive = store.remember(
+        f"{arch} {image}", lambda: Repository(store.web, image).pull(store, arch)
+    )
     label = slug(image.rpartition("/")[2])[:60]
     return {f"{arch}/images/{label}-{digest_of(image)[:8]}.tar": archive}
 
 
 def _pulls(order: Order, images: Sequence[str]) -> list[Step]:
-    return [_Gather(f"pull {image} for {arch}", partial(_image, image, arch))
-            for arch in order.architectures for image in images]
+    return [
+        _Gather(f"pull {image} for {arch}", partial(_image, image, arch))
+        for arch in order.architectures
+        for image in images
+    ]
 
 
 def _network_manifest(order: Order, store: Store) -> dict[str, Source]:
@@ -5731,13 +6437,18 @@ def _addon_file(addon: Addon, name: str, store: Store) -> dict[str, Source]:
     if chart.repo and not _is_url(location):
         key = f"{chart.repo} {chart.name} {chart.version}"
         return {name: store.remember(key, partial(download_chart, store, chart))}
-    raise Refused(f"the addon {addon.name} needs {location or chart.name}, which is not on this "
-                  "machine; give a path, an http(s) URL or, for a chart, its repo")
+    raise Refused(
+        f"the addon {addon.name} needs {location or chart.name}, which is not on this "
+        "machine; give a path, an http(s) URL or, for a chart, its repo"
+    )
 
 
 def _packages(system: str, folder: Path, store: Store) -> dict[str, Source]:
-    files = sorted(path for path in folder.rglob("*") if path.suffix in (".deb", ".rpm")
-                   and not _DESKTOP_LITTER.search(path.name))
+    files = sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix in (".deb", ".rpm") and not _DESKTOP_LITTER.search(path.name)
+    )
     if not files:
         raise Refused(f"artifacts.packages: there is no .deb or .rpm file in {folder}")
     below = system.replace("/", "/packages/")
@@ -5771,12 +6482,16 @@ def _gather_programs(order: Order) -> Iterator[Step]:
 
 def _gather_manifests(order: Order) -> Iterator[Step]:
     if order.cluster.network.plugin in NETWORK_MANIFESTS:
-        yield _Gather(f"download the {order.cluster.network.plugin} manifest",
-                      partial(_network_manifest, order), expands=True)
+        yield _Gather(
+            f"download the {order.cluster.network.plugin} manifest",
+            partial(_network_manifest, order),
+            expands=True,
+        )
     for addon in order.cluster.addons:
         for name in addon_locations(addon):
-            yield _Gather(f"get {name}", partial(_addon_file, addon, name),
-                          expands=Path(name).stem.isdigit())
+            yield _Gather(
+                f"get {name}", partial(_addon_file, addon, name), expands=Path(name).stem.isdigit()
+            )
 
 
 def _sweep(c: StepContext[Order]) -> None:
@@ -5784,7 +6499,8 @@ def _sweep(c: StepContext[Order]) -> None:
     folder, placed = c.config.folder, _placed(c)
     for path in list(folder.rglob("*")):
         if path.relative_to(folder).as_posix() not in placed and (
-                path.is_symlink() or not path.is_dir()):
+            path.is_symlink() or not path.is_dir()
+        ):
             path.unlink(missing_ok=True)
     for draft in (c.config.cache / "drafts").iterdir():  # what killed builds left
         with contextlib.suppress(OSError):
@@ -5797,8 +6513,11 @@ BUILD_BUNDLE: Pipeline[Order] = Pipeline(
     Module("programs", _LocalTask("programs", _gather_programs)),
     Module("manifests", _LocalTask("manifests", _gather_manifests)),
     Module("images", _LocalTask("images", lambda order: _pulls(order, order.images))),
-    Module("finish", _LocalTask("finish", lambda _: [Call("remove stale files", _sweep)]),
-           needs=["programs", "manifests", "images"]),
+    Module(
+        "finish",
+        _LocalTask("finish", lambda _: [Call("remove stale files", _sweep)]),
+        needs=["programs", "manifests", "images"],
+    ),
 )
 
 
@@ -5834,8 +6553,10 @@ class _Push(Step):
             manifests = {arch: self._manifest(c.config[1], arch) for arch in self.images}
             repository, reference = self._repository(c), self._reference(manifests)
             if reference != repository.reference:
-                c.notice(f"{self.target} pins an index that a bundle holds only a part of; "
-                         f"name it {split_image(self.target)[0]}:{reference} instead")
+                c.notice(
+                    f"{self.target} pins an index that a bundle holds only a part of; "
+                    f"name it {split_image(self.target)[0]}:{reference} instead"
+                )
             return repository.has(reference, manifests.values())
 
     def run(self, c: StepContext[tuple[Cluster, Bundle]]) -> None:
@@ -5855,9 +6576,17 @@ def _joined(manifests: Mapping[str, ImageManifest]) -> ImageManifest:
     first, *others = manifests.values()
     if not others:
         return first
-    return ImageManifest(to_bytes(to_json({
-        "schemaVersion": 2, "mediaType": INDEX_TYPES[first.media_type],
-        "manifests": [each.descriptor(arch) for arch, each in manifests.items()]})))
+    return ImageManifest(
+        to_bytes(
+            to_json(
+                {
+                    "schemaVersion": 2,
+                    "mediaType": INDEX_TYPES[first.media_type],
+                    "manifests": [each.descriptor(arch) for arch, each in manifests.items()],
+                }
+            )
+        )
+    )
 
 
 def _pushes(config: tuple[Cluster, Bundle]) -> list[Step]:
@@ -5870,13 +6599,16 @@ def _pushes(config: tuple[Cluster, Bundle]) -> list[Step]:
             target = private_image_name(registry, image.name)
             first = targets[target].setdefault(arch, image)
             if first.descriptor["digest"] != image.descriptor["digest"]:
-                raise InputError(f"{first.name} and {image.name} would both become {target}; "
-                                 "drop one of them, or registry.namespaceOverride")
+                raise InputError(
+                    f"{first.name} and {image.name} would both become {target}; "
+                    "drop one of them, or registry.namespaceOverride"
+                )
     return [_Push(target, images) for target, images in targets.items()]
 
 
 PUSH_BUNDLE: Pipeline[tuple[Cluster, Bundle]] = Pipeline(
-    "bundle push", Module("images", _LocalTask("images", _pushes)))
+    "bundle push", Module("images", _LocalTask("images", _pushes))
+)
 
 
 # ==================================================================================================
@@ -5916,20 +6648,25 @@ def state_probes(cluster: Cluster) -> dict[str, str]:
 
 def kubectl(cluster: Cluster, arguments: str, timeout: int = 30) -> str:
     """A command for a control plane, against its own API server."""
-    return (f"kubectl --kubeconfig {ADMIN_CONF} --cache-dir {STATE_DIR}/cache "
-            f"--server https://127.0.0.1:{cluster.control_plane_endpoint.bind_port} "
-            f"--request-timeout {timeout}s {arguments}")
+    return (
+        f"kubectl --kubeconfig {ADMIN_CONF} --cache-dir {STATE_DIR}/cache "
+        f"--server https://127.0.0.1:{cluster.control_plane_endpoint.bind_port} "
+        f"--request-timeout {timeout}s {arguments}"
+    )
 
 
 def is_whole_record(record: Any) -> bool:
     def has(mapping: Any, **kinds: type) -> bool:
-        return isinstance(mapping, dict) and all(isinstance(mapping.get(key), kind)
-                                                 for key, kind in kinds.items())
+        return isinstance(mapping, dict) and all(
+            isinstance(mapping.get(key), kind) for key, kind in kinds.items()
+        )
 
-    return (has(record, name=str, id=str, version=str, images=dict, fixed=dict, host=dict)
-            and has(record["host"], name=str, address=str, roles=list)
-            and has(record.get("upgradingFrom", record), version=str, images=dict)
-            and len(version_tuple(record["version"])) == 3)
+    return (
+        has(record, name=str, id=str, version=str, images=dict, fixed=dict, host=dict)
+        and has(record["host"], name=str, address=str, roles=list)
+        and has(record.get("upgradingFrom", record), version=str, images=dict)
+        and len(version_tuple(record["version"])) == 3
+    )
 
 
 @dataclass(frozen=True)
@@ -5949,8 +6686,10 @@ class HostState:
             if record and not is_whole_record(record):
                 raise ValueError
         except (ValueError, KeyError, TypeError):
-            raise KubexmError(f"{name}: {RECORD} is damaged; copy it from another host of the "
-                              "cluster and correct its `host` part") from None
+            raise KubexmError(
+                f"{name}: {RECORD} is damaged; copy it from another host of the "
+                "cluster and correct its `host` part"
+            ) from None
         marks = [*probes["marks"].split(), *(["serving"] if probes["serving"] == "ok" else [])]
         sums = map(str.split, probes["authorities"].splitlines())
         digests = {path: digest for digest, path in sums if digest != digest_of("")}
@@ -5994,8 +6733,11 @@ class Site:
         return self.has(host, "joined") or self.has(host, "etcd-member")
 
     def lacking(self, mark: str, *roles: str) -> list[Host]:
-        return [host for host in self.cluster.having(*roles)
-                if host.name in self.states and not self.has(host, mark)]
+        return [
+            host
+            for host in self.cluster.having(*roles)
+            if host.name in self.states and not self.has(host, mark)
+        ]
 
     @cached_property
     def founded(self) -> bool:
@@ -6017,9 +6759,15 @@ class Site:
     def leader(self) -> Host:
         """The control plane to work through, chosen by evidence and not by the file's order."""
         planes = [host for host in self.planes if host.name in self.states] or self.planes
-        return max(planes, key=lambda host: [
-            self.has(host, "joined"), self.has(host, "serving"),
-            not self.founded and self.has(host, "founder"), self.has(host, "etcd-ca")])
+        return max(
+            planes,
+            key=lambda host: [
+                self.has(host, "joined"),
+                self.has(host, "serving"),
+                not self.founded and self.has(host, "founder"),
+                self.has(host, "etcd-ca"),
+            ],
+        )
 
     @cached_property
     def planes(self) -> list[Host]:
@@ -6049,8 +6797,11 @@ class Site:
     def runs_haproxy(self, host: Host) -> bool:
         balancer = self.cluster.control_plane_endpoint.balancer
         by_default = not balancer and (len(self.planes) > 1 or self.has(host, "haproxy"))
-        return (PLANE not in host.roles and WORKER in host.roles
-                and (balancer == "haproxy" or by_default))
+        return (
+            PLANE not in host.roles
+            and WORKER in host.roles
+            and (balancer == "haproxy" or by_default)
+        )
 
 
 Planning = TaskContext[Site]
@@ -6077,7 +6828,9 @@ def fixed_settings(cluster: Cluster) -> dict[str, Any]:
         "kubernetes.nodeCidrMaskSize": cluster.kubernetes.node_cidr_mask_size,
         "controlPlaneEndpoint.domain": endpoint.domain,
         "controlPlaneEndpoint.port": endpoint.port,
-        "etcd.type": etcd.type, "etcd.port": etcd.port, "etcd.peerPort": etcd.peer_port,
+        "etcd.type": etcd.type,
+        "etcd.port": etcd.port,
+        "etcd.peerPort": etcd.peer_port,
         "etcd.dataDir": etcd.data_dir,
         "registry.containerdDataDir": cluster.registry.containerd_data_dir,
     }
@@ -6085,57 +6838,107 @@ def fixed_settings(cluster: Cluster) -> dict[str, Any]:
 
 def host_record(c: Running, **extra: Any) -> str:
     site = c.config
-    return to_json({
-        "format": RECORD_FORMAT, "name": site.cluster.name, "id": site.id, "version": site.version,
-        "images": site.images, "fixed": fixed_settings(site.cluster),
-        "host": {"name": c.host.name, "address": c.host.address,
-                 "roles": sorted(c.host.roles & {PLANE, WORKER, ETCD})}, **extra})
+    return to_json(
+        {
+            "format": RECORD_FORMAT,
+            "name": site.cluster.name,
+            "id": site.id,
+            "version": site.version,
+            "images": site.images,
+            "fixed": fixed_settings(site.cluster),
+            "host": {
+                "name": c.host.name,
+                "address": c.host.address,
+                "roles": sorted(c.host.roles & {PLANE, WORKER, ETCD}),
+            },
+            **extra,
+        }
+    )
 
 
 def read_states(runtime: Runtime[Cluster]) -> dict[str, HostState]:
     """Each answering host's state. A host of another cluster stops everything."""
     cluster = runtime.config
-    states = {host.name: HostState.read(host.name, runtime.connected[host.name].facts.probes)
-              for host in cluster.hosts if host.name in runtime.connected}
+    states = {
+        host.name: HostState.read(host.name, runtime.connected[host.name].facts.probes)
+        for host in cluster.hosts
+        if host.name in runtime.connected
+    }
     owned = {name: state for name, state in states.items() if state.record}
     for name, state in owned.items():
         if state.record["name"] != cluster.name:
-            raise InputError(f"{name} belongs to the cluster {state.record['name']}, not to "
-                             f"{cluster.name}; take it out of the file, or correct metadata.name")
+            raise InputError(
+                f"{name} belongs to the cluster {state.record['name']}, not to "
+                f"{cluster.name}; take it out of the file, or correct metadata.name"
+            )
     identities = [{name: state.record["id"] for name, state in owned.items()}]
-    identities += [{name: state.authorities[path] for name, state in owned.items()
-                    if path in state.authorities}
-                   for path in (f"{PKI}/ca.crt", f"{PKI}/etcd/ca.crt")]
+    identities += [
+        {
+            name: state.authorities[path]
+            for name, state in owned.items()
+            if path in state.authorities
+        }
+        for path in (f"{PKI}/ca.crt", f"{PKI}/etcd/ca.crt")
+    ]
     for identity in identities:
         groups = group_by(identity, identity.__getitem__)
         if len(groups) > 1:
-            raise InputError("the file mixes hosts of different clusters: "
-                             + "; ".join(map(name_some, groups.values())) + ". List only one's")
+            raise InputError(
+                "the file mixes hosts of different clusters: "
+                + "; ".join(map(name_some, groups.values()))
+                + ". List only one's"
+            )
     return states
 
 
 def assumed_states(cluster: Cluster, running: str) -> dict[str, HostState]:
     """For a dry run: a healthy cluster of the `running` version, or else fresh hosts."""
-    marks = {WORKER: ["joined"], PLANE: ["joined", "serving", "etcd-ca"],
-             ETCD: ["etcd-member", "etcd-ca"]}
-    return {host.name: HostState(
-        {"name": cluster.name, "id": "", "version": running, "images": {}, "fixed": {},
-         "host": {"name": host.name, "address": host.address, "roles": host.roles}},
-        frozenset(mark for role in host.roles for mark in marks.get(role, ()))) if running
-        else HostState() for host in cluster.hosts}
+    marks = {
+        WORKER: ["joined"],
+        PLANE: ["joined", "serving", "etcd-ca"],
+        ETCD: ["etcd-member", "etcd-ca"],
+    }
+    return {
+        host.name: HostState(
+            {
+                "name": cluster.name,
+                "id": "",
+                "version": running,
+                "images": {},
+                "fixed": {},
+                "host": {"name": host.name, "address": host.address, "roles": host.roles},
+            },
+            frozenset(mark for role in host.roles for mark in marks.get(role, ())),
+        )
+        if running
+        else HostState()
+        for host in cluster.hosts
+    }
 
 
-def make_site(cluster: Cluster, states: Mapping[str, HostState], bundle: Bundle | None = None,
-              version: str = "") -> Site:
+def make_site(
+    cluster: Cluster,
+    states: Mapping[str, HostState],
+    bundle: Bundle | None = None,
+    version: str = "",
+) -> Site:
     """Without a bundle, the version and the images are those that the hosts recorded."""
-    known = sorted((state for state in states.values() if state.record),
-                   key=lambda state: ("joined" in state.marks, "serving" in state.marks))
+    known = sorted(
+        (state for state in states.values() if state.record),
+        key=lambda state: ("joined" in state.marks, "serving" in state.marks),
+    )
     record = known[-1].record if known else {}
-    version = (version or (bundle and bundle.version) or record.get("version")
-               or cluster.kubernetes.version or DEFAULT_VERSIONS["kubernetes"])
-    images = {name: private_image_name(cluster.registry,
-                                       bundle.find_image(usual) if bundle else usual)
-              for name, usual in upstream_images(cluster, version).items()}
+    version = (
+        version
+        or (bundle and bundle.version)
+        or record.get("version")
+        or cluster.kubernetes.version
+        or DEFAULT_VERSIONS["kubernetes"]
+    )
+    images = {
+        name: private_image_name(cluster.registry, bundle.find_image(usual) if bundle else usual)
+        for name, usual in upstream_images(cluster, version).items()
+    }
     if not bundle and record.get("version") == version:
         images.update(record["images"])
     return Site(cluster, states, record.get("id") or secrets.token_hex(8), version, images, bundle)
@@ -6148,14 +6951,21 @@ def unsafe_changes(site: Site) -> list[str]:
         record = site.states[host.name].record
         for key, wanted in fixed_settings(site.cluster).items():
             was = record["fixed"].get(key, wanted)
-            if was != wanted and (key, was) != ("network.plugin", "none") and (
-                    site.founded or key.startswith("etcd.")):
-                problems.append(f"spec.{key} is {was} in the cluster and cannot become {wanted}; "
-                                "set it back, or delete the cluster first")
+            if (
+                was != wanted
+                and (key, was) != ("network.plugin", "none")
+                and (site.founded or key.startswith("etcd."))
+            ):
+                problems.append(
+                    f"spec.{key} is {was} in the cluster and cannot become {wanted}; "
+                    "set it back, or delete the cluster first"
+                )
         was, again = record["host"], "remove-node takes it out, and create adds it anew"
         if (was["name"], was["address"]) != (host.name, host.address):
-            problems.append(f"{host.name} ({host.address}) joined as {was['name']} "
-                            f"({was['address']}); set it back. To change it, {again}")
+            problems.append(
+                f"{host.name} ({host.address}) joined as {was['name']} "
+                f"({was['address']}); set it back. To change it, {again}"
+            )
         lost = {PLANE, ETCD} & set(was["roles"]) - host.roles
         promoted = PLANE in host.roles and PLANE not in was["roles"]
         if site.has(host, "joined") and (promoted or not is_node(host)):
@@ -6180,8 +6990,12 @@ class View:
         kinds: dict[str, dict[str, Any]] = defaultdict(dict)
         for item in json.loads(runner.run(command, "read the nodes and system pods"))["items"]:
             kinds[item["kind"]][item["metadata"]["name"]] = item
-        return cls(kinds["Node"], kinds["Pod"], kinds["Deployment"],
-                   kinds["ConfigMap"].get("kubexm", {}).get("data", {}))
+        return cls(
+            kinds["Node"],
+            kinds["Pod"],
+            kinds["Deployment"],
+            kinds["ConfigMap"].get("kubexm", {}).get("data", {}),
+        )
 
     @cached_property
     def pods_by_node(self) -> dict[str, list[Any]]:
@@ -6219,30 +7033,47 @@ def not_ready(item: Any) -> str:
     if ready.get("status") == "True" and not item["metadata"].get("deletionTimestamp"):
         return ""
     waiting = [each["state"].get("waiting", {}) for each in status.get("containerStatuses", ())]
-    causes = [f"{each.get('reason', '')} {each.get('message', '')}".strip()
-              for each in [*waiting, ready, *conditions]]
+    causes = [
+        f"{each.get('reason', '')} {each.get('message', '')}".strip()
+        for each in [*waiting, ready, *conditions]
+    ]
     return next(filter(None, causes), "not ready")
 
 
 def node_address(node: Any) -> str:
-    return str(next((each["address"] for each in node["status"].get("addresses", ())
-                     if each["type"] == "InternalIP"), ""))
+    return str(
+        next(
+            (
+                each["address"]
+                for each in node["status"].get("addresses", ())
+                if each["type"] == "InternalIP"
+            ),
+            "",
+        )
+    )
 
 
-def once_in_cluster(site: Site, name: str, content: Lazy[str], script: Lazy[str],
-                    **options: Any) -> Command:
+def once_in_cluster(
+    site: Site, name: str, content: Lazy[str], script: Lazy[str], **options: Any
+) -> Command:
     """A command that runs when `content` differs from the last time, whichever host ran it."""
     key = slug(name)
 
     def with_mark(c: Running) -> str:
-        mark = {"apiVersion": "v1", "kind": "ConfigMap",
-                "metadata": {"name": "kubexm", "namespace": "kube-system"},
-                "data": {key: digest_of(value_of(content, c))}}
+        mark = {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": "kubexm", "namespace": "kube-system"},
+            "data": {key: digest_of(value_of(content, c))},
+        }
         return f"{value_of(script, c)}\n{applying(site, mark, f'kubexm-{key}')}"
 
-    return Command(name, with_mark,
-                   lambda c: look(c).marks.get(key) == digest_of(value_of(content, c)),
-                   **{"retry": RetryPolicy(3, 2), "timeout": 300, **options})
+    return Command(
+        name,
+        with_mark,
+        lambda c: look(c).marks.get(key) == digest_of(value_of(content, c)),
+        **{"retry": RetryPolicy(3, 2), "timeout": 300, **options},
+    )
 
 
 def applying(site: Site, item: Any, manager: str = "kubexm") -> str:
@@ -6252,27 +7083,37 @@ def applying(site: Site, item: Any, manager: str = "kubexm") -> str:
 
 def marking(name: str, content: str = "") -> str:
     """A script that notes on the host that something has taken effect."""
-    return (f"mkdir -p {APPLIED}; echo {digest_of(content)} >{APPLIED}/.{name}; "
-            f"sync {APPLIED}/.{name}; mv {APPLIED}/.{name} {APPLIED}/{name}")
+    return (
+        f"mkdir -p {APPLIED}; echo {digest_of(content)} >{APPLIED}/.{name}; "
+        f"sync {APPLIED}/.{name}; mv {APPLIED}/.{name} {APPLIED}/{name}"
+    )
 
 
 def is_marked(name: str, content: str = "") -> str:
     return f'[ "$(cat {APPLIED}/{name} 2>/dev/null)" = {digest_of(content)} ]'
 
 
-def once_on_host(name: str, content: Lazy[str], script: Lazy[str], key: str = "",
-                 **options: Any) -> Command:
+def once_on_host(
+    name: str, content: Lazy[str], script: Lazy[str], key: str = "", **options: Any
+) -> Command:
     """A command that runs when `content` differs from the last time on this host."""
     key = key or slug(name)
-    return Command(name, lambda c: f"{value_of(script, c)}\n{marking(key, value_of(content, c))}",
-                   lambda c: is_marked(key, value_of(content, c)), **options)
+    return Command(
+        name,
+        lambda c: f"{value_of(script, c)}\n{marking(key, value_of(content, c))}",
+        lambda c: is_marked(key, value_of(content, c)),
+        **options,
+    )
 
 
 def bundled(c: Running, folder: str, destination: str, *names: str) -> dict[str, Source]:
     """Files of the bundle for this host, by their paths on it. With no bundle, it keeps its own."""
     found = c.config.bundle.folder(f"{c.facts.arch}/{folder}") if c.config.bundle else {}
-    return {f"{destination}/{posixpath.basename(name)}": source for name, source in found.items()
-            if not names or posixpath.basename(name) in names}
+    return {
+        f"{destination}/{posixpath.basename(name)}": source
+        for name, source in found.items()
+        if not names or posixpath.basename(name) in names
+    }
 
 
 def programs(name: str, *names: str) -> Upload:
@@ -6285,15 +7126,32 @@ def by_tenths(hosts: Sequence[Host]) -> Rolling:
 
 
 def unit_file(description: str, service: Sequence[str], after: str = "") -> str:
-    return "\n".join(["[Unit]", f"Description={description}", "Wants=network-online.target",
-                      f"After=network-online.target {after}".strip(), "StartLimitIntervalSec=0", "",
-                      "[Service]", *service, "", "[Install]", "WantedBy=multi-user.target", ""])
+    return "\n".join(
+        [
+            "[Unit]",
+            f"Description={description}",
+            "Wants=network-online.target",
+            f"After=network-online.target {after}".strip(),
+            "StartLimitIntervalSec=0",
+            "",
+            "[Service]",
+            *service,
+            "",
+            "[Install]",
+            "WantedBy=multi-user.target",
+            "",
+        ]
+    )
 
 
 def exec_start(program: str, flags: Mapping[str, str], *more: str) -> str:
     """Each flag stays one literal word, whatever systemd would otherwise expand in it."""
-    words = ('"' + re.sub(r'["\\]', r"\\\g<0>", f"--{name}={value}").replace("%", "%%")
-             .replace("$", "$$") + '"' for name, value in flags.items())
+    words = (
+        '"'
+        + re.sub(r'["\\]', r"\\\g<0>", f"--{name}={value}").replace("%", "%%").replace("$", "$$")
+        + '"'
+        for name, value in flags.items()
+    )
     return " \\\n  ".join([f"ExecStart={program}", *more, *words])
 
 
@@ -6310,14 +7168,17 @@ def split_files(text: str) -> dict[str, str]:
     return dict(zip(parts[1::2], parts[2::2]))
 
 
-def share_files(plan: FragmentBuilder, what: str, source: Host, targets: Sequence[Host],
-                paths: Sequence[str]) -> None:
+def share_files(
+    plan: FragmentBuilder, what: str, source: Host, targets: Sequence[Host], paths: Sequence[str]
+) -> None:
     """Copy keys between hosts through this machine's memory, never its disk."""
     handle: Handle[dict[str, str]] = Handle(what)
     if targets:
         plan.each_host([source], Fetch(f"read the {what}", read_files(paths), handle, split_files))
-        plan.each_host(targets, Call(f"copy the {what}", lambda c: write_keys(c, c.get(handle)),
-                                     needs=[handle]))
+        plan.each_host(
+            targets,
+            Call(f"copy the {what}", lambda c: write_keys(c, c.get(handle)), needs=[handle]),
+        )
 
 
 def write_keys(c: Running, files: Mapping[str, str]) -> None:
@@ -6365,9 +7226,11 @@ for file in /etc/hosts /var/lib/kubelet/pods/*/etc-hosts; do
   fi
 done
 """
-_MODULE_EVIDENCE = {"overlay": "grep -qw overlay /proc/filesystems",
-                    "br_netfilter": "[ -e /proc/sys/net/bridge ]",
-                    "ip_vs": "[ -e /proc/net/ip_vs ]"}
+_MODULE_EVIDENCE = {
+    "overlay": "grep -qw overlay /proc/filesystems",
+    "br_netfilter": "[ -e /proc/sys/net/bridge ]",
+    "ip_vs": "[ -e /proc/net/ip_vs ]",
+}
 _BUNDLED_PACKAGES = {
     "apt-get": """\
 set --
@@ -6388,15 +7251,20 @@ apt-get -qy -oDPkg::Lock::Timeout=120 -oDir::Etc::SourceList=/dev/null -oDir::Et
 }
 # Programs that a node needs, and the package that has each for apt and for the others.
 NODE_PACKAGES = {
-    "ip": ("iproute2", "iproute"), "iptables": ("iptables", "iptables"),
-    "mount": ("mount", "util-linux"), "losetup": ("mount", "util-linux"),
-    "nsenter": ("util-linux", "util-linux"), "setsid": ("util-linux", "util-linux"),
-    "find": ("findutils", "findutils"), "sed": ("sed", "sed"), "grep": ("grep", "grep"),
+    "ip": ("iproute2", "iproute"),
+    "iptables": ("iptables", "iptables"),
+    "mount": ("mount", "util-linux"),
+    "losetup": ("mount", "util-linux"),
+    "nsenter": ("util-linux", "util-linux"),
+    "setsid": ("util-linux", "util-linux"),
+    "find": ("findutils", "findutils"),
+    "sed": ("sed", "sed"),
+    "grep": ("grep", "grep"),
     "conntrack": ("conntrack", "conntrack-tools"),
 }
 HOST_PROBES = {
     "programs": f"for p in {' '.join(NODE_PACKAGES)} chronyd; do ! command -v $p >/dev/null "
-                "|| echo $p; done",
+    "|| echo $p; done",
     "mtu": "grep -H . /sys/class/net/*/mtu",
     "timesyncd": "ls /lib/systemd/systemd-timesyncd /usr/lib/systemd/systemd-timesyncd",
     "resolvers": "grep -H '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf",
@@ -6407,20 +7275,36 @@ def owned_trees(c: Running) -> str:
     cluster = c.config.cluster
     trees = [OURS, KUBE, *([cluster.etcd.data_dir] if ETCD in c.host.roles else [])]
     if is_node(c.host):
-        trees += [cluster.registry.containerd_data_dir, "/etc/containerd", "/run/containerd",
-                  "/opt/containerd", "/opt/cni/bin", "/etc/cni/net.d", "/var/lib/cni", "/run/cni",
-                  "/var/lib/kubelet", "/var/log/pods", "/var/log/containers",
-                  "/usr/libexec/kubernetes"]
-        trees += {"calico": ["/var/lib/calico", "/run/calico", "/var/log/calico"],
-                  "flannel": ["/run/flannel"]}.get(cluster.network.plugin, [])
+        trees += [
+            cluster.registry.containerd_data_dir,
+            "/etc/containerd",
+            "/run/containerd",
+            "/opt/containerd",
+            "/opt/cni/bin",
+            "/etc/cni/net.d",
+            "/var/lib/cni",
+            "/run/cni",
+            "/var/lib/kubelet",
+            "/var/log/pods",
+            "/var/log/containers",
+            "/usr/libexec/kubernetes",
+        ]
+        trees += {
+            "calico": ["/var/lib/calico", "/run/calico", "/var/log/calico"],
+            "flannel": ["/run/flannel"],
+        }.get(cluster.network.plugin, [])
     return shell_words(trees)
 
 
 def claim_steps() -> list[Step]:
-    return [File(RECORD, host_record, name="record the cluster's identity"),
-            Command("record the folders that it will own",
-                    lambda c: _OWN_TREES.format(trees=owned_trees(c), on_change=""),
-                    lambda c: _OWN_TREES.format(trees=owned_trees(c), on_change="exit 1"))]
+    return [
+        File(RECORD, host_record, name="record the cluster's identity"),
+        Command(
+            "record the folders that it will own",
+            lambda c: _OWN_TREES.format(trees=owned_trees(c), on_change=""),
+            lambda c: _OWN_TREES.format(trees=owned_trees(c), on_change="exit 1"),
+        ),
+    ]
 
 
 @task()
@@ -6432,8 +7316,9 @@ def claim_hosts(c: Planning, plan: FragmentBuilder) -> None:
 @task(required=lambda c: c.failures)
 def report_dead_hosts(c: Planning, plan: FragmentBuilder) -> None:
     """They are left out of all other work, and this step fails for them with the reason."""
-    plan.each_host([host for host in c.all_hosts if host.name in c.failures],
-                   Command("reach the host", "true"))
+    plan.each_host(
+        [host for host in c.all_hosts if host.name in c.failures], Command("reach the host", "true")
+    )
 
 
 def bundled_packages(bundle: Bundle | None, facts: Facts) -> dict[str, Source]:
@@ -6477,12 +7362,21 @@ def install_packages(c: Planning, plan: FragmentBuilder) -> None:
         return posixpath.dirname(next(iter(files(c))))
 
     plan.each_host(
-        [host for host in c.hosts() if bundled_packages(c.config.bundle, c.facts[host.name])
-         and c.facts[host.name].package_manager],
+        [
+            host
+            for host in c.hosts()
+            if bundled_packages(c.config.bundle, c.facts[host.name])
+            and c.facts[host.name].package_manager
+        ],
         Upload("upload the bundled packages", files),
-        once_on_host("install the bundled packages", folder, lambda c: f"cd {folder(c)}\n"
-                     + _BUNDLED_PACKAGES[c.facts.package_manager], detach=True,
-                     hint="Add the packages that these depend on to the bundle."))
+        once_on_host(
+            "install the bundled packages",
+            folder,
+            lambda c: f"cd {folder(c)}\n" + _BUNDLED_PACKAGES[c.facts.package_manager],
+            detach=True,
+            hint="Add the packages that these depend on to the bundle.",
+        ),
+    )
     plan.each_host(c.hosts(), Packages(wanted_packages))
 
 
@@ -6491,42 +7385,74 @@ def keeps_swap(cluster: Cluster) -> bool:
 
 
 def kernel_steps(cluster: Cluster) -> list[Step]:
-    modules = unique(["overlay", "br_netfilter",
-                      *(["ip_vs"] if cluster.kubernetes.proxy_mode == "ipvs" else []),
-                      *cluster.system.modules])
+    modules = unique(
+        [
+            "overlay",
+            "br_netfilter",
+            *(["ip_vs"] if cluster.kubernetes.proxy_mode == "ipvs" else []),
+            *cluster.system.modules,
+        ]
+    )
     # A feature may be built in, where modprobe fails; so look for the feature first.
-    present = {name: _MODULE_EVIDENCE.get(name) or f"[ -d /sys/module/{name.replace('-', '_')} ]"
-               for name in modules}
-    sysctls = {"net.ipv4.ip_forward": "1", "net.bridge.bridge-nf-call-iptables": "1",
-               **cluster.system.sysctl_params}
-    knobs = {"/proc/sys/" + key.replace(".", "/"): quote(" ".join(value.split()))
-             for key, value in sysctls.items()}
-    is_set = {path: f"""[ "$(tr -s '\\t' ' ' <{path})" = {value} ]"""
-              for path, value in knobs.items()}
+    present = {
+        name: _MODULE_EVIDENCE.get(name) or f"[ -d /sys/module/{name.replace('-', '_')} ]"
+        for name in modules
+    }
+    sysctls = {
+        "net.ipv4.ip_forward": "1",
+        "net.bridge.bridge-nf-call-iptables": "1",
+        **cluster.system.sysctl_params,
+    }
+    knobs = {
+        "/proc/sys/" + key.replace(".", "/"): quote(" ".join(value.split()))
+        for key, value in sysctls.items()
+    }
+    is_set = {
+        path: f"""[ "$(tr -s '\\t' ' ' <{path})" = {value} ]""" for path, value in knobs.items()
+    }
     return [
-        File("/etc/modules-load.d/kubexm.conf", "".join(f"{name}\n" for name in modules),
-             name="list kernel modules for boot"),
-        Command("load kernel modules",
-                "\n".join(f"{test} || modprobe {name}" for name, test in present.items()),
-                "\n".join(present.values())),
+        File(
+            "/etc/modules-load.d/kubexm.conf",
+            "".join(f"{name}\n" for name in modules),
+            name="list kernel modules for boot",
+        ),
+        Command(
+            "load kernel modules",
+            "\n".join(f"{test} || modprobe {name}" for name, test in present.items()),
+            "\n".join(present.values()),
+        ),
         # Named to sort last, after a hardening file that turns forwarding off.
-        File("/etc/sysctl.d/zz-kubexm.conf",
-             "".join(f"{key} = {value}\n" for key, value in sysctls.items()),
-             name="list sysctls for boot"),
-        Command("set sysctls", "\n".join(
-            f'{is_set[path]} || {{ note "sysctl {path} $(cat {path})"; '
-            f"printf '%s\\n' {value} >{path}; }}" for path, value in knobs.items()),
-            "\n".join(is_set.values())),
+        File(
+            "/etc/sysctl.d/zz-kubexm.conf",
+            "".join(f"{key} = {value}\n" for key, value in sysctls.items()),
+            name="list sysctls for boot",
+        ),
+        Command(
+            "set sysctls",
+            "\n".join(
+                f'{is_set[path]} || {{ note "sysctl {path} $(cat {path})"; '
+                f"printf '%s\\n' {value} >{path}; }}"
+                for path, value in knobs.items()
+            ),
+            "\n".join(is_set.values()),
+        ),
     ]
 
 
 @task(required=configures_os)
 def configure_kernel(c: Planning, plan: FragmentBuilder) -> None:
     """Swap stays off after a reboot through the kubelet's unit, so /etc/fstab is never edited."""
-    swap = Command("turn swap off", "note 'swap on'; swapoff -a", "! grep -q '^/' /proc/swaps",
-                   hint="To keep swap, set kubernetes.kubeletConfiguration.failSwapOn to false.")
-    plan.each_host(node_hosts(c), None if keeps_swap(c.config.cluster) else swap,
-                   *kernel_steps(c.config.cluster))
+    swap = Command(
+        "turn swap off",
+        "note 'swap on'; swapoff -a",
+        "! grep -q '^/' /proc/swaps",
+        hint="To keep swap, set kubernetes.kubeletConfiguration.failSwapOn to false.",
+    )
+    plan.each_host(
+        node_hosts(c),
+        None if keeps_swap(c.config.cluster) else swap,
+        *kernel_steps(c.config.cluster),
+    )
 
 
 def serves_time(site: Site, host: Host) -> bool:
@@ -6534,8 +7460,11 @@ def serves_time(site: Site, host: Host) -> bool:
 
 
 def uses_timesyncd(site: Site, host: Host, facts: Facts) -> bool:
-    return (bool(facts.probes.get("timesyncd")) and not serves_time(site, host)
-            and "chronyd" not in facts.probes["programs"].split())
+    return (
+        bool(facts.probes.get("timesyncd"))
+        and not serves_time(site, host)
+        and "chronyd" not in facts.probes["programs"].split()
+    )
 
 
 def time_servers(c: Running) -> list[str]:
@@ -6545,8 +7474,12 @@ def time_servers(c: Running) -> list[str]:
 
 
 def chrony_conf(c: Running) -> str:
-    lines = [*(f"server {name} iburst" for name in time_servers(c)),
-             "driftfile /var/lib/chrony/drift", "makestep 1 3", "rtcsync"]
+    lines = [
+        *(f"server {name} iburst" for name in time_servers(c)),
+        "driftfile /var/lib/chrony/drift",
+        "makestep 1 3",
+        "rtcsync",
+    ]
     if serves_time(c.config, c.host):
         lines += ["local stratum 10", *(f"allow {host.address}" for host in c.config.cluster.hosts)]
     return "\n".join(lines) + "\n"
@@ -6557,11 +7490,15 @@ def configure_time(c: Planning, plan: FragmentBuilder) -> None:
     system = c.config.cluster.system
     if system.timezone:
         zone = f"/usr/share/zoneinfo/{system.timezone}"
-        plan.each_host(c.hosts(), Command(
-            "set the time zone",
-            f"ls {zone}; own_file /etc/localtime; ln -sfn {zone} /etc/localtime",
-            f"[ /etc/localtime -ef {zone} ]",
-            hint="Check system.timezone, and that tzdata is there."))
+        plan.each_host(
+            c.hosts(),
+            Command(
+                "set the time zone",
+                f"ls {zone}; own_file /etc/localtime; ln -sfn {zone} /etc/localtime",
+                f"[ /etc/localtime -ef {zone} ]",
+                hint="Check system.timezone, and that tzdata is there.",
+            ),
+        )
 
     def daemon(host: Host) -> str:
         facts = c.facts[host.name]
@@ -6570,10 +7507,13 @@ def configure_time(c: Planning, plan: FragmentBuilder) -> None:
         return "chrony" if facts.package_manager == "apt-get" else "chronyd"
 
     configs: dict[str, tuple[str, Lazy[str]]] = {
-        "systemd-timesyncd": ("/etc/systemd/timesyncd.conf.d/kubexm.conf",
-                              lambda c: f"[Time]\nNTP={' '.join(time_servers(c))}\n"),
+        "systemd-timesyncd": (
+            "/etc/systemd/timesyncd.conf.d/kubexm.conf",
+            lambda c: f"[Time]\nNTP={' '.join(time_servers(c))}\n",
+        ),
         "chrony": ("/etc/chrony/chrony.conf", chrony_conf),
-        "chronyd": ("/etc/chrony.conf", chrony_conf)}
+        "chronyd": ("/etc/chrony.conf", chrony_conf),
+    }
     for unit, hosts in group_by(c.hosts() if system.ntp_servers else [], daemon).items():
         plan.each_host(hosts, File(*configs[unit]), Service(unit, [configs[unit][0]]))
 
@@ -6582,8 +7522,9 @@ def endpoint_line(c: Running, joining: bool = False) -> str:
     """Where the endpoint's name leads on this host: in the end, or while it is `joining`."""
     site, host = c.config, c.host
     endpoint = site.cluster.control_plane_endpoint
-    if endpoint.balancer == "external" and (PLANE not in host.roles
-                                            or endpoint.port != endpoint.bind_port):
+    if endpoint.balancer == "external" and (
+        PLANE not in host.roles or endpoint.port != endpoint.bind_port
+    ):
         address = endpoint.address
     elif joining and host not in site.founders:
         address = site.leader.address
@@ -6597,9 +7538,13 @@ def endpoint_line(c: Running, joining: bool = False) -> str:
 
 
 def sync_hosts_file() -> Command:
-    return Command("update /etc/hosts", f"note 'block /etc/hosts'; sh {HOSTS_SCRIPT}",
-                   lambda c: not would_change(c) & {ENDPOINT_FILE, f"{OURS}/hosts"}
-                   and f"sh {HOSTS_SCRIPT} check")
+    return Command(
+        "update /etc/hosts",
+        f"note 'block /etc/hosts'; sh {HOSTS_SCRIPT}",
+        lambda c: (
+            not would_change(c) & {ENDPOINT_FILE, f"{OURS}/hosts"} and f"sh {HOSTS_SCRIPT} check"
+        ),
+    )
 
 
 def resolver_step(c: Running) -> tuple[str, str]:
@@ -6614,20 +7559,33 @@ def resolver_step(c: Running) -> tuple[str, str]:
             return f"ln -sfn {path} {RESOLV_CONF}", f'[ "$(readlink {RESOLV_CONF})" = {path} ]'
     servers = [each[1] for each in listed if each not in looping] or [c.host.address]
     lines = "\n".join(f"nameserver {server}" for server in unique(servers))
-    return (f"rm -f {RESOLV_CONF}; echo '{lines}' >{RESOLV_CONF}",
-            f"[ ! -L {RESOLV_CONF} ]; [ \"$(cat {RESOLV_CONF})\" = '{lines}' ]")
+    return (
+        f"rm -f {RESOLV_CONF}; echo '{lines}' >{RESOLV_CONF}",
+        f"[ ! -L {RESOLV_CONF} ]; [ \"$(cat {RESOLV_CONF})\" = '{lines}' ]",
+    )
 
 
 @task()
 def configure_names(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
     names = "".join(sorted(f"{host.address} {host.name}\n" for host in site.cluster.hosts))
-    plan.each_host(site.lacking("joined", PLANE, WORKER), File(
-        ENDPOINT_FILE, partial(endpoint_line, joining=True), name="map the endpoint for joining"))
-    plan.each_host(node_hosts(c), File(HOSTS_SCRIPT, _SYNC_HOSTS),
-                   File(f"{OURS}/hosts", names, name="list the hosts' names"), sync_hosts_file(),
-                   Command("choose the pods' resolver", lambda c: resolver_step(c)[0],
-                           lambda c: resolver_step(c)[1]))
+    plan.each_host(
+        site.lacking("joined", PLANE, WORKER),
+        File(
+            ENDPOINT_FILE, partial(endpoint_line, joining=True), name="map the endpoint for joining"
+        ),
+    )
+    plan.each_host(
+        node_hosts(c),
+        File(HOSTS_SCRIPT, _SYNC_HOSTS),
+        File(f"{OURS}/hosts", names, name="list the hosts' names"),
+        sync_hosts_file(),
+        Command(
+            "choose the pods' resolver",
+            lambda c: resolver_step(c)[0],
+            lambda c: resolver_step(c)[1],
+        ),
+    )
 
 
 def hook_steps(hook: Hook, key: str) -> list[Step | None]:
@@ -6637,18 +7595,29 @@ def hook_steps(hook: Hook, key: str) -> list[Step | None]:
     def materials(c: Running) -> dict[str, Source]:
         def read() -> dict[str, Source]:
             files = {path.name: Source.of(path) for path in hook.materials if not path.is_dir()}
-            files.update((f"{path.name}/{name}", source.hashed()) for path in hook.materials
-                         if path.is_dir() for name, source in folder_members(path).items())
+            files.update(
+                (f"{path.name}/{name}", source.hashed())
+                for path in hook.materials
+                if path.is_dir()
+                for name, source in folder_members(path).items()
+            )
             return {f"{folder}/{name}": source for name, source in files.items()}
 
         return c.cache("task").remember(folder, read)
 
     name = f"run the hook {hook.name or digest_of(hook.bash)[:6]}"
-    return [Upload("upload a hook's materials", materials, 0o755) if hook.materials else None,
-            once_on_host(name, lambda c: "".join(each.sha256 for each in materials(c).values()),
-                         f"mkdir -p {folder}; cd {folder}; {printing(hook.bash)} >.hook\n"
-                         '"$(command -v bash || echo sh)" .hook',
-                         key=f"hook-{posixpath.basename(folder)}", detach=True, timeout=3600)]
+    return [
+        Upload("upload a hook's materials", materials, 0o755) if hook.materials else None,
+        once_on_host(
+            name,
+            lambda c: "".join(each.sha256 for each in materials(c).values()),
+            f"mkdir -p {folder}; cd {folder}; {printing(hook.bash)} >.hook\n"
+            '"$(command -v bash || echo sh)" .hook',
+            key=f"hook-{posixpath.basename(folder)}",
+            detach=True,
+            timeout=3600,
+        ),
+    ]
 
 
 def hooks(key: str, after: Sequence[Task[Site]] = ()) -> Task[Site]:
@@ -6674,27 +7643,43 @@ CAP_SYS_RESOURCE = 1 << 24
 
 def toml(tables: Mapping[str, Mapping[str, Any]]) -> str:
     """JSON's strings, numbers, booleans and lists are TOML's too."""
-    return "\n".join((name and f"[{name}]\n") + "".join(
-        f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items())
-        for name, table in tables.items())
+    return "\n".join(
+        (name and f"[{name}]\n")
+        + "".join(
+            f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items()
+        )
+        for name, table in tables.items()
+    )
 
 
 def containerd_config(c: Running) -> str:
     """Version 2, which 1.7 reads as it is and 2.x migrates when it starts."""
     cri, registry = 'plugins."io.containerd.grpc.v1.cri"', c.config.cluster.registry
-    return toml({
-        "": {"version": 2, "root": registry.containerd_data_dir},
-        cri: {"sandbox_image": c.config.images["pause"],
-              # In a container without this capability, no pod could start otherwise.
-              "restrict_oom_score_adj": not c.facts.capabilities & CAP_SYS_RESOURCE},
-        f"{cri}.cni": {"bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d"},
-        f"{cri}.containerd.runtimes.runc": {"runtime_type": "io.containerd.runc.v2"},
-        f"{cri}.containerd.runtimes.runc.options": {"SystemdCgroup": True,
-                                                    "BinaryName": f"{BIN}/runc"},
-        f"{cri}.registry": {"config_path": REGISTRY_HOSTS},
-        **{f'{cri}.registry.configs."{registry_server(host)}".auth':
-           {"username": auth.username, "password": auth.password.reveal()}
-           for host, auth in registry.auths.items() if auth.password}})
+    return toml(
+        {
+            "": {"version": 2, "root": registry.containerd_data_dir},
+            cri: {
+                "sandbox_image": c.config.images["pause"],
+                # In a container without this capability, no pod could start otherwise.
+                "restrict_oom_score_adj": not c.facts.capabilities & CAP_SYS_RESOURCE,
+            },
+            f"{cri}.cni": {"bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d"},
+            f"{cri}.containerd.runtimes.runc": {"runtime_type": "io.containerd.runc.v2"},
+            f"{cri}.containerd.runtimes.runc.options": {
+                "SystemdCgroup": True,
+                "BinaryName": f"{BIN}/runc",
+            },
+            f"{cri}.registry": {"config_path": REGISTRY_HOSTS},
+            **{
+                f'{cri}.registry.configs."{registry_server(host)}".auth': {
+                    "username": auth.username,
+                    "password": auth.password.reveal(),
+                }
+                for host, auth in registry.auths.items()
+                if auth.password
+            },
+        }
+    )
 
 
 def registry_files(registry: Registry) -> Iterator[File]:
@@ -6704,32 +7689,54 @@ def registry_files(registry: Registry) -> Iterator[File]:
 
     def trust(host: str) -> dict[str, Any]:
         auth = registry.auths.get(host, RegistryAuth())
-        return {**({"ca": f"{REGISTRY_HOSTS}/{host}/ca.crt"} if auth.ca_file else {}),
-                **({"skip_verify": True} if auth.skip_tls_verify or host in insecure else {})}
+        return {
+            **({"ca": f"{REGISTRY_HOSTS}/{host}/ca.crt"} if auth.ca_file else {}),
+            **({"skip_verify": True} if auth.skip_tls_verify or host in insecure else {}),
+        }
 
     mirrored = ["docker.io"] if registry.registry_mirrors else []
     for host in unique([*registry.auths, *insecure, *mirrored]):
         auth = registry.auths.get(host, RegistryAuth())
         served = registry_server(host)
-        urls = [*(registry.registry_mirrors if host == "docker.io" else []),
-                *([] if auth.plain_http else [f"https://{served}"]),
-                *([f"http://{served}"] if auth.plain_http or host in insecure else [])]
+        urls = [
+            *(registry.registry_mirrors if host == "docker.io" else []),
+            *([] if auth.plain_http else [f"https://{served}"]),
+            *([f"http://{served}"] if auth.plain_http or host in insecure else []),
+        ]
         if auth.ca_file:
-            yield File(f"{REGISTRY_HOSTS}/{host}/ca.crt", local_text(auth.ca_file),
-                       name=f"trust the CA of {host}")
+            yield File(
+                f"{REGISTRY_HOSTS}/{host}/ca.crt",
+                local_text(auth.ca_file),
+                name=f"trust the CA of {host}",
+            )
         tables = {"": {"server": urls[-1], **trust(host)}}
         for url in urls:
-            tables[f'host."{url}"'] = {"capabilities": ["pull", "resolve"],
-                                       **trust(host if served in url else url.split("/")[2])}
-        yield File(f"{REGISTRY_HOSTS}/{host}/hosts.toml", toml(tables),
-                   name=f"configure the registry {host}")
+            tables[f'host."{url}"'] = {
+                "capabilities": ["pull", "resolve"],
+                **trust(host if served in url else url.split("/")[2]),
+            }
+        yield File(
+            f"{REGISTRY_HOSTS}/{host}/hosts.toml",
+            toml(tables),
+            name=f"configure the registry {host}",
+        )
     if registry.private_registry and not registry.namespace_override:
         host, slash, path = registry.private_registry.partition("/")
         plain = registry.auths.get(host, RegistryAuth()).plain_http
         mirror = f'host."{"http" if plain else "https"}://{host}/v2{slash}{path}"'
-        yield File(f"{REGISTRY_HOSTS}/_default/hosts.toml", toml({mirror: {
-            "capabilities": ["pull", "resolve"], "override_path": True, **trust(host)}}),
-            name="look for every image in the private registry first")
+        yield File(
+            f"{REGISTRY_HOSTS}/_default/hosts.toml",
+            toml(
+                {
+                    mirror: {
+                        "capabilities": ["pull", "resolve"],
+                        "override_path": True,
+                        **trust(host),
+                    }
+                }
+            ),
+            name="look for every image in the private registry first",
+        )
 
 
 def local_text(path: Path) -> Callable[[Running], str]:
@@ -6738,28 +7745,47 @@ def local_text(path: Path) -> Callable[[Running], str]:
 
 def containerd_steps(site: Site) -> list[Step]:
     """Restarting containerd leaves its containers running."""
-    unit = unit_file("containerd", [
-        "Type=notify", f"ExecStart={BIN}/containerd", "Delegate=yes", "KillMode=process",
-        "Restart=always", "RestartSec=2", "LimitNOFILE=1048576", "LimitNPROC=infinity",
-        "TasksMax=infinity", "OOMScoreAdjust=-999"], "local-fs.target")
+    unit = unit_file(
+        "containerd",
+        [
+            "Type=notify",
+            f"ExecStart={BIN}/containerd",
+            "Delegate=yes",
+            "KillMode=process",
+            "Restart=always",
+            "RestartSec=2",
+            "LimitNOFILE=1048576",
+            "LimitNPROC=infinity",
+            "TasksMax=infinity",
+            "OOMScoreAdjust=-999",
+        ],
+        "local-fs.target",
+    )
     files = list(registry_files(site.cluster.registry))
     stale = f"""\
 for file in {REGISTRY_HOSTS}/*/*; do [ -e "$file" ] && noted "file $file" || continue
-  case ' {' '.join(each.path for each in files)} ' in *" $file "*) ;; *) %s ;; esac
+  case ' {" ".join(each.path for each in files)} ' in *" $file "*) ;; *) %s ;; esac
 done"""
-    return [*files, Command("forget unlisted registries", stale % 'rm "$file"', stale % "exit 1"),
-            File(CONTAINERD_CONFIG, containerd_config, 0o600, "configure containerd"),
-            File(CONTAINERD_UNIT, unit),
-            Service("containerd", [CONTAINERD_CONFIG, CONTAINERD_UNIT, f"{BIN}/containerd"],
-                    hint="If the program does not start at all, bundle a static build of it.")]
+    return [
+        *files,
+        Command("forget unlisted registries", stale % 'rm "$file"', stale % "exit 1"),
+        File(CONTAINERD_CONFIG, containerd_config, 0o600, "configure containerd"),
+        File(CONTAINERD_UNIT, unit),
+        Service(
+            "containerd",
+            [CONTAINERD_CONFIG, CONTAINERD_UNIT, f"{BIN}/containerd"],
+            hint="If the program does not start at all, bundle a static build of it.",
+        ),
+    ]
 
 
 @task()
 def install_containerd(c: Planning, plan: FragmentBuilder) -> None:
     *files, service = containerd_steps(c.config)
     running = [host for host in node_hosts(c) if c.config.has(host, "joined")]
-    plan.each_host(node_hosts(c), programs("install containerd and runc", *CONTAINERD_PROGRAMS),
-                   *files)
+    plan.each_host(
+        node_hosts(c), programs("install containerd and runc", *CONTAINERD_PROGRAMS), *files
+    )
     plan.each_host(c.config.lacking("joined", PLANE, WORKER), service)
     plan.each_host(running, service, rolling=by_tenths(running))
 
@@ -6767,10 +7793,15 @@ def install_containerd(c: Planning, plan: FragmentBuilder) -> None:
 def needed_images(site: Site, host: Host) -> list[str]:
     """Short names of kubexm's own images that this host's roles need."""
     cluster, is_plane = site.cluster, PLANE in host.roles
-    needs = {"pause": True, "coredns": True, "kube-proxy": cluster.kubernetes.kube_proxy,
-             **dict.fromkeys(PLANE_IMAGES, is_plane), "haproxy": site.runs_haproxy(host),
-             "etcd": is_plane and cluster.etcd.type == "kubeadm",
-             "kube-vip": is_plane and cluster.control_plane_endpoint.balancer == "kube-vip"}
+    needs = {
+        "pause": True,
+        "coredns": True,
+        "kube-proxy": cluster.kubernetes.kube_proxy,
+        **dict.fromkeys(PLANE_IMAGES, is_plane),
+        "haproxy": site.runs_haproxy(host),
+        "etcd": is_plane and cluster.etcd.type == "kubeadm",
+        "kube-vip": is_plane and cluster.control_plane_endpoint.balancer == "kube-vip",
+    }
     return [name for name, needed in needs.items() if needed]
 
 
@@ -6778,11 +7809,17 @@ def images_for(c: Running, first: bool) -> list[Image]:
     """The host's images: `first` those that it needs to join, then the rest of the bundle's."""
     site = c.config
     needed = {site.images[name] for name in needed_images(site, c.host)}
-    unneeded = set(site.images.values()) - needed - set(map(full_image_name,
-                                                             site.cluster.artifacts.images))
+    unneeded = (
+        set(site.images.values())
+        - needed
+        - set(map(full_image_name, site.cluster.artifacts.images))
+    )
     early = {site.images[name] for name in (*PLANE_PODS, "pause")}
-    return [image for image in (site.bundle.images[c.facts.arch] if site.bundle else ())
-            if image.name not in unneeded and (image.name in early) == first]
+    return [
+        image
+        for image in (site.bundle.images[c.facts.arch] if site.bundle else ())
+        if image.name not in unneeded and (image.name in early) == first
+    ]
 
 
 def pinned_images(c: Running) -> dict[str, str]:
@@ -6795,15 +7832,27 @@ def import_step(name: str, first: bool) -> Call:
 
     def all_there(c: Running) -> bool:
         pinned = pinned_images(c)
-        c.memory["lacking"] = [image for image in images_for(c, first)
-                               if pinned.get(image.name) != image.descriptor["digest"]]
+        c.memory["lacking"] = [
+            image
+            for image in images_for(c, first)
+            if pinned.get(image.name) != image.descriptor["digest"]
+        ]
         return not c.memory["lacking"]
 
     def load(c: Running) -> None:
         for archive, images in group_by(c.memory["lacking"], lambda image: image.archive).items():
-            c.runner.pipe(c.config.files.files[archive], "\n".join([
-                f"{CTR} images import --local - >/dev/null",
-                *(f"{CTR} images label {quote(image.name)} {PINNED}=pinned" for image in images)]))
+            c.runner.pipe(
+                c.config.files.files[archive],
+                "\n".join(
+                    [
+                        f"{CTR} images import --local - >/dev/null",
+                        *(
+                            f"{CTR} images label {quote(image.name)} {PINNED}=pinned"
+                            for image in images
+                        ),
+                    ]
+                ),
+            )
 
     return Call(name, load, all_there, limits=UPLOADS, cost=6, timeout=3600)
 
@@ -6820,8 +7869,11 @@ def import_first_images(c: Planning, plan: FragmentBuilder) -> None:
 @task()
 def import_other_images(c: Planning, plan: FragmentBuilder) -> None:
     plugins = Upload("install the CNI plugins", lambda c: bundled(c, "cni", "/opt/cni/bin"), 0o755)
-    plan.each_host(node_hosts(c), plugins,
-                   import_step("import the other images", False) if imports_images(c) else None)
+    plan.each_host(
+        node_hosts(c),
+        plugins,
+        import_step("import the other images", False) if imports_images(c) else None,
+    )
 
 
 # ==================================================================================================
@@ -6866,11 +7918,17 @@ def component_flags(site: Site) -> dict[str, dict[str, str]]:
     flags = {
         # It fails its health check for longer than haproxy takes to notice, and then stops without
         # lingering for open watches.
-        "kube-apiserver": {"shutdown-delay-duration": "5s", "shutdown-send-retry-after": "true",
-                           **kubernetes.apiserver_args},
-        "kube-controller-manager": {"node-cidr-mask-size": str(kubernetes.node_cidr_mask_size),
-                                    **kubernetes.controller_manager_args},
-        "kube-scheduler": dict(kubernetes.scheduler_args)}
+        "kube-apiserver": {
+            "shutdown-delay-duration": "5s",
+            "shutdown-send-retry-after": "true",
+            **kubernetes.apiserver_args,
+        },
+        "kube-controller-manager": {
+            "node-cidr-mask-size": str(kubernetes.node_cidr_mask_size),
+            **kubernetes.controller_manager_args,
+        },
+        "kube-scheduler": dict(kubernetes.scheduler_args),
+    }
     for each in flags.values() if gates else ():
         each["feature-gates"] = ",".join(filter(None, [gates, each.get("feature-gates")]))
     return flags
@@ -6889,31 +7947,54 @@ def client_url(site: Site, host: Host) -> str:
 def etcd_section(site: Site) -> dict[str, Any]:
     etcd = site.cluster.etcd
     if etcd.type == "kubeadm":
-        return {"local": {**image_meta(site.images["etcd"]), "dataDir": etcd.data_dir,
-                          **extra_args(site, etcd.extra_args)}}
+        return {
+            "local": {
+                **image_meta(site.images["etcd"]),
+                "dataDir": etcd.data_dir,
+                **extra_args(site, etcd.extra_args),
+            }
+        }
     if etcd.type == "kubexm":
-        return {"external": {"endpoints": [client_url(site, host) for host in site.members],
-                             "caFile": f"{PKI}/etcd/ca.crt",
-                             "certFile": f"{PKI}/apiserver-etcd-client.crt",
-                             "keyFile": f"{PKI}/apiserver-etcd-client.key"}}
-    return {"external": {"endpoints": etcd.external.endpoints,
-                         **{key: path for key, (path, _) in external_etcd_files(etcd).items()}}}
+        return {
+            "external": {
+                "endpoints": [client_url(site, host) for host in site.members],
+                "caFile": f"{PKI}/etcd/ca.crt",
+                "certFile": f"{PKI}/apiserver-etcd-client.crt",
+                "keyFile": f"{PKI}/apiserver-etcd-client.key",
+            }
+        }
+    return {
+        "external": {
+            "endpoints": etcd.external.endpoints,
+            **{key: path for key, (path, _) in external_etcd_files(etcd).items()},
+        }
+    }
 
 
 def external_etcd_files(etcd: Etcd) -> dict[str, tuple[str, Path]]:
     """Each file's place on a control plane, and on this machine."""
-    files = {"caFile": ("ca.crt", etcd.external.ca_file),
-             "certFile": ("client.crt", etcd.external.cert_file),
-             "keyFile": ("client.key", etcd.external.key_file)}
-    return {key: (f"{PKI}/external-etcd/{name}", path) for key, (name, path) in files.items()
-            if path and etcd.type == "external"}
+    files = {
+        "caFile": ("ca.crt", etcd.external.ca_file),
+        "certFile": ("client.crt", etcd.external.cert_file),
+        "keyFile": ("client.key", etcd.external.key_file),
+    }
+    return {
+        key: (f"{PKI}/external-etcd/{name}", path)
+        for key, (name, path) in files.items()
+        if path and etcd.type == "external"
+    }
 
 
 def certificate_names(site: Site) -> list[str]:
     endpoint = site.cluster.control_plane_endpoint
-    names = {"localhost", "127.0.0.1", endpoint.domain, endpoint.address,
-             *(name for host in site.planes for name in (host.name, host.address)),
-             *site.cluster.kubernetes.apiserver_cert_extra_sans}
+    names = {
+        "localhost",
+        "127.0.0.1",
+        endpoint.domain,
+        endpoint.address,
+        *(name for host in site.planes for name in (host.name, host.address)),
+        *site.cluster.kubernetes.apiserver_cert_extra_sans,
+    }
     return sorted(names - {""})
 
 
@@ -6927,82 +8008,139 @@ def cluster_configuration(site: Site) -> dict[str, Any]:
     endpoint, network = cluster.control_plane_endpoint, cluster.network
     without_proxy = site.minor >= 31 and not cluster.kubernetes.kube_proxy
     return kubeadm_object(
-        site, "ClusterConfiguration", kubernetesVersion=site.version,
+        site,
+        "ClusterConfiguration",
+        kubernetesVersion=site.version,
         clusterName=cluster.kubernetes.cluster_name or cluster.name,
         controlPlaneEndpoint=f"{endpoint.domain}:{endpoint.port}",
         imageRepository=image_meta(site.images["kube-apiserver"])["imageRepository"],
-        networking={"podSubnet": str(network.kube_pods_cidr),
-                    "serviceSubnet": str(network.kube_service_cidr),
-                    "dnsDomain": cluster.kubernetes.dns_domain},
-        etcd=etcd_section(site), dns=image_meta(site.images["coredns"]),
-        apiServer={"certSANs": certificate_names(site),
-                   **extra_args(site, flags["kube-apiserver"])},
+        networking={
+            "podSubnet": str(network.kube_pods_cidr),
+            "serviceSubnet": str(network.kube_service_cidr),
+            "dnsDomain": cluster.kubernetes.dns_domain,
+        },
+        etcd=etcd_section(site),
+        dns=image_meta(site.images["coredns"]),
+        apiServer={
+            "certSANs": certificate_names(site),
+            **extra_args(site, flags["kube-apiserver"]),
+        },
         controllerManager=extra_args(site, flags["kube-controller-manager"]),
-        scheduler=extra_args(site, flags["kube-scheduler"]), **certificate_validity(site),
-        **given(proxy=without_proxy and {"disabled": True}))
+        scheduler=extra_args(site, flags["kube-scheduler"]),
+        **certificate_validity(site),
+        **given(proxy=without_proxy and {"disabled": True}),
+    )
 
 
 def kubelet_configuration(site: Site) -> dict[str, Any]:
     kubernetes = site.cluster.kubernetes
-    return merged({"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration",
-                   "cgroupDriver": "systemd", "resolvConf": RESOLV_CONF,
-                   **given(maxPods=kubernetes.max_pods, podPidsLimit=kubernetes.pod_pids_limit,
-                           featureGates=kubernetes.feature_gates)},
-                  kubernetes.kubelet_configuration)
+    return merged(
+        {
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "cgroupDriver": "systemd",
+            "resolvConf": RESOLV_CONF,
+            **given(
+                maxPods=kubernetes.max_pods,
+                podPidsLimit=kubernetes.pod_pids_limit,
+                featureGates=kubernetes.feature_gates,
+            ),
+        },
+        kubernetes.kubelet_configuration,
+    )
 
 
 def proxy_configuration(site: Site) -> dict[str, Any]:
     kubernetes = site.cluster.kubernetes
-    masquerade = {"nftables" if kubernetes.proxy_mode == "nftables" else "iptables":
-                  kubernetes.masquerade_all and {"masqueradeAll": True}}
-    return merged({"apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
-                   "kind": "KubeProxyConfiguration", "mode": kubernetes.proxy_mode,
-                   **given(featureGates=kubernetes.feature_gates, **masquerade)},
-                  kubernetes.kube_proxy_configuration)
+    masquerade = {
+        "nftables" if kubernetes.proxy_mode == "nftables" else "iptables": kubernetes.masquerade_all
+        and {"masqueradeAll": True}
+    }
+    return merged(
+        {
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+            "kind": "KubeProxyConfiguration",
+            "mode": kubernetes.proxy_mode,
+            **given(featureGates=kubernetes.feature_gates, **masquerade),
+        },
+        kubernetes.kube_proxy_configuration,
+    )
 
 
 def node_taints(site: Site, host: Host) -> list[dict[str, str]]:
     """A control plane takes workloads if it is a worker too, or if there is no worker."""
-    own = [given(key=taint.key, value=taint.value, effect=taint.effect)
-           for taint in site.cluster.specs[host.name].taints]
+    own = [
+        given(key=taint.key, value=taint.value, effect=taint.effect)
+        for taint in site.cluster.specs[host.name].taints
+    ]
     return [*([PLANE_TAINT] if WORKER not in host.roles and site.has_workers else []), *own]
 
 
 def node_registration(site: Site, host: Host) -> dict[str, Any]:
     """kubeadm pulls nothing: the images are there, or the kubelet pulls them with our logins."""
-    return {"name": host.name, "criSocket": "unix:///run/containerd/containerd.sock",
-            "taints": node_taints(site, host), "imagePullPolicy": "Never"}
+    return {
+        "name": host.name,
+        "criSocket": "unix:///run/containerd/containerd.sock",
+        "taints": node_taints(site, host),
+        "imagePullPolicy": "Never",
+    }
 
 
 def api_endpoint(site: Site, host: Host) -> dict[str, Any]:
-    return {"localAPIEndpoint": {"advertiseAddress": host.address,
-                                 "bindPort": site.cluster.control_plane_endpoint.bind_port}}
+    return {
+        "localAPIEndpoint": {
+            "advertiseAddress": host.address,
+            "bindPort": site.cluster.control_plane_endpoint.bind_port,
+        }
+    }
 
 
 def init_configuration(site: Site, host: Host) -> dict[str, Any]:
-    return kubeadm_object(site, "InitConfiguration", **api_endpoint(site, host),
-                          nodeRegistration=node_registration(site, host),
-                          bootstrapTokens=[{"description": TOKEN_NOTE, "ttl": "10m"}])
+    return kubeadm_object(
+        site,
+        "InitConfiguration",
+        **api_endpoint(site, host),
+        nodeRegistration=node_registration(site, host),
+        bootstrapTokens=[{"description": TOKEN_NOTE, "ttl": "10m"}],
+    )
 
 
 def kubeadm_config(site: Site, host: Host) -> str:
-    return documents(init_configuration(site, host), cluster_configuration(site),
-                     kubelet_configuration(site), proxy_configuration(site))
+    return documents(
+        init_configuration(site, host),
+        cluster_configuration(site),
+        kubelet_configuration(site),
+        proxy_configuration(site),
+    )
 
 
 def etcd_pki_config(site: Site, host: Host) -> str:
     """To kubeadm, etcd under systemd is external. This has it issue the certificates anyway."""
-    return documents(init_configuration(site, host), kubeadm_object(
-        site, "ClusterConfiguration", kubernetesVersion=site.version, etcd={"local": {
-            "dataDir": site.cluster.etcd.data_dir}}, **certificate_validity(site)))
+    return documents(
+        init_configuration(site, host),
+        kubeadm_object(
+            site,
+            "ClusterConfiguration",
+            kubernetesVersion=site.version,
+            etcd={"local": {"dataDir": site.cluster.etcd.data_dir}},
+            **certificate_validity(site),
+        ),
+    )
 
 
 def join_config(site: Site, host: Host, token: str) -> str:
-    return documents(kubeadm_object(
-        site, "JoinConfiguration", nodeRegistration=node_registration(site, host),
-        discovery={"file": {"kubeConfigPath": f"{OURS}/discovery.conf"},
-                   "tlsBootstrapToken": token},
-        **given(controlPlane=PLANE in host.roles and api_endpoint(site, host))))
+    return documents(
+        kubeadm_object(
+            site,
+            "JoinConfiguration",
+            nodeRegistration=node_registration(site, host),
+            discovery={
+                "file": {"kubeConfigPath": f"{OURS}/discovery.conf"},
+                "tlsBootstrapToken": token,
+            },
+            **given(controlPlane=PLANE in host.roles and api_endpoint(site, host)),
+        )
+    )
 
 
 def kubeadm_config_step() -> File:
@@ -7011,17 +8149,25 @@ def kubeadm_config_step() -> File:
 
 def issuing(config: str, certificates: Mapping[str, str]) -> str:
     """A script that makes each missing certificate, given as kubeadm's name and the file's."""
-    return "\n".join(f"[ -s {PKI}/{file}.crt -a -s {PKI}/{file}.key ] || "
-                     f"{{ rm -f {PKI}/{file}.crt {PKI}/{file}.key; "
-                     f"kubeadm init phase certs {name} --config {config}; "
-                     f"sync {PKI}/{file}.crt {PKI}/{file}.key; }}"
-                     for name, file in certificates.items())
+    return "\n".join(
+        f"[ -s {PKI}/{file}.crt -a -s {PKI}/{file}.key ] || "
+        f"{{ rm -f {PKI}/{file}.crt {PKI}/{file}.key; "
+        f"kubeadm init phase certs {name} --config {config}; "
+        f"sync {PKI}/{file}.crt {PKI}/{file}.key; }}"
+        for name, file in certificates.items()
+    )
 
 
 def issue_step(name: str, config: str, certificates: Mapping[str, str]) -> Command:
-    return Command(name, issuing(config, certificates), "\n".join(
-        f"[ -s {PKI}/{file}.crt -a -s {PKI}/{file}.key ]" for file in certificates.values()),
-        detach=True, cost=2)
+    return Command(
+        name,
+        issuing(config, certificates),
+        "\n".join(
+            f"[ -s {PKI}/{file}.crt -a -s {PKI}/{file}.key ]" for file in certificates.values()
+        ),
+        detach=True,
+        cost=2,
+    )
 
 
 @task()
@@ -7037,8 +8183,11 @@ ETCD_UNIT, ETCD_BOOTSTRAP = f"{UNITS}/etcd.service", f"{OURS}/etcd-bootstrap.env
 ETCD_TOOLS = ("etcdctl", "etcdutl")
 ETCD_PROGRAMS = ("etcd", *ETCD_TOOLS)
 ETCD_AUTHORITY = (f"{PKI}/etcd/ca.key", f"{PKI}/etcd/ca.crt")
-ETCD_CERTIFICATES = {"etcd-server": "etcd/server", "etcd-peer": "etcd/peer",
-                     "etcd-healthcheck-client": "etcd/healthcheck-client"}
+ETCD_CERTIFICATES = {
+    "etcd-server": "etcd/server",
+    "etcd-peer": "etcd/peer",
+    "etcd-healthcheck-client": "etcd/healthcheck-client",
+}
 ETCD_CLIENT_CERTIFICATE = {"apiserver-etcd-client": "apiserver-etcd-client"}
 ETCD_JOURNAL = "journalctl -u etcd -n 8 --no-pager -o cat"
 
@@ -7053,9 +8202,11 @@ def peer_url(site: Site, address: str) -> str:
 
 
 def etcdctl(urls: Iterable[str], arguments: str, ca: str = "ca") -> str:
-    return (f"etcdctl --cacert {PKI}/etcd/{ca}.crt --cert {PKI}/etcd/healthcheck-client.crt "
-            f"--key {PKI}/etcd/healthcheck-client.key --dial-timeout 2s "
-            f"--endpoints {quote(','.join(urls))} {arguments}")
+    return (
+        f"etcdctl --cacert {PKI}/etcd/{ca}.crt --cert {PKI}/etcd/healthcheck-client.crt "
+        f"--key {PKI}/etcd/healthcheck-client.key --dial-timeout 2s "
+        f"--endpoints {quote(','.join(urls))} {arguments}"
+    )
 
 
 def etcd_is_healthy(c: Running) -> str:
@@ -7063,33 +8214,56 @@ def etcd_is_healthy(c: Running) -> str:
 
 
 def await_etcd() -> WaitFor:
-    return WaitFor("wait for etcd", etcd_is_healthy, 120, diagnose=ETCD_JOURNAL,
-                   hint="Most members must be up and reach each other on the peer port. A member "
-                        "that was removed while it was down must be cleaned with remove-node.")
+    return WaitFor(
+        "wait for etcd",
+        etcd_is_healthy,
+        120,
+        diagnose=ETCD_JOURNAL,
+        hint="Most members must be up and reach each other on the peer port. A member "
+        "that was removed while it was down must be cleaned with remove-node.",
+    )
 
 
 def etcd_unit(c: Running) -> str:
     site, etcd = c.config, c.config.cluster.etcd
-    flags = {"name": c.host.name, "data-dir": etcd.data_dir,
-             "listen-client-urls": f"{client_url(site, c.host)},https://127.0.0.1:{etcd.port}",
-             "advertise-client-urls": client_url(site, c.host),
-             "listen-peer-urls": peer_url(site, c.host.address),
-             "initial-advertise-peer-urls": peer_url(site, c.host.address)}
+    flags = {
+        "name": c.host.name,
+        "data-dir": etcd.data_dir,
+        "listen-client-urls": f"{client_url(site, c.host)},https://127.0.0.1:{etcd.port}",
+        "advertise-client-urls": client_url(site, c.host),
+        "listen-peer-urls": peer_url(site, c.host.address),
+        "initial-advertise-peer-urls": peer_url(site, c.host.address),
+    }
     for prefix, name in (("", "server"), ("peer-", "peer")):
-        flags.update({f"{prefix}client-cert-auth": "true",
-                      f"{prefix}trusted-ca-file": f"{PKI}/etcd/ca.crt",
-                      f"{prefix}cert-file": f"{PKI}/etcd/{name}.crt",
-                      f"{prefix}key-file": f"{PKI}/etcd/{name}.key"})
+        flags.update(
+            {
+                f"{prefix}client-cert-auth": "true",
+                f"{prefix}trusted-ca-file": f"{PKI}/etcd/ca.crt",
+                f"{prefix}cert-file": f"{PKI}/etcd/{name}.crt",
+                f"{prefix}key-file": f"{PKI}/etcd/{name}.key",
+            }
+        )
     # The first members are listed in a file of their own, so that growth changes no unit.
-    return unit_file("etcd", ["Type=notify", f"EnvironmentFile={ETCD_BOOTSTRAP}",
-                              exec_start(f"{BIN}/etcd", {**flags, **etcd.extra_args}),
-                              "Restart=always", "RestartSec=2", "TimeoutStartSec=0",
-                              "LimitNOFILE=65536"], "local-fs.target")
+    return unit_file(
+        "etcd",
+        [
+            "Type=notify",
+            f"EnvironmentFile={ETCD_BOOTSTRAP}",
+            exec_start(f"{BIN}/etcd", {**flags, **etcd.extra_args}),
+            "Restart=always",
+            "RestartSec=2",
+            "TimeoutStartSec=0",
+            "LimitNOFILE=65536",
+        ],
+        "local-fs.target",
+    )
 
 
 def etcd_bootstrap(site: Site, peers: Mapping[str, str], state: str) -> str:
-    return (f"ETCD_INITIAL_CLUSTER={','.join(f'{name}={url}' for name, url in peers.items())}\n"
-            f"ETCD_INITIAL_CLUSTER_STATE={state}\nETCD_INITIAL_CLUSTER_TOKEN={site.id}\n")
+    return (
+        f"ETCD_INITIAL_CLUSTER={','.join(f'{name}={url}' for name, url in peers.items())}\n"
+        f"ETCD_INITIAL_CLUSTER_STATE={state}\nETCD_INITIAL_CLUSTER_TOKEN={site.id}\n"
+    )
 
 
 def first_peers(site: Site) -> dict[str, str]:
@@ -7119,17 +8293,25 @@ def settled_members(site: Site) -> list[Host]:
 def ask_etcd(site: Site, runner: Runner, arguments: str) -> str:
     """Membership changes are refused for some seconds after another, so failure means waiting."""
     try:
-        return runner.run(etcdctl((client_url(site, host) for host in settled_members(site)),
-                                  arguments))
+        return runner.run(
+            etcdctl((client_url(site, host) for host in settled_members(site)), arguments)
+        )
     except CommandError as error:
         raise NotYet(f"etcd says: {last_lines(error.reply.stderr, 1)}") from None
 
 
 def list_members(site: Site, runner: Runner) -> list[Member]:
     listing = json.loads(ask_etcd(site, runner, "member list -w json"))
-    return [Member(f"{each['ID']:x}", each.get("name", ""), each["peerURLs"][0],
-                   each.get("clientURLs", [""])[0], each.get("isLearner", False))
-            for each in listing["members"]]
+    return [
+        Member(
+            f"{each['ID']:x}",
+            each.get("name", ""),
+            each["peerURLs"][0],
+            each.get("clientURLs", [""])[0],
+            each.get("isLearner", False),
+        )
+        for each in listing["members"]
+    ]
 
 
 def healthy_members(members: Sequence[Member], runner: Runner) -> list[Member]:
@@ -7149,9 +8331,11 @@ def spare_quorum(c: Running) -> None:
     voters = [member for member in list_members(c.config, c.runner) if not member.learner]
     others = [member for member in healthy_members(voters, c.runner) if member.name != c.host.name]
     if len(voters) > 2 and len(others) <= len(voters) // 2:
-        raise KubexmError(f"restarting it would cost etcd its quorum: only {len(others)} of the "
-                          f"other {len(voters) - 1} members are healthy. "
-                          "Repair or remove those first")
+        raise KubexmError(
+            f"restarting it would cost etcd its quorum: only {len(others)} of the "
+            f"other {len(voters) - 1} members are healthy. "
+            "Repair or remove those first"
+        )
 
 
 def drop_wiped_member(c: Running) -> None:
@@ -7168,11 +8352,15 @@ def add_learner(c: Running) -> None:
     if not own_member(c):
         # Data from a membership that has ended would keep it from starting.
         data = f"{site.cluster.etcd.data_dir}/member"
-        c.runner.run(f"systemctl stop etcd 2>/dev/null || :; "
-                     f"[ ! -d {data} ] || mv {data} {data}.removed-$(date +%s)")
+        c.runner.run(
+            f"systemctl stop etcd 2>/dev/null || :; "
+            f"[ ! -d {data} ] || mv {data} {data}.removed-$(date +%s)"
+        )
         ask_etcd(site, c.runner, f"member add {c.host.name} --learner --peer-urls {url}")
-    peers = {c.host.name if member.peer_url == url else member.name or member.id: member.peer_url
-             for member in list_members(site, c.runner)}
+    peers = {
+        c.host.name if member.peer_url == url else member.name or member.id: member.peer_url
+        for member in list_members(site, c.runner)
+    }
     if c.host.name not in peers:
         raise NotYet("the new member is not listed yet")
     c.runner.write(ETCD_BOOTSTRAP, etcd_bootstrap(site, peers, "existing"))
@@ -7186,8 +8374,12 @@ def promote_learner(c: Running) -> None:
 
 def note_member() -> Command:
     """Should it ever find its data gone, it must then refuse to start, not found a new cluster."""
-    return once_on_host("note the member", "", f"sed -i 's/STATE=new$/STATE=existing/' "
-                        f"{ETCD_BOOTSTRAP}; sync {ETCD_BOOTSTRAP}", "etcd-member")
+    return once_on_host(
+        "note the member",
+        "",
+        f"sed -i 's/STATE=new$/STATE=existing/' {ETCD_BOOTSTRAP}; sync {ETCD_BOOTSTRAP}",
+        "etcd-member",
+    )
 
 
 def etcd_under_systemd(c: Planning) -> bool:
@@ -7210,14 +8402,26 @@ def issue_etcd_certificates(c: Planning, plan: FragmentBuilder) -> None:
     source = holders[0] if holders else site.leader
     plan.each_host(c.hosts(PLANE, ETCD), etcd_pki_step())
     if not holders and not site.founded:
-        plan.each_host([source], issue_step("create the etcd CA", ETCD_PKI_CONFIG,
-                                            {"etcd-ca": "etcd/ca"}))
-    share_files(plan, "etcd CA", source, [host for host in site.lacking("etcd-ca", PLANE, ETCD)
-                                          if host is not source], ETCD_AUTHORITY)
-    plan.each_host(c.hosts(ETCD), issue_step("issue the member's certificates", ETCD_PKI_CONFIG,
-                                             ETCD_CERTIFICATES))
-    plan.each_host(c.hosts(PLANE), issue_step("issue the API server's etcd certificate",
-                                              ETCD_PKI_CONFIG, ETCD_CLIENT_CERTIFICATE))
+        plan.each_host(
+            [source], issue_step("create the etcd CA", ETCD_PKI_CONFIG, {"etcd-ca": "etcd/ca"})
+        )
+    share_files(
+        plan,
+        "etcd CA",
+        source,
+        [host for host in site.lacking("etcd-ca", PLANE, ETCD) if host is not source],
+        ETCD_AUTHORITY,
+    )
+    plan.each_host(
+        c.hosts(ETCD),
+        issue_step("issue the member's certificates", ETCD_PKI_CONFIG, ETCD_CERTIFICATES),
+    )
+    plan.each_host(
+        c.hosts(PLANE),
+        issue_step(
+            "issue the API server's etcd certificate", ETCD_PKI_CONFIG, ETCD_CLIENT_CERTIFICATE
+        ),
+    )
 
 
 @task()
@@ -7226,43 +8430,71 @@ def install_etcd_client(c: Planning, plan: FragmentBuilder) -> None:
     etcd = c.config.cluster.etcd
     if etcd.type == "kubeadm":
         plan.each_host(c.hosts(ETCD), programs("install etcdctl", *ETCD_TOOLS))
-    plan.each_host(c.hosts(PLANE), *(File(path, local_text(local), 0o600)
-                                     for path, local in external_etcd_files(etcd).values()))
+    plan.each_host(
+        c.hosts(PLANE),
+        *(
+            File(path, local_text(local), 0o600)
+            for path, local in external_etcd_files(etcd).values()
+        ),
+    )
 
 
 @task(required=etcd_under_systemd)
 def install_etcd(c: Planning, plan: FragmentBuilder) -> None:
     """A running member keeps its program, which only `upgrade` replaces."""
-    plan.each_host(c.config.lacking("etcd-member", ETCD),
-                   programs("install etcd", *ETCD_PROGRAMS), File(ETCD_UNIT, etcd_unit))
+    plan.each_host(
+        c.config.lacking("etcd-member", ETCD),
+        programs("install etcd", *ETCD_PROGRAMS),
+        File(ETCD_UNIT, etcd_unit),
+    )
 
 
 @task(required=lambda c: etcd_under_systemd(c) and not etcd_has_formed(c) and not c.config.founded)
 def bootstrap_etcd(c: Planning, plan: FragmentBuilder) -> None:
     """Start all members together: none reports ready before there is a quorum."""
-    plan.each_host(c.hosts(ETCD),
-                   File(ETCD_BOOTSTRAP, etcd_bootstrap(c.config, first_peers(c.config), "new")),
-                   etcd_service(), await_etcd(), note_member())
+    plan.each_host(
+        c.hosts(ETCD),
+        File(ETCD_BOOTSTRAP, etcd_bootstrap(c.config, first_peers(c.config), "new")),
+        etcd_service(),
+        await_etcd(),
+        note_member(),
+    )
 
 
 @task(required=lambda c: etcd_under_systemd(c) and etcd_has_formed(c))
 def grow_etcd(c: Planning, plan: FragmentBuilder) -> None:
     """New members come one at a time, as learners, which cannot cost the others their quorum."""
     site = c.config
-    started = plan.each_host(site.marked("etcd-member", ETCD), Command(
-        "start stopped members", "systemctl --no-block start etcd",
-        "systemctl is-active etcd | grep -q '^activ'"))
-    plan.each_host(site.lacking("etcd-member", ETCD),
-                   Call("add as a learner", add_learner, timeout=120), etcd_service(),
-                   Call("promote the learner", promote_learner, timeout=300, diagnose=ETCD_JOURNAL),
-                   await_etcd(), note_member(), after=started, rolling=Rolling())
+    started = plan.each_host(
+        site.marked("etcd-member", ETCD),
+        Command(
+            "start stopped members",
+            "systemctl --no-block start etcd",
+            "systemctl is-active etcd | grep -q '^activ'",
+        ),
+    )
+    plan.each_host(
+        site.lacking("etcd-member", ETCD),
+        Call("add as a learner", add_learner, timeout=120),
+        etcd_service(),
+        Call("promote the learner", promote_learner, timeout=300, diagnose=ETCD_JOURNAL),
+        await_etcd(),
+        note_member(),
+        after=started,
+        rolling=Rolling(),
+    )
 
 
 @task(required=etcd_under_systemd)
 def reconfigure_etcd(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.config.marked("etcd-member", ETCD), File(ETCD_UNIT, etcd_unit),
-                   etcd_service(guard=spare_quorum), await_etcd(), after=[grow_etcd],
-                   rolling=Rolling())
+    plan.each_host(
+        c.config.marked("etcd-member", ETCD),
+        File(ETCD_UNIT, etcd_unit),
+        etcd_service(guard=spare_quorum),
+        await_etcd(),
+        after=[grow_etcd],
+        rolling=Rolling(),
+    )
 
 
 # ==================================================================================================
@@ -7273,26 +8505,39 @@ KUBELET_UNIT = f"{UNITS}/kubelet.service"
 KUBELET_PKI = "/var/lib/kubelet/pki"
 KUBELET_CLIENT = f"{KUBELET_PKI}/kubelet-client-current.pem"
 KUBELET_SETTINGS = f"{OURS}/kubelet-configuration.json"
-AUTHORITIES = [f"{PKI}/{name}" for name in ("ca.key", "ca.crt", "sa.key", "sa.pub",
-                                            "front-proxy-ca.key", "front-proxy-ca.crt")]
+AUTHORITIES = [
+    f"{PKI}/{name}"
+    for name in ("ca.key", "ca.crt", "sa.key", "sa.pub", "front-proxy-ca.key", "front-proxy-ca.crt")
+]
 JOIN_TICKET: Handle[tuple[Secret, str]] = Handle("join token")  # with the CA, in base64
 KUBELET_JOURNAL = "journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[0-9]' | tail -n 3"
 # A program that rejects a flag says so in its first line, and then prints its usage.
 PLANE_EVIDENCE = f"""{KUBELET_JOURNAL}
-for name in etcd {' '.join(PLANE_IMAGES)}; do
+for name in etcd {" ".join(PLANE_IMAGES)}; do
   log=$(ls -t /var/log/pods/kube-system_$name-*/$name/*.log 2>/dev/null | head -n 1)
   [ -z "$log" ] || grep -qsF "\\"io.kubernetes.cri.container-name\\":\\"$name\\"" \\
     {TASKS}/*/config.json || {{ sed -n '1{{/stderr . [a-z]/p}}' "$log"; tail -n 3 "$log"; }} |
     cut -d' ' -f4- | sed "/./!d; s/^/$name: /"
 done"""
-PLANE_HINT = ("Look for a flag or setting from the cluster file in the lines above. The whole logs "
-              "are in `journalctl -u kubelet` and under /var/log/pods on the host.")
+PLANE_HINT = (
+    "Look for a flag or setting from the cluster file in the lines above. The whole logs "
+    "are in `journalctl -u kubelet` and under /var/log/pods on the host."
+)
 # What kubexm's own preflight has judged, or what a resumed attempt has itself left there.
-_CHECKED_ALREADY = ["NumCPU", "Mem", "Swap", "Hostname", "Port-10250", "Port-10257", "Port-10259",
-                    "Port-2379", "Port-2380", "DirAvailable--etc-kubernetes-manifests",
-                    "FileAvailable--etc-kubernetes-pki-ca.crt",
-                    *(f"FileAvailable--etc-kubernetes-manifests-{name}.yaml"
-                      for name in PLANE_PODS)]
+_CHECKED_ALREADY = [
+    "NumCPU",
+    "Mem",
+    "Swap",
+    "Hostname",
+    "Port-10250",
+    "Port-10257",
+    "Port-10259",
+    "Port-2379",
+    "Port-2380",
+    "DirAvailable--etc-kubernetes-manifests",
+    "FileAvailable--etc-kubernetes-pki-ca.crt",
+    *(f"FileAvailable--etc-kubernetes-manifests-{name}.yaml" for name in PLANE_PODS),
+]
 # Prints the task folder of a static pod's running container.
 CONTAINER_OF = f"""container_of() {{
   for spec in $(grep -lsF "\\"io.kubernetes.cri.sandbox-name\\":\\"$1\\"" {TASKS}/*/config.json); do
@@ -7305,23 +8550,39 @@ started_since() {{ [ -n "$(find "$(container_of $1)/init.pid" -newer $2 2>/dev/n
 
 def signalling(pod: str, signal_name: str) -> str:
     """After CONTAINER_OF: a script that signals a static pod's container, if it runs."""
-    return (f"for task in $(container_of {pod}); do "
-            f"runc --root {RUNC_ROOT} kill ${{task##*/}} {signal_name}; done")
+    return (
+        f"for task in $(container_of {pod}); do "
+        f"runc --root {RUNC_ROOT} kill ${{task##*/}} {signal_name}; done"
+    )
 
 
 def kubelet_unit(c: Running) -> str:
     cluster = c.config.cluster
-    flags = {"bootstrap-kubeconfig": f"{KUBE}/bootstrap-kubelet.conf",
-             "kubeconfig": f"{KUBE}/kubelet.conf", "config": "/var/lib/kubelet/config.yaml",
-             "hostname-override": c.host.name, "node-ip": c.host.address,
-             **cluster.kubernetes.kubelet_args}
-    swap = [] if keeps_swap(cluster) or cluster.system.skip_configure_os else [
-        "ExecStartPre=-/bin/sh -c 'swapoff -a'"]
-    return unit_file("kubelet", [
-        "EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env", *swap,
-        f"ExecStartPre=-/bin/sh {HOSTS_SCRIPT}",
-        exec_start(f"{BIN}/kubelet", flags, "$KUBELET_KUBEADM_ARGS"),
-        "Restart=always", "RestartSec=2"], "containerd.service swap.target")
+    flags = {
+        "bootstrap-kubeconfig": f"{KUBE}/bootstrap-kubelet.conf",
+        "kubeconfig": f"{KUBE}/kubelet.conf",
+        "config": "/var/lib/kubelet/config.yaml",
+        "hostname-override": c.host.name,
+        "node-ip": c.host.address,
+        **cluster.kubernetes.kubelet_args,
+    }
+    swap = (
+        []
+        if keeps_swap(cluster) or cluster.system.skip_configure_os
+        else ["ExecStartPre=-/bin/sh -c 'swapoff -a'"]
+    )
+    return unit_file(
+        "kubelet",
+        [
+            "EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env",
+            *swap,
+            f"ExecStartPre=-/bin/sh {HOSTS_SCRIPT}",
+            exec_start(f"{BIN}/kubelet", flags, "$KUBELET_KUBEADM_ARGS"),
+            "Restart=always",
+            "RestartSec=2",
+        ],
+        "containerd.service swap.target",
+    )
 
 
 def kubelet_settings(c: Running) -> str:
@@ -7330,23 +8591,32 @@ def kubelet_settings(c: Running) -> str:
 
 def kubelet_service(verb: str = "restart") -> Service:
     """It restarts when the endpoint moves too, or would cling to a control plane that may die."""
-    return Service("kubelet", [KUBELET_UNIT, KUBELET_SETTINGS, ENDPOINT_FILE, f"{BIN}/kubelet"],
-                   verb=verb)
+    return Service(
+        "kubelet", [KUBELET_UNIT, KUBELET_SETTINGS, ENDPOINT_FILE, f"{BIN}/kubelet"], verb=verb
+    )
 
 
 def await_kubelet(site: Site) -> WaitFor:
     port = site.cluster.kubernetes.kubelet_configuration.get("port", 10250)
-    return WaitFor("wait for the kubelet", listens_on(int(port)), 60, diagnose=KUBELET_JOURNAL,
-                   hint="Check kubernetes.kubeletArgs and kubernetes.kubeletConfiguration.")
+    return WaitFor(
+        "wait for the kubelet",
+        listens_on(int(port)),
+        60,
+        diagnose=KUBELET_JOURNAL,
+        hint="Check kubernetes.kubeletArgs and kubernetes.kubeletConfiguration.",
+    )
 
 
 @task()
 def install_kubelet(c: Planning, plan: FragmentBuilder) -> None:
     plan.each_host(c.hosts(PLANE), programs("install kubectl", "kubectl"))
     plan.each_host(node_hosts(c), programs("install kubelet", "kubelet"))
-    plan.each_host(c.config.lacking("joined", PLANE, WORKER),
-                   File(KUBELET_UNIT, kubelet_unit), File(KUBELET_SETTINGS, kubelet_settings),
-                   kubelet_service("enable"))
+    plan.each_host(
+        c.config.lacking("joined", PLANE, WORKER),
+        File(KUBELET_UNIT, kubelet_unit),
+        File(KUBELET_SETTINGS, kubelet_settings),
+        kubelet_service("enable"),
+    )
 
 
 def stop_when_crashing(c: Running) -> None:
@@ -7359,19 +8629,34 @@ def stop_when_crashing(c: Running) -> None:
         log = re.fullmatch(r"(.*/)(\d+)\.log", entry)
         for start in [f"{log[1]}{n}" for n in range(int(log[2]) + 1)] if log else [entry]:
             starts.setdefault(start, "ticket" in c.memory)
-    counts = Counter(entry.split("/")[-2] if "/" in entry else "the kubelet"
-                     for entry, since_we_began in starts.items() if since_we_began)
+    counts = Counter(
+        entry.split("/")[-2] if "/" in entry else "the kubelet"
+        for entry, since_we_began in starts.items()
+        if since_we_began
+    )
     for name, count in counts.items():
-        if count > 3 or (count == 3 and name != "etcd" and not c.runner.succeeds(
-                f"{CONTAINER_OF}[ -n \"$(container_of {quote(f'{name}-{c.host.name}')})\" ]")):
+        if count > 3 or (
+            count == 3
+            and name != "etcd"
+            and not c.runner.succeeds(
+                f'{CONTAINER_OF}[ -n "$(container_of {quote(f"{name}-{c.host.name}")})" ]'
+            )
+        ):
             raise KubexmError(f"{name} keeps crashing")
 
 
-def plane_command(name: str, script: Lazy[str], unless: Condition | None = None,
-                  **options: Any) -> Command:
+def plane_command(
+    name: str, script: Lazy[str], unless: Condition | None = None, **options: Any
+) -> Command:
     """A long command that starts or restarts Kubernetes programs on its host."""
-    return Command(name, script, unless, detach=True, watch=stop_when_crashing,
-                   **{"diagnose": PLANE_EVIDENCE, "hint": PLANE_HINT, "cost": 20, **options})
+    return Command(
+        name,
+        script,
+        unless,
+        detach=True,
+        watch=stop_when_crashing,
+        **{"diagnose": PLANE_EVIDENCE, "hint": PLANE_HINT, "cost": 20, **options},
+    )
 
 
 def waived_by_kubeadm(cluster: Cluster) -> list[str]:
@@ -7381,10 +8666,13 @@ def waived_by_kubeadm(cluster: Cluster) -> list[str]:
 
 def kubeadm_checks(site: Site, skip: Sequence[str] = ()) -> str:
     cluster = site.cluster
-    ignored = [*_CHECKED_ALREADY, f"Port-{cluster.control_plane_endpoint.bind_port}",
-               "DirAvailable-" + cluster.etcd.data_dir.replace("/", "-"),
-               *waived_by_kubeadm(cluster),
-               *(["ExternalEtcdVersion"] if site.founded else [])]  # fails if one member is down
+    ignored = [
+        *_CHECKED_ALREADY,
+        f"Port-{cluster.control_plane_endpoint.bind_port}",
+        "DirAvailable-" + cluster.etcd.data_dir.replace("/", "-"),
+        *waived_by_kubeadm(cluster),
+        *(["ExternalEtcdVersion"] if site.founded else []),
+    ]  # fails if one member is down
     if site.minor < 31 or cluster.global_.skip_preflight:  # before 1.31 they need crictl
         skip = [*skip, "preflight"]
     return f"--ignore-preflight-errors {','.join(ignored)} --skip-phases={','.join(skip)}"
@@ -7393,30 +8681,46 @@ def kubeadm_checks(site: Site, skip: Sequence[str] = ()) -> str:
 def plane_settings(site: Site) -> str:
     """What the static pods are made from."""
     configuration = cluster_configuration(site)
-    return to_json([component_flags(site), configuration["etcd"].get("external"),
-                    site.images["kube-apiserver"]])
+    return to_json(
+        [
+            component_flags(site),
+            configuration["etcd"].get("external"),
+            site.images["kube-apiserver"],
+        ]
+    )
 
 
 def noting_plane(site: Site) -> str:
     """Keeps the manifests as kubeadm wrote them, so that an edit by hand can be told later."""
-    return (f"mkdir -p {APPLIED}/manifests; cp {MANIFESTS}/*.yaml {APPLIED}/manifests\n"
-            + marking("control-plane", plane_settings(site)))
+    return f"mkdir -p {APPLIED}/manifests; cp {MANIFESTS}/*.yaml {APPLIED}/manifests\n" + marking(
+        "control-plane", plane_settings(site)
+    )
 
 
 def noting_join(c: Running) -> str:
     site = c.config
-    plane = [noting_plane(site), marking("names", " ".join(certificate_names(site))),
-             marking("stacked-etcd", to_json(etcd_section(site).get("local")))]
-    return "\n".join([*(plane if PLANE in c.host.roles else []),
-                      marking("kubelet", kubelet_settings(c)),
-                      f"sync -f {KUBE} /var/lib/kubelet", marking("joined")])
+    plane = [
+        noting_plane(site),
+        marking("names", " ".join(certificate_names(site))),
+        marking("stacked-etcd", to_json(etcd_section(site).get("local"))),
+    ]
+    return "\n".join(
+        [
+            *(plane if PLANE in c.host.roles else []),
+            marking("kubelet", kubelet_settings(c)),
+            f"sync -f {KUBE} /var/lib/kubelet",
+            marking("joined"),
+        ]
+    )
 
 
 # All but the CAs is made again: a power cut may have left half a file, or the settings changed.
-_CLEAR_ATTEMPT = ("systemctl stop kubelet\n"
-                  f"rm -f {KUBE}/*.conf {PKI}/apiserver.* {PKI}/apiserver-kubelet-client.* "
-                  f"{PKI}/front-proxy-client.* /var/lib/kubelet/pki/kubelet*\n"
-                  f"mkdir -p {MANIFESTS}; find {KUBE} -type f -name '[!.]*' -empty -delete")
+_CLEAR_ATTEMPT = (
+    "systemctl stop kubelet\n"
+    f"rm -f {KUBE}/*.conf {PKI}/apiserver.* {PKI}/apiserver-kubelet-client.* "
+    f"{PKI}/front-proxy-client.* /var/lib/kubelet/pki/kubelet*\n"
+    f"mkdir -p {MANIFESTS}; find {KUBE} -type f -name '[!.]*' -empty -delete"
+)
 
 
 def init_script(c: Running) -> str:
@@ -7424,11 +8728,17 @@ def init_script(c: Running) -> str:
     authorities = {"ca": "ca", "front-proxy-ca": "front-proxy-ca"}
     if c.config.cluster.etcd.type == "kubeadm":
         authorities["etcd-ca"] = "etcd/ca"
-    return "\n".join([
-        marking("founder"), _CLEAR_ATTEMPT, f"[ -s {PKI}/sa.pub ] || rm -f {PKI}/sa.key",
-        issuing(KUBEADM_CONFIG, authorities),
-        f"kubeadm init --config {KUBEADM_CONFIG} --skip-token-print "
-        + kubeadm_checks(c.config, ["addon", "show-join-command"]), noting_join(c)])
+    return "\n".join(
+        [
+            marking("founder"),
+            _CLEAR_ATTEMPT,
+            f"[ -s {PKI}/sa.pub ] || rm -f {PKI}/sa.key",
+            issuing(KUBEADM_CONFIG, authorities),
+            f"kubeadm init --config {KUBEADM_CONFIG} --skip-token-print "
+            + kubeadm_checks(c.config, ["addon", "show-join-command"]),
+            noting_join(c),
+        ]
+    )
 
 
 def may_change_settings(c: Planning) -> bool:
@@ -7438,28 +8748,47 @@ def may_change_settings(c: Planning) -> bool:
 
 @task(required=may_change_settings)
 def configure_kubeadm(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE), kubeadm_config_step(), Command(
-        "validate it", f"kubeadm config validate --config {KUBEADM_CONFIG}\n"
-        f"cp {KUBEADM_CONFIG} {STATE_DIR}/valid.yaml",
-        lambda c: KUBEADM_CONFIG not in would_change(c)
-        and f'[ "$(cat {KUBEADM_CONFIG})" = "$(cat {STATE_DIR}/valid.yaml)" ]',
-        hint="Check kubernetes.kubeletConfiguration and kubernetes.kubeProxyConfiguration."))
+    plan.each_host(
+        c.hosts(PLANE),
+        kubeadm_config_step(),
+        Command(
+            "validate it",
+            f"kubeadm config validate --config {KUBEADM_CONFIG}\n"
+            f"cp {KUBEADM_CONFIG} {STATE_DIR}/valid.yaml",
+            lambda c: (
+                KUBEADM_CONFIG not in would_change(c)
+                and f'[ "$(cat {KUBEADM_CONFIG})" = "$(cat {STATE_DIR}/valid.yaml)" ]'
+            ),
+            hint="Check kubernetes.kubeletConfiguration and kubernetes.kubeProxyConfiguration.",
+        ),
+    )
 
 
 def refuse_old_data(c: Running) -> None:
     if ask_etcd(c.config, c.runner, "get /registry --prefix --keys-only --limit 1").strip():
-        raise KubexmError("etcd holds a cluster whose control planes are gone, and a new CA would "
-                          "not fit it; `restore` a backup, or `delete` first")
+        raise KubexmError(
+            "etcd holds a cluster whose control planes are gone, and a new CA would "
+            "not fit it; `restore` a backup, or `delete` first"
+        )
 
 
 @task()
 def found_cluster(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
     if site.founders and etcd_has_formed(c) and not site.has(site.leader, "founder"):
-        plan.each_host([site.leader], Call("see that etcd is empty", refuse_old_data, changes=False,
-                                           via=settled_members(site)[0], timeout=120))
-    plan.each_host(site.founders, plane_command("kubeadm init", init_script),
-                   after=[bootstrap_etcd, grow_etcd])
+        plan.each_host(
+            [site.leader],
+            Call(
+                "see that etcd is empty",
+                refuse_old_data,
+                changes=False,
+                via=settled_members(site)[0],
+                timeout=120,
+            ),
+        )
+    plan.each_host(
+        site.founders, plane_command("kubeadm init", init_script), after=[bootstrap_etcd, grow_etcd]
+    )
 
 
 def plane_is_healthy(c: Running) -> str:
@@ -7474,8 +8803,9 @@ def plane_is_healthy(c: Running) -> str:
 
 
 def await_plane() -> WaitFor:
-    return WaitFor("wait for the control plane", plane_is_healthy, diagnose=PLANE_EVIDENCE,
-                   hint=PLANE_HINT)
+    return WaitFor(
+        "wait for the control plane", plane_is_healthy, diagnose=PLANE_EVIDENCE, hint=PLANE_HINT
+    )
 
 
 def stored_settings(site: Site) -> str:
@@ -7486,11 +8816,17 @@ def stored_settings(site: Site) -> str:
 def publish_settings(c: Planning, plan: FragmentBuilder) -> None:
     """Joining hosts read their settings from the cluster, so these go first."""
     site = c.config
-    upload = "\n".join(f"kubeadm init phase upload-config {part} --config {KUBEADM_CONFIG}"
-                       for part in ("kubeadm", "kubelet"))
-    plan.each_host([site.leader], once_in_cluster(site, "store the settings", stored_settings(site),
-                                                  upload if site.founded else ""),
-                   after=[grow_etcd])
+    upload = "\n".join(
+        f"kubeadm init phase upload-config {part} --config {KUBEADM_CONFIG}"
+        for part in ("kubeadm", "kubelet")
+    )
+    plan.each_host(
+        [site.leader],
+        once_in_cluster(
+            site, "store the settings", stored_settings(site), upload if site.founded else ""
+        ),
+        after=[grow_etcd],
+    )
 
 
 def joiners(c: Planning) -> list[Host]:
@@ -7503,9 +8839,11 @@ def joining_planes(c: Planning) -> list[Host]:
 
 
 def make_ticket(c: Running) -> tuple[Secret, str]:
-    token, ca = c.runner.run(f"kubeadm token create --kubeconfig {ADMIN_CONF} --ttl 2h "
-                             f"--description {quote(TOKEN_NOTE)}; base64 -w0 {PKI}/ca.crt",
-                             "kubeadm token create").split()
+    token, ca = c.runner.run(
+        f"kubeadm token create --kubeconfig {ADMIN_CONF} --ttl 2h "
+        f"--description {quote(TOKEN_NOTE)}; base64 -w0 {PKI}/ca.crt",
+        "kubeadm token create",
+    ).split()
     return Secret(token), ca
 
 
@@ -7513,67 +8851,101 @@ def clear_old_node(c: Running) -> None:
     """kubeadm refuses a name that is still registered, as after a power cut or a reinstall."""
     address = node_address(node_of(c))
     if address not in ("", c.host.address):
-        raise KubexmError(f"the cluster has a node of this name at {address}; take that one out "
-                          "with remove-node, or choose another name")
+        raise KubexmError(
+            f"the cluster has a node of this name at {address}; take that one out "
+            "with remove-node, or choose another name"
+        )
     c.runner_on(c.host).run("systemctl stop kubelet")
     c.runner.run(c.config.kubectl(f"delete node {c.host.name} --ignore-not-found"))
 
 
 def kubeconfig_for(name: str, servers: Mapping[str, Any], user: Mapping[str, str]) -> str:
-    return to_json({
-        "apiVersion": "v1", "kind": "Config", "current-context": next(iter(servers)),
-        "clusters": [{"name": key, "cluster": server} for key, server in servers.items()],
-        "contexts": [{"name": key, "context": {"cluster": key, "user": name}} for key in servers],
-        "users": [{"name": name, "user": user}]})
+    return to_json(
+        {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": next(iter(servers)),
+            "clusters": [{"name": key, "cluster": server} for key, server in servers.items()],
+            "contexts": [
+                {"name": key, "context": {"cluster": key, "user": name}} for key in servers
+            ],
+            "users": [{"name": name, "user": user}],
+        }
+    )
 
 
 def issuing_kubelet_client(host: Host) -> str:
     """For a control plane: prints a certificate and key for that host's kubelet."""
-    return (f"issued=$(kubeadm kubeconfig user --config {KUBEADM_CONFIG} --org system:nodes "
-            f"--client-name system:node:{host.name})\n"
-            """for part in $(echo "$issued" | sed -n 's/.*client-.*-data: //p'); do """
-            "echo $part | base64 -d; done")
+    return (
+        f"issued=$(kubeadm kubeconfig user --config {KUBEADM_CONFIG} --org system:nodes "
+        f"--client-name system:node:{host.name})\n"
+        """for part in $(echo "$issued" | sed -n 's/.*client-.*-data: //p'); do """
+        "echo $part | base64 -d; done"
+    )
 
 
 def own_kubelet_client(host: Host) -> str:
     """A joining control plane's kubelet would ask its own API server for one before that is up,
     and then back off for half a minute."""
     path = f"{KUBELET_PKI}/kubelet-client-first.pem"
-    return (f"mkdir -p {KUBELET_PKI}; (umask 077; {{ {issuing_kubelet_client(host)}; }} >{path})\n"
-            f"ln -s {path} {KUBELET_CLIENT}")
+    return (
+        f"mkdir -p {KUBELET_PKI}; (umask 077; {{ {issuing_kubelet_client(host)}; }} >{path})\n"
+        f"ln -s {path} {KUBELET_CLIENT}"
+    )
 
 
 def join_script(c: Running) -> str:
     site, (token, ca) = c.config, c.get(JOIN_TICKET)
     endpoint = site.cluster.control_plane_endpoint
-    discovery = kubeconfig_for("join", {"join": {
-        "server": f"https://{endpoint.domain}:{endpoint.port}", "certificate-authority-data": ca}},
-        {"token": token.reveal()})
+    discovery = kubeconfig_for(
+        "join",
+        {
+            "join": {
+                "server": f"https://{endpoint.domain}:{endpoint.port}",
+                "certificate-authority-data": ca,
+            }
+        },
+        {"token": token.reveal()},
+    )
     # A worker's kubelet is refused until it has its certificate. It would go on backing off, and
     # meanwhile fail its first pods for want of the list of Services.
     start_afresh = "" if PLANE in c.host.roles else "systemctl restart kubelet"
     # A half-joined stacked member may already count towards the quorum, so it must keep running.
-    return "\n".join([
-        f"trap 'rm -f {OURS}/discovery.conf {OURS}/join.yaml' EXIT", _CLEAR_ATTEMPT,
-        f"(umask 077; {printing(discovery)} >{OURS}/discovery.conf",
-        f"{printing(join_config(site, c.host, token.reveal()))} >{OURS}/join.yaml)",
-        own_kubelet_client(c.host) if PLANE in c.host.roles else "",
-        f"kubeadm join --config {OURS}/join.yaml {kubeadm_checks(site)}", start_afresh,
-        noting_join(c)])
+    return "\n".join(
+        [
+            f"trap 'rm -f {OURS}/discovery.conf {OURS}/join.yaml' EXIT",
+            _CLEAR_ATTEMPT,
+            f"(umask 077; {printing(discovery)} >{OURS}/discovery.conf",
+            f"{printing(join_config(site, c.host, token.reveal()))} >{OURS}/join.yaml)",
+            own_kubelet_client(c.host) if PLANE in c.host.roles else "",
+            f"kubeadm join --config {OURS}/join.yaml {kubeadm_checks(site)}",
+            start_afresh,
+            noting_join(c),
+        ]
+    )
 
 
 def join_steps(site: Site) -> list[Step]:
-    return [Call("clear an earlier attempt", clear_old_node,
-                 lambda c: c.host.name not in look(c).nodes, via=site.leader, needs=[JOIN_TICKET]),
-            plane_command("kubeadm join", join_script, cost=10)]
+    return [
+        Call(
+            "clear an earlier attempt",
+            clear_old_node,
+            lambda c: c.host.name not in look(c).nodes,
+            via=site.leader,
+            needs=[JOIN_TICKET],
+        ),
+        plane_command("kubeadm join", join_script, cost=10),
+    ]
 
 
 @task(required=joiners)
 def prepare_joins(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
     stacked = ETCD_AUTHORITY if site.cluster.etcd.type == "kubeadm" else ()
-    plan.each_host([site.leader], Call("make a join token", make_ticket, gives=JOIN_TICKET,
-                                       retry=RetryPolicy(5, 2)))
+    plan.each_host(
+        [site.leader],
+        Call("make a join token", make_ticket, gives=JOIN_TICKET, retry=RetryPolicy(5, 2)),
+    )
     share_files(plan, "cluster's CAs", site.leader, joining_planes(c), [*AUTHORITIES, *stacked])
 
 
@@ -7582,8 +8954,12 @@ def join_nodes(c: Planning, plan: FragmentBuilder) -> None:
     """All at once, but for stacked etcd, which admits one learner at a time."""
     site, stacked = c.config, c.config.cluster.etcd.type == "kubeadm"
     drop = Call("drop a wiped etcd member", drop_wiped_member, via=site.leader, timeout=120)
-    plan.each_host(joining_planes(c), drop if stacked else None, *join_steps(site),
-                   rolling=Rolling() if stacked else None)
+    plan.each_host(
+        joining_planes(c),
+        drop if stacked else None,
+        *join_steps(site),
+        rolling=Rolling() if stacked else None,
+    )
     plan.each_host([host for host in joiners(c) if PLANE not in host.roles], *join_steps(site))
 
 
@@ -7593,11 +8969,19 @@ def revoke_tokens(c: Planning, plan: FragmentBuilder) -> None:
     site, note = c.config, base64.b64encode(TOKEN_NOTE.encode()).decode()
     ours = site.kubectl(
         "-n kube-system get secrets --field-selector type=bootstrap.kubernetes.io/token "
-        f"""-o 'jsonpath={{.items[?(@.data.description=="{note}")].metadata.name}}'""")
-    plan.each_host([site.leader], Command(
-        "revoke the join tokens", f"names=$({ours})\n"
-        + site.kubectl("-n kube-system delete secret --ignore-not-found $names"),
-        f'names=$({ours}); [ -z "$names" ]', retry=RetryPolicy(5, 2)), after_settled=[join_nodes])
+        f"""-o 'jsonpath={{.items[?(@.data.description=="{note}")].metadata.name}}'"""
+    )
+    plan.each_host(
+        [site.leader],
+        Command(
+            "revoke the join tokens",
+            f"names=$({ours})\n"
+            + site.kubectl("-n kube-system delete secret --ignore-not-found $names"),
+            f'names=$({ours}); [ -z "$names" ]',
+            retry=RetryPolicy(5, 2),
+        ),
+        after_settled=[join_nodes],
+    )
 
 
 def hand_edits(c: Running) -> list[str]:
@@ -7606,11 +8990,16 @@ def hand_edits(c: Running) -> list[str]:
     edits = []
     for name, flags in wanted.items():
         written = c.runner.read(f"{APPLIED}/manifests/{name}.yaml")
-        known = {*map(str.strip, (written or "").splitlines()),
-                 *(f"- --{flag}={value}" for flag, value in flags.items())}
+        known = {
+            *map(str.strip, (written or "").splitlines()),
+            *(f"- --{flag}={value}" for flag, value in flags.items()),
+        }
         now = c.runner.read(f"{MANIFESTS}/{name}.yaml") if written else ""
-        edits += [f"{name}.yaml: {line.strip()}" for line in (now or "").splitlines()
-                  if line.strip() and line.strip() not in known]
+        edits += [
+            f"{name}.yaml: {line.strip()}"
+            for line in (now or "").splitlines()
+            if line.strip() and line.strip() not in known
+        ]
     return edits
 
 
@@ -7618,21 +9007,33 @@ def refuse_hand_edits(c: Running) -> None:
     # While a change of ours is unfinished, the manifests differ for that reason.
     edits = [] if c.runner.succeeds(f"[ -d {STATE_DIR}/previous ]") else hand_edits(c)
     if edits:
-        raise KubexmError("\n".join([f"{MANIFESTS} has edits that this would erase:", *edits,
-                                     "Put them in the cluster file (kubernetes.apiserverArgs and "
-                                     "the like), or undo them"]))
+        raise KubexmError(
+            "\n".join(
+                [
+                    f"{MANIFESTS} has edits that this would erase:",
+                    *edits,
+                    "Put them in the cluster file (kubernetes.apiserverArgs and "
+                    "the like), or undo them",
+                ]
+            )
+        )
 
 
-KEEP_PREVIOUS = (f"[ -d {STATE_DIR}/previous ] || {{ rm -rf {STATE_DIR}/.previous; "
-                 f"cp -a {MANIFESTS} {STATE_DIR}/.previous; : >{STATE_DIR}/.previous/began; "
-                 f"mv {STATE_DIR}/.previous {STATE_DIR}/previous; }}")
+KEEP_PREVIOUS = (
+    f"[ -d {STATE_DIR}/previous ] || {{ rm -rf {STATE_DIR}/.previous; "
+    f"cp -a {MANIFESTS} {STATE_DIR}/.previous; : >{STATE_DIR}/.previous/began; "
+    f"mv {STATE_DIR}/.previous {STATE_DIR}/previous; }}"
+)
 DROP_PREVIOUS = f"rm -rf {STATE_DIR}/previous"
-_RESTORE_PREVIOUS = (f"[ ! -d {STATE_DIR}/previous ] || "
-                     f"{{ cp -p {STATE_DIR}/previous/*.yaml {MANIFESTS}; {DROP_PREVIOUS}; }}")
+_RESTORE_PREVIOUS = (
+    f"[ ! -d {STATE_DIR}/previous ] || "
+    f"{{ cp -p {STATE_DIR}/previous/*.yaml {MANIFESTS}; {DROP_PREVIOUS}; }}"
+)
 
 
-def rewrite_pods(name: str, key: str, settings: str, phase: str,
-                 guard: Callable[[Running], None] | None = None) -> Command:
+def rewrite_pods(
+    name: str, key: str, settings: str, phase: str, guard: Callable[[Running], None] | None = None
+) -> Command:
     """Have kubeadm write static pods anew, and wait for those that changed to be replaced."""
 
     def script(c: Running) -> str:
@@ -7641,7 +9042,7 @@ def rewrite_pods(name: str, key: str, settings: str, phase: str,
             guard(c)
         return f"""{CONTAINER_OF}{KEEP_PREVIOUS}
 kubeadm init phase {phase} --config {KUBEADM_CONFIG}
-for pod in {' '.join(PLANE_PODS)}; do
+for pod in {" ".join(PLANE_PODS)}; do
   new={MANIFESTS}/$pod.yaml old={STATE_DIR}/previous/$pod.yaml
   [ "$(cat $new 2>&-)" != "$(cat $old 2>&-)" ] || continue
   until started_since $pod-{c.host.name} {STATE_DIR}/previous/began; do sleep 0.5; done
@@ -7650,8 +9051,9 @@ until {{ {plane_is_healthy(c)}; }} >/dev/null 2>&1; do sleep 0.5; done
 cp {MANIFESTS}/*.yaml {APPLIED}/manifests; {marking(key, settings)}; {DROP_PREVIOUS}
 """
 
-    return plane_command(name, script, is_marked(key, settings), undo=_RESTORE_PREVIOUS,
-                         timeout=300)
+    return plane_command(
+        name, script, is_marked(key, settings), undo=_RESTORE_PREVIOUS, timeout=300
+    )
 
 
 # Issued aside and then moved, since the running API server reloads it at once.
@@ -7668,14 +9070,29 @@ def reconfigure_planes(c: Planning, plan: FragmentBuilder) -> None:
     site, stacked = c.config, etcd_section(c.config).get("local")
     plan.each_host(
         site.marked("joined", PLANE),
-        once_on_host("update the API server's certificate", " ".join(certificate_names(site)),
-                     _REISSUE_SERVING, "names", detach=True),
-        rewrite_pods("apply etcd's settings", "stacked-etcd", to_json(stacked), "etcd local",
-                     spare_quorum) if stacked else None,
-        rewrite_pods("apply the control plane's settings", "control-plane", plane_settings(site),
-                     "control-plane all"),
-        await_plane(), after=[publish_settings, reconfigure_etcd], after_settled=[join_nodes],
-        rolling=Rolling())
+        once_on_host(
+            "update the API server's certificate",
+            " ".join(certificate_names(site)),
+            _REISSUE_SERVING,
+            "names",
+            detach=True,
+        ),
+        rewrite_pods(
+            "apply etcd's settings", "stacked-etcd", to_json(stacked), "etcd local", spare_quorum
+        )
+        if stacked
+        else None,
+        rewrite_pods(
+            "apply the control plane's settings",
+            "control-plane",
+            plane_settings(site),
+            "control-plane all",
+        ),
+        await_plane(),
+        after=[publish_settings, reconfigure_etcd],
+        after_settled=[join_nodes],
+        rolling=Rolling(),
+    )
 
 
 # ==================================================================================================
@@ -7688,13 +9105,28 @@ HAPROXY_CONFIG = f"{OURS}/haproxy/haproxy.cfg"  # the pod mounts its folder, to 
 def static_pod(name: str, container: Mapping[str, Any], path: str, kind: str, **spec: Any) -> str:
     """A pod on the host's network, which sees one `path` of the host, a File or a Directory."""
     mount = {"name": "settings", "mountPath": path, "readOnly": True}
-    return to_json({
-        "apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": "kube-system"},
-        "spec": {"hostNetwork": True, "priorityClassName": "system-node-critical",
-                 "terminationGracePeriodSeconds": 1, **spec,
-                 "containers": [{"name": name, "imagePullPolicy": "IfNotPresent", **container,
-                                 "volumeMounts": [mount]}],
-                 "volumes": [{"name": "settings", "hostPath": {"path": path, "type": kind}}]}})
+    return to_json(
+        {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": name, "namespace": "kube-system"},
+            "spec": {
+                "hostNetwork": True,
+                "priorityClassName": "system-node-critical",
+                "terminationGracePeriodSeconds": 1,
+                **spec,
+                "containers": [
+                    {
+                        "name": name,
+                        "imagePullPolicy": "IfNotPresent",
+                        **container,
+                        "volumeMounts": [mount],
+                    }
+                ],
+                "volumes": [{"name": "settings", "hostPath": {"path": path, "type": kind}}],
+            },
+        }
+    )
 
 
 def haproxy_config(site: Site) -> str:
@@ -7723,25 +9155,45 @@ on-marked-down shutdown-sessions
 
 def haproxy_pod(site: Site) -> str:
     low_port = site.cluster.control_plane_endpoint.port < 1024  # the image's user cannot bind it
-    return static_pod("haproxy", {"image": site.images["haproxy"],
-                                  **given(securityContext=low_port and {"runAsUser": 0}),
-                                  "command": ["haproxy", "-W", "-db", "-f", HAPROXY_CONFIG]},
-                      posixpath.dirname(HAPROXY_CONFIG), "Directory")
+    return static_pod(
+        "haproxy",
+        {
+            "image": site.images["haproxy"],
+            **given(securityContext=low_port and {"runAsUser": 0}),
+            "command": ["haproxy", "-W", "-db", "-f", HAPROXY_CONFIG],
+        },
+        posixpath.dirname(HAPROXY_CONFIG),
+        "Directory",
+    )
 
 
 def kube_vip_pod(site: Site, host: Host, facts: Facts) -> str:
     endpoint = site.cluster.control_plane_endpoint
     link = facts.link_with(host.address)
     recent = version_tuple(split_image(site.images["kube-vip"])[1]) >= (0, 9)
-    variables = {"address": endpoint.address, "port": str(endpoint.port), "vip_interface": link,
-                 "vip_arp": "true", "cp_enable": "true", "cp_namespace": "kube-system",
-                 "vip_leaderelection": "true", "vip_nodename": host.name,
-                 "vip_subnet" if recent else "vip_cidr": "32"}
-    return static_pod("kube-vip", {
-        "image": site.images["kube-vip"], "args": ["manager"],
-        "env": [{"name": name, "value": value} for name, value in variables.items()],
-        "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}}},
-        ADMIN_CONF, "File", hostAliases=[{"ip": "127.0.0.1", "hostnames": ["kubernetes"]}])
+    variables = {
+        "address": endpoint.address,
+        "port": str(endpoint.port),
+        "vip_interface": link,
+        "vip_arp": "true",
+        "cp_enable": "true",
+        "cp_namespace": "kube-system",
+        "vip_leaderelection": "true",
+        "vip_nodename": host.name,
+        "vip_subnet" if recent else "vip_cidr": "32",
+    }
+    return static_pod(
+        "kube-vip",
+        {
+            "image": site.images["kube-vip"],
+            "args": ["manager"],
+            "env": [{"name": name, "value": value} for name, value in variables.items()],
+            "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
+        },
+        ADMIN_CONF,
+        "File",
+        hostAliases=[{"ip": "127.0.0.1", "hostnames": ["kubernetes"]}],
+    )
 
 
 @task(required=lambda c: c.config.cluster.control_plane_endpoint.balancer == "kube-vip")
@@ -7750,10 +9202,19 @@ def start_kube_vip(c: Planning, plan: FragmentBuilder) -> None:
     site, endpoint = c.config, c.config.cluster.control_plane_endpoint
     entry = f"'address {endpoint.address}/32'"
     plan.each_host(
-        c.hosts(PLANE), Command("record the virtual address", f"note {entry}", f"noted {entry}"),
-        File(f"{MANIFESTS}/kube-vip.yaml", lambda c: kube_vip_pod(c.config, c.host, c.facts)))
-    plan.each_host([site.leader], WaitFor("wait for the virtual address", site.kubectl(
-        f"--server https://{endpoint.address}:{endpoint.port} get --raw /readyz", 3)))
+        c.hosts(PLANE),
+        Command("record the virtual address", f"note {entry}", f"noted {entry}"),
+        File(f"{MANIFESTS}/kube-vip.yaml", lambda c: kube_vip_pod(c.config, c.host, c.facts)),
+    )
+    plan.each_host(
+        [site.leader],
+        WaitFor(
+            "wait for the virtual address",
+            site.kubectl(
+                f"--server https://{endpoint.address}:{endpoint.port} get --raw /readyz", 3
+            ),
+        ),
+    )
 
 
 @task()
@@ -7761,12 +9222,23 @@ def start_haproxy(c: Planning, plan: FragmentBuilder) -> None:
     site, manifest = c.config, f"{MANIFESTS}/haproxy.yaml"
     port = site.cluster.control_plane_endpoint.port
     # A new list of servers is reloaded: replacing the pod would cut the node off for a while.
-    reload = once_on_host("reload haproxy", haproxy_config(site),
-                          lambda c: CONTAINER_OF + signalling(f"haproxy-{c.host.name}", "USR2"))
-    steps = [File(HAPROXY_CONFIG, haproxy_config(site)), reload, File(manifest, haproxy_pod(site)),
-             WaitFor("wait for haproxy", lambda c: f"{CONTAINER_OF}started_since "
-                     f"haproxy-{c.host.name} {manifest}; {listens_on(port)}",
-                     diagnose=f"{KUBELET_JOURNAL}; tail -qn 4 /var/log/pods/*haproxy*/*/*.log")]
+    reload = once_on_host(
+        "reload haproxy",
+        haproxy_config(site),
+        lambda c: CONTAINER_OF + signalling(f"haproxy-{c.host.name}", "USR2"),
+    )
+    steps = [
+        File(HAPROXY_CONFIG, haproxy_config(site)),
+        reload,
+        File(manifest, haproxy_pod(site)),
+        WaitFor(
+            "wait for haproxy",
+            lambda c: (
+                f"{CONTAINER_OF}started_since haproxy-{c.host.name} {manifest}; {listens_on(port)}"
+            ),
+            diagnose=f"{KUBELET_JOURNAL}; tail -qn 4 /var/log/pods/*haproxy*/*/*.log",
+        ),
+    ]
     plan.each_host(filter(site.runs_haproxy, site.lacking("haproxy", WORKER)), *steps)
     relying = list(filter(site.runs_haproxy, site.marked("haproxy", WORKER)))
     plan.each_host(relying, *steps, rolling=by_tenths(relying))
@@ -7776,27 +9248,44 @@ def start_haproxy(c: Planning, plan: FragmentBuilder) -> None:
 def map_endpoint(c: Planning, plan: FragmentBuilder) -> None:
     site, balancer = c.config, c.config.cluster.control_plane_endpoint.balancer
     plan.each_host(joining_planes(c), await_plane())
-    plan.each_host(node_hosts(c), File(ENDPOINT_FILE, endpoint_line, name="map the endpoint"),
-                   sync_hosts_file(), after=[start_kube_vip])
+    plan.each_host(
+        node_hosts(c),
+        File(ENDPOINT_FILE, endpoint_line, name="map the endpoint"),
+        sync_hosts_file(),
+        after=[start_kube_vip],
+    )
     unused = [f"{MANIFESTS}/{name}.yaml" for name in ("haproxy", "kube-vip") if balancer != name]
-    plan.each_host(site.marked("joined", PLANE, WORKER) if balancer else [], Command(
-        "remove unused balancers",
-        "\n".join(f'! noted "file {path}" || rm -f {path}' for path in unused),
-        "\n".join(f'[ ! -e {path} ] || ! noted "file {path}" || exit 1' for path in unused)))
+    plan.each_host(
+        site.marked("joined", PLANE, WORKER) if balancer else [],
+        Command(
+            "remove unused balancers",
+            "\n".join(f'! noted "file {path}" || rm -f {path}' for path in unused),
+            "\n".join(f'[ ! -e {path} ] || ! noted "file {path}" || exit 1' for path in unused),
+        ),
+    )
 
 
 def refresh_kubelet_settings() -> Command:
-    return once_on_host("fetch the kubelet's settings", kubelet_settings,
-                        "kubeadm upgrade node phase kubelet-config", "kubelet",
-                        retry=RetryPolicy(5, 2))
+    return once_on_host(
+        "fetch the kubelet's settings",
+        kubelet_settings,
+        "kubeadm upgrade node phase kubelet-config",
+        "kubelet",
+        retry=RetryPolicy(5, 2),
+    )
 
 
 @task(required=may_change_settings)
 def reconfigure_kubelets(c: Planning, plan: FragmentBuilder) -> None:
     site, running = c.config, c.config.marked("joined", PLANE, WORKER)
     plan.each_host(site.lacking("joined", PLANE, WORKER), kubelet_service(), await_kubelet(site))
-    plan.each_host(running, File(KUBELET_UNIT, kubelet_unit), refresh_kubelet_settings(),
-                   File(KUBELET_SETTINGS, kubelet_settings), after=[publish_settings])
+    plan.each_host(
+        running,
+        File(KUBELET_UNIT, kubelet_unit),
+        refresh_kubelet_settings(),
+        File(KUBELET_SETTINGS, kubelet_settings),
+        after=[publish_settings],
+    )
     plan.each_host(running, kubelet_service(), await_kubelet(site), rolling=by_tenths(running))
 
 
@@ -7834,12 +9323,28 @@ def bridge_config(c: Running) -> str:
     pod_range = node_of(c)["spec"].get("podCIDR")
     if not pod_range:
         raise NotYet("the controller manager has not given the node a range")
-    return to_json({"cniVersion": "1.0.0", "name": "kubexm", "plugins": [
-        {"type": "bridge", "bridge": "cni0", "isGateway": True, "hairpinMode": True,
-         "mtu": link_mtu(c), "ipam": {"type": "host-local", "ranges": [[{"subnet": pod_range}]],
-                                      "routes": [{"dst": "0.0.0.0/0"}],
-                                      "dataDir": "/run/cni/networks"}},  # leases end with a reboot
-        {"type": "portmap", "capabilities": {"portMappings": True}}]})
+    return to_json(
+        {
+            "cniVersion": "1.0.0",
+            "name": "kubexm",
+            "plugins": [
+                {
+                    "type": "bridge",
+                    "bridge": "cni0",
+                    "isGateway": True,
+                    "hairpinMode": True,
+                    "mtu": link_mtu(c),
+                    "ipam": {
+                        "type": "host-local",
+                        "ranges": [[{"subnet": pod_range}]],
+                        "routes": [{"dst": "0.0.0.0/0"}],
+                        "dataDir": "/run/cni/networks",
+                    },
+                },  # leases end with a reboot
+                {"type": "portmap", "capabilities": {"portMappings": True}},
+            ],
+        }
+    )
 
 
 def link_mtu(c: Running) -> int:
@@ -7850,30 +9355,54 @@ def link_mtu(c: Running) -> int:
 
 def routes_script(c: Running) -> str:
     gone = (c.host.name, c.config.request.node)
-    routes = [f"{node['spec']['podCIDR']} via {node_address(node)}"
-              for name, node in sorted(look(c).nodes.items())
-              if name not in gone and is_ipv4(node_address(node))
-              and re.fullmatch(r"[\d./]+", node["spec"].get("podCIDR", ""))]
-    return _ROUTES.format(routes="\n".join(routes), protocol=ROUTE_PROTOCOL,
-                          pods=c.config.cluster.network.kube_pods_cidr)
+    routes = [
+        f"{node['spec']['podCIDR']} via {node_address(node)}"
+        for name, node in sorted(look(c).nodes.items())
+        if name not in gone
+        and is_ipv4(node_address(node))
+        and re.fullmatch(r"[\d./]+", node["spec"].get("podCIDR", ""))
+    ]
+    return _ROUTES.format(
+        routes="\n".join(routes),
+        protocol=ROUTE_PROTOCOL,
+        pods=c.config.cluster.network.kube_pods_cidr,
+    )
 
 
 @task(required=uses_bridge)
 def configure_bridge(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(node_hosts(c), File("/etc/cni/net.d/10-kubexm.conflist", bridge_config,
-                                       name="configure the pod bridge", timeout=180, cost=3))
+    plan.each_host(
+        node_hosts(c),
+        File(
+            "/etc/cni/net.d/10-kubexm.conflist",
+            bridge_config,
+            name="configure the pod bridge",
+            timeout=180,
+            cost=3,
+        ),
+    )
 
 
 @task(required=uses_bridge)
 def install_routes(c: Planning, plan: FragmentBuilder) -> None:
     """For all who have joined. The service sets them again, as a network restart drops them."""
-    unit = unit_file("Routes to the pods of other nodes", [
-        f"ExecStartPre=/bin/sh {ROUTES_SCRIPT}",
-        f"ExecStart=/bin/sh -c 'while sleep 30; do sh {ROUTES_SCRIPT}; done'",
-        f"ExecReload=/bin/sh {ROUTES_SCRIPT}", "Restart=always", "RestartSec=2"])
-    plan.each_host(node_hosts(c), File(ROUTES_SCRIPT, routes_script), File(ROUTES_UNIT, unit),
-                   Service("kubexm-routes", [ROUTES_SCRIPT, ROUTES_UNIT], verb="reload"),
-                   after_settled=[configure_bridge])  # a join can end before its Node exists
+    unit = unit_file(
+        "Routes to the pods of other nodes",
+        [
+            f"ExecStartPre=/bin/sh {ROUTES_SCRIPT}",
+            f"ExecStart=/bin/sh -c 'while sleep 30; do sh {ROUTES_SCRIPT}; done'",
+            f"ExecReload=/bin/sh {ROUTES_SCRIPT}",
+            "Restart=always",
+            "RestartSec=2",
+        ],
+    )
+    plan.each_host(
+        node_hosts(c),
+        File(ROUTES_SCRIPT, routes_script),
+        File(ROUTES_UNIT, unit),
+        Service("kubexm-routes", [ROUTES_SCRIPT, ROUTES_UNIT], verb="reload"),
+        after_settled=[configure_bridge],
+    )  # a join can end before its Node exists
 
 
 def network_documents(site: Site) -> list[Any]:
@@ -7888,31 +9417,46 @@ def apply_network(c: Planning, plan: FragmentBuilder) -> None:
     site, path = c.config, f"{OURS}/network.json"
 
     def manifest(c: Running) -> str:
-        return c.cache("task").remember("manifest", lambda: json.dumps(
-            {"apiVersion": "v1", "kind": "List", "items": network_documents(site)}))
+        return c.cache("task").remember(
+            "manifest",
+            lambda: json.dumps(
+                {"apiVersion": "v1", "kind": "List", "items": network_documents(site)}
+            ),
+        )
 
-    apply = site.kubectl(f"apply --server-side --force-conflicts --field-manager kubexm -f {path}",
-                         120)
-    plan.each_host([site.leader], File(path, manifest),
-                   once_in_cluster(site, f"apply {site.cluster.network.plugin}", manifest, apply))
+    apply = site.kubectl(
+        f"apply --server-side --force-conflicts --field-manager kubexm -f {path}", 120
+    )
+    plan.each_host(
+        [site.leader],
+        File(path, manifest),
+        once_in_cluster(site, f"apply {site.cluster.network.plugin}", manifest, apply),
+    )
 
 
 @task()
 def install_kube_proxy(c: Planning, plan: FragmentBuilder) -> None:
     site, kubernetes = c.config, c.config.cluster.kubernetes
     flags = [f"--{name}={value}" for name, value in kubernetes.kube_proxy_args.items()]
-    settings = to_json([proxy_configuration(site), flags, site.images["kube-proxy"],
-                        kubernetes.kube_proxy])
+    settings = to_json(
+        [proxy_configuration(site), flags, site.images["kube-proxy"], kubernetes.kube_proxy]
+    )
     # Its pods read their settings once, so a digest of them makes a change roll out.
-    patch = {"spec": {"template": {
-        "metadata": {"annotations": {"kubexm.io/settings": digest_of(settings)}},
-        "spec": {"containers": [{"name": "kube-proxy", "args": flags}]}}}}
+    patch = {
+        "spec": {
+            "template": {
+                "metadata": {"annotations": {"kubexm.io/settings": digest_of(settings)}},
+                "spec": {"containers": [{"name": "kube-proxy", "args": flags}]},
+            }
+        }
+    }
     script = f"kubeadm init phase addon kube-proxy --config {KUBEADM_CONFIG}"
     if not kubernetes.kube_proxy:
         script = site.kubectl("-n kube-system delete daemonset kube-proxy --ignore-not-found")
     elif flags or site.founded:
         script += f"\n{printing(json.dumps(patch))} | " + site.kubectl(
-            "-n kube-system patch daemonset kube-proxy --patch-file /dev/stdin")
+            "-n kube-system patch daemonset kube-proxy --patch-file /dev/stdin"
+        )
     plan.each_host([site.leader], once_in_cluster(site, "apply kube-proxy", settings, script))
 
 
@@ -7927,32 +9471,52 @@ _PLAIN_ASSIGNMENT = re.compile(r"([\w.-]+)=(?!\{)([^,\\]*)")  # no list, index o
 def node_patch(c: Running) -> dict[str, Any]:
     """What brings the node in line with the file, leaving alone what others have put on it."""
     site, node = c.config, node_of(c)
-    labels = {**({"node-role.kubernetes.io/worker": ""} if WORKER in c.host.roles else {}),
-              **site.cluster.specs[c.host.name].labels}
+    labels = {
+        **({"node-role.kubernetes.io/worker": ""} if WORKER in c.host.roles else {}),
+        **site.cluster.specs[c.host.name].labels,
+    }
     taints = {f"{each['key']}:{each['effect']}": each for each in node_taints(site, c.host)}
     managed, metadata = " ".join(sorted([*labels, *taints])), node["metadata"]
     before = metadata.get("annotations", {}).get(MANAGED, "")
-    changes: dict[str, Any] = {key: labels.get(key) for key in [*before.split(), *labels]
-                               if metadata["labels"].get(key) != labels.get(key)}
+    changes: dict[str, Any] = {
+        key: labels.get(key)
+        for key in [*before.split(), *labels]
+        if metadata["labels"].get(key) != labels.get(key)
+    }
     now = {f"{each['key']}:{each['effect']}": each for each in node["spec"].get("taints", ())}
     wanted = {**{key: each for key, each in now.items() if key not in before.split()}, **taints}
-    return given(spec=wanted != now and {"taints": list(wanted.values())}, metadata=given(
-        labels=changes, annotations=managed != before and {MANAGED: managed},
-        resourceVersion=wanted != now and metadata["resourceVersion"]))
+    return given(
+        spec=wanted != now and {"taints": list(wanted.values())},
+        metadata=given(
+            labels=changes,
+            annotations=managed != before and {MANAGED: managed},
+            resourceVersion=wanted != now and metadata["resourceVersion"],
+        ),
+    )
 
 
 @task()
 def label_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(node_hosts(c), Command(
-        "set labels and taints", lambda c: c.config.kubectl(
-            f"patch node {c.host.name} --type merge -p {quote(json.dumps(node_patch(c)))}"),
-        lambda c: not node_patch(c), via=c.config.leader, retry=RetryPolicy(6, 1), timeout=180))
+    plan.each_host(
+        node_hosts(c),
+        Command(
+            "set labels and taints",
+            lambda c: c.config.kubectl(
+                f"patch node {c.host.name} --type merge -p {quote(json.dumps(node_patch(c)))}"
+            ),
+            lambda c: not node_patch(c),
+            via=c.config.leader,
+            retry=RetryPolicy(6, 1),
+            timeout=180,
+        ),
+    )
 
 
 def addon_files(site: Site, addon: Addon, scratch: Path) -> dict[str, Source]:
     """Files beside the cluster file come before the bundle's copies."""
-    packed = {name: site.files.files[name] for name in addon_locations(addon)
-              if name in site.files.files}
+    packed = {
+        name: site.files.files[name] for name in addon_locations(addon) if name in site.files.files
+    }
     return {**packed, **local_addon_files(addon, scratch)}
 
 
@@ -7974,15 +9538,25 @@ def addon_script(site: Site, addon: Addon) -> str:
     where = f"-n {addon.namespace}" if addon.namespace else ""
     lines = [applying(site, namespace)] if addon.namespace else []
     for chart in addon.charts:
-        options = [*(["--wait"] if chart.wait else []),
-                   *(["-f", f"{folder}/values.yaml"] if chart.values_file else []),
-                   "-f", f"{folder}/set.json", *(f"--set={value}" for value in chart.values
-                                                 if not _PLAIN_ASSIGNMENT.fullmatch(value))]
-        lines.append(f"HOME={folder} helm upgrade --install {addon.name} {folder}/chart.tgz "
-                     f"{where} --kubeconfig {ADMIN_CONF} {shell_words(options)}")
+        options = [
+            *(["--wait"] if chart.wait else []),
+            *(["-f", f"{folder}/values.yaml"] if chart.values_file else []),
+            "-f",
+            f"{folder}/set.json",
+            *(f"--set={value}" for value in chart.values if not _PLAIN_ASSIGNMENT.fullmatch(value)),
+        ]
+        lines.append(
+            f"HOME={folder} helm upgrade --install {addon.name} {folder}/chart.tgz "
+            f"{where} --kubeconfig {ADMIN_CONF} {shell_words(options)}"
+        )
     for index in range(len(addon.manifests)):
-        lines.append(site.kubectl(f"apply --server-side --force-conflicts {where} "
-                                  f"--field-manager kubexm -f {folder}/{index}.yaml", 120))
+        lines.append(
+            site.kubectl(
+                f"apply --server-side --force-conflicts {where} "
+                f"--field-manager kubexm -f {folder}/{index}.yaml",
+                120,
+            )
+        )
     return "\n".join(lines)
 
 
@@ -7993,13 +9567,19 @@ def addon_steps(site: Site, addon: Addon) -> list[Step | None]:
 
     script = addon_script(site, addon)
     values = "".join(map(chart_values, addon.charts))
-    return [Upload(f"upload the addon {addon.name}", files, 0o600),
-            File(f"{STATE_DIR}/addons/{addon.name}/set.json", values, 0o600) if values else None,
-            once_in_cluster(
-                site, f"apply the addon {addon.name}",
-                lambda c: script + values + "".join(each.sha256 for each in files(c).values()),
-                script, retry=RetryPolicy(addon.retries + 1, addon.delay, 1), detach=True,
-                timeout=900)]
+    return [
+        Upload(f"upload the addon {addon.name}", files, 0o600),
+        File(f"{STATE_DIR}/addons/{addon.name}/set.json", values, 0o600) if values else None,
+        once_in_cluster(
+            site,
+            f"apply the addon {addon.name}",
+            lambda c: script + values + "".join(each.sha256 for each in files(c).values()),
+            script,
+            retry=RetryPolicy(addon.retries + 1, addon.delay, 1),
+            detach=True,
+            timeout=900,
+        ),
+    ]
 
 
 @task()
@@ -8007,9 +9587,12 @@ def install_addons(c: Planning, plan: FragmentBuilder) -> None:
     """Before the wait for Ready, since one of them may be the network."""
     site = c.config
     charts = any(addon.charts for addon in site.cluster.addons)
-    plan.each_host([site.leader], programs("install helm", "helm") if charts else None,
-                   *(step for addon in site.cluster.addons for step in addon_steps(site, addon)),
-                   after_settled=[label_nodes])
+    plan.each_host(
+        [site.leader],
+        programs("install helm", "helm") if charts else None,
+        *(step for addon in site.cluster.addons for step in addon_steps(site, addon)),
+        after_settled=[label_nodes],
+    )
 
 
 def has_network(site: Site) -> bool:
@@ -8022,8 +9605,11 @@ def node_is_ready(c: Running, before_addons: bool = False) -> bool:
     networked = site.cluster.network.plugin != "none" if before_addons else has_network(site)
     if problem and (networked or "NetworkPluginNotReady" not in problem):
         raise NotYet(problem)
-    proxies = [pod for pod in look(c).pods_by_node.get(c.host.name, ())
-               if pod["metadata"].get("labels", {}).get("k8s-app") == "kube-proxy"]
+    proxies = [
+        pod
+        for pod in look(c).pods_by_node.get(c.host.name, ())
+        if pod["metadata"].get("labels", {}).get("k8s-app") == "kube-proxy"
+    ]
     if site.cluster.kubernetes.kube_proxy and (not proxies or any(map(not_ready, proxies))):
         raise NotYet("kube-proxy: " + (max(map(not_ready, proxies)) if proxies else "no pod yet"))
     return True
@@ -8031,9 +9617,14 @@ def node_is_ready(c: Running, before_addons: bool = False) -> bool:
 
 def await_node(before_addons: bool = False) -> WaitFor:
     condition = partial(node_is_ready, before_addons=before_addons)
-    return WaitFor("wait for Ready and kube-proxy", condition, 300, cost=5, diagnose=(
-        f"{KUBELET_JOURNAL}; tail -qn 3 /var/log/pods/kube-system_kube-proxy*/*/*.log"),
-        hint="Most often the network plugin has not started; `kubectl get pods -A` shows why.")
+    return WaitFor(
+        "wait for Ready and kube-proxy",
+        condition,
+        300,
+        cost=5,
+        diagnose=(f"{KUBELET_JOURNAL}; tail -qn 3 /var/log/pods/kube-system_kube-proxy*/*/*.log"),
+        hint="Most often the network plugin has not started; `kubectl get pods -A` shows why.",
+    )
 
 
 @task()
@@ -8046,11 +9637,18 @@ def dns_is_ready(c: Running) -> bool:
     deployment = view.deployments.get("coredns")
     if not deployment:
         raise NotYet("there is no coredns Deployment in kube-system")
-    pods = [pod for pod in view.pods.values()
-            if pod["metadata"].get("labels", {}).get("k8s-app") == "kube-dns"]
+    pods = [
+        pod
+        for pod in view.pods.values()
+        if pod["metadata"].get("labels", {}).get("k8s-app") == "kube-dns"
+    ]
     # A pod on a dead node is replaced only after minutes, and that node is reported anyway.
-    stranded = [pod for pod in pods if pod["spec"].get("nodeName") in view.nodes
-                and not_ready(view.nodes[pod["spec"]["nodeName"]])]
+    stranded = [
+        pod
+        for pod in pods
+        if pod["spec"].get("nodeName") in view.nodes
+        and not_ready(view.nodes[pod["spec"]["nodeName"]])
+    ]
     ready = [pod for pod in pods if pod not in stranded and not not_ready(pod)]
     if not ready or len(ready) + len(stranded) < deployment["spec"]["replicas"]:
         raise NotYet("CoreDNS: " + max(map(not_ready, pods), default="no pod yet"))
@@ -8062,33 +9660,52 @@ def install_dns(c: Planning, plan: FragmentBuilder) -> None:
     """Once the nodes are up: its two pods then land on different ones, and their first connection
     is not lost for half a minute because kube-proxy had yet to write its rules."""
     site = c.config
-    up = plan.each_host(node_hosts(c), await_node(before_addons=True),
-                        after=[install_kube_proxy, apply_network])
-    plan.each_host([site.leader], once_in_cluster(
-        site, "apply CoreDNS", site.images["coredns"],
-        f"kubeadm init phase addon coredns --config {KUBEADM_CONFIG}"), after_settled=up)
+    up = plan.each_host(
+        node_hosts(c), await_node(before_addons=True), after=[install_kube_proxy, apply_network]
+    )
+    plan.each_host(
+        [site.leader],
+        once_in_cluster(
+            site,
+            "apply CoreDNS",
+            site.images["coredns"],
+            f"kubeadm init phase addon coredns --config {KUBEADM_CONFIG}",
+        ),
+        after_settled=up,
+    )
 
 
 @task(required=lambda c: has_network(c.config))
 def await_dns(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([c.config.leader], WaitFor(
-        "wait for CoreDNS", dns_is_ready, 300, cost=8,
-        diagnose=c.config.kubectl("-n kube-system logs -l k8s-app=kube-dns --tail 4 2>&1")))
+    plan.each_host(
+        [c.config.leader],
+        WaitFor(
+            "wait for CoreDNS",
+            dns_is_ready,
+            300,
+            cost=8,
+            diagnose=c.config.kubectl("-n kube-system logs -l k8s-app=kube-dns --tail 4 2>&1"),
+        ),
+    )
 
 
 def report_strays(c: Running) -> None:
     listed = c.config.cluster.specs
     for name in sorted(look(c).nodes.keys() - listed.keys()):
-        c.notice(f"{name} is in the cluster but not in the file. It was left alone; "
-                 f"`remove-node {name}` takes it out")
+        c.notice(
+            f"{name} is in the cluster but not in the file. It was left alone; "
+            f"`remove-node {name}` takes it out"
+        )
     if not has_network(c.config):
         c.notice("the nodes have registered; they become Ready once you install a network")
 
 
 @task()
 def compare_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([c.config.leader], Call("look for unlisted nodes", report_strays, changes=False,
-                                           timeout=180))
+    plan.each_host(
+        [c.config.leader],
+        Call("look for unlisted nodes", report_strays, changes=False, timeout=180),
+    )
 
 
 def bastion_kubeconfig(site: Site, runner: Runner) -> str:
@@ -8100,18 +9717,25 @@ def bastion_kubeconfig(site: Site, runner: Runner) -> str:
     admin = parse_yaml(runner.run(f"cat {ADMIN_CONF}", f"read {ADMIN_CONF}"))[0]
 
     def server(address: str, port: int) -> dict[str, str]:
-        return {**admin["clusters"][0]["cluster"], "server": f"https://{address}:{port}",
-                "tls-server-name": endpoint.domain}
+        return {
+            **admin["clusters"][0]["cluster"],
+            "server": f"https://{address}:{port}",
+            "tls-server-name": endpoint.domain,
+        }
 
     def direct(host: Host) -> dict[str, str]:
         address = host.login.address
         return server(address if is_ipv4(address) else host.address, endpoint.bind_port)
 
     shared = endpoint.address or (endpoint.external_dns and endpoint.domain)
-    return kubeconfig_for(f"{cluster.name}-admin", {
-        cluster.name: server(shared, endpoint.port) if shared else direct(site.leader),
-        **{f"{cluster.name}@{host.name}": direct(host) for host in site.planes}},
-        admin["users"][0]["user"])
+    return kubeconfig_for(
+        f"{cluster.name}-admin",
+        {
+            cluster.name: server(shared, endpoint.port) if shared else direct(site.leader),
+            **{f"{cluster.name}@{host.name}": direct(host) for host in site.planes},
+        },
+        admin["users"][0]["user"],
+    )
 
 
 @task()
@@ -8122,8 +9746,10 @@ def save_kubeconfig(c: Planning, plan: FragmentBuilder) -> None:
         c.memory["text"] = bastion_kubeconfig(c.config, c.runner)
         return path.exists() and path.read_bytes() == to_bytes(c.memory["text"])
 
-    plan.each_host([c.config.leader], Call("save the kubeconfig here",
-                                           lambda c: save_text(path, c.memory["text"]), is_current))
+    plan.each_host(
+        [c.config.leader],
+        Call("save the kubeconfig here", lambda c: save_text(path, c.memory["text"]), is_current),
+    )
 
 
 # ==================================================================================================
@@ -8132,9 +9758,11 @@ def save_kubeconfig(c: Planning, plan: FragmentBuilder) -> None:
 
 _OUR_CHAINS = r"(?:KUBE-|KUBEXM-|CNI-HOSTPORT-|CNI-DN-|CNI-SN-|cali-|FLANNEL-)\S*"
 # What the kubelet mounts from memory or from elsewhere in its own tree. Other mounts hold data.
-_KUBELET_MOUNTS = re.compile(r"/run/containerd/.*|/var/lib/kubelet/pods/[^/]+/(volume-subpaths/.*|"
-                             r"volumes/kubernetes\.io~(secret|projected|configmap|downward-api|"
-                             r"empty-dir)/[^/]+)")
+_KUBELET_MOUNTS = re.compile(
+    r"/run/containerd/.*|/var/lib/kubelet/pods/[^/]+/(volume-subpaths/.*|"
+    r"volumes/kubernetes\.io~(secret|projected|configmap|downward-api|"
+    r"empty-dir)/[^/]+)"
+)
 # Through runc, since containerd may be what is broken.
 _STOP_CONTAINERS = f"""\
 for unit in kubelet kubexm-routes containerd; do
@@ -8171,11 +9799,19 @@ def rule_removals(saved: str) -> str:
     for table, body in re.findall(r"^\*(\w+)\n(.*?)^COMMIT", saved, re.MULTILINE | re.DOTALL):
         chains = re.findall(rf"^:({_OUR_CHAINS}) ", body, re.MULTILINE)
         ours = re.compile(rf' -[jg] {_OUR_CHAINS}( |$)|--comment "cali:')
-        jumps = ["-D" + line[2:] for line in body.splitlines() if line.startswith("-A ")
-                 and line.split()[1] not in chains and ours.search(line)]
+        jumps = [
+            "-D" + line[2:]
+            for line in body.splitlines()
+            if line.startswith("-A ") and line.split()[1] not in chains and ours.search(line)
+        ]
         if chains or jumps:
-            script += [f"*{table}", *jumps, *(f"-F {chain}" for chain in chains),
-                       *(f"-X {chain}" for chain in chains), "COMMIT"]
+            script += [
+                f"*{table}",
+                *jumps,
+                *(f"-F {chain}" for chain in chains),
+                *(f"-X {chain}" for chain in chains),
+                "COMMIT",
+            ]
     return "".join(f"{line}\n" for line in script)
 
 
@@ -8183,18 +9819,29 @@ def remove_network(c: Running) -> None:
     ledger = read_ledger(c)
     if ("unit", "kubelet") not in ledger:
         return
-    c.runner.run(_REMOVE_LINKS + "".join(f"ip netns del {quote(name)} 2>/dev/null || :\n"
-                                         for kind, name in ledger if kind == "netns"))
-    for tool in (f"{family}tables{backend}" for family in ("ip", "ip6")
-                 for backend in ("", "-nft", "-legacy")):
+    c.runner.run(
+        _REMOVE_LINKS
+        + "".join(
+            f"ip netns del {quote(name)} 2>/dev/null || :\n"
+            for kind, name in ledger
+            if kind == "netns"
+        )
+    )
+    for tool in (
+        f"{family}tables{backend}"
+        for family in ("ip", "ip6")
+        for backend in ("", "-nft", "-legacy")
+    ):
         if removals := rule_removals(c.runner.attempt(f"{tool}-save").stdout):
             c.runner.run(f"{printing(removals)} | {tool}-restore --noflush")
 
 
 def mounts_below(c: Running, tree: str) -> list[str]:
     table = c.runner.run("cat /proc/self/mountinfo", "read the mount table")
-    points = (re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), line.split()[4])
-              for line in table.splitlines())
+    points = (
+        re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), line.split()[4])
+        for line in table.splitlines()
+    )
     return sorted((point for point in points if point.startswith(tree + "/")), reverse=True)
 
 
@@ -8204,28 +9851,32 @@ def empty_tree(c: Running, tree: str) -> None:
     if not real:
         return
     for point in mounts_below(c, real):
-        if _KUBELET_MOUNTS.fullmatch(tree + point[len(real):]):
+        if _KUBELET_MOUNTS.fullmatch(tree + point[len(real) :]):
             c.runner.attempt(f"umount {quote(point)} || umount -l {quote(point)}")
     kept = unique(mounts_below(c, real))
     for point in kept:
         c.notice(f"{c.host.name}: {point} is a mounted volume, and was left as it is")
-    spared = " -o ".join("-path " + quote(re.sub(r"[][*?\\]", r"\\\g<0>", point))
-                         for point in [*kept, f"{real}/lost+found"])
+    spared = " -o ".join(
+        "-path " + quote(re.sub(r"[][*?\\]", r"\\\g<0>", point))
+        for point in [*kept, f"{real}/lost+found"]
+    )
     walk = f"find {quote(real)} -mindepth 1 \\( {spared} \\) -prune -o"
-    c.runner.run(f"{walk} ! -type d -exec rm -f {{}} +\n"
-                 f"{walk} -type d -print0 | sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty")
+    c.runner.run(
+        f"{walk} ! -type d -exec rm -f {{}} +\n"
+        f"{walk} -type d -print0 | sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty"
+    )
 
 
 _UNDO = {
     "file": "rm -f {0}",
     "replaced": '[ ! -e "$STATE/original"{0} -a ! -L "$STATE/original"{0} ] || '
-                'cp -a --remove-destination "$STATE/original"{0} {0}',
+    'cp -a --remove-destination "$STATE/original"{0} {0}',
     "tree": "rmdir {0} 2>/dev/null || :",
     "folder": "rmdir {0} 2>/dev/null || :",
     "block": "if grep -qx '# END kubexm' {0}; then "
-             "rest=$(sed '/^# BEGIN kubexm$/,/^# END kubexm$/d' {0}); "
-             "printf '%s\\n' \"$rest\" >{0}; fi",
-    "sysctl": "entry={0}; printf '%s\\n' \"${{entry#* }}\" >\"${{entry%% *}}\" || :",
+    "rest=$(sed '/^# BEGIN kubexm$/,/^# END kubexm$/d' {0}); "
+    "printf '%s\\n' \"$rest\" >{0}; fi",
+    "sysctl": 'entry={0}; printf \'%s\\n\' "${{entry#* }}" >"${{entry%% *}}" || :',
     "swap": "swapon -a || :",
     "address": "ip -4 address flush to {0} || :",
 }
@@ -8234,48 +9885,76 @@ _UNDO = {
 def undo_ledger(c: Running) -> None:
     """Units that kubexm made go. Those that it only configured restart with their old files."""
     ledger = read_ledger(c)
-    written = {posixpath.basename(path) for kind, path in ledger
-               if kind in ("file", "replaced") and path.startswith(UNITS)}
+    written = {
+        posixpath.basename(path)
+        for kind, path in ledger
+        if kind in ("file", "replaced") and path.startswith(UNITS)
+    }
     units = [name for kind, name in ledger if kind == "unit"]
     ours = [name for name in units if not written.isdisjoint((name, f"{name}.service"))]
-    c.runner.run("".join(f"systemctl -q disable --now {quote(name)} 2>/dev/null || :\n"
-                         for name in ours))
+    c.runner.run(
+        "".join(f"systemctl -q disable --now {quote(name)} 2>/dev/null || :\n" for name in ours)
+    )
     trees = [path for kind, path in ledger if kind in ("tree", "contents")]
     for tree in trees:
         empty_tree(c, tree)
     for path in (path for kind, path in ledger if kind == "kept"):
         c.notice(f"{c.host.name}: {path} held files before kubexm came, and was not emptied")
     inside = tuple(f"{tree}/" for tree in [*trees, STATE_DIR])
-    c.runner.run("\n".join([
-        *(_UNDO[kind].format(quote(subject)) for kind, subject in reversed(ledger)
-          if kind in _UNDO and not f"{subject}/".startswith(inside if kind != "tree" else ())),
-        "systemctl daemon-reload",
-        *(f"systemctl reset-failed {quote(name)} 2>/dev/null || :" if name in ours else
-          f"systemctl try-restart {quote(name)} || :" for name in units)]))
+    c.runner.run(
+        "\n".join(
+            [
+                *(
+                    _UNDO[kind].format(quote(subject))
+                    for kind, subject in reversed(ledger)
+                    if kind in _UNDO
+                    and not f"{subject}/".startswith(inside if kind != "tree" else ())
+                ),
+                "systemctl daemon-reload",
+                *(
+                    f"systemctl reset-failed {quote(name)} 2>/dev/null || :"
+                    if name in ours
+                    else f"systemctl try-restart {quote(name)} || :"
+                    for name in units
+                ),
+            ]
+        )
+    )
 
 
 def cleaning_steps() -> list[Step]:
     """The record goes last, so that an interrupted run finds the host still ours."""
-    return [Command("stop the node's containers", f"{marking('deleting')}\n{_STOP_CONTAINERS}",
-                    timeout=300),
-            Call("remove the cluster's links, routes and rules", remove_network),
-            Call("remove what was added and restore what was replaced", undo_ledger),
-            Command("remove the records",
-                    f"find {STATE_DIR} -mindepth 1 -maxdepth 1 ! -name applied "
-                    f"! -name cluster.json -exec rm -rf {{}} +; rm -rf {RECORD} {STATE_DIR}")]
+    return [
+        Command(
+            "stop the node's containers", f"{marking('deleting')}\n{_STOP_CONTAINERS}", timeout=300
+        ),
+        Call("remove the cluster's links, routes and rules", remove_network),
+        Call("remove what was added and restore what was replaced", undo_ledger),
+        Command(
+            "remove the records",
+            f"find {STATE_DIR} -mindepth 1 -maxdepth 1 ! -name applied "
+            f"! -name cluster.json -exec rm -rf {{}} +; rm -rf {RECORD} {STATE_DIR}",
+        ),
+    ]
 
 
 def owned_hosts(c: Planning) -> list[Host]:
-    return [host for host in c.hosts()
-            if host.name in c.config.states and c.config.states[host.name].record]
+    return [
+        host
+        for host in c.hosts()
+        if host.name in c.config.states and c.config.states[host.name].record
+    ]
 
 
 @task()
 def clean_hosts(c: Planning, plan: FragmentBuilder) -> None:
     cleaned = plan.each_host(owned_hosts(c), *cleaning_steps())
     kubeconfig = c.work_dir / "kubeconfig"
-    remove = Call("remove the kubeconfig here", lambda _: kubeconfig.unlink(),
-                  lambda _: not kubeconfig.exists())
+    remove = Call(
+        "remove the kubeconfig here",
+        lambda _: kubeconfig.unlink(),
+        lambda _: not kubeconfig.exists(),
+    )
     plan.each_host([c.control_node], remove, after=cleaned)
 
 
@@ -8298,23 +9977,33 @@ def check_removal(c: Running) -> None:
         healthy = healthy_members(rest, c.runner_on(settled_members(site)[0]))
         if len(healthy) <= len(rest) // 2:
             down = name_some(each.name or each.peer_url for each in rest if each not in healthy)
-            raise KubexmError(f"etcd's quorum needs {name}: only {len(healthy)} of the other "
-                              f"{len(rest)} members are healthy. First repair or remove {down}")
+            raise KubexmError(
+                f"etcd's quorum needs {name}: only {len(healthy)} of the other "
+                f"{len(rest)} members are healthy. First repair or remove {down}"
+            )
     if not member and name not in look(c).nodes and not site.request.leaving:
-        raise KubexmError(f"neither the cluster nor the file has a node {name}"
-                          + suggest(name, look(c).nodes))
+        raise KubexmError(
+            f"neither the cluster nor the file has a node {name}" + suggest(name, look(c).nodes)
+        )
 
 
 def draining(site: Site, name: str, options: str) -> str:
     """kubectl repeats itself while it waits, so only its distinct complaints are kept."""
-    drain = site.kubectl(f"drain {name} --ignore-daemonsets --delete-emptydir-data {options} "
-                         f"--timeout {site.request.drain_timeout:.0f}s", 0)
-    return (f'said=$({drain} 2>&1) || {{ printf "%s\\n" "$said" | grep -iE "error|cannot" '
-            "| sort -u | tail -n 10 >&2; exit 1; }")
+    drain = site.kubectl(
+        f"drain {name} --ignore-daemonsets --delete-emptydir-data {options} "
+        f"--timeout {site.request.drain_timeout:.0f}s",
+        0,
+    )
+    return (
+        f'said=$({drain} 2>&1) || {{ printf "%s\\n" "$said" | grep -iE "error|cannot" '
+        "| sort -u | tail -n 10 >&2; exit 1; }"
+    )
 
 
-DRAIN_HINT = ("The pods named above would not leave. Relax their disruption budget or add "
-              "replicas, then run the same command again.")
+DRAIN_HINT = (
+    "The pods named above would not leave. Relax their disruption budget or add "
+    "replicas, then run the same command again."
+)
 
 
 def drain_leaving_node(c: Running) -> str:
@@ -8340,10 +10029,17 @@ def node_is_gone(c: Running) -> bool:
 @task()
 def evacuate_node(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
-    plan.each_host([site.leader],
-                   Call("check the quorum", check_removal, changes=False, timeout=30),
-                   Command(f"drain {site.request.node}", drain_leaving_node, node_is_gone,
-                           timeout=site.request.drain_timeout + 60, hint=DRAIN_HINT))
+    plan.each_host(
+        [site.leader],
+        Call("check the quorum", check_removal, changes=False, timeout=30),
+        Command(
+            f"drain {site.request.node}",
+            drain_leaving_node,
+            node_is_gone,
+            timeout=site.request.drain_timeout + 60,
+            hint=DRAIN_HINT,
+        ),
+    )
 
 
 @task()
@@ -8356,21 +10052,34 @@ def await_evacuation(c: Planning, plan: FragmentBuilder) -> None:
 def retire_node(c: Planning, plan: FragmentBuilder) -> None:
     """The Node goes last: until then, an interrupted removal can be told from a mistyped name."""
     site = c.config
-    removed = plan.each_host([site.leader], Call(
-        "remove its etcd member", remove_member, lambda c: not leaving_member(c)[0], timeout=120),
-        after_settled=[map_endpoint])
-    reachable = [host for host in site.request.leaving
-                 if host.name in site.states and site.states[host.name].record]
+    removed = plan.each_host(
+        [site.leader],
+        Call(
+            "remove its etcd member", remove_member, lambda c: not leaving_member(c)[0], timeout=120
+        ),
+        after_settled=[map_endpoint],
+    )
+    reachable = [
+        host
+        for host in site.request.leaving
+        if host.name in site.states and site.states[host.name].record
+    ]
     plan.each_host(reachable, *cleaning_steps(), after=removed)
 
 
 @task()
 def delete_node(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
-    plan.each_host([site.leader], Command(
-        f"delete the Node {site.request.node}", site.kubectl(
-            f"delete node {site.request.node} --ignore-not-found"), node_is_gone,
-        retry=RetryPolicy(5, 2)), after=[retire_node])
+    plan.each_host(
+        [site.leader],
+        Command(
+            f"delete the Node {site.request.node}",
+            site.kubectl(f"delete node {site.request.node} --ignore-not-found"),
+            node_is_gone,
+            retry=RetryPolicy(5, 2),
+        ),
+        after=[retire_node],
+    )
 
 
 # ==================================================================================================
@@ -8414,23 +10123,35 @@ def renewing(config: str, names: Iterable[str]) -> str:
 def etcd_renewal(c: Running) -> str:
     """etcd reads its certificates anew for each connection, so it needs no restart."""
     kind = c.config.cluster.etcd.type
-    names = [*(ETCD_CERTIFICATES if ETCD in c.host.roles else ()),
-             *(ETCD_CLIENT_CERTIFICATE if PLANE in c.host.roles and kind != "external" else ())]
+    names = [
+        *(ETCD_CERTIFICATES if ETCD in c.host.roles else ()),
+        *(ETCD_CLIENT_CERTIFICATE if PLANE in c.host.roles and kind != "external" else ()),
+    ]
     return renewing(ETCD_PKI_CONFIG if kind == "kubexm" else KUBEADM_CONFIG, names)
 
 
 def plane_renewal(c: Running) -> str:
     """Restarting the kubelet ends any back-off, and has it sign itself a new server certificate."""
     began = f"{STATE_DIR}/renewed"
-    return f"""{CONTAINER_OF}{renewing(KUBEADM_CONFIG, (
-        "apiserver", "apiserver-kubelet-client", "front-proxy-client", "admin.conf",
-        "controller-manager.conf", "scheduler.conf"))}
+    return f"""{CONTAINER_OF}{
+        renewing(
+            KUBEADM_CONFIG,
+            (
+                "apiserver",
+                "apiserver-kubelet-client",
+                "front-proxy-client",
+                "admin.conf",
+                "controller-manager.conf",
+                "scheduler.conf",
+            ),
+        )
+    }
 [ ! -e {KUBE}/super-admin.conf ] || {renewing(KUBEADM_CONFIG, ["super-admin.conf"])}
 : >{began}; rm -f {KUBELET_PKI}/kubelet.crt {KUBELET_PKI}/kubelet.key; systemctl restart kubelet
-for pod in {' '.join(PLANE_IMAGES)}; do
-  {signalling(f'$pod-{c.host.name}', 'TERM')} || :
+for pod in {" ".join(PLANE_IMAGES)}; do
+  {signalling(f"$pod-{c.host.name}", "TERM")} || :
 done
-for pod in {' '.join(PLANE_IMAGES)}; do
+for pod in {" ".join(PLANE_IMAGES)}; do
   until started_since $pod-{c.host.name} {began}; do sleep 0.5; done
 done"""
 
@@ -8442,12 +10163,15 @@ def serves_new_certificate(c: Running) -> str:
 
 def reissue_kubelet_client(c: Running) -> None:
     """A kubelet renews its own certificate, but not once that has expired."""
-    issued = c.runner_on(c.config.leader).run(issuing_kubelet_client(c.host),
-                                              "issue a kubelet's certificate")
+    issued = c.runner_on(c.config.leader).run(
+        issuing_kubelet_client(c.host), "issue a kubelet's certificate"
+    )
     path = f"{KUBELET_PKI}/kubelet-client-{time.strftime('%Y-%m-%d-%H-%M-%S')}.pem"
     c.runner.write(path, issued, 0o600)
-    c.runner.run(f"ln -sf {path} {KUBELET_CLIENT}; rm -f {KUBELET_PKI}/kubelet.crt "
-                 f"{KUBELET_PKI}/kubelet.key; systemctl restart kubelet")
+    c.runner.run(
+        f"ln -sf {path} {KUBELET_CLIENT}; rm -f {KUBELET_PKI}/kubelet.crt "
+        f"{KUBELET_PKI}/kubelet.key; systemctl restart kubelet"
+    )
 
 
 @task()
@@ -8456,58 +10180,91 @@ def renew_etcd_certificates(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
     plan.each_host(c.hosts(PLANE), kubeadm_config_step())
     if site.cluster.etcd.type != "external":
-        plan.each_host(c.hosts(PLANE, ETCD), etcd_pki_step() if etcd_under_systemd(c) else None,
-                       Command("renew etcd's certificates", etcd_renewal, detach=True))
+        plan.each_host(
+            c.hosts(PLANE, ETCD),
+            etcd_pki_step() if etcd_under_systemd(c) else None,
+            Command("renew etcd's certificates", etcd_renewal, detach=True),
+        )
 
 
 @task()
 def renew_kubelet_certificates(c: Planning, plan: FragmentBuilder) -> None:
     """Before the control planes, whose programs only a working kubelet can restart."""
-    plan.each_host(c.config.marked("joined", PLANE, WORKER),
-                   Call("renew the kubelet's certificates", reissue_kubelet_client),
-                   await_kubelet(c.config), after=[renew_etcd_certificates])
+    plan.each_host(
+        c.config.marked("joined", PLANE, WORKER),
+        Call("renew the kubelet's certificates", reissue_kubelet_client),
+        await_kubelet(c.config),
+        after=[renew_etcd_certificates],
+    )
 
 
 @task()
 def renew_plane_certificates(c: Planning, plan: FragmentBuilder) -> None:
-    served = plan.each_host(c.hosts(ETCD), WaitFor("see etcd serve the new one", lambda c: etcdctl(
-        [client_url(c.config, c.host)], "endpoint health", "server"), diagnose=ETCD_JOURNAL),
-        after=[renew_etcd_certificates])
-    plan.each_host(c.config.marked("joined", PLANE),
-                   plane_command("renew and restart the control plane", plane_renewal, timeout=300),
-                   await_plane(), WaitFor("see it serve the new one", serves_new_certificate),
-                   after=served, rolling=Rolling())
+    served = plan.each_host(
+        c.hosts(ETCD),
+        WaitFor(
+            "see etcd serve the new one",
+            lambda c: etcdctl([client_url(c.config, c.host)], "endpoint health", "server"),
+            diagnose=ETCD_JOURNAL,
+        ),
+        after=[renew_etcd_certificates],
+    )
+    plan.each_host(
+        c.config.marked("joined", PLANE),
+        plane_command("renew and restart the control plane", plane_renewal, timeout=300),
+        await_plane(),
+        WaitFor("see it serve the new one", serves_new_certificate),
+        after=served,
+        rolling=Rolling(),
+    )
 
 
 def renewal_script(c: Running) -> str:
-    configs = [*([KUBEADM_CONFIG] if PLANE in c.host.roles else []),
-               *([ETCD_PKI_CONFIG] if c.config.cluster.etcd.type == "kubexm" else [])]
+    configs = [
+        *([KUBEADM_CONFIG] if PLANE in c.host.roles else []),
+        *([ETCD_PKI_CONFIG] if c.config.cluster.etcd.type == "kubexm" else []),
+    ]
     listing = "; ".join(f"kubeadm certs check-expiration --config {path}" for path in configs)
     unfinished = f"{STATE_DIR}/renewing"
-    return "\n".join([
-        "# Renews this host's certificates once any has fewer than 90 days left.", "set -e",
-        f"table=$({listing})",
-        f"""echo "$table" | grep -vE '^(ca|etcd-ca|front-proxy-ca) ' | grep -qE '{_DUE}' """
-        f"|| [ -e {unfinished} ] || exit 0", f": >{unfinished}", etcd_renewal(c),
-        plane_renewal(c) if PLANE in c.host.roles else "", f"rm {unfinished}", ""])
+    return "\n".join(
+        [
+            "# Renews this host's certificates once any has fewer than 90 days left.",
+            "set -e",
+            f"table=$({listing})",
+            f"""echo "$table" | grep -vE '^(ca|etcd-ca|front-proxy-ca) ' | grep -qE '{_DUE}' """
+            f"|| [ -e {unfinished} ] || exit 0",
+            f": >{unfinished}",
+            etcd_renewal(c),
+            plane_renewal(c) if PLANE in c.host.roles else "",
+            f"rm {unfinished}",
+            "",
+        ]
+    )
 
 
-def timer_steps(name: str, description: str, script: File, schedule: Lazy[str],
-                wanted: bool) -> list[Step]:
+def timer_steps(
+    name: str, description: str, script: File, schedule: Lazy[str], wanted: bool
+) -> list[Step]:
     """A script that systemd runs from time to time, or the end of one that is no longer wanted."""
     timer = f"{UNITS}/{name}.timer"
     if not wanted:
         stop = f"systemctl -q disable --now {name}.timer; rm {timer}"
         return [Command(f"remove the timer {name}", stop, f"[ ! -e {timer} ]")]
-    return [script,
-            File(f"{UNITS}/{name}.service",
-                 f"[Unit]\nDescription={description}\n\n"
-                 "[Service]\nType=oneshot\nTimeoutStartSec=900\n"
-                 f"Environment=PATH={BIN}:/usr/sbin:/usr/bin:/sbin:/bin\n"
-                 f"ExecStart=/bin/sh {script.path}\n"),
-            File(timer, lambda c: f"[Timer]\n{value_of(schedule, c)}\n\n"
-                 "[Install]\nWantedBy=timers.target\n"),
-            Service(f"{name}.timer", [timer])]
+    return [
+        script,
+        File(
+            f"{UNITS}/{name}.service",
+            f"[Unit]\nDescription={description}\n\n"
+            "[Service]\nType=oneshot\nTimeoutStartSec=900\n"
+            f"Environment=PATH={BIN}:/usr/sbin:/usr/bin:/sbin:/bin\n"
+            f"ExecStart=/bin/sh {script.path}\n",
+        ),
+        File(
+            timer,
+            lambda c: f"[Timer]\n{value_of(schedule, c)}\n\n[Install]\nWantedBy=timers.target\n",
+        ),
+        Service(f"{name}.timer", [timer]),
+    ]
 
 
 @task()
@@ -8516,10 +10273,18 @@ def schedule_renewal(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
     hours = {host: index % 24 for index, host in enumerate(unique([*site.planes, *site.members]))}
     wanted = site.cluster.kubernetes.auto_renew_certs
-    plan.each_host(c.hosts(PLANE, ETCD) if wanted or site.founded else [], *timer_steps(
-        "kubexm-renew", "Renew Kubernetes certificates", File(RENEW_SCRIPT, renewal_script),
-        lambda c: f"OnCalendar=*-*-* {hours[c.host]:02}:00\n"
-                  "RandomizedDelaySec=45min\nPersistent=true", wanted))
+    plan.each_host(
+        c.hosts(PLANE, ETCD) if wanted or site.founded else [],
+        *timer_steps(
+            "kubexm-renew",
+            "Renew Kubernetes certificates",
+            File(RENEW_SCRIPT, renewal_script),
+            lambda c: (
+                f"OnCalendar=*-*-* {hours[c.host]:02}:00\nRandomizedDelaySec=45min\nPersistent=true"
+            ),
+            wanted,
+        ),
+    )
 
 
 # ==================================================================================================
@@ -8548,8 +10313,9 @@ tail -n {keep} $list >$list.new; mv $list.new $list
 
 def is_whole_snapshot(snapshot: Source) -> bool:
     body = snapshot.size - 32  # etcd ends a snapshot with the SHA-256 of the rest
-    return body > 0 and (snapshot.part(0, body).hashed().sha256
-                         == snapshot.part(body, 32).read().hex())
+    return body > 0 and (
+        snapshot.part(0, body).hashed().sha256 == snapshot.part(body, 32).read().hex()
+    )
 
 
 class Backup:
@@ -8558,8 +10324,9 @@ class Backup:
     def __init__(self, path: Path) -> None:
         try:
             self.files = tar_members(Source(path.absolute(), 0, path.stat().st_size), str(path))
-            self.index = json.loads(self.files[BACKUP_INDEX].part(0, min(
-                self.files[BACKUP_INDEX].size, CHUNK)).read())
+            self.index = json.loads(
+                self.files[BACKUP_INDEX].part(0, min(self.files[BACKUP_INDEX].size, CHUNK)).read()
+            )
             if self.index["format"] > BACKUP_FORMAT:
                 raise InputError(f"{path} has format {self.index['format']}; use a newer kubexm")
             self.record, self.revision = self.index["cluster"], int(self.index["revision"])
@@ -8586,7 +10353,7 @@ class Backup:
             if ca in tail + chunk:
                 self.files[SNAPSHOT] = snapshot
                 return
-            tail = chunk[-len(ca):]
+            tail = chunk[-len(ca) :]
         raise InputError(f"{path} is a snapshot of another cluster than the backup's")
 
 
@@ -8601,8 +10368,10 @@ def fetch_snapshot(c: Running, out: IO[bytes]) -> int:
         runner = c.runner_on(host)
         if runner.succeeds(etcdctl([client_url(site, host)], "endpoint health")):
             try:
-                status = runner.run(f"{saving_snapshot(replace(c, host=host), HOST_SNAPSHOT)} >&2\n"
-                                    f"etcdutl snapshot status {HOST_SNAPSHOT} -w json")
+                status = runner.run(
+                    f"{saving_snapshot(replace(c, host=host), HOST_SNAPSHOT)} >&2\n"
+                    f"etcdutl snapshot status {HOST_SNAPSHOT} -w json"
+                )
                 runner.download(HOST_SNAPSHOT, out)
             finally:
                 runner.attempt(f"rm -f {HOST_SNAPSHOT} {HOST_SNAPSHOT}.part")
@@ -8622,35 +10391,56 @@ def write_backup(c: Running, output: Path) -> None:
             snapshot = files[SNAPSHOT] = Source.of(Path(scratch, SNAPSHOT))
             if not is_whole_snapshot(snapshot):
                 raise KubexmError("the snapshot arrived damaged; run the command again")
-            index = {"format": BACKUP_FORMAT, "created": datetime.now(timezone.utc).isoformat(),
-                     "cluster": c.config.states[c.host.name].record, "revision": revision,
-                     "files": {**digests, SNAPSHOT: snapshot.sha256}}
+            index = {
+                "format": BACKUP_FORMAT,
+                "created": datetime.now(timezone.utc).isoformat(),
+                "cluster": c.config.states[c.host.name].record,
+                "revision": revision,
+                "files": {**digests, SNAPSHOT: snapshot.sha256},
+            }
             with replacing(Path(scratch, "archive")) as out:
                 write_tar(out, [(BACKUP_INDEX, to_bytes(to_json(index))), *files.items()])
             Backup(Path(scratch, "archive"))
             os.replace(Path(scratch, "archive"), output)
     except OSError as error:
-        raise KubexmError(f"cannot write {output}: {error.strerror}; any earlier file of that "
-                          "name is untouched") from None
+        raise KubexmError(
+            f"cannot write {output}: {error.strerror}; any earlier file of that name is untouched"
+        ) from None
     c.notice(f"the backup is {output}; it holds the cluster's keys, so keep it safe")
 
 
 @task()
 def take_backup(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([c.config.leader], Call(
-        "save etcd, the CAs and the settings", lambda c: write_backup(c, c.config.request.archive),
-        timeout=3600))
+    plan.each_host(
+        [c.config.leader],
+        Call(
+            "save etcd, the CAs and the settings",
+            lambda c: write_backup(c, c.config.request.archive),
+            timeout=3600,
+        ),
+    )
 
 
 @task()
 def schedule_snapshots(c: Planning, plan: FragmentBuilder) -> None:
     etcd = c.config.cluster.etcd
     minutes = etcd.backup_period_hours * 60 or etcd.backup_period
-    script = File(f"{OURS}/snapshot-etcd", lambda c: _SNAPSHOT_SCRIPT.format(
-        folder=etcd.backup_dir, keep=etcd.keep_backup_number, save=saving_snapshot(c, "$draft")))
-    plan.each_host(c.hosts(ETCD), *timer_steps(
-        "kubexm-snapshot", "Take an etcd snapshot", script,
-        f"OnActiveSec={min(minutes, 60)}min\nOnUnitActiveSec={minutes}min", bool(minutes)))
+    script = File(
+        f"{OURS}/snapshot-etcd",
+        lambda c: _SNAPSHOT_SCRIPT.format(
+            folder=etcd.backup_dir, keep=etcd.keep_backup_number, save=saving_snapshot(c, "$draft")
+        ),
+    )
+    plan.each_host(
+        c.hosts(ETCD),
+        *timer_steps(
+            "kubexm-snapshot",
+            "Take an etcd snapshot",
+            script,
+            f"OnActiveSec={min(minutes, 60)}min\nOnUnitActiveSec={minutes}min",
+            bool(minutes),
+        ),
+    )
 
 
 RESTORED_REVISION: Handle[int] = Handle("revision to restore at")
@@ -8665,23 +10455,25 @@ def unpacking_snapshot(c: Running) -> str:
     site, data = c.config, c.config.cluster.etcd.data_dir
     peers = ",".join(f"{name}={url}" for name, url in first_peers(site).items())
     revision = c.get(RESTORED_REVISION)
-    return (f"rm -rf {data}/restored; mkdir -p {data}; chmod 700 {data}\n"
-            f"taken_at=$(etcdutl snapshot status {HOST_SNAPSHOT} | cut -d, -f2)\n"
-            f"etcdutl snapshot restore {HOST_SNAPSHOT} --data-dir {data}/restored "
-            f"--name {c.host.name} --initial-cluster {peers} "
-            f"--initial-cluster-token {site.id}-{revision} "
-            f"--initial-advertise-peer-urls {peer_url(site, c.host.address)} --mark-compacted "
-            f"--bump-revision $(({revision} - taken_at))\n"
-            f"rm {HOST_SNAPSHOT}")
+    return (
+        f"rm -rf {data}/restored; mkdir -p {data}; chmod 700 {data}\n"
+        f"taken_at=$(etcdutl snapshot status {HOST_SNAPSHOT} | cut -d, -f2)\n"
+        f"etcdutl snapshot restore {HOST_SNAPSHOT} --data-dir {data}/restored "
+        f"--name {c.host.name} --initial-cluster {peers} "
+        f"--initial-cluster-token {site.id}-{revision} "
+        f"--initial-advertise-peer-urls {peer_url(site, c.host.address)} --mark-compacted "
+        f"--bump-revision $(({revision} - taken_at))\n"
+        f"rm {HOST_SNAPSHOT}"
+    )
 
 
 def stopping_plane(c: Running) -> str:
     """The kubelet may be dead already, so the containers are ended directly."""
     return f"""{CONTAINER_OF}\
 for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
-for pod in {' '.join(PLANE_PODS)}; do
+for pod in {" ".join(PLANE_PODS)}; do
   rm -f {MANIFESTS}/$pod.yaml
-  {signalling(f'$pod-{c.host.name}', 'KILL')} || :
+  {signalling(f"$pod-{c.host.name}", "KILL")} || :
 done"""
 
 
@@ -8689,46 +10481,64 @@ def swapping_data(c: Running) -> str:
     data = c.config.cluster.etcd.data_dir
     aside = f"{data}/member.before-{c.get(RESTORED_REVISION)}"
     c.notice(f"etcd's earlier data, where there was any, is kept in {aside}")
-    return (f"[ -d {data}/restored/member ] || exit 0\n"
-            f"[ ! -d {data}/member ] || mv {data}/member {aside}\n"
-            f"mv {data}/restored/member {data}; rmdir {data}/restored")
+    return (
+        f"[ -d {data}/restored/member ] || exit 0\n"
+        f"[ ! -d {data}/member ] || mv {data}/member {aside}\n"
+        f"mv {data}/restored/member {data}; rmdir {data}/restored"
+    )
 
 
 @task()
 def claim_new_hosts(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([host for host in c.hosts() if not c.config.states[host.name].record],
-                   *claim_steps())
+    plan.each_host(
+        [host for host in c.hosts() if not c.config.states[host.name].record], *claim_steps()
+    )
 
 
 @task()
 def begin_restore(c: Planning, plan: FragmentBuilder) -> None:
     """What an upgrade noted on the hosts is no longer so after this."""
-    plan.each_host(c.hosts(), Command("note the restore", f"{marking('restoring')}\nrm -rf "
-                                      f"{APPLIED}/*-upgrade {STATE_DIR}/previous"),
-                   after=[prove_snapshot])
+    plan.each_host(
+        c.hosts(),
+        Command(
+            "note the restore",
+            f"{marking('restoring')}\nrm -rf {APPLIED}/*-upgrade {STATE_DIR}/previous",
+        ),
+        after=[prove_snapshot],
+    )
 
 
 @task()
 def prove_snapshot(c: Planning, plan: FragmentBuilder) -> None:
     """Every member unpacks it beside its live data, before anything stops."""
-    plan.each_host([c.control_node], Call("choose the revision", next_revision, changes=False,
-                                          gives=RESTORED_REVISION))
     plan.each_host(
-        c.hosts(ETCD), programs("install etcdutl", "etcdutl"),
-        Upload("upload the snapshot",
-               lambda c: {HOST_SNAPSHOT: c.config.request.backup.files[SNAPSHOT]}, 0o600),
-        Command("unpack the snapshot", unpacking_snapshot, needs=[RESTORED_REVISION], timeout=3600))
+        [c.control_node],
+        Call("choose the revision", next_revision, changes=False, gives=RESTORED_REVISION),
+    )
+    plan.each_host(
+        c.hosts(ETCD),
+        programs("install etcdutl", "etcdutl"),
+        Upload(
+            "upload the snapshot",
+            lambda c: {HOST_SNAPSHOT: c.config.request.backup.files[SNAPSHOT]},
+            0o600,
+        ),
+        Command("unpack the snapshot", unpacking_snapshot, needs=[RESTORED_REVISION], timeout=3600),
+    )
 
 
 @task()
 def replace_data(c: Planning, plan: FragmentBuilder) -> None:
     def write_authorities(c: Running) -> None:
         keys = c.config.request.backup.keys()
-        write_keys(c, {path: keys[path] for path in
-                       (BACKED_UP if PLANE in c.host.roles else ETCD_AUTHORITY)})
+        write_keys(
+            c,
+            {path: keys[path] for path in (BACKED_UP if PLANE in c.host.roles else ETCD_AUTHORITY)},
+        )
 
-    stopped = plan.each_host(c.hosts(PLANE, ETCD), Command("stop the control plane and etcd",
-                                                           stopping_plane))
+    stopped = plan.each_host(
+        c.hosts(PLANE, ETCD), Command("stop the control plane and etcd", stopping_plane)
+    )
     plan.each_host(c.hosts(ETCD), Command("swap the data in", swapping_data), after=stopped)
     plan.each_host(c.hosts(PLANE, ETCD), Call("write the CAs", write_authorities))
 
@@ -8745,30 +10555,42 @@ def holds_restored_data(c: Running) -> bool:
 def wake_nodes(c: Planning, plan: FragmentBuilder) -> None:
     """A node that joined after the backup has to register again, and may get another range."""
     site = c.config
-    plan.each_host(c.hosts(ETCD), Call("see the restored data served", holds_restored_data,
-                                       changes=False), after=[found_cluster])
-    plan.each_host(site.marked("joined", WORKER),
-                   Command("restart the kubelet", "systemctl restart kubelet"),
-                   after=[found_cluster])
+    plan.each_host(
+        c.hosts(ETCD),
+        Call("see the restored data served", holds_restored_data, changes=False),
+        after=[found_cluster],
+    )
+    plan.each_host(
+        site.marked("joined", WORKER),
+        Command("restart the kubelet", "systemctl restart kubelet"),
+        after=[found_cluster],
+    )
 
 
 @task(required=uses_bridge)
 def drop_stale_bridge(c: Planning, plan: FragmentBuilder) -> None:
     def fits(c: Running) -> str:
         gateway = ipaddress.IPv4Network(node_of(c)["spec"]["podCIDR"])[1]
-        return ("[ ! -e /sys/class/net/cni0 ] || "
-                f"ip -o -4 address show cni0 | grep -qF ' {gateway}/'")
+        return (
+            f"[ ! -e /sys/class/net/cni0 ] || ip -o -4 address show cni0 | grep -qF ' {gateway}/'"
+        )
 
-    plan.each_host(node_hosts(c),
-                   Command("drop a bridge of another range", "ip link del cni0", fits))
+    plan.each_host(
+        node_hosts(c), Command("drop a bridge of another range", "ip link del cni0", fits)
+    )
 
 
 @task()
 def finish_restore(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
-    plan.each_host([site.leader], Command(
-        "replace CoreDNS's pods", site.kubectl("-n kube-system delete pods -l k8s-app=kube-dns "
-                                               "--wait=false")), after_settled=[await_nodes])
+    plan.each_host(
+        [site.leader],
+        Command(
+            "replace CoreDNS's pods",
+            site.kubectl("-n kube-system delete pods -l k8s-app=kube-dns --wait=false"),
+        ),
+        after_settled=[await_nodes],
+    )
     plan.each_host(c.hosts(), Command("note the restore as done", f"rm -f {APPLIED}/restoring"))
 
 
@@ -8799,9 +10621,12 @@ def stage(c: Running) -> str:
 
 def programs_to_stage(c: Running) -> dict[str, Source]:
     cluster, roles = c.config.cluster, c.host.roles
-    names = ["kubeadm", *(NODE_PROGRAMS if is_node(c.host) else ()),
-             *(["kubectl"] if PLANE in roles else ()),
-             *(etcd_programs(cluster) if ETCD in roles else ())]
+    names = [
+        "kubeadm",
+        *(NODE_PROGRAMS if is_node(c.host) else ()),
+        *(["kubectl"] if PLANE in roles else ()),
+        *(etcd_programs(cluster) if ETCD in roles else ()),
+    ]
     outdated = Upload("", bundled(c, "bin", BIN, *names), 0o755).outdated(c)
     return {f"{stage(c)}/{posixpath.basename(path)}": source for path, source in outdated.items()}
 
@@ -8811,9 +10636,14 @@ def any_staged(c: Running, names: Sequence[str]) -> str:
 
 
 def move_in(name: str, *names: str) -> Command:
-    return Command(name, lambda c: "\n".join(
-        f"[ ! -e {stage(c)}/{each} ] || {{ own_file {BIN}/{each}; mv {stage(c)}/{each} {BIN}; }}"
-        for each in names), lambda c: f"! {{ {any_staged(c, names)}; }}")
+    return Command(
+        name,
+        lambda c: "\n".join(
+            f"[ ! -e {stage(c)}/{each} ] || {{ own_file {BIN}/{each}; mv {stage(c)}/{each} {BIN}; }}"
+            for each in names
+        ),
+        lambda c: f"! {{ {any_staged(c, names)}; }}",
+    )
 
 
 def check_staged_programs(c: Running) -> None:
@@ -8833,9 +10663,11 @@ def check_etcd_step(old: tuple[int, ...], new: tuple[int, ...]) -> None:
     stone = _ETCD_STEPPING_STONES.get((old[0], old[1]), 0)
     if new[:2] != old[:2] and (new[:2] != (old[0], old[1] + 1) or old[2] < stone):
         was, wanted = (".".join(map(str, each)) for each in (old, new))
-        raise KubexmError(f"etcd cannot go from {was} to {wanted}. It moves up one minor at a "
-                          f"time, and from {old[0]}.{old[1]}.{stone} or later; "
-                          "set artifacts.versions.etcd")
+        raise KubexmError(
+            f"etcd cannot go from {was} to {wanted}. It moves up one minor at a "
+            f"time, and from {old[0]}.{old[1]}.{stone} or later; "
+            "set artifacts.versions.etcd"
+        )
 
 
 def check_health(c: Running) -> None:
@@ -8844,8 +10676,10 @@ def check_health(c: Running) -> None:
     for name, node in look(c).nodes.items():
         kubelet = version_tuple(node["status"]["nodeInfo"]["kubeletVersion"])
         if kubelet[1] < site.minor - 3 or kubelet[1] > site.minor:
-            raise KubexmError(f"the kubelet of {name} is 1.{kubelet[1]}, out of the range that "
-                              f"{site.version} supports; upgrade or remove that node first")
+            raise KubexmError(
+                f"the kubelet of {name} is 1.{kubelet[1]}, out of the range that "
+                f"{site.version} supports; upgrade or remove that node first"
+            )
         if not_ready(node) and has_network(site) and not site.upgrading:
             raise KubexmError(f"{name} is not Ready ({not_ready(node)}); repair or remove it first")
     if site.cluster.etcd.type != "external" and not site.upgrading:
@@ -8853,22 +10687,29 @@ def check_health(c: Running) -> None:
         members = list_members(site, runner)
         healthy = healthy_members(members, runner)
         if down := [each.name or each.peer_url for each in members if each not in healthy]:
-            raise KubexmError(f"etcd on {name_some(down)} is not healthy; "
-                              "repair or remove it first")
+            raise KubexmError(
+                f"etcd on {name_some(down)} is not healthy; repair or remove it first"
+            )
 
 
 @task()
 def check_cluster(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([c.config.leader],
-                   Call("check the cluster's health", check_health, changes=False, timeout=120))
+    plan.each_host(
+        [c.config.leader],
+        Call("check the cluster's health", check_health, changes=False, timeout=120),
+    )
     plan.each_host(c.hosts(PLANE), Call("look for edits by hand", refuse_hand_edits, changes=False))
 
 
 @task()
 def stage_programs(c: Planning, plan: FragmentBuilder) -> None:
     """Nothing that runs is replaced yet: a reboot now must not start a kubelet that is too new."""
-    plan.each_host(c.hosts(), Upload("stage the new programs", programs_to_stage, 0o755),
-                   Call("try them", check_staged_programs, changes=False), after=[check_cluster])
+    plan.each_host(
+        c.hosts(),
+        Upload("stage the new programs", programs_to_stage, 0o755),
+        Call("try them", check_staged_programs, changes=False),
+        after=[check_cluster],
+    )
 
 
 @task()
@@ -8878,8 +10719,11 @@ def begin_upgrade(c: Planning, plan: FragmentBuilder) -> None:
 
     def record(c: Running) -> str:
         was = site.states[c.host.name].record
-        return host_record(c, upgradingFrom=was.get("upgradingFrom") or {
-            "version": was["version"], "images": was["images"]})
+        return host_record(
+            c,
+            upgradingFrom=was.get("upgradingFrom")
+            or {"version": was["version"], "images": was["images"]},
+        )
 
     def back_up(c: Running) -> None:
         if site.cluster.etcd.type == "external":
@@ -8888,20 +10732,31 @@ def begin_upgrade(c: Planning, plan: FragmentBuilder) -> None:
             now = time.strftime("%Y%m%d-%H%M%S")
             write_backup(c, c.work_dir / f"before-{site.version}-{now}.tar")
 
-    saved = plan.each_host([leader], Call("take a backup", back_up, lambda _: site.upgrading,
-                                          timeout=3600),
-                           after=[stage_programs, import_first_images, import_other_images])
-    plan.each_host(c.hosts(), File(RECORD, record, name="record the upgrade"),
-                   move_in("install the new tools", "kubeadm", "kubectl", *ETCD_TOOLS),
-                   after=saved)
+    saved = plan.each_host(
+        [leader],
+        Call("take a backup", back_up, lambda _: site.upgrading, timeout=3600),
+        after=[stage_programs, import_first_images, import_other_images],
+    )
+    plan.each_host(
+        c.hosts(),
+        File(RECORD, record, name="record the upgrade"),
+        move_in("install the new tools", "kubeadm", "kubectl", *ETCD_TOOLS),
+        after=saved,
+    )
 
 
 @task(required=etcd_under_systemd)
 def upgrade_etcd(c: Planning, plan: FragmentBuilder) -> None:
     plan.each_host(c.hosts(PLANE, ETCD), etcd_pki_step())
-    plan.each_host(c.hosts(ETCD), move_in("install the new etcd", "etcd"),
-                   File(ETCD_UNIT, etcd_unit), etcd_service(guard=spare_quorum), await_etcd(),
-                   after=[begin_upgrade], rolling=Rolling())
+    plan.each_host(
+        c.hosts(ETCD),
+        move_in("install the new etcd", "etcd"),
+        File(ETCD_UNIT, etcd_unit),
+        etcd_service(guard=spare_quorum),
+        await_etcd(),
+        after=[begin_upgrade],
+        rolling=Rolling(),
+    )
 
 
 def upgrading_plane(c: Running, first: bool) -> str:
@@ -8910,32 +10765,55 @@ def upgrading_plane(c: Running, first: bool) -> str:
     if site.cluster.etcd.type == "kubeadm":
         spare_quorum(c)
     # Health has been checked already, in a way that lets an upgrade resume.
-    ignored = ["CreateJob", "ControlPlaneNodesReady", *waived_by_kubeadm(site.cluster),
-               *([] if site.cluster.registry.private_registry else ["ImagePull"])]
+    ignored = [
+        "CreateJob",
+        "ControlPlaneNodesReady",
+        *waived_by_kubeadm(site.cluster),
+        *([] if site.cluster.registry.private_registry else ["ImagePull"]),
+    ]
     # Before 1.31 kubeadm insists on finding crictl, though only to pull images.
-    crictl = (f"mkdir -p {stage(c)}/path; echo '#!/bin/sh' >{stage(c)}/path/crictl; "
-              f"chmod +x {stage(c)}/path/crictl; PATH=$PATH:{stage(c)}/path")
-    return "\n".join([
-        KEEP_PREVIOUS, crictl if site.minor < 31 else "",
-        f"kubeadm init phase upload-config kubeadm --config {KUBEADM_CONFIG}" if first else "",
-        f"kubeadm upgrade {f'apply {site.version} --yes' if first else 'node'} "
-        f"--ignore-preflight-errors {','.join(ignored)}",
-        f"rm -rf {KUBE}/tmp/kubeadm-backup-*",  # a copy of etcd's data, at every upgrade
-        noting_plane(site), marking("stacked-etcd", to_json(etcd_section(site).get("local"))),
-        DROP_PREVIOUS, marking("kubeadm-upgrade", site.version)])
+    crictl = (
+        f"mkdir -p {stage(c)}/path; echo '#!/bin/sh' >{stage(c)}/path/crictl; "
+        f"chmod +x {stage(c)}/path/crictl; PATH=$PATH:{stage(c)}/path"
+    )
+    return "\n".join(
+        [
+            KEEP_PREVIOUS,
+            crictl if site.minor < 31 else "",
+            f"kubeadm init phase upload-config kubeadm --config {KUBEADM_CONFIG}" if first else "",
+            f"kubeadm upgrade {f'apply {site.version} --yes' if first else 'node'} "
+            f"--ignore-preflight-errors {','.join(ignored)}",
+            f"rm -rf {KUBE}/tmp/kubeadm-backup-*",  # a copy of etcd's data, at every upgrade
+            noting_plane(site),
+            marking("stacked-etcd", to_json(etcd_section(site).get("local"))),
+            DROP_PREVIOUS,
+            marking("kubeadm-upgrade", site.version),
+        ]
+    )
 
 
 @task(required=lambda c: changes_version(c.config))
 def upgrade_planes(c: Planning, plan: FragmentBuilder) -> None:
     site = c.config
-    long: dict[str, Any] = {"detach": True, "timeout": 900, "retry": RetryPolicy(),
-                            "diagnose": PLANE_EVIDENCE, "hint": PLANE_HINT}
-    apply = once_in_cluster(site, "kubeadm upgrade apply", site.version,
-                            partial(upgrading_plane, first=True), **long)
-    first = plan.each_host([site.leader], apply, await_plane(),
-                           after=[begin_upgrade, upgrade_etcd, configure_kubeadm])
-    follow = Command("kubeadm upgrade node", partial(upgrading_plane, first=False),
-                     is_marked("kubeadm-upgrade", site.version), **long)
+    long: dict[str, Any] = {
+        "detach": True,
+        "timeout": 900,
+        "retry": RetryPolicy(),
+        "diagnose": PLANE_EVIDENCE,
+        "hint": PLANE_HINT,
+    }
+    apply = once_in_cluster(
+        site, "kubeadm upgrade apply", site.version, partial(upgrading_plane, first=True), **long
+    )
+    first = plan.each_host(
+        [site.leader], apply, await_plane(), after=[begin_upgrade, upgrade_etcd, configure_kubeadm]
+    )
+    follow = Command(
+        "kubeadm upgrade node",
+        partial(upgrading_plane, first=False),
+        is_marked("kubeadm-upgrade", site.version),
+        **long,
+    )
     plan.each_host(c.hosts(PLANE), follow, await_plane(), after=first, rolling=Rolling())
 
 
@@ -8964,8 +10842,8 @@ def handing_over(c: Running) -> str:
     if c.config.cluster.etcd.type == "kubeadm":
         spare_quorum(c)
     return f"""{CONTAINER_OF}trap 'systemctl start kubelet' EXIT; systemctl stop kubelet
-for pod in {' '.join(PLANE_PODS)}; do
-  {signalling(f'$pod-{c.host.name}', 'TERM')} || :
+for pod in {" ".join(PLANE_PODS)}; do
+  {signalling(f"$pod-{c.host.name}", "TERM")} || :
   for _ in $(seq 120); do [ -n "$(container_of $pod-{c.host.name})" ] || break; sleep 0.25; done
 done"""
 
@@ -8973,11 +10851,14 @@ done"""
 def has_adopted_plane(c: Running) -> bool:
     """A kubelet of another minor may give the static pods new IDs, and then replaces them some
     seconds after the node is Ready. The next host must not be touched before that."""
+
     def identity(pod: Any) -> str:
         return str(pod["metadata"].get("annotations", {}).get("kubernetes.io/config.hash"))
 
-    reply = c.runner.attempt(c.config.kubectl(f"get --raw /api/v1/nodes/{c.host.name}/proxy/pods"),
-                             "list the kubelet's pods")
+    reply = c.runner.attempt(
+        c.config.kubectl(f"get --raw /api/v1/nodes/{c.host.name}/proxy/pods"),
+        "list the kubelet's pods",
+    )
     if reply.status:
         raise NotYet(last_lines(reply.stderr, 1))
     own = {pod["metadata"]["name"]: pod for pod in json.loads(reply.stdout)["items"] or ()}
@@ -8992,64 +10873,113 @@ def has_adopted_plane(c: Running) -> bool:
 
 
 def plane_takeover_steps(site: Site) -> list[Step | None]:
-    hand_over = once_on_host("hand the control plane to the new kubelet", site.version,
-                             handing_over, "kubelet-upgrade", detach=True, timeout=300)
-    return [hand_over if changes_version(site) and len(site.planes) > 2 else None,
-            WaitFor("wait for its static pods", has_adopted_plane, 300, diagnose=PLANE_EVIDENCE),
-            await_plane()]
+    hand_over = once_on_host(
+        "hand the control plane to the new kubelet",
+        site.version,
+        handing_over,
+        "kubelet-upgrade",
+        detach=True,
+        timeout=300,
+    )
+    return [
+        hand_over if changes_version(site) and len(site.planes) > 2 else None,
+        WaitFor("wait for its static pods", has_adopted_plane, 300, diagnose=PLANE_EVIDENCE),
+        await_plane(),
+    ]
 
 
 def node_upgrade_steps(site: Site, after_restart: Sequence[Step | None] = ()) -> list[Step | None]:
     """A node is drained only if it has programs to change and its pods have a place to go."""
     force = "--force" if site.request.force_drain else ""
     drain = Command(
-        "drain the node", lambda c: draining(site, c.host.name, force),
-        lambda c: not node_is_in_hand(c), undo=uncordoning, via=site.leader,
+        "drain the node",
+        lambda c: draining(site, c.host.name, force),
+        lambda c: not node_is_in_hand(c),
+        undo=uncordoning,
+        via=site.leader,
         timeout=site.request.drain_timeout + 60,
-        hint=f"{DRAIN_HINT} --force-drain also deletes pods that no controller would bring back.")
+        hint=f"{DRAIN_HINT} --force-drain also deletes pods that no controller would bring back.",
+    )
     return [
-        Command("take the node in hand", taking_in_hand,
-                lambda c: f"[ -e {_IN_HAND} ] || ! {{ {any_staged(c, NODE_PROGRAMS)}; }}"),
+        Command(
+            "take the node in hand",
+            taking_in_hand,
+            lambda c: f"[ -e {_IN_HAND} ] || ! {{ {any_staged(c, NODE_PROGRAMS)}; }}",
+        ),
         drain if len(site.cluster.having(WORKER) or site.planes) > 1 else None,
-        once_on_host("upgrade the kubelet's settings", site.version, "kubeadm upgrade node",
-                     "kubeadm-upgrade", retry=RetryPolicy(3, 2)) if changes_version(site) else None,
-        move_in("install the new kubelet and containerd", *NODE_PROGRAMS), *containerd_steps(site),
-        File(KUBELET_UNIT, kubelet_unit), refresh_kubelet_settings(),
-        File(KUBELET_SETTINGS, kubelet_settings), kubelet_service(), await_kubelet(site),
+        once_on_host(
+            "upgrade the kubelet's settings",
+            site.version,
+            "kubeadm upgrade node",
+            "kubeadm-upgrade",
+            retry=RetryPolicy(3, 2),
+        )
+        if changes_version(site)
+        else None,
+        move_in("install the new kubelet and containerd", *NODE_PROGRAMS),
+        *containerd_steps(site),
+        File(KUBELET_UNIT, kubelet_unit),
+        refresh_kubelet_settings(),
+        File(KUBELET_SETTINGS, kubelet_settings),
+        kubelet_service(),
+        await_kubelet(site),
         *after_restart,
         WaitFor("wait for the new version", runs_new_kubelet, 300, diagnose=KUBELET_JOURNAL),
-        Command("uncordon the node", uncordoning, lambda c: not node_is_in_hand(c), via=site.leader,
-                retry=RetryPolicy(5, 2)),
-        Command("note the node as done", f"rm {_IN_HAND}", lambda c: not node_is_in_hand(c))]
+        Command(
+            "uncordon the node",
+            uncordoning,
+            lambda c: not node_is_in_hand(c),
+            via=site.leader,
+            retry=RetryPolicy(5, 2),
+        ),
+        Command("note the node as done", f"rm {_IN_HAND}", lambda c: not node_is_in_hand(c)),
+    ]
 
 
 @task()
 def upgrade_plane_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE), *node_upgrade_steps(c.config, plane_takeover_steps(c.config)),
-                   after=[upgrade_etcd, upgrade_planes, publish_settings], rolling=Rolling())
+    plan.each_host(
+        c.hosts(PLANE),
+        *node_upgrade_steps(c.config, plane_takeover_steps(c.config)),
+        after=[upgrade_etcd, upgrade_planes, publish_settings],
+        rolling=Rolling(),
+    )
 
 
 @task()
 def upgrade_workers(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host([host for host in c.hosts(WORKER) if PLANE not in host.roles],
-                   *node_upgrade_steps(c.config), after=[upgrade_plane_nodes],
-                   rolling=Rolling(c.config.request.max_unavailable, halts=True))
+    plan.each_host(
+        [host for host in c.hosts(WORKER) if PLANE not in host.roles],
+        *node_upgrade_steps(c.config),
+        after=[upgrade_plane_nodes],
+        rolling=Rolling(c.config.request.max_unavailable, halts=True),
+    )
 
 
 def tidying_upgrade(c: Running) -> str:
     """Images that were replaced lose their pin, so that the kubelet may collect them."""
     site, was = c.config, c.config.states[c.host.name].record
     replaced = set(was.get("upgradingFrom", was)["images"].values()) - set(site.images.values())
-    return "\n".join([f"rm -rf {BIN}/.kubexm-*", *(
-        f"{CTR} images label {quote(name)} {PINNED}= >/dev/null 2>&1 || :"
-        for name in sorted(replaced) if is_node(c.host))])
+    return "\n".join(
+        [
+            f"rm -rf {BIN}/.kubexm-*",
+            *(
+                f"{CTR} images label {quote(name)} {PINNED}= >/dev/null 2>&1 || :"
+                for name in sorted(replaced)
+                if is_node(c.host)
+            ),
+        ]
+    )
 
 
 @task()
 def finish_upgrade(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(), Command("release the old images", tidying_upgrade),
-                   File(RECORD, host_record, name="record the new version"),
-                   after=[upgrade_plane_nodes, upgrade_workers, await_dns])
+    plan.each_host(
+        c.hosts(),
+        Command("release the old images", tidying_upgrade),
+        File(RECORD, host_record, name="record the new version"),
+        after=[upgrade_plane_nodes, upgrade_workers, await_dns],
+    )
 
 
 # ==================================================================================================
@@ -9064,7 +10994,7 @@ PREFLIGHT_PROBES = {
     "selinux": "cat /sys/fs/selinux/enforce",
     "names": "sed '/^# BEGIN kubexm$/,/^# END kubexm$/d; s/#.*//' /etc/hosts",
     "sources": "grep -rqsE '^(deb |URIs:|baseurl|mirrorlist|metalink)' /etc/apt/sources.list* "
-               "/etc/yum.repos.d /etc/zypp/repos.d && echo yes",
+    "/etc/yum.repos.d /etc/zypp/repos.d && echo yes",
 }
 MAX_CLOCK_SKEW = 30
 _CONNECT = """\
@@ -9075,10 +11005,12 @@ else echo none; exit; fi
 
 
 def preflight_probes(cluster: Cluster) -> dict[str, str]:
-    foreign = (f"ls -d {KUBE}/*.conf {MANIFESTS}/* {PKI}/* {cluster.etcd.data_dir}/[!l]* "
-               "/etc/rancher /var/lib/k0s /etc/cni/net.d/*.conf*; "
-               "for unit in containerd docker crio kubelet etcd; "
-               "do ! systemctl -q is-active $unit || echo $unit.service; done")
+    foreign = (
+        f"ls -d {KUBE}/*.conf {MANIFESTS}/* {PKI}/* {cluster.etcd.data_dir}/[!l]* "
+        "/etc/rancher /var/lib/k0s /etc/cni/net.d/*.conf*; "
+        "for unit in containerd docker crio kubelet etcd; "
+        "do ! systemctl -q is-active $unit || echo $unit.service; done"
+    )
     return {**PREFLIGHT_PROBES, "foreign": foreign}
 
 
@@ -9116,24 +11048,44 @@ def check_system(site: Site, host: Host, facts: Facts) -> Findings:
         yield "systemd", "does not run systemd", "use a distribution that does"
     if missing := missing_programs(site, host, facts):
         fillable = not skips and (facts.probes["sources"] or bundled_packages(site.bundle, facts))
-        yield ("programs", f"lacks {', '.join(missing)}", "create installs them" if fillable else
-               "install them, or put their packages in the bundle", not fillable)
+        yield (
+            "programs",
+            f"lacks {', '.join(missing)}",
+            "create installs them"
+            if fillable
+            else "install them, or put their packages in the bundle",
+            not fillable,
+        )
     if not is_node(host):
         return
     if lacking := {"cpu", "cpuset", "memory", "pids"} - facts.cgroup_controllers:
-        yield ("cgroups", f"lacks the controllers {', '.join(sorted(lacking))}",
-               "enable them on the kernel's command line")
-    if (facts.cgroup_version == 1 and site.minor >= 35
-            and cluster.kubernetes.kubelet_configuration.get("failCgroupV1") is not False):
-        yield ("cgroups", f"has cgroup v1, which {site.version} refuses", "boot with "
-               "systemd.unified_cgroup_hierarchy=1, or set kubeletConfiguration.failCgroupV1 false")
+        yield (
+            "cgroups",
+            f"lacks the controllers {', '.join(sorted(lacking))}",
+            "enable them on the kernel's command line",
+        )
+    if (
+        facts.cgroup_version == 1
+        and site.minor >= 35
+        and cluster.kubernetes.kubelet_configuration.get("failCgroupV1") is not False
+    ):
+        yield (
+            "cgroups",
+            f"has cgroup v1, which {site.version} refuses",
+            "boot with "
+            "systemd.unified_cgroup_hierarchy=1, or set kubeletConfiguration.failCgroupV1 false",
+        )
     if skips and facts.probes["swap"] and not keeps_swap(cluster):
         yield "swap", "has swap on", "turn it off, or drop system.skipConfigureOS"
     if skips and facts.probes["forwarding"] != "1":
         yield "forwarding", "does not forward packets", "set net.ipv4.ip_forward to 1"
     if facts.probes["selinux"] == "1":
-        yield ("selinux", "enforces SELinux, which kubexm leaves on and has not been tried with",
-               "if pods fail, look for denials in the audit log", False)
+        yield (
+            "selinux",
+            "enforces SELinux, which kubexm leaves on and has not been tried with",
+            "if pods fail, look for denials in the audit log",
+            False,
+        )
 
 
 def check_addresses(site: Site, host: Host, facts: Facts) -> Findings:
@@ -9145,22 +11097,33 @@ def check_addresses(site: Site, host: Host, facts: Facts) -> Findings:
         yield "address", f"does not have {host.address}", f"set internalAddress to one of {has}"
     if not is_node(host):
         return
-    if (network and cluster.network.plugin == "bridge"
-            and ipaddress.IPv4Address(site.leader.address) not in network):
-        yield ("subnet", f"is on {network}, and {site.leader.name} is not",
-               "the bridge network needs one subnet; use calico or flannel")
+    if (
+        network
+        and cluster.network.plugin == "bridge"
+        and ipaddress.IPv4Address(site.leader.address) not in network
+    ):
+        yield (
+            "subnet",
+            f"is on {network}, and {site.leader.name} is not",
+            "the bridge network needs one subnet; use calico or flannel",
+        )
     domain = cluster.control_plane_endpoint.domain
     if domain in facts.probes["names"].split() and not cluster.control_plane_endpoint.external_dns:
         yield "address", f"/etc/hosts already has {domain}", "remove that line"
     routes = re.findall(r"^(\d[\d./]+) ", "\n".join(facts.routes), re.MULTILINE)
-    for key, wanted in (("kubePodsCIDR", cluster.network.kube_pods_cidr),
-                        ("kubeServiceCIDR", cluster.network.kube_service_cidr)):
+    for key, wanted in (
+        ("kubePodsCIDR", cluster.network.kube_pods_cidr),
+        ("kubeServiceCIDR", cluster.network.kube_service_cidr),
+    ):
         for route in map(ipaddress.IPv4Network, [] if site.has(host, "joined") else routes):
             # A wide route through a gateway is like a default route: ours simply go before it.
             local = route in own.values() or route.prefixlen >= wanted.prefixlen
             if route.overlaps(wanted) and local and not site.states[host.name].record:
-                yield ("ranges", f"its route {route} overlaps {wanted}",
-                       f"choose another network.{key}")
+                yield (
+                    "ranges",
+                    f"its route {route} overlaps {wanted}",
+                    f"choose another network.{key}",
+                )
 
 
 def own_ports(site: Site, host: Host) -> list[int]:
@@ -9184,11 +11147,17 @@ def check_strangers(site: Site, host: Host, facts: Facts) -> Findings:
     if site.states[host.name].record:
         return
     if taken := sorted(ports_in_use(facts).intersection(own_ports(site, host))):
-        yield ("ports", f"something listens on {name_some(map(str, taken))}",
-               "stop it (see `ss -ltnp`)")
+        yield (
+            "ports",
+            f"something listens on {name_some(map(str, taken))}",
+            "stop it (see `ss -ltnp`)",
+        )
     if found := facts.probes["foreign"].split():
-        yield ("foreign", f"has another cluster or runtime: {name_some(found, 3)}",
-               "remove that with the tool that installed it")
+        yield (
+            "foreign",
+            f"has another cluster or runtime: {name_some(found, 3)}",
+            "remove that with the tool that installed it",
+        )
 
 
 def bundle_gaps(site: Site, host: Host, arch: str) -> list[str]:
@@ -9205,8 +11174,11 @@ def bundle_gaps(site: Site, host: Host, arch: str) -> list[str]:
     gaps = [f"{arch}/{name}" for name in names if f"{arch}/{name}" not in site.files.files]
     if is_node(host) and not cluster.registry.private_registry:
         present = {image.name for image in site.files.images.get(arch, ())}
-        gaps += [f"the image {site.images[name]} for {arch}" for name in needed_images(site, host)
-                 if site.images[name] not in present]
+        gaps += [
+            f"the image {site.images[name]} for {arch}"
+            for name in needed_images(site, host)
+            if site.images[name] not in present
+        ]
     return gaps
 
 
@@ -9221,24 +11193,43 @@ def addon_images(site: Site) -> Iterator[str]:
 def check_bundle(site: Site, facts: Mapping[str, Facts]) -> Iterator[Finding]:
     cluster, plugin = site.cluster, site.cluster.network.plugin
     fix = f"add it to {site.files.path}, or build that anew with `bundle build`"
-    shared = [name for addon in cluster.addons for name in addon_locations(addon)
-              if name not in addon_files(site, addon, cluster.work_dir)]
+    shared = [
+        name
+        for addon in cluster.addons
+        for name in addon_locations(addon)
+        if name not in addon_files(site, addon, cluster.work_dir)
+    ]
     if plugin in ("calico", "flannel") and f"manifests/{plugin}.yaml" not in site.files.files:
         shared.append(f"manifests/{plugin}.yaml")
-    images = [] if shared else [*manifest_images(network_documents(site)), *addon_images(site),
-                                *cluster.artifacts.images]
+    images = (
+        []
+        if shared
+        else [
+            *manifest_images(network_documents(site)),
+            *addon_images(site),
+            *cluster.artifacts.images,
+        ]
+    )
     for host in filter(lambda host: host.name in facts, cluster.hosts):
         arch, declared = facts[host.name].arch, cluster.specs[host.name].arch
         if declared not in ("", arch):
-            yield Finding(host.name, "bundle", f"is {arch}, where the file says {declared}",
-                          f"correct its arch; {arch} is used", False)
+            yield Finding(
+                host.name,
+                "bundle",
+                f"is {arch}, where the file says {declared}",
+                f"correct its arch; {arch} is used",
+                False,
+            )
         gaps = [f"the folder {arch}"]
         if arch in site.files.images:
             gaps = bundle_gaps(site, host, arch)
         if not cluster.registry.private_registry:
             present = {image.name for image in site.files.images.get(arch, ())}
-            gaps += [f"the image {name} for {arch}" for name in images
-                     if is_node(host) and full_image_name(name) not in present]
+            gaps += [
+                f"the image {name} for {arch}"
+                for name in images
+                if is_node(host) and full_image_name(name) not in present
+            ]
         for gap in unique([*gaps, *shared]):
             yield Finding(host.name, "bundle", f"the bundle lacks {gap}", fix)
 
@@ -9248,27 +11239,42 @@ def check_peers(facts: Mapping[str, Facts]) -> Iterator[Finding]:
     first: dict[str, str] = {}
     for name, each in facts.items():
         if abs(skew := each.clock_offset - middle) > MAX_CLOCK_SKEW:
-            yield Finding(name, "clock", f"its clock is {skew:+.0f} s from the others'",
-                          "set it, or new certificates may not be valid yet")
+            yield Finding(
+                name,
+                "clock",
+                f"its clock is {skew:+.0f} s from the others'",
+                "set it, or new certificates may not be valid yet",
+            )
         for twin in {first.setdefault(identity, name) for identity in each.machine_ids} - {name}:
-            yield Finding(name, "clones", f"has the same machine ID or product UUID as {twin}",
-                          "remove /etc/machine-id and run systemd-machine-id-setup, or give the "
-                          "virtual machine a new UUID")
+            yield Finding(
+                name,
+                "clones",
+                f"has the same machine ID or product UUID as {twin}",
+                "remove /etc/machine-id and run systemd-machine-id-setup, or give the "
+                "virtual machine a new UUID",
+            )
 
 
 def paths_to_probe(site: Site, source: Host) -> list[tuple[Host, int]]:
     """The connections that `source` will make, where either end is new."""
     cluster = site.cluster
-    paths = [(host, cluster.control_plane_endpoint.bind_port) for host in site.planes
-             if is_node(source)]
+    paths = [
+        (host, cluster.control_plane_endpoint.bind_port) for host in site.planes if is_node(source)
+    ]
     etcd_ports = ((cluster.etcd.port, {PLANE, ETCD}), (cluster.etcd.peer_port, {ETCD}))
-    paths += [(host, port) for host in site.members for port, users in etcd_ports
-              if source.roles & users]
+    paths += [
+        (host, port) for host in site.members for port, users in etcd_ports if source.roles & users
+    ]
     if source is site.leader:
         paths += [(host, 10250) for host in cluster.having(PLANE, WORKER)]
-    return [(host, port) for host, port in paths if host is not source and host.name in site.states
-            and not (site.has(host, "joined") and site.has(source, "joined"))
-            and not (site.has(host, "etcd-member") and site.states[source.name].record)]
+    return [
+        (host, port)
+        for host, port in paths
+        if host is not source
+        and host.name in site.states
+        and not (site.has(host, "joined") and site.has(source, "joined"))
+        and not (site.has(host, "etcd-member") and site.states[source.name].record)
+    ]
 
 
 def check_paths(runtime: Runtime[Site], facts: Mapping[str, Facts]) -> Iterator[Finding]:
@@ -9282,32 +11288,46 @@ def check_paths(runtime: Runtime[Site], facts: Mapping[str, Facts]) -> Iterator[
 
     def listen(host: Host) -> str:
         sockets = " ".join(f"-l {host.address}:{port}" for port in idle[host])
-        return runtime.runner(host).attempt(
-            f"setsid timeout {15 + len(paths) // 5} systemd-socket-activate -a {sockets} true "
-            ">/dev/null 2>&1 &\n"
-            f"until {' && '.join(map(listens_on, idle[host]))}; do kill -0 $!; sleep 0.02; done; "
-            "echo $!").stdout.strip()
+        return (
+            runtime.runner(host)
+            .attempt(
+                f"setsid timeout {15 + len(paths) // 5} systemd-socket-activate -a {sockets} true "
+                ">/dev/null 2>&1 &\n"
+                f"until {' && '.join(map(listens_on, idle[host]))}; do kill -0 $!; sleep 0.02; done; "
+                "echo $!"
+            )
+            .stdout.strip()
+        )
 
     def probe(host: Host) -> list[str]:
         script = _CONNECT
         for index, (target, port) in enumerate(paths[host]):
             if listeners.get(target.name, True):
-                script += (f"{{ try {target.address} {port} 2>/dev/null "
-                           f"|| echo {target.name}:{port}; }} &\n")
+                script += (
+                    f"{{ try {target.address} {port} 2>/dev/null "
+                    f"|| echo {target.name}:{port}; }} &\n"
+                )
             script += "wait\n" if index % 50 == 49 else ""
         return runtime.runner(host).attempt(script + "wait").stdout.split()
 
     listeners = runtime.on_each(list(idle), listen)
     blocked = runtime.on_each([host for host in paths if paths[host]], probe)
-    runtime.on_each([host for host in idle if listeners[host.name]],
-                    lambda host: runtime.runner(host).attempt(f"kill {listeners[host.name]}"))
+    runtime.on_each(
+        [host for host in idle if listeners[host.name]],
+        lambda host: runtime.runner(host).attempt(f"kill {listeners[host.name]}"),
+    )
     for name, targets in blocked.items():
         if targets == ["none"]:
-            yield Finding(name, "firewall", "was not probed", "install bash or nc to have it so",
-                          fatal=False)
+            yield Finding(
+                name, "firewall", "was not probed", "install bash or nc to have it so", fatal=False
+            )
         elif targets:
-            yield Finding(name, "firewall", f"cannot connect to {name_some(sorted(targets))}",
-                          "open these TCP ports between the hosts")
+            yield Finding(
+                name,
+                "firewall",
+                f"cannot connect to {name_some(sorted(targets))}",
+                "open these TCP ports between the hosts",
+            )
 
 
 def preflight(runtime: Runtime[Site]) -> list[Finding]:
@@ -9316,15 +11336,23 @@ def preflight(runtime: Runtime[Site]) -> list[Finding]:
     facts = {name: runtime.connected[name].facts for name in site.states}
     findings = list(check_bundle(site, facts)) if site.bundle else []
     if facts and not cluster.global_.skip_preflight:
-        findings += [Finding(host.name, *found) for host in cluster.hosts if host.name in facts
-                     for check in (check_size, check_system, check_addresses, check_strangers)
-                     for found in check(site, host, facts[host.name])]
+        findings += [
+            Finding(host.name, *found)
+            for host in cluster.hosts
+            if host.name in facts
+            for check in (check_size, check_system, check_addresses, check_strangers)
+            for found in check(site, host, facts[host.name])
+        ]
         findings += check_peers(facts)
         # A wrong address is not a host of ours, and is never probed.
         if "firewall" not in cluster.waive and all(each.check != "address" for each in findings):
             findings += check_paths(runtime, facts)
-    return [replace(each, fatal=False, fix=f"waived; {each.fix}") if each.check in cluster.waive
-            else each for each in findings]
+    return [
+        replace(each, fatal=False, fix=f"waived; {each.fix}")
+        if each.check in cluster.waive
+        else each
+        for each in findings
+    ]
 
 
 # ==================================================================================================
@@ -9333,10 +11361,16 @@ def preflight(runtime: Runtime[Site]) -> list[Finding]:
 
 
 def certificate_status(runtime: Runtime[Site]) -> list[dict[str, Any]]:
-    return [{"host": name, "path": path, "expires": date.strftime("%Y-%m-%dT%H:%M:%SZ"),
-             "daysLeft": days_left(date)}
-            for name in runtime.config.states
-            for path, date in expiry_dates(runtime.connected[name].facts).items()]
+    return [
+        {
+            "host": name,
+            "path": path,
+            "expires": date.strftime("%Y-%m-%dT%H:%M:%SZ"),
+            "daysLeft": days_left(date),
+        }
+        for name in runtime.config.states
+        for path, date in expiry_dates(runtime.connected[name].facts).items()
+    ]
 
 
 def etcd_status(runtime: Runtime[Site]) -> list[dict[str, Any]]:
@@ -9347,17 +11381,33 @@ def etcd_status(runtime: Runtime[Site]) -> list[dict[str, Any]]:
         runner = runtime.runner(settled_members(site)[0])
         members = list_members(site, runner)
     except KubexmError:  # without a quorum not even the list is to be had
-        return [{"name": host.name, "id": None, "healthy": False, "leader": False, "learner": False,
-                 "version": None} for host in site.members]
+        return [
+            {
+                "name": host.name,
+                "id": None,
+                "healthy": False,
+                "leader": False,
+                "learner": False,
+                "version": None,
+            }
+            for host in site.members
+        ]
     healthy = healthy_members(members, runner)
     urls = [each.client_url for each in healthy]
     reply = runner.attempt(etcdctl(urls, "endpoint status -w json"))
     said = {each["Endpoint"]: each["Status"] for each in json.loads(reply.stdout or "[]") or ()}
     leaders = {f"{each.get('leader', 0):x}" for each in said.values()}
-    return [{"name": each.name or each.peer_url, "id": each.id, "healthy": each in healthy,
-             "leader": each.id in leaders, "learner": each.learner,
-             "version": said.get(each.client_url, {}).get("version")}
-            for each in sorted(members, key=lambda member: member.name)]
+    return [
+        {
+            "name": each.name or each.peer_url,
+            "id": each.id,
+            "healthy": each in healthy,
+            "leader": each.id in leaders,
+            "learner": each.learner,
+            "version": said.get(each.client_url, {}).get("version"),
+        }
+        for each in sorted(members, key=lambda member: member.name)
+    ]
 
 
 def differences(site: Site, view: View | None, etcd: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -9369,16 +11419,21 @@ def differences(site: Site, view: View | None, etcd: Sequence[Mapping[str, Any]]
         found.append(f"the file says {wanted}, and the cluster is {site.version}")
     listed = {host.name for host in site.cluster.having(PLANE, WORKER)}
     if view:
-        found += [f"{name} is in the file but has not joined"
-                  for name in sorted(listed - set(view.nodes))]
-        found += [f"{name} is in the cluster but not in the file"
-                  for name in sorted(set(view.nodes) - listed)]
+        found += [
+            f"{name} is in the file but has not joined" for name in sorted(listed - set(view.nodes))
+        ]
+        found += [
+            f"{name} is in the cluster but not in the file"
+            for name in sorted(set(view.nodes) - listed)
+        ]
         if view.marks.get("store-the-settings") != digest_of(stored_settings(site)):
-            found.append("the file's Kubernetes settings are not the cluster's; "
-                         "`create --check` shows them")
+            found.append(
+                "the file's Kubernetes settings are not the cluster's; `create --check` shows them"
+            )
     members = {each["name"] for each in etcd} ^ {host.name for host in site.members}
-    return found + [f"the file and etcd disagree on whether {name} is a member"
-                    for name in sorted(members)]
+    return found + [
+        f"the file and etcd disagree on whether {name} is a member" for name in sorted(members)
+    ]
 
 
 def node_status(runtime: Runtime[Site], name: str, view: View | None) -> dict[str, Any]:
@@ -9387,14 +11442,18 @@ def node_status(runtime: Runtime[Site], name: str, view: View | None) -> dict[st
     node = view.nodes.get(name) if view else None
     info = node["status"]["nodeInfo"] if node else {}
     dates = expiry_dates(runtime.connected[name].facts) if name in site.states else {}
-    return {"name": name, "address": host.address if host else node_address(node),
-            "roles": sorted(host.roles) if host else [],
-            "reachable": name in site.states if host else None,
-            "error": str(runtime.failures.get(name, "")) or None,
-            "ready": bool(node and not not_ready(node)) if not host or is_node(host) else None,
-            "kubelet": info.get("kubeletVersion"), "runtime": info.get("containerRuntimeVersion"),
-            "api": site.has(host, "serving") if host and PLANE in host.roles else None,
-            "certificateDaysLeft": min(map(days_left, dates.values()), default=None)}
+    return {
+        "name": name,
+        "address": host.address if host else node_address(node),
+        "roles": sorted(host.roles) if host else [],
+        "reachable": name in site.states if host else None,
+        "error": str(runtime.failures.get(name, "")) or None,
+        "ready": bool(node and not not_ready(node)) if not host or is_node(host) else None,
+        "kubelet": info.get("kubeletVersion"),
+        "runtime": info.get("containerRuntimeVersion"),
+        "api": site.has(host, "serving") if host and PLANE in host.roles else None,
+        "certificateDaysLeft": min(map(days_left, dates.values()), default=None),
+    }
 
 
 def cluster_status(runtime: Runtime[Site]) -> dict[str, Any]:
@@ -9406,12 +11465,20 @@ def cluster_status(runtime: Runtime[Site]) -> dict[str, Any]:
     nodes, etcd = [node_status(runtime, name, view) for name in names], etcd_status(runtime)
     healthy = all(each["healthy"] for each in etcd) and not any(
         False in (each["reachable"], each["ready"], each["api"])
-        or (each["certificateDaysLeft"] or 0) < 0 for each in nodes)
+        or (each["certificateDaysLeft"] or 0) < 0
+        for each in nodes
+    )
     founded = any(state.record for state in site.states.values())
-    return {"name": site.cluster.name, "version": site.version if founded else None,
-            "healthy": healthy, "nodes": nodes, "etcd": etcd,
-            "differences": differences(site, view, etcd) if founded else
-            ["no host that answered belongs to this cluster"]}
+    return {
+        "name": site.cluster.name,
+        "version": site.version if founded else None,
+        "healthy": healthy,
+        "nodes": nodes,
+        "etcd": etcd,
+        "differences": differences(site, view, etcd)
+        if founded
+        else ["no host that answered belongs to this cluster"],
+    }
 
 
 # ==================================================================================================
@@ -9421,37 +11488,75 @@ def cluster_status(runtime: Runtime[Site]) -> dict[str, Any]:
 CREATE = Pipeline(
     "create",
     Module("claim", report_dead_hosts, claim_hosts, hooks("pre_install")),
-    Module("host", install_packages, configure_kernel, configure_time, configure_names,
-           needs=["claim"]),
+    Module(
+        "host", install_packages, configure_kernel, configure_time, configure_names, needs=["claim"]
+    ),
     Module("kubeadm", install_kubeadm, configure_kubeadm, needs=["claim"]),
-    Module("etcd", issue_etcd_certificates, install_etcd_client, install_etcd, bootstrap_etcd,
-           grow_etcd, reconfigure_etcd, needs=["kubeadm"]),
+    Module(
+        "etcd",
+        issue_etcd_certificates,
+        install_etcd_client,
+        install_etcd,
+        bootstrap_etcd,
+        grow_etcd,
+        reconfigure_etcd,
+        needs=["kubeadm"],
+    ),
     Module("runtime", install_containerd, import_first_images, needs=["host"]),
     Module("kubelet", install_kubelet, needs=["host"]),
-    Module("control plane", found_cluster, publish_settings, prepare_joins,
-           needs=["etcd", "runtime", "kubelet"]),
+    Module(
+        "control plane",
+        found_cluster,
+        publish_settings,
+        prepare_joins,
+        needs=["etcd", "runtime", "kubelet"],
+    ),
     Module("images", import_other_images, needs=["runtime"]),
     Module("join", join_nodes, needs=["control plane", "images"]),
     Module("network", configure_bridge, install_routes, needs=["join"]),
     Module("services", install_kube_proxy, apply_network, needs=["join"]),
     Module("dns", install_dns, needs=["services", "network"]),
-    Module("endpoint", start_kube_vip, start_haproxy, map_endpoint, reconfigure_kubelets,
-           needs=["join"]),
+    Module(
+        "endpoint",
+        start_kube_vip,
+        start_haproxy,
+        map_endpoint,
+        reconfigure_kubelets,
+        needs=["join"],
+    ),
     Module("settings", reconfigure_planes, needs=["endpoint"]),
     Module("upkeep", schedule_snapshots, schedule_renewal, revoke_tokens, needs=["join"]),
     Module("labels", label_nodes, needs=["join"]),
-    Module("add-ons", hooks("post_cluster_install"), install_addons,
-           needs=["settings", "dns", "labels"]),
-    Module("verify", save_kubeconfig, compare_nodes, await_nodes, await_dns,
-           hooks("post_install", after=[await_dns]), needs=["add-ons"]),
+    Module(
+        "add-ons",
+        hooks("post_cluster_install"),
+        install_addons,
+        needs=["settings", "dns", "labels"],
+    ),
+    Module(
+        "verify",
+        save_kubeconfig,
+        compare_nodes,
+        await_nodes,
+        await_dns,
+        hooks("post_install", after=[await_dns]),
+        needs=["add-ons"],
+    ),
 )
 REMOVE_NODE = Pipeline(
     "remove-node",
     Module("evacuate", report_dead_hosts, evacuate_node, await_evacuation),
     Module("endpoint", configure_names, start_haproxy, map_endpoint, needs=["evacuate"]),
     Module("retire", retire_node, needs=["endpoint"]),
-    Module("settings", configure_kubeadm, publish_settings, reconfigure_planes,
-           reconfigure_kubelets, install_routes, needs=["retire"]),
+    Module(
+        "settings",
+        configure_kubeadm,
+        publish_settings,
+        reconfigure_planes,
+        reconfigure_kubelets,
+        install_routes,
+        needs=["retire"],
+    ),
     Module("finish", delete_node, save_kubeconfig, needs=["settings"]),
 )
 DELETE = Pipeline("delete", Module("clean", report_dead_hosts, clean_hosts))
@@ -9464,57 +11569,124 @@ UPGRADE = Pipeline(
     Module("etcd", upgrade_etcd, needs=["begin"]),
     Module("control plane", upgrade_planes, publish_settings, needs=["etcd"]),
     Module("nodes", upgrade_plane_nodes, upgrade_workers, needs=["control plane"]),
-    Module("services", install_kube_proxy, apply_network, install_dns, start_kube_vip,
-           start_haproxy, needs=["nodes"]),
+    Module(
+        "services",
+        install_kube_proxy,
+        apply_network,
+        install_dns,
+        start_kube_vip,
+        start_haproxy,
+        needs=["nodes"],
+    ),
     Module("verify", await_nodes, await_dns, save_kubeconfig, finish_upgrade, needs=["services"]),
 )
 RENEW = Pipeline(
     "certs-renew",
-    Module("renew", report_dead_hosts, renew_etcd_certificates, renew_kubelet_certificates,
-           renew_plane_certificates),
+    Module(
+        "renew",
+        report_dead_hosts,
+        renew_etcd_certificates,
+        renew_kubelet_certificates,
+        renew_plane_certificates,
+    ),
     Module("verify", save_kubeconfig, await_nodes, needs=["renew"]),
 )
 BACKUP = Pipeline("backup", Module("backup", take_backup))
 RESTORE = Pipeline(
     "restore",
     Module("prove", report_dead_hosts, claim_new_hosts, hooks("pre_install"), prove_snapshot),
-    Module("host", begin_restore, claim_hosts, install_kubeadm, configure_kubeadm,
-           install_etcd_client, install_etcd, install_packages, configure_kernel, configure_time,
-           install_containerd, import_first_images, import_other_images, needs=["prove"]),
-    Module("restore", replace_data, configure_names, install_kubelet, issue_etcd_certificates,
-           bootstrap_etcd, needs=["host"]),
-    Module("control plane", found_cluster, wake_nodes, publish_settings, prepare_joins, join_nodes,
-           needs=["restore"]),
-    Module("endpoint", start_kube_vip, start_haproxy, map_endpoint, reconfigure_kubelets,
-           needs=["control plane"]),
+    Module(
+        "host",
+        begin_restore,
+        claim_hosts,
+        install_kubeadm,
+        configure_kubeadm,
+        install_etcd_client,
+        install_etcd,
+        install_packages,
+        configure_kernel,
+        configure_time,
+        install_containerd,
+        import_first_images,
+        import_other_images,
+        needs=["prove"],
+    ),
+    Module(
+        "restore",
+        replace_data,
+        configure_names,
+        install_kubelet,
+        issue_etcd_certificates,
+        bootstrap_etcd,
+        needs=["host"],
+    ),
+    Module(
+        "control plane",
+        found_cluster,
+        wake_nodes,
+        publish_settings,
+        prepare_joins,
+        join_nodes,
+        needs=["restore"],
+    ),
+    Module(
+        "endpoint",
+        start_kube_vip,
+        start_haproxy,
+        map_endpoint,
+        reconfigure_kubelets,
+        needs=["control plane"],
+    ),
     Module("network", configure_bridge, drop_stale_bridge, install_routes, needs=["endpoint"]),
     Module("upkeep", schedule_snapshots, schedule_renewal, revoke_tokens, needs=["control plane"]),
-    Module("verify", label_nodes, save_kubeconfig, compare_nodes, await_nodes, finish_restore,
-           await_dns, needs=["network"]),
+    Module(
+        "verify",
+        label_nodes,
+        save_kubeconfig,
+        compare_nodes,
+        await_nodes,
+        finish_restore,
+        await_dns,
+        needs=["network"],
+    ),
 )
 
 
 def refuse(problems: Sequence[str]) -> None:
     if problems:
-        raise InputError("\n  ".join(["nothing was changed, because:", *problems])
-                         if len(problems) > 1 else problems[0])
+        raise InputError(
+            "\n  ".join(["nothing was changed, because:", *problems])
+            if len(problems) > 1
+            else problems[0]
+        )
 
 
 def unfinished_work(site: Site, allowed: str = "") -> list[str]:
-    pending = {"delete": site.marked("deleting"), "restore": site.marked("restoring", PLANE, ETCD),
-               "upgrade": [host for host in site.cluster.hosts if host.name in site.states
-                           and "upgradingFrom" in site.states[host.name].record]}
+    pending = {
+        "delete": site.marked("deleting"),
+        "restore": site.marked("restoring", PLANE, ETCD),
+        "upgrade": [
+            host
+            for host in site.cluster.hosts
+            if host.name in site.states and "upgradingFrom" in site.states[host.name].record
+        ],
+    }
     remedies = {"delete": "delete or remove-node"}
-    return [f"{name_some(host.name for host in hosts)}: an earlier {command} is unfinished; "
-            f"run {remedies.get(command, command)} again"
-            for command, hosts in pending.items() if hosts and command not in allowed]
+    return [
+        f"{name_some(host.name for host in hosts)}: an earlier {command} is unfinished; "
+        f"run {remedies.get(command, command)} again"
+        for command, hosts in pending.items()
+        if hosts and command not in allowed
+    ]
 
 
 def need_cluster(site: Site, runtime: Runtime[Any]) -> Site:
     if not site.founded:
         runtime.require(site.planes)
-        raise InputError("no control plane in the file runs this cluster; `create` makes one, and "
-                         "`restore` brings one back from a backup")
+        raise InputError(
+            "no control plane in the file runs this cluster; `create` makes one, and "
+            "`restore` brings one back from a backup"
+        )
     return site
 
 
@@ -9525,10 +11697,15 @@ def admit_create(site: Site, runtime: Runtime[Any]) -> Site:
     else:
         runtime.require(site.cluster.having(PLANE, ETCD))
     running = {site.states[host.name].record["version"] for host in site.marked("joined")}
-    others = [f"the cluster runs {version}, not {site.version}; `upgrade` changes its version"
-              for version in running - {site.version}]
-    if (site.cluster.kubernetes.certificate_validity and site.minor < 31
-            and not site.cluster.kubernetes.version):  # with a version, the file has said so
+    others = [
+        f"the cluster runs {version}, not {site.version}; `upgrade` changes its version"
+        for version in running - {site.version}
+    ]
+    if (
+        site.cluster.kubernetes.certificate_validity
+        and site.minor < 31
+        and not site.cluster.kubernetes.version
+    ):  # with a version, the file has said so
         runtime.recorder.emit("notice", "kubernetes.certificateValidity is ignored before v1.31")
     refuse(unfinished_work(site) or [*others, *unsafe_changes(site)])
     return site
@@ -9536,8 +11713,9 @@ def admit_create(site: Site, runtime: Runtime[Any]) -> Site:
 
 def present_hosts(site: Site) -> list[Host]:
     """Without those that the file lists but that have yet to join."""
-    return [host for host in site.cluster.hosts
-            if host.name not in site.states or site.takes_part(host)]
+    return [
+        host for host in site.cluster.hosts if host.name not in site.states or site.takes_part(host)
+    ]
 
 
 def admit_renewal(site: Site, runtime: Runtime[Any]) -> Site:
@@ -9556,8 +11734,10 @@ def admit_removal(site: Site, runtime: Runtime[Any]) -> Site:
     site = replace(site, cluster=replace(cluster, hosts=staying))
     for role in (PLANE, *([ETCD] if cluster.etcd.type != "external" else [])):
         if not any(host.name in site.states for host in site.cluster.having(role)):
-            raise InputError(f"{name} is the last working host with the role {role}; add another "
-                             "first, or use `delete` to end the whole cluster")
+            raise InputError(
+                f"{name} is the last working host with the role {role}; add another "
+                "first, or use `delete` to end the whole cluster"
+            )
     refuse([*unfinished_work(site, "delete upgrade"), *unsafe_changes(site)])
     runtime.hosts = staying
     return site
@@ -9566,17 +11746,23 @@ def admit_removal(site: Site, runtime: Runtime[Any]) -> Site:
 def admit_upgrade(site: Site, runtime: Runtime[Any]) -> Site:
     need_cluster(site, runtime)
     runtime.require(site.cluster.hosts)
-    problems = [f"{host.name} has not joined; run `create` with the cluster's present version first"
-                for host in site.cluster.hosts if not site.takes_part(host)]
+    problems = [
+        f"{host.name} has not joined; run `create` with the cluster's present version first"
+        for host in site.cluster.hosts
+        if not site.takes_part(host)
+    ]
     records = [state.record for state in site.states.values() if state.record]
     oldest = min(map(running_version, records), key=version_tuple)
     newest = max((str(record["version"]) for record in records), key=version_tuple)
     if version_tuple(site.version) < version_tuple(newest):
-        problems.append(f"{site.version} is older than the cluster's {newest}; "
-                        "the only way back is `restore`")
+        problems.append(
+            f"{site.version} is older than the cluster's {newest}; the only way back is `restore`"
+        )
     elif site.minor > version_tuple(oldest)[1] + 1:
-        problems.append(f"{oldest} to {site.version} skips a minor; upgrade to "
-                        f"v1.{version_tuple(oldest)[1] + 1} first")
+        problems.append(
+            f"{oldest} to {site.version} skips a minor; upgrade to "
+            f"v1.{version_tuple(oldest)[1] + 1} first"
+        )
     refuse([*problems, *unfinished_work(site, "upgrade"), *unsafe_changes(site)])
     return site
 
@@ -9594,11 +11780,18 @@ def admit_restore(site: Site, runtime: Runtime[Any]) -> Site:
         admit_backup(site, runtime)
     runtime.require(cluster.having(PLANE, ETCD))
     if backup:
-        refuse([*backup_mismatches(site, backup), *unfinished_work(site, "restore upgrade"),
-                *unsafe_changes(site)])
+        refuse(
+            [
+                *backup_mismatches(site, backup),
+                *unfinished_work(site, "restore upgrade"),
+                *unsafe_changes(site),
+            ]
+        )
         site = replace(site, id=backup.record["id"])
-    states = {host.name: replace(site.states[host.name], marks=frozenset(["etcd-ca"]))
-              for host in cluster.having(PLANE, ETCD)}
+    states = {
+        host.name: replace(site.states[host.name], marks=frozenset(["etcd-ca"]))
+        for host in cluster.having(PLANE, ETCD)
+    }
     for host in site.marked("joined", ETCD):
         if PLANE not in host.roles:
             states[host.name] = replace(states[host.name], marks=frozenset(["etcd-ca", "joined"]))
@@ -9608,16 +11801,31 @@ def admit_restore(site: Site, runtime: Runtime[Any]) -> Site:
 def backup_mismatches(site: Site, backup: Backup) -> list[str]:
     made, path = backup.record, site.request.archive
     if made["name"] != site.cluster.name or any(
-            state.record and state.record["id"] != made["id"] for state in site.states.values()):
-        return [f"{path} is a backup of another cluster ({made['name']}, ID {made['id']}); to put "
-                "that one on these hosts, `delete` this one first"]
-    versions = {site.version, *(state.record["version"] for state in site.states.values()
-                                if state.record and not site.bundle)}
-    return [*(f"{path} is of {made['version']}, not {version}; name a bundle of that version"
-              for version in versions - {made["version"]}),
-            *(f"spec.{key} was {made['fixed'][key]} in the backup; set it back"
-              for key, value in fixed_settings(site.cluster).items()
-              if made["fixed"].get(key, value) != value)]
+        state.record and state.record["id"] != made["id"] for state in site.states.values()
+    ):
+        return [
+            f"{path} is a backup of another cluster ({made['name']}, ID {made['id']}); to put "
+            "that one on these hosts, `delete` this one first"
+        ]
+    versions = {
+        site.version,
+        *(
+            state.record["version"]
+            for state in site.states.values()
+            if state.record and not site.bundle
+        ),
+    }
+    return [
+        *(
+            f"{path} is of {made['version']}, not {version}; name a bundle of that version"
+            for version in versions - {made["version"]}
+        ),
+        *(
+            f"spec.{key} was {made['fixed'][key]} in the backup; set it back"
+            for key, value in fixed_settings(site.cluster).items()
+            if made["fixed"].get(key, value) != value
+        ),
+    ]
 
 
 @dataclass(frozen=True)
@@ -9637,8 +11845,9 @@ OPERATIONS = {
     "remove-node": Operation(REMOVE_NODE, admit_removal, destroys=True),
     "delete": Operation(DELETE, lambda site, _: site, destroys=True),
     "kubeconfig": Operation(KUBECONFIG, need_cluster, locks=False),
-    "upgrade": Operation(UPGRADE, admit_upgrade, "a healthy cluster, one minor behind the file",
-                         installs=True),
+    "upgrade": Operation(
+        UPGRADE, admit_upgrade, "a healthy cluster, one minor behind the file", installs=True
+    ),
     "certs renew": Operation(RENEW, admit_renewal),
     "backup": Operation(BACKUP, admit_backup),
     "restore": Operation(RESTORE, admit_restore, installs=True, destroys=True),
@@ -9655,12 +11864,14 @@ def plan_dry_run(operation: Operation, cluster: Cluster, request: Request) -> Ex
     return operation.pipeline.plan(runtime.with_config(site).task_context())
 
 
-def sense(cluster: Cluster, recorder: Recorder, probes: Mapping[str, str],
-          lock: bool = False) -> Runtime[Cluster]:
+def sense(
+    cluster: Cluster, recorder: Recorder, probes: Mapping[str, str], lock: bool = False
+) -> Runtime[Cluster]:
     """Connect to whichever hosts answer. Each command then says which it cannot do without."""
     wanted = {**state_probes(cluster), **HOST_PROBES, **probes}
-    runtime = cluster.runtime_builder(probes=wanted, recorder=recorder,
-                                      lock=LOCK if lock else "").build(required=())
+    runtime = cluster.runtime_builder(
+        probes=wanted, recorder=recorder, lock=LOCK if lock else ""
+    ).build(required=())
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(runtime.close)
         if any(isinstance(error, Locked) for error in runtime.failures.values()):
@@ -9688,22 +11899,31 @@ def find_bundle(cluster: Cluster, named: Path | None) -> Bundle | None:
         return None
     bundle, wanted = Bundle(path), cluster.kubernetes.version
     if bundle.version and wanted and bundle.version != wanted:
-        raise InputError(f"{path} holds Kubernetes {bundle.version}, and {cluster.path} asks for "
-                         f"{wanted}; correct spec.kubernetes.version, or name another bundle")
+        raise InputError(
+            f"{path} holds Kubernetes {bundle.version}, and {cluster.path} asks for "
+            f"{wanted}; correct spec.kubernetes.version, or name another bundle"
+        )
     if not (bundle.version or wanted):
-        raise InputError(f"{path} has no kube-apiserver image to tell its version by; add the "
-                         "images, or set spec.kubernetes.version")
+        raise InputError(
+            f"{path} has no kube-apiserver image to tell its version by; add the "
+            "images, or set spec.kubernetes.version"
+        )
     if version_tuple(bundle.version or wanted) < OLDEST_KUBERNETES:
         raise InputError(f"{path} holds Kubernetes {bundle.version}; use v1.29.0 or later")
     return bundle
 
 
 def missing_local_files(cluster: Cluster) -> list[str]:
-    paths = [*(path for _, path in external_etcd_files(cluster.etcd).values()),
-             *(auth.ca_file for auth in cluster.registry.auths.values() if auth.ca_file),
-             *(path for hook in cluster.system.hooks for path in hook.materials)]
-    return [f"{cluster.path} names {path}, which cannot be read" for path in paths
-            if not os.access(path, os.R_OK)]
+    paths = [
+        *(path for _, path in external_etcd_files(cluster.etcd).values()),
+        *(auth.ca_file for auth in cluster.registry.auths.values() if auth.ca_file),
+        *(path for hook in cluster.system.hooks for path in hook.materials),
+    ]
+    return [
+        f"{cluster.path} names {path}, which cannot be read"
+        for path in paths
+        if not os.access(path, os.R_OK)
+    ]
 
 
 # ==================================================================================================
@@ -9714,9 +11934,16 @@ REDRAW_SECONDS = 0.25
 _ESCAPE_SEQUENCES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # What became of a job, from best to worst, with its mark and colour on a terminal.
-_VERDICTS = {"already done": ("ok", 32), "passed": ("ok", 32), "looked": ("ok", 32),
-             "changed": ("+", 33), "would change": ("~", 33), "blocked": ("-", 90),
-             "interrupted": ("-", 90), "failed": ("FAIL", 31)}
+_VERDICTS = {
+    "already done": ("ok", 32),
+    "passed": ("ok", 32),
+    "looked": ("ok", 32),
+    "changed": ("+", 33),
+    "would change": ("~", 33),
+    "blocked": ("-", 90),
+    "interrupted": ("-", 90),
+    "failed": ("FAIL", 31),
+}
 
 
 def printable(text: str) -> str:
@@ -9754,7 +11981,7 @@ def table(rows: Iterable[Sequence[object]]) -> str:
 
 def _one_line(text: str, width: int = 400) -> str:
     line = " ".join(printable(text).split())
-    return line if len(line) <= width else line[:width - 3] + "..."
+    return line if len(line) <= width else line[: width - 3] + "..."
 
 
 def _indented(text: str, spaces: int = 4) -> str:
@@ -9804,8 +12031,12 @@ def plan_text(graph: ExecutionGraph) -> str:
     by_id = {node.id: node for node in graph.nodes}
     width = min(max((len(node.step.name) for node in graph.nodes), default=0), 44)
     machines = [name for name in _host_names(graph) if name != CONTROL_NODE]
-    where = (f"{plural(len(machines), 'host')}. Each host moves at its own pace, except where a "
-             "step waits." if machines else "this machine.")
+    where = (
+        f"{plural(len(machines), 'host')}. Each host moves at its own pace, except where a "
+        "step waits."
+        if machines
+        else "this machine."
+    )
     lines = [f"{graph.name}: {plural(len(by_id), 'step')} on {where}"]
     for module, nodes in _by_module(graph).items():
         lines += ["", module]
@@ -9836,15 +12067,22 @@ class _Precedence:
         follows: dict[str, int] = defaultdict(int)
         for parent in node.dependencies:
             over |= self.over[parent]
-            over |= {ancestor for ancestor, hosts in self.follows[parent].items()
-                     if hosts == self.hosts[ancestor]}
+            over |= {
+                ancestor
+                for ancestor, hosts in self.follows[parent].items()
+                if hosts == self.hosts[ancestor]
+            }
         for parent in node.host_dependencies:
             if not mine & ~self.hosts[parent]:
                 over |= self.over[parent]
             for ancestor, hosts in self.follows[parent].items():
                 follows[ancestor] |= hosts & mine
-        needed = [parent for parent in unique(node.parents) if parent not in over and (
-            parent in node.dependencies or mine & self.hosts[parent] & ~follows[parent])]
+        needed = [
+            parent
+            for parent in unique(node.parents)
+            if parent not in over
+            and (parent in node.dependencies or mine & self.hosts[parent] & ~follows[parent])
+        ]
         for parent in node.host_dependencies:
             follows[parent] |= mine & self.hosts[parent]
         self.over[node.id], self.follows[node.id] = over | set(node.dependencies), follows
@@ -9873,9 +12111,11 @@ def plan_dot(graph: ExecutionGraph) -> str:
     ids = {node.id: f"n{number}" for number, node in enumerate(graph.nodes)}
     lines = ["digraph plan {", f"  {_dot_label(graph.name)};", _DOT_DEFAULTS]
     for number, (module, nodes) in enumerate(_by_module(graph).items()):
-        lines += [f"  subgraph cluster_{number} {{",
-                  f'    {_dot_label(module)}; labeljust=l; style="rounded,filled";',
-                  '    color="#d0d5dd"; fillcolor="#f2f4f7";']
+        lines += [
+            f"  subgraph cluster_{number} {{",
+            f'    {_dot_label(module)}; labeljust=l; style="rounded,filled";',
+            '    color="#d0d5dd"; fillcolor="#f2f4f7";',
+        ]
         for node in nodes:
             local = node.hosts[0].name == CONTROL_NODE and len(node.hosts) == 1
             hosts = CONTROL_NODE if local else plural(len(node.hosts), "host")
@@ -9919,7 +12159,7 @@ class _Progress:
         self.open_nodes = self.failed = 0
 
     def extend(self, graph: ExecutionGraph) -> None:
-        for node in graph.nodes[len(self.nodes):]:
+        for node in graph.nodes[len(self.nodes) :]:
             self.nodes[node.id] = node
             self.total[node.module] += len(node.hosts)
             self.open_nodes += 1
@@ -9934,31 +12174,40 @@ class _Progress:
         done, total = sum(self.done.values()), sum(self.total.values())
         failed = f", {self.failed} failed" if self.failed else ""
         lines = ["", f"[{'#' * (24 * done // total):.<24}] {100 * done // total}%  {title}{failed}"]
-        lines += [*self._module_lines(width)[:height // 3], ""]
+        lines += [*self._module_lines(width)[: height // 3], ""]
         lines += self._busy_lines(height - len(lines))
         # In ASCII a character is a column, so no line wraps and all can be erased again.
-        return [printable(line).encode("ascii", "replace").decode()[:width]
-                for line in lines[:height]]
+        return [
+            printable(line).encode("ascii", "replace").decode()[:width] for line in lines[:height]
+        ]
 
     def _module_lines(self, width: int) -> list[str]:
-        cells = [f"{_one_line(name, 18)} {self.done[name]}/{count}"
-                 for name, count in self.total.items() if name and self.done[name] < count]
+        cells = [
+            f"{_one_line(name, 18)} {self.done[name]}/{count}"
+            for name, count in self.total.items()
+            if name and self.done[name] < count
+        ]
         across = max(width // (max(map(len, cells), default=0) + 2), 1)
-        rows = [cells[at:at + across] for at in range(0, len(cells), across)]
+        rows = [cells[at : at + across] for at in range(0, len(cells), across)]
         return _indented(table(rows), 2).splitlines()
 
     def _busy_lines(self, room: int) -> list[str]:
         """A line for each job, or for each step when they are too many."""
         crowded = len(self.busy) > room
         groups = list(group_by(self.busy, lambda key: key[1] if crowded else str(key)).values())
-        shown = groups if len(groups) <= room else groups[:max(room - 1, 0)]
+        shown = groups if len(groups) <= room else groups[: max(room - 1, 0)]
         rows = []
         for keys in shown:
             oldest, others = self.busy[keys[0]], f" +{len(keys) - 1}" if keys[1:] else ""
             together = replace(oldest, sent=sum(self.busy[key].sent for key in keys))
-            rows.append((_one_line(keys[0][0], 24) + others,
-                         duration_text(time.monotonic() - oldest.since), together.text()))
-        hidden = sum(map(len, groups[len(shown):]))
+            rows.append(
+                (
+                    _one_line(keys[0][0], 24) + others,
+                    duration_text(time.monotonic() - oldest.since),
+                    together.text(),
+                )
+            )
+        hidden = sum(map(len, groups[len(shown) :]))
         return _indented(table(rows), 2).splitlines() + ([f"  and {hidden} more"] if hidden else [])
 
 
@@ -10071,8 +12320,11 @@ class Terminal:
             columns, rows = os.get_terminal_size(self._stream.fileno())
         except OSError:
             columns = rows = 0  # as a serial console also says
-        return self._progress.picture(f"{self.graph.name}, {self._elapsed()}", (columns or 80) - 1,
-                                      min((rows or 24) * 2 // 3, 30))
+        return self._progress.picture(
+            f"{self.graph.name}, {self._elapsed()}",
+            (columns or 80) - 1,
+            min((rows or 24) * 2 // 3, 30),
+        )
 
 
 class LogFile:
@@ -10150,8 +12402,11 @@ _INCIDENTALS = re.compile(
 
 
 def _jobs(graph: ExecutionGraph, result: GraphResult) -> list[_Done]:
-    return [(node, job) for node in graph.nodes
-            for job in result.node_results[node.id].host_results.values()]
+    return [
+        (node, job)
+        for node in graph.nodes
+        for job in result.node_results[node.id].host_results.values()
+    ]
 
 
 def _cause_of(done: _Done) -> str:
@@ -10176,12 +12431,21 @@ def _failure_blocks(jobs: Sequence[_Done]) -> Iterator[tuple[str, HostResult]]:
         hosts = unique(job.host_name for _, job in group)
         steps = {step for host in hosts for step in blocked[f"{node.name} failed on {host}"]}
         # Of a long script, the line that the step is named after says the most.
-        command = next((line for line in first.command.splitlines()
-                        if line.startswith(f"{node.step.name} ")), first.command)
-        facts = {"Command": _one_line(command, 200), "Error": _message_ends(first.message),
-                 "Fix": node.step.hint, "Blocked": plural(len(steps), "step") if steps else ""}
-        lines = [f"  {label + ':':9}{_indented(text, 11).lstrip()}"
-                 for label, text in facts.items() if text]
+        command = next(
+            (line for line in first.command.splitlines() if line.startswith(f"{node.step.name} ")),
+            first.command,
+        )
+        facts = {
+            "Command": _one_line(command, 200),
+            "Error": _message_ends(first.message),
+            "Fix": node.step.hint,
+            "Blocked": plural(len(steps), "step") if steps else "",
+        }
+        lines = [
+            f"  {label + ':':9}{_indented(text, 11).lstrip()}"
+            for label, text in facts.items()
+            if text
+        ]
         yield "\n".join([f"{node.name} failed on {name_some(hosts)}", *lines]), first
 
 
@@ -10222,8 +12486,11 @@ def summary(graph: ExecutionGraph, result: GraphResult, log_path: Path | None) -
 
 def check_report(graph: ExecutionGraph, result: GraphResult) -> tuple[str, bool]:
     """What a run would change, and whether that is anything. Failures are for `summary`."""
-    pending = [(node, job) for node, job in _jobs(graph, result)
-               if _verdict(node.step, job, check=True) == "would change"]
+    pending = [
+        (node, job)
+        for node, job in _jobs(graph, result)
+        if _verdict(node.step, job, check=True) == "would change"
+    ]
     lines = []
     for group in group_by(pending, lambda done: f"{done[0].id}\n{done[1].message}").values():
         node, first = group[0]
@@ -10259,7 +12526,7 @@ def critical_path(graph: ExecutionGraph, result: GraphResult) -> list[_Done]:
 
 def _prefixes(node_id: str) -> list[str]:
     """A spliced node's ID is NODE/HOST/NAME, so these name the node and the job that added it."""
-    return [node_id[:slash.start()] for slash in re.finditer("/", node_id)]
+    return [node_id[: slash.start()] for slash in re.finditer("/", node_id)]
 
 
 _PAGE = """\
@@ -10309,12 +12576,17 @@ class _Timeline:
         self.start, self.length = result.start_time or 0, result.seconds or 1
         self.critical = {id(job) for _, job in path}
         # The hues leave out red, and a long stride keeps neighbours apart.
-        self.colours = {module: f"hsl({35 + number * 107 % 270},60%,{(48, 66)[number % 2]}%)"
-                        for number, module in enumerate(unique(n.module for n in graph.nodes))}
+        self.colours = {
+            module: f"hsl({35 + number * 107 % 270},60%,{(48, 66)[number % 2]}%)"
+            for number, module in enumerate(unique(n.module for n in graph.nodes))
+        }
 
     def key(self) -> str:
-        return " ".join(f'<span><i style="background:{colour}"></i>{_html(module)}</span>'
-                        for module, colour in self.colours.items() if module)
+        return " ".join(
+            f'<span><i style="background:{colour}"></i>{_html(module)}</span>'
+            for module, colour in self.colours.items()
+            if module
+        )
 
     def rows(self, jobs: Sequence[_Done]) -> Iterator[str]:
         ticks = "".join(f"<div>{duration_text(self.length * n / 5)}</div>" for n in range(5))
@@ -10327,16 +12599,20 @@ class _Timeline:
                     lane = next(n for n in itertools.count() if lanes.get(n, 0) <= job.start_time)
                     lanes[lane] = job.start_time + job.seconds
                     bars.append(self._bar(node, job, lane))
-            yield (f'<div class="row"><span>{_html(host)}</span>'
-                   f'<div style="height:{12 * len(lanes) + 2}px">{"".join(bars)}</div></div>')
+            yield (
+                f'<div class="row"><span>{_html(host)}</span>'
+                f'<div style="height:{12 * len(lanes) + 2}px">{"".join(bars)}</div></div>'
+            )
 
     def _bar(self, node: ExecutionNode, job: HostResult, lane: int) -> str:
         verdict, left = _verdict(node.step, job), (job.start_time or 0) - self.start
         classes = slug(verdict) + (" critical" if id(job) in self.critical else "")
         title = _html(f"{node.name}: {verdict}, {duration_text(job.seconds)}")
-        return (f'<i class="{classes}" title="{title}" style="left:{left / self.length:.2%};'
-                f"width:{job.seconds / self.length:.2%};top:{12 * lane + 2}px;"
-                f'background:{self.colours[node.module]}"></i>')
+        return (
+            f'<i class="{classes}" title="{title}" style="left:{left / self.length:.2%};'
+            f"width:{job.seconds / self.length:.2%};top:{12 * lane + 2}px;"
+            f'background:{self.colours[node.module]}"></i>'
+        )
 
 
 def _path_table(path: Sequence[_Done], start: float) -> str:
@@ -10344,8 +12620,15 @@ def _path_table(path: Sequence[_Done], start: float) -> str:
     rows, ready = [("Start", "Queued", "Took", "Host", "Step")], start
     for node, job in path:
         began = job.start_time or ready
-        rows.append((duration_text(began - start), duration_text(max(began - ready, 0)),
-                     duration_text(job.seconds), job.host_name, node.name))
+        rows.append(
+            (
+                duration_text(began - start),
+                duration_text(max(began - ready, 0)),
+                duration_text(job.seconds),
+                job.host_name,
+                node.name,
+            )
+        )
         ready = began + job.seconds
     return table(rows)
 
@@ -10356,18 +12639,24 @@ def _failures_html(jobs: Sequence[_Done]) -> Iterator[str]:
         evidence = {"command": job.command, "stdout": job.stdout, "stderr": job.stderr}
         for name, text in evidence.items():
             if text:
-                yield (f"<details><summary>The {name} on {_html(job.host_name)}</summary>"
-                       f"<pre>{_html(text)}</pre></details>")
+                yield (
+                    f"<details><summary>The {name} on {_html(job.host_name)}</summary>"
+                    f"<pre>{_html(text)}</pre></details>"
+                )
 
 
 def html_report(graph: ExecutionGraph, result: GraphResult) -> str:
     """One page that needs no other file, and has no script."""
     jobs, path = _jobs(graph, result), critical_path(graph, result)
     timeline, failures = _Timeline(graph, result, path), "\n".join(_failures_html(jobs))
-    return _PAGE.format(title=_html(_headline(graph, result)), counts=_counts(jobs),
-                        failures=failures and f"<h2>Failures</h2>\n{failures}",
-                        key=timeline.key(), timeline="\n".join(timeline.rows(jobs)),
-                        path=_html(_path_table(path, timeline.start)))
+    return _PAGE.format(
+        title=_html(_headline(graph, result)),
+        counts=_counts(jobs),
+        failures=failures and f"<h2>Failures</h2>\n{failures}",
+        key=timeline.key(),
+        timeline="\n".join(timeline.rows(jobs)),
+        path=_html(_path_table(path, timeline.start)),
+    )
 
 
 # ==================================================================================================
@@ -10464,8 +12753,11 @@ class Console:
         if self.args.check and not status:
             text, would_change = check_report(self.graph, self.result)
             status, closing = EXIT_WOULD_CHANGE if would_change else 0, ()
-        lines = [text, *(f"Note: {notice}" for notice in unique(self.terminal.notices)),
-                 *([] if status else closing)]
+        lines = [
+            text,
+            *(f"Note: {notice}" for notice in unique(self.terminal.notices)),
+            *([] if status else closing),
+        ]
         say("\n".join(lines), sys.stderr if self.args.json or status == EXIT_FAILED else None)
         if self.args.json:
             say_json(self.result.to_json())
@@ -10489,22 +12781,42 @@ def show_plan(args: argparse.Namespace, graph: ExecutionGraph, assumed: str) -> 
 
 def findings_table(findings: Sequence[Finding]) -> str:
     groups = group_by(findings, lambda each: f"{each.check} {each.problem} {each.fix}")
-    return table([["HOSTS", "CHECK", "RESULT", "PROBLEM", "FIX"], *(
-        [name_some((each.host for each in same), 3), same[0].check,
-         "error" if same[0].fatal else "warning", same[0].problem, same[0].fix]
-        for same in groups.values())])
+    return table(
+        [
+            ["HOSTS", "CHECK", "RESULT", "PROBLEM", "FIX"],
+            *(
+                [
+                    name_some((each.host for each in same), 3),
+                    same[0].check,
+                    "error" if same[0].fatal else "warning",
+                    same[0].problem,
+                    same[0].fix,
+                ]
+                for same in groups.values()
+            ),
+        ]
+    )
 
 
 def confirm(name: str, site: Site, runtime: Runtime[Site], yes: bool) -> None:
     cluster, request = site.cluster, site.request
     owned = owned_hosts(runtime.task_context())
     what, word = {
-        "delete": ("This ends the cluster and erases its data on:\n" + "\n".join(
-            f"  {host.name} ({host.address})" for host in owned), cluster.name),
-        "remove-node": (f"This drains {request.node}, takes it out of {cluster.name} and erases "
-                        "what kubexm put on it.", request.node),
-        "restore": (f"This stops {cluster.name} and sets all its objects back to "
-                    f"{request.archive}.", cluster.name)}[name]
+        "delete": (
+            "This ends the cluster and erases its data on:\n"
+            + "\n".join(f"  {host.name} ({host.address})" for host in owned),
+            cluster.name,
+        ),
+        "remove-node": (
+            f"This drains {request.node}, takes it out of {cluster.name} and erases "
+            "what kubexm put on it.",
+            request.node,
+        ),
+        "restore": (
+            f"This stops {cluster.name} and sets all its objects back to {request.archive}.",
+            cluster.name,
+        ),
+    }[name]
     if name == "delete" and not owned:
         return
     warn(what)
@@ -10518,13 +12830,22 @@ def obtain_bundle(console: Console, runtime: Runtime[Cluster], site: Site) -> Bu
     """With none at hand, fetch one for the hosts' architectures, as `bundle build` would."""
     cluster = site.cluster
     if cluster.global_.offline_mode or console.args.check:
-        raise InputError(f"there is no bundle.tar beside {cluster.path}; name one with --bundle, "
-                         "or make one with `bundle build`")
-    console.recorder.emit("notice", f"there is no bundle.tar beside {cluster.path}, so the parts "
-                          "are downloaded; on a closed network, name a bundle with --bundle")
+        raise InputError(
+            f"there is no bundle.tar beside {cluster.path}; name one with --bundle, "
+            "or make one with `bundle build`"
+        )
+    console.recorder.emit(
+        "notice",
+        f"there is no bundle.tar beside {cluster.path}, so the parts "
+        "are downloaded; on a closed network, name a bundle with --bundle",
+    )
     found = {runtime.connected[name].facts.arch for name in site.states}
-    order = Order(cluster, cluster.kubernetes.version or site.version,
-                  sorted(found & ARCHITECTURES.keys()), cache_folder(console.args, cluster))
+    order = Order(
+        cluster,
+        cluster.kubernetes.version or site.version,
+        sorted(found & ARCHITECTURES.keys()),
+        cache_folder(console.args, cluster),
+    )
     building = runtime.with_config(order)
     if status := console.execute(building, BUILD_BUNDLE.plan(building.task_context())):
         raise SystemExit(console.conclude(status))
@@ -10551,8 +12872,12 @@ def admitted(console: Console, name: str, request: Request) -> Iterator[Runtime[
         states = read_states(runtime)
         runtime.require([] if states else cluster.hosts)
         version = cluster.kubernetes.version if operation.installs else ""
-        site = make_site(cluster, states, bundle, version or (
-            request.backup.record["version"] if request.backup and not bundle else ""))
+        site = make_site(
+            cluster,
+            states,
+            bundle,
+            version or (request.backup.record["version"] if request.backup and not bundle else ""),
+        )
         equipped = request.backup and all(state.record for state in states.values())
         if operation.installs and not bundle and not equipped:
             operation.admit(replace(site, request=request), runtime)  # before a long download
@@ -10562,8 +12887,13 @@ def admitted(console: Console, name: str, request: Request) -> Iterator[Runtime[
 
 
 def make_request(args: argparse.Namespace) -> Request:
-    return Request(**{each.name: getattr(args, each.name) for each in fields(Request)
-                      if getattr(args, each.name, None) is not None})
+    return Request(
+        **{
+            each.name: getattr(args, each.name)
+            for each in fields(Request)
+            if getattr(args, each.name, None) is not None
+        }
+    )
 
 
 def run_operation(name: str, args: argparse.Namespace) -> int:
@@ -10576,13 +12906,16 @@ def run_operation(name: str, args: argparse.Namespace) -> int:
             request.backup.use_snapshot(args.snapshot)
     if getattr(args, "bundle", None) and not operation.installs:
         warn(f"warning: {name} installs nothing, so --bundle is not used")
-    with Console(args, cluster, name).listening() as console, \
-            admitted(console, name, request) as runtime:
+    with Console(args, cluster, name).listening() as console, admitted(
+        console, name, request
+    ) as runtime:
         if operation.installs and (findings := preflight(runtime)):
             warn(findings_table(findings))
             if any(each.fatal for each in findings):
-                raise KubexmError("the preflight failed, and nothing was changed. To waive a "
-                                  "check, list its name under spec.preflight.skip")
+                raise KubexmError(
+                    "the preflight failed, and nothing was changed. To waive a "
+                    "check, list its name under spec.preflight.skip"
+                )
         graph = operation.pipeline.plan(runtime.task_context())
         if operation.destroys and not args.check:
             confirm(name, runtime.config, runtime, args.yes)
@@ -10597,19 +12930,23 @@ def closing_words(name: str, site: Site) -> list[str]:
         if request.leaving:
             words.append(f"Take {request.node} out of {cluster.path}, or `create` adds it again.")
         if not (request.leaving and request.node in site.states):
-            words.append(f"{request.node} itself was not cleaned. Should it come back, "
-                         "list it in the file and run remove-node again.")
+            words.append(
+                f"{request.node} itself was not cleaned. Should it come back, "
+                "list it in the file and run remove-node again."
+            )
         return words
     if name in ("delete", "backup"):
         return []
     lines = [f"export KUBECONFIG={quote(str(cluster.work_dir / 'kubeconfig'))}"]
     if jump := site.leader.login.jump:
         port = cluster.control_plane_endpoint.bind_port
-        lines += ["Behind the jump host, open a tunnel and use it:",
-                  f"  ssh -N -L {port}:{site.leader.address}:{port} -p {jump.port or 22} "
-                  + quote(f"{jump.user}@{jump.address}".lstrip("@")),
-                  f"  kubectl --server https://127.0.0.1:{port} "
-                  f"--tls-server-name {cluster.control_plane_endpoint.domain} get nodes"]
+        lines += [
+            "Behind the jump host, open a tunnel and use it:",
+            f"  ssh -N -L {port}:{site.leader.address}:{port} -p {jump.port or 22} "
+            + quote(f"{jump.user}@{jump.address}".lstrip("@")),
+            f"  kubectl --server https://127.0.0.1:{port} "
+            f"--tls-server-name {cluster.control_plane_endpoint.domain} get nodes",
+        ]
     return lines
 
 
@@ -10622,20 +12959,25 @@ def run_preflight(args: argparse.Namespace) -> int:
         warn("warning: there is no bundle to check; name one with --bundle")
     refuse(missing_local_files(cluster))
     with surveyed(cluster, preflight_probes(cluster), bundle) as runtime:
-        findings = [Finding(name, "login", str(error), "")
-                    for name, error in runtime.failures.items()]
+        findings = [
+            Finding(name, "login", str(error), "") for name, error in runtime.failures.items()
+        ]
         findings += preflight(runtime)
     if args.json:
         say_json([vars(each) for each in findings])
     else:
-        say(findings_table(findings) if findings else
-            f"{plural(len(cluster.hosts), 'host')} passed every check.")
+        say(
+            findings_table(findings)
+            if findings
+            else f"{plural(len(cluster.hosts), 'host')} passed every check."
+        )
     return EXIT_FAILED if any(each.fatal for each in findings) else 0
 
 
 @contextlib.contextmanager
-def surveyed(cluster: Cluster, probes: Mapping[str, str],
-             bundle: Bundle | None = None) -> Iterator[Runtime[Site]]:
+def surveyed(
+    cluster: Cluster, probes: Mapping[str, str], bundle: Bundle | None = None
+) -> Iterator[Runtime[Site]]:
     """For the commands that only look, and that answer whichever hosts are down."""
     cluster.resolve_secrets()
     with sense(cluster, Recorder(), probes) as runtime:
@@ -10658,21 +13000,50 @@ def status_text(status: Mapping[str, Any]) -> str:
             return "-"
         return yes if value else no
 
-    parts = [f"{status['name']} {status['version'] or ''}: "
-             + word(status["healthy"], "healthy", "NOT healthy"),
-             table([["NODE", "ROLES", "SSH", "READY", "API", "KUBELET", "RUNTIME", "CERT DAYS"], *(
-                 [each["name"], ",".join(each["roles"]) or "-",
-                  word(each["reachable"], "ok", "DOWN"), word(each["ready"], "yes", "NO"),
-                  word(each["api"], "ok", "DOWN"), each["kubelet"] or "-", each["runtime"] or "-",
-                  word(each["certificateDaysLeft"], str(each["certificateDaysLeft"]), "0")]
-                 for each in status["nodes"])])]
+    parts = [
+        f"{status['name']} {status['version'] or ''}: "
+        + word(status["healthy"], "healthy", "NOT healthy"),
+        table(
+            [
+                ["NODE", "ROLES", "SSH", "READY", "API", "KUBELET", "RUNTIME", "CERT DAYS"],
+                *(
+                    [
+                        each["name"],
+                        ",".join(each["roles"]) or "-",
+                        word(each["reachable"], "ok", "DOWN"),
+                        word(each["ready"], "yes", "NO"),
+                        word(each["api"], "ok", "DOWN"),
+                        each["kubelet"] or "-",
+                        each["runtime"] or "-",
+                        word(each["certificateDaysLeft"], str(each["certificateDaysLeft"]), "0"),
+                    ]
+                    for each in status["nodes"]
+                ),
+            ]
+        ),
+    ]
     if status["etcd"]:
-        parts.append(table([["ETCD MEMBER", "ID", "HEALTHY", "ROLE", "VERSION"], *(
-            [each["name"], each["id"] or "-", word(each["healthy"], "yes", "NO"),
-             "leader" if each["leader"] else "learner" if each["learner"] else "-",
-             each["version"] or "-"] for each in status["etcd"])]))
-    notes = [*(f"{each['name']}: {each['error']}" for each in status["nodes"] if each["error"]),
-             *status["differences"]]
+        parts.append(
+            table(
+                [
+                    ["ETCD MEMBER", "ID", "HEALTHY", "ROLE", "VERSION"],
+                    *(
+                        [
+                            each["name"],
+                            each["id"] or "-",
+                            word(each["healthy"], "yes", "NO"),
+                            "leader" if each["leader"] else "learner" if each["learner"] else "-",
+                            each["version"] or "-",
+                        ]
+                        for each in status["etcd"]
+                    ),
+                ]
+            )
+        )
+    notes = [
+        *(f"{each['name']}: {each['error']}" for each in status["nodes"] if each["error"]),
+        *status["differences"],
+    ]
     return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
 
 
@@ -10685,12 +13056,29 @@ def run_certs_check(args: argparse.Namespace) -> int:
     if args.json:
         say_json({"certificates": found, "unreachable": list(runtime.failures)})
     else:
-        say(table([["HOST", "CERTIFICATE", "EXPIRES", "DAYS LEFT"], *(
-            [each["host"], each["path"], each["expires"],
-             "EXPIRED" if each["daysLeft"] < 0 else str(each["daysLeft"])] for each in found)]))
+        say(
+            table(
+                [
+                    ["HOST", "CERTIFICATE", "EXPIRES", "DAYS LEFT"],
+                    *(
+                        [
+                            each["host"],
+                            each["path"],
+                            each["expires"],
+                            "EXPIRED" if each["daysLeft"] < 0 else str(each["daysLeft"]),
+                        ]
+                        for each in found
+                    ),
+                ]
+            )
+        )
     if due or not found:
-        warn(f"{plural(len(due), 'certificate')} within {args.warn_days} days of expiry; "
-             "`certs renew` renews all but the CAs" if due else "no host has a certificate")
+        warn(
+            f"{plural(len(due), 'certificate')} within {args.warn_days} days of expiry; "
+            "`certs renew` renews all but the CAs"
+            if due
+            else "no host has a certificate"
+        )
     return EXIT_FAILED if due or not found or runtime.failures else 0
 
 
@@ -10701,9 +13089,11 @@ def run_validate(args: argparse.Namespace) -> int:
         refuse(missing_local_files(cluster))
     except InputError as error:  # the file may be meant for another machine
         warn(f"warning: {error}")
-    say(f"{cluster.path} is valid: {plural(len(cluster.having(PLANE)), 'control plane')}, "
+    say(
+        f"{cluster.path} is valid: {plural(len(cluster.having(PLANE)), 'control plane')}, "
         f"{plural(len(cluster.having(WORKER)), 'worker')}, "
-        f"{plural(len(cluster.having(ETCD)), 'etcd member')}.")
+        f"{plural(len(cluster.having(ETCD)), 'etcd member')}."
+    )
     return 0
 
 
@@ -10713,18 +13103,28 @@ def run_init(args: argparse.Namespace) -> int:
     planes = args.control_planes or (3 if len(addresses) >= 5 else 1)
     if planes > len(addresses):
         raise InputError(f"--control-planes {planes} needs as many addresses")
-    hosts = [f"    - {{name: node{number}, address: {address}, roles: ["
-             f"{f'{PLANE}, {ETCD}' if number <= planes else WORKER}]}}"
-             for number, address in enumerate(addresses, 1)]
-    free = [each for each in ("10.244.0.0/16", "10.96.0.0/16", "172.28.0.0/16", "172.29.0.0/16")
-            if all(ipaddress.IPv4Address(a) not in ipaddress.IPv4Network(each) for a in addresses)]
+    hosts = [
+        f"    - {{name: node{number}, address: {address}, roles: ["
+        f"{f'{PLANE}, {ETCD}' if number <= planes else WORKER}]}}"
+        for number, address in enumerate(addresses, 1)
+    ]
+    free = [
+        each
+        for each in ("10.244.0.0/16", "10.96.0.0/16", "172.28.0.0/16", "172.29.0.0/16")
+        if all(ipaddress.IPv4Address(a) not in ipaddress.IPv4Network(each) for a in addresses)
+    ]
     if len(free) < 2:
         raise InputError("these addresses overlap the usual ranges; write the file by hand")
     pods, services = free[:2]
     text = _STARTER.format(
-        api_version=API_VERSION, name=json.dumps(args.name), user=json.dumps(args.user),
-        hosts="\n".join(hosts), version=DEFAULT_VERSIONS["kubernetes"], pods=pods,
-        services=services)
+        api_version=API_VERSION,
+        name=json.dumps(args.name),
+        user=json.dumps(args.user),
+        hosts="\n".join(hosts),
+        version=DEFAULT_VERSIONS["kubernetes"],
+        pods=pods,
+        services=services,
+    )
     with tempfile.TemporaryDirectory() as scratch:
         save_text(Path(scratch, "cluster.yaml"), text)
         try:
@@ -10743,25 +13143,41 @@ def run_init(args: argparse.Namespace) -> int:
     return 0
 
 
-def run_local(args: argparse.Namespace, cluster: Cluster, pipeline: Pipeline[T], config: T,
-              then: Callable[[], Sequence[str]] = tuple) -> int:
+def run_local(
+    args: argparse.Namespace,
+    cluster: Cluster,
+    pipeline: Pipeline[T],
+    config: T,
+    then: Callable[[], Sequence[str]] = tuple,
+) -> int:
     """A pipeline that needs no host but this one."""
     builder = RuntimeBuilder(config, [], cluster.work_dir)
     if args.dry_run or args.dot:
-        return show_plan(args, pipeline.plan(builder.offline().task_context()),
-                         "that nothing has been transferred yet")
-    with Console(args, cluster, pipeline.name).listening() as console, \
-            replace(builder, recorder=console.recorder).build() as runtime:
+        return show_plan(
+            args,
+            pipeline.plan(builder.offline().task_context()),
+            "that nothing has been transferred yet",
+        )
+    with Console(args, cluster, pipeline.name).listening() as console, replace(
+        builder, recorder=console.recorder
+    ).build() as runtime:
         status = console.execute(runtime, pipeline.plan(runtime.task_context()))
     return console.conclude(status, () if status else then())
 
 
 def run_bundle_build(args: argparse.Namespace) -> int:
     cluster = open_cluster(args)
-    architectures = args.arch or cluster.artifacts.architectures or sorted(
-        {spec.arch or "amd64" for spec in cluster.specs.values()})
-    order = Order(cluster, cluster.kubernetes.version or DEFAULT_VERSIONS["kubernetes"],
-                  unique(architectures), cache_folder(args, cluster))
+    architectures = (
+        args.arch
+        or cluster.artifacts.architectures
+        or sorted({spec.arch or "amd64" for spec in cluster.specs.values()})
+    )
+    order = Order(
+        cluster,
+        cluster.kubernetes.version or DEFAULT_VERSIONS["kubernetes"],
+        unique(architectures),
+        cache_folder(args, cluster),
+    )
 
     def pack() -> list[str]:
         Bundle(order.folder).pack(args.output, order.versions)
@@ -10782,10 +13198,12 @@ def run_bundle_push(args: argparse.Namespace) -> int:
 
 def describe_bundle(bundle: Bundle) -> str:
     images = unique(image.name for each in bundle.images.values() for image in each)
-    return (f"{bundle.path}: Kubernetes {bundle.version or 'of unknown version'} for "
-            f"{' and '.join(bundle.images)}, {plural(len(bundle.files), 'file')}, "
-            f"{plural(len(images), 'image')}, "
-            f"{size_text(sum(each.size for each in bundle.files.values()))}")
+    return (
+        f"{bundle.path}: Kubernetes {bundle.version or 'of unknown version'} for "
+        f"{' and '.join(bundle.images)}, {plural(len(bundle.files), 'file')}, "
+        f"{plural(len(images), 'image')}, "
+        f"{size_text(sum(each.size for each in bundle.files.values()))}"
+    )
 
 
 def run_bundle_pack(args: argparse.Namespace) -> int:
@@ -10800,8 +13218,11 @@ def run_bundle_verify(args: argparse.Namespace) -> int:
     bundle = Bundle(args.path)
     bundle.verify()
     say(describe_bundle(bundle))
-    say("Every checksum matches." if bundle.index else
-        f"It has no {BUNDLE_INDEX}, so only its layout was checked; `bundle pack` adds checksums.")
+    say(
+        "Every checksum matches."
+        if bundle.index
+        else f"It has no {BUNDLE_INDEX}, so only its layout was checked; `bundle pack` adds checksums."
+    )
     return 0
 
 
@@ -10811,22 +13232,36 @@ def run_completion(args: argparse.Namespace) -> int:
     def cases(parser: argparse.ArgumentParser, words: str) -> Iterator[str]:
         offered = []
         for action in parser._actions:
-            offered += [*action.option_strings, *(
-                action.choices if action.choices and not action.option_strings else ())]
+            offered += [
+                *action.option_strings,
+                *(action.choices if action.choices and not action.option_strings else ()),
+            ]
             if isinstance(action, argparse._SubParsersAction):
                 for name, child in action.choices.items():
                     yield from cases(child, f"{words}{name} ")
         yield f"    '{words}'*) words='{' '.join(offered)}' ;;"
 
-    say("\n".join([
-        *(["autoload -U +X compinit bashcompinit && compinit && bashcompinit"]
-          if args.shell == "zsh" else []),
-        "_kubexm() {", "  local words", '  case "${COMP_WORDS[*]:1:$((COMP_CWORD - 1))} " in',
-        *cases(make_parser(), ""), "  esac",
-        '  case "${COMP_WORDS[COMP_CWORD-1]}" in '
-        "-f|--file|-o|--output|--bundle|--cache) return ;; esac",
-        '  COMPREPLY=($(compgen -W "$words" -- "${COMP_WORDS[COMP_CWORD]}"))', "}",
-        "complete -o default -F _kubexm kubexm kubexm.pyz"]))
+    say(
+        "\n".join(
+            [
+                *(
+                    ["autoload -U +X compinit bashcompinit && compinit && bashcompinit"]
+                    if args.shell == "zsh"
+                    else []
+                ),
+                "_kubexm() {",
+                "  local words",
+                '  case "${COMP_WORDS[*]:1:$((COMP_CWORD - 1))} " in',
+                *cases(make_parser(), ""),
+                "  esac",
+                '  case "${COMP_WORDS[COMP_CWORD-1]}" in '
+                "-f|--file|-o|--output|--bundle|--cache) return ;; esac",
+                '  COMPREPLY=($(compgen -W "$words" -- "${COMP_WORDS[COMP_CWORD]}"))',
+                "}",
+                "complete -o default -F _kubexm kubexm kubexm.pyz",
+            ]
+        )
+    )
     return 0
 
 
@@ -10845,83 +13280,179 @@ def _switch(flag: str, text: str) -> tuple[Sequence[str], Mapping[str, Any]]:
 
 
 _FILE = _option("-f", "--file", type=Path, required=True, help="the cluster file, JSON or YAML")
-_BUNDLE = _option("--bundle", type=Path, help="a folder or a tar (default: global.bundle, else "
-                  "bundle.tar beside the file)")
+_BUNDLE = _option(
+    "--bundle",
+    type=Path,
+    help="a folder or a tar (default: global.bundle, else bundle.tar beside the file)",
+)
 _JSON = _switch("--json", "print the result as JSON")
-_OUTPUT = _option("-o", "--output", type=Path, required=True, metavar="FILE",
-                  help="where to write it")
-_DRAIN = _option("--drain-timeout", type=positive, metavar="SECONDS",
-                 help="how long a node's pods may take to leave (default: 300)")
-_RUNS = [_FILE, _switch("--dry-run", "show the plan; connect to nothing and write nothing"),
-         _switch("--dot", "show the plan as a Graphviz graph (implies --dry-run)"), _JSON,
-         _switch("--fail-fast", "start nothing more after the first failure"),
-         _switch("-v --verbose", "a line for each host, not only for each step")]
-_CHANGES = [*_RUNS, _BUNDLE,
-            _switch("--check", "connect, change nothing, and list what would change"),
-            _switch("-y --yes", "do not ask before destroying")]
-_GROUPS = {"bundle": "make, check and load the file that crosses the air gap",
-           "certs": "check or renew certificates"}
+_OUTPUT = _option(
+    "-o", "--output", type=Path, required=True, metavar="FILE", help="where to write it"
+)
+_DRAIN = _option(
+    "--drain-timeout",
+    type=positive,
+    metavar="SECONDS",
+    help="how long a node's pods may take to leave (default: 300)",
+)
+_RUNS = [
+    _FILE,
+    _switch("--dry-run", "show the plan; connect to nothing and write nothing"),
+    _switch("--dot", "show the plan as a Graphviz graph (implies --dry-run)"),
+    _JSON,
+    _switch("--fail-fast", "start nothing more after the first failure"),
+    _switch("-v --verbose", "a line for each host, not only for each step"),
+]
+_CHANGES = [
+    *_RUNS,
+    _BUNDLE,
+    _switch("--check", "connect, change nothing, and list what would change"),
+    _switch("-y --yes", "do not ask before destroying"),
+]
+_GROUPS = {
+    "bundle": "make, check and load the file that crosses the air gap",
+    "certs": "check or renew certificates",
+}
 # Each command: what it does, its arguments, and its function unless it is one of the OPERATIONS.
 _COMMANDS: dict[str, tuple[str, Sequence[Any], Callable[[argparse.Namespace], int] | None]] = {
-    "init": ("write a cluster file to start from", [
-        _option("addresses", nargs="+", metavar="ADDRESS", help="the hosts, control planes first"),
-        _option("--name", default="my-cluster", help="the cluster's name"),
-        _option("--user", default="root", help="whom to log in as"),
-        _option("--control-planes", type=positive, metavar="N",
-                help="default: 3 from five hosts on"),
-        _option("-o", "--output", type=Path, metavar="FILE", help="default: stdout")], run_init),
+    "init": (
+        "write a cluster file to start from",
+        [
+            _option(
+                "addresses", nargs="+", metavar="ADDRESS", help="the hosts, control planes first"
+            ),
+            _option("--name", default="my-cluster", help="the cluster's name"),
+            _option("--user", default="root", help="whom to log in as"),
+            _option(
+                "--control-planes", type=positive, metavar="N", help="default: 3 from five hosts on"
+            ),
+            _option("-o", "--output", type=Path, metavar="FILE", help="default: stdout"),
+        ],
+        run_init,
+    ),
     "validate": ("check a cluster file", [_FILE], run_validate),
     "preflight": ("check the hosts, changing nothing", [_FILE, _BUNDLE, _JSON], run_preflight),
     "create": ("build the cluster, or bring it in line with the file", _CHANGES, None),
     "add-nodes": ("the same as create", _CHANGES, partial(run_operation, "create")),
-    "status": ("show the cluster's health; exit 1 if it is not healthy", [_FILE, _JSON],
-               run_status),
+    "status": (
+        "show the cluster's health; exit 1 if it is not healthy",
+        [_FILE, _JSON],
+        run_status,
+    ),
     "kubeconfig": ("fetch a working kubeconfig into the work directory", _RUNS, None),
-    "remove-node": ("take a node out, alive or dead", [
-        _option("node", metavar="NAME", help="the node's name"), *_CHANGES, _DRAIN], None),
+    "remove-node": (
+        "take a node out, alive or dead",
+        [_option("node", metavar="NAME", help="the node's name"), *_CHANGES, _DRAIN],
+        None,
+    ),
     "delete": ("remove the cluster from its hosts", _CHANGES, None),
-    "upgrade": ("bring the cluster to the file's version", [
-        *_CHANGES, _DRAIN, _switch("--force-drain", "also evict pods that have no controller"),
-        _option("--max-unavailable", type=positive, metavar="N",
-                help="workers to upgrade at once (default: 1)")], None),
-    "certs check": ("list when each certificate expires", [
-        _FILE, _JSON, _option("--warn-days", type=int, default=30, metavar="N",
-                              help="exit 1 if any expires sooner (default: 30)")], run_certs_check),
+    "upgrade": (
+        "bring the cluster to the file's version",
+        [
+            *_CHANGES,
+            _DRAIN,
+            _switch("--force-drain", "also evict pods that have no controller"),
+            _option(
+                "--max-unavailable",
+                type=positive,
+                metavar="N",
+                help="workers to upgrade at once (default: 1)",
+            ),
+        ],
+        None,
+    ),
+    "certs check": (
+        "list when each certificate expires",
+        [
+            _FILE,
+            _JSON,
+            _option(
+                "--warn-days",
+                type=int,
+                default=30,
+                metavar="N",
+                help="exit 1 if any expires sooner (default: 30)",
+            ),
+        ],
+        run_certs_check,
+    ),
     "certs renew": ("renew every certificate but the CAs, even after expiry", _CHANGES, None),
-    "backup": ("save etcd, the CAs and the settings in one archive", [
-        *_RUNS, (_OUTPUT[0], {**_OUTPUT[1], "dest": "archive"})], None),
-    "restore": ("set the cluster back to a backup, on the same hosts or on fresh ones", [
-        _option("archive", type=Path, metavar="BACKUP", help="made by backup"), *_CHANGES,
-        _option("--snapshot", type=Path, metavar="FILE",
-                help="take etcd's data from this later snapshot, such as the timer's")], None),
-    "bundle build": ("download all that a cluster file needs into one tar", [
-        *_RUNS, _OUTPUT, _option("--arch", action="append", choices=list(ARCHITECTURES),
-                                 help="may be repeated (default: the hosts' arch, else amd64)"),
-        _option("--cache", type=Path, metavar="DIR", help="default: in the work directory")],
-        run_bundle_build),
-    "bundle pack": ("make a tar, with checksums, of a folder in the bundle's layout", [
-        _option("folder", type=Path, metavar="DIR"), _OUTPUT], run_bundle_pack),
-    "bundle verify": ("read a bundle through and check it", [
-        _option("path", type=Path, metavar="BUNDLE")], run_bundle_verify),
-    "bundle push": ("load a bundle's images into registry.privateRegistry", [*_RUNS, _BUNDLE],
-                    run_bundle_push),
-    "completion": ("print shell completion: source <(kubexm completion bash)", [
-        _option("shell", choices=["bash", "zsh"])], run_completion),
+    "backup": (
+        "save etcd, the CAs and the settings in one archive",
+        [*_RUNS, (_OUTPUT[0], {**_OUTPUT[1], "dest": "archive"})],
+        None,
+    ),
+    "restore": (
+        "set the cluster back to a backup, on the same hosts or on fresh ones",
+        [
+            _option("archive", type=Path, metavar="BACKUP", help="made by backup"),
+            *_CHANGES,
+            _option(
+                "--snapshot",
+                type=Path,
+                metavar="FILE",
+                help="take etcd's data from this later snapshot, such as the timer's",
+            ),
+        ],
+        None,
+    ),
+    "bundle build": (
+        "download all that a cluster file needs into one tar",
+        [
+            *_RUNS,
+            _OUTPUT,
+            _option(
+                "--arch",
+                action="append",
+                choices=list(ARCHITECTURES),
+                help="may be repeated (default: the hosts' arch, else amd64)",
+            ),
+            _option("--cache", type=Path, metavar="DIR", help="default: in the work directory"),
+        ],
+        run_bundle_build,
+    ),
+    "bundle pack": (
+        "make a tar, with checksums, of a folder in the bundle's layout",
+        [_option("folder", type=Path, metavar="DIR"), _OUTPUT],
+        run_bundle_pack,
+    ),
+    "bundle verify": (
+        "read a bundle through and check it",
+        [_option("path", type=Path, metavar="BUNDLE")],
+        run_bundle_verify,
+    ),
+    "bundle push": (
+        "load a bundle's images into registry.privateRegistry",
+        [*_RUNS, _BUNDLE],
+        run_bundle_push,
+    ),
+    "completion": (
+        "print shell completion: source <(kubexm completion bash)",
+        [_option("shell", choices=["bash", "zsh"])],
+        run_completion,
+    ),
 }
 
 
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "kubexm", description="A Kubernetes installer for closed networks.", epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter, allow_abbrev=False)
+        "kubexm",
+        description="A Kubernetes installer for closed networks.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
     parser.add_argument("--version", action="version", version=f"kubexm {__version__}")
     parser.set_defaults(check=False)
     groups = {"": parser.add_subparsers(dest="command", metavar="COMMAND", required=True)}
     for name, (text, options, function) in _COMMANDS.items():
         group, _, word = name.rpartition(" ")
         if group not in groups:
-            groups[group] = groups[""].add_parser(group, help=_GROUPS[group]).add_subparsers(
-                dest="action", metavar="ACTION", required=True)
+            groups[group] = (
+                groups[""]
+                .add_parser(group, help=_GROUPS[group])
+                .add_subparsers(dest="action", metavar="ACTION", required=True)
+            )
         command = groups[group].add_parser(word, help=text, description=text, allow_abbrev=False)
         for flags, settings in options:
             command.add_argument(*flags, **settings)
@@ -10932,8 +13463,10 @@ def make_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     for number in (signal.SIGTERM, signal.SIGHUP):  # as clean a stop as Ctrl-C, except under nohup
-        if (signal.getsignal(number) == signal.SIG_DFL
-                and threading.current_thread() is threading.main_thread()):
+        if (
+            signal.getsignal(number) == signal.SIG_DFL
+            and threading.current_thread() is threading.main_thread()
+        ):
             signal.signal(number, signal.default_int_handler)
     try:
         for output in (getattr(args, "output", None), args.command == "backup" and args.archive):

@@ -12,23 +12,38 @@ from kubexm import Backup, InputError
 from test_preflight import FORMAT_1
 
 AUTHORITY = b"the cluster's CA"
-KEYS = ("ca.key", "sa.key", "sa.pub", "front-proxy-ca.key", "front-proxy-ca.crt", "etcd/ca.key",
-        "etcd/ca.crt")
+KEYS = (
+    "ca.key",
+    "sa.key",
+    "sa.pub",
+    "front-proxy-ca.key",
+    "front-proxy-ca.crt",
+    "etcd/ca.key",
+    "etcd/ca.crt",
+)
 
 
 def snapshot(body):
     return body + hashlib.sha256(body).digest()
 
 
-FILES = {"etc/kubernetes/pki/ca.crt": AUTHORITY + b"\n",
-         **{f"etc/kubernetes/pki/{name}": name.encode() for name in KEYS},
-         "snapshot.db": snapshot(b"at the backup"), "etc/kubexm/kubeadm.yaml": b"the settings"}
+FILES = {
+    "etc/kubernetes/pki/ca.crt": AUTHORITY + b"\n",
+    **{f"etc/kubernetes/pki/{name}": name.encode() for name in KEYS},
+    "snapshot.db": snapshot(b"at the backup"),
+    "etc/kubexm/kubeadm.yaml": b"the settings",
+}
 
 
 def archive(**changes):
-    index = {"format": 1, "created": "2026-01-02T03:04:05+00:00", "cluster": json.loads(FORMAT_1),
-             "revision": 42, **changes,
-             "files": {name: hashlib.sha256(data).hexdigest() for name, data in FILES.items()}}
+    index = {
+        "format": 1,
+        "created": "2026-01-02T03:04:05+00:00",
+        "cluster": json.loads(FORMAT_1),
+        "revision": 42,
+        **changes,
+        "files": {name: hashlib.sha256(data).hexdigest() for name, data in FILES.items()},
+    }
     out = io.BytesIO()
     with tarfile.open(fileobj=out, mode="w") as tar:
         for name, data in {"backup.json": json.dumps(index).encode(), **FILES}.items():
@@ -50,8 +65,9 @@ def saved(tmp_path):
 def test_format_1_opens(saved):
     backup = Backup(saved(archive()))
     assert (backup.record["id"], backup.revision) == ("0123456789abcdef", 42)
-    assert backup.keys() == {f"/{name}": data.decode() for name, data in FILES.items()
-                             if "/pki/" in name}
+    assert backup.keys() == {
+        f"/{name}": data.decode() for name, data in FILES.items() if "/pki/" in name
+    }
     assert backup.files["snapshot.db"].read() == FILES["snapshot.db"]
 
 
@@ -62,18 +78,33 @@ def test_one_cut_anywhere_before_the_end_of_its_data_is_refused(saved):
             Backup(saved(whole[:length]))
 
 
-@pytest.mark.parametrize(("before", "name"), [(b"at the backup", "snapshot.db"),
-                                              (b"the settings", "kubeadm.yaml"),
-                                              (AUTHORITY, "ca.crt")])
+@pytest.mark.parametrize(
+    ("before", "name"),
+    [(b"at the backup", "snapshot.db"), (b"the settings", "kubeadm.yaml"), (AUTHORITY, "ca.crt")],
+)
 def test_a_changed_member_is_named(saved, before, name):
     with pytest.raises(InputError, match=f"{name} is corrupt"):
         Backup(saved(archive().replace(before, before.upper())))
 
 
-@pytest.mark.parametrize("changes", [
-    {"cluster": []}, {"cluster": {"name": "demo"}}, {"revision": None}, {"format": "1"},
-    *({"cluster": {**json.loads(FORMAT_1), key: value}}
-      for key, value in (("version", "new"), ("fixed", None), ("host", {}), ("upgradingFrom", 1)))])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"cluster": []},
+        {"cluster": {"name": "demo"}},
+        {"revision": None},
+        {"format": "1"},
+        *(
+            {"cluster": {**json.loads(FORMAT_1), key: value}}
+            for key, value in (
+                ("version", "new"),
+                ("fixed", None),
+                ("host", {}),
+                ("upgradingFrom", 1),
+            )
+        ),
+    ],
+)
 def test_a_damaged_index_is_refused(saved, changes):
     with pytest.raises(InputError, match="not a whole backup"):
         Backup(saved(archive(**changes)))

@@ -23,19 +23,23 @@ def verdict(before, *later, running=False):
     return "starting"
 
 
-@pytest.mark.parametrize(("name", "before", "now", "running", "crashing"), [
-    ("kube-scheduler", None, 1, False, False),
-    ("kube-scheduler", None, 2, False, True),  # though its first two logs were never seen
-    ("kube-scheduler", None, 2, True, False),
-    ("kube-scheduler", None, 3, True, True),
-    ("kube-apiserver", 40, 42, False, False),
-    ("kube-apiserver", 40, 43, False, True),
-    ("etcd", None, 2, False, False),
-])
+@pytest.mark.parametrize(
+    ("name", "before", "now", "running", "crashing"),
+    [
+        ("kube-scheduler", None, 1, False, False),
+        ("kube-scheduler", None, 2, False, True),  # though its first two logs were never seen
+        ("kube-scheduler", None, 2, True, False),
+        ("kube-scheduler", None, 3, True, True),
+        ("kube-apiserver", 40, 42, False, False),
+        ("kube-apiserver", 40, 43, False, True),
+        ("etcd", None, 2, False, False),
+    ],
+)
 def test_starts_are_counted_from_the_beginning_of_the_step(name, before, now, running, crashing):
     earlier = "" if before is None else LOGS.format(name, before)
     assert verdict(earlier, LOGS.format(name, now), running=running) == (
-        f"{name} keeps crashing" if crashing else "starting")
+        f"{name} keeps crashing" if crashing else "starting"
+    )
 
 
 def test_the_kubelet_is_watched_too():

@@ -31,13 +31,28 @@ from test_manifests import SKETCHES
 
 VERSION = "v1.34.3"
 KUBELET = f"https://dl.k8s.io/release/{VERSION}/bin/linux/amd64/kubelet"
-PROGRAMS = ["kubeadm", "kubelet", "kubectl", "containerd", "containerd-shim-runc-v2", "ctr", "runc",
-            "etcd", "etcdctl", "etcdutl"]
+PROGRAMS = [
+    "kubeadm",
+    "kubelet",
+    "kubectl",
+    "containerd",
+    "containerd-shim-runc-v2",
+    "ctr",
+    "runc",
+    "etcd",
+    "etcdctl",
+    "etcdutl",
+]
 PLUGINS = ["bridge", "host-local", "loopback", "portmap", "vlan"]
 PAUSE, HAPROXY = "registry.k8s.io/pause:3.10.1", "docker.io/library/haproxy:lab"
-CORE = [*(f"registry.k8s.io/kube-{name}:{VERSION}"
-          for name in ("apiserver", "controller-manager", "scheduler", "proxy")),
-        PAUSE, "registry.k8s.io/coredns/coredns:v1.12.1"]
+CORE = [
+    *(
+        f"registry.k8s.io/kube-{name}:{VERSION}"
+        for name in ("apiserver", "controller-manager", "scheduler", "proxy")
+    ),
+    PAUSE,
+    "registry.k8s.io/coredns/coredns:v1.12.1",
+]
 ETCD, KUBE_VIP = "registry.k8s.io/etcd:3.6.5-0", "ghcr.io/kube-vip/kube-vip:v1.2.3"
 FLANNEL, NGINX = "ghcr.io/flannel-io/flannel:v1", "docker.io/library/nginx:1"
 POD = "kind: Pod\nspec: {containers: [{image: 'nginx:1'}]}\n"
@@ -61,32 +76,61 @@ def fake_image(name, arch, layer=None, docker=False):
         big = isinstance(content, Source)
         digest = "sha256:" + (content.sha256 if big else sha256(content))
         blobs[digest] = content
-        return {"mediaType": "application/vnd." + (docker_type if docker else oci_type),
-                "digest": digest, "size": content.size if big else len(content)}
+        return {
+            "mediaType": "application/vnd." + (docker_type if docker else oci_type),
+            "digest": digest,
+            "size": content.size if big else len(content),
+        }
 
-    layer = blob("oci.image.layer.v1.tar", "docker.image.rootfs.diff.tar.gzip",
-                 layer or f"{name} for {arch}".encode())
-    config = blob("oci.image.config.v1+json", "docker.container.image.v1+json", json.dumps({
-        "architecture": arch, "os": "linux",
-        "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]}}).encode())
+    layer = blob(
+        "oci.image.layer.v1.tar",
+        "docker.image.rootfs.diff.tar.gzip",
+        layer or f"{name} for {arch}".encode(),
+    )
+    config = blob(
+        "oci.image.config.v1+json",
+        "docker.container.image.v1+json",
+        json.dumps(
+            {
+                "architecture": arch,
+                "os": "linux",
+                "rootfs": {"type": "layers", "diff_ids": [layer["digest"]]},
+            }
+        ).encode(),
+    )
     kinds = ("oci.image.manifest.v1+json", "docker.distribution.manifest.v2+json")
-    return blob(*kinds, json.dumps({
-        "schemaVersion": 2, "mediaType": f"application/vnd.{kinds[docker]}", "config": config,
-        "layers": [layer]}).encode()), blobs
+    return blob(
+        *kinds,
+        json.dumps(
+            {
+                "schemaVersion": 2,
+                "mediaType": f"application/vnd.{kinds[docker]}",
+                "config": config,
+                "layers": [layer],
+            }
+        ).encode(),
+    ), blobs
 
 
 def add_image(folder, name, arch, **options):
     entry, blobs = fake_image(name, arch, **options)
     index = {"manifests": [{**entry, "annotations": {kubexm.IMAGE_NAME: name}}]}
     with open(write(folder / arch / "images" / f"{kubexm.slug(name)}.tar", ""), "wb") as out:
-        kubexm.write_tar(out, [("index.json", json.dumps(index).encode()), *(
-            ("blobs/" + digest.replace(":", "/"), data) for digest, data in blobs.items())])
+        kubexm.write_tar(
+            out,
+            [
+                ("index.json", json.dumps(index).encode()),
+                *(("blobs/" + digest.replace(":", "/"), data) for digest, data in blobs.items()),
+            ],
+        )
 
 
 def fake_folder(folder, architectures=("amd64", "arm64")):
     for arch in architectures:
-        for name in [*(f"bin/{each}" for each in [*PROGRAMS, "helm"]),
-                     *(f"cni/{each}" for each in PLUGINS)]:
+        for name in [
+            *(f"bin/{each}" for each in [*PROGRAMS, "helm"]),
+            *(f"cni/{each}" for each in PLUGINS),
+        ]:
             write(folder / arch / name, f"{name} for {arch}\n" * 1000)
         for name in (*CORE, HAPROXY, ETCD, KUBE_VIP, FLANNEL, NGINX):
             add_image(folder, name, arch, docker=name == PAUSE)
@@ -131,8 +175,10 @@ class Site:
 
     def __init__(self, folder, upstream):
         self.folder, self.events = folder, []
-        self.spec = {"hosts": [{"name": "a", "address": "192.0.2.11", "roles": ["control-plane"]}],
-                     **upstream.settings(private=True)}
+        self.spec = {
+            "hosts": [{"name": "a", "address": "192.0.2.11", "roles": ["control-plane"]}],
+            **upstream.settings(private=True),
+        }
         self.spec["registry"]["privateRegistry"] += "/" + sha256(bytes(folder))[:8]
         self.artifacts, self.registry = self.spec["artifacts"], self.spec["registry"]
 
@@ -141,12 +187,14 @@ class Site:
         return kubexm.load_cluster(write(self.folder / "cluster.json", json.dumps(document)))
 
     def order(self, *architectures):
-        return kubexm.Order(self.cluster(), VERSION, architectures or ["amd64"],
-                            self.folder / "cache")
+        return kubexm.Order(
+            self.cluster(), VERSION, architectures or ["amd64"], self.folder / "cache"
+        )
 
     def run(self, pipeline, config):
-        builder = kubexm.RuntimeBuilder(config, [], self.folder / "work",
-                                        recorder=kubexm.Recorder(self.events.append))
+        builder = kubexm.RuntimeBuilder(
+            config, [], self.folder / "work", recorder=kubexm.Recorder(self.events.append)
+        )
         with builder.build() as runtime:
             return kubexm.Engine().execute(runtime, pipeline.plan(runtime.task_context()))
 
@@ -170,8 +218,9 @@ class Site:
     def store(self):
         cluster = self.cluster()
         context = SimpleNamespace(stopping=threading.Event(), emit=lambda *_, **__: None)
-        return kubexm.Store(self.folder / "cache",
-                            kubexm.Web(context, cluster.registry, cluster.artifacts))
+        return kubexm.Store(
+            self.folder / "cache", kubexm.Web(context, cluster.registry, cluster.artifacts)
+        )
 
     def pull(self, image):
         store = self.store()
@@ -184,8 +233,9 @@ def site(tmp_path, upstream):
 
 
 def failures(result):
-    return "\n".join(each.message for each in result.node_results.values()
-                     if each.status is Status.FAILED)
+    return "\n".join(
+        each.message for each in result.node_results.values() if each.status is Status.FAILED
+    )
 
 
 def images(bundle, arch="amd64"):
@@ -193,13 +243,17 @@ def images(bundle, arch="amd64"):
 
 
 def asked(upstream, url):
-    return [(each.status, each.range) for each in upstream.requests()
-            if each.path == url[len("https:/"):]]
+    return [
+        (each.status, each.range)
+        for each in upstream.requests()
+        if each.path == url[len("https:/") :]
+    ]
 
 
 def skopeo(*argv):
-    return subprocess.run(["skopeo", "--insecure-policy", *map(str, argv)], check=True,
-                          stdout=subprocess.PIPE).stdout
+    return subprocess.run(
+        ["skopeo", "--insecure-policy", *map(str, argv)], check=True, stdout=subprocess.PIPE
+    ).stdout
 
 
 @contextlib.contextmanager
@@ -247,8 +301,9 @@ def test_a_bundle_holds_what_upstream_published(site, upstream, pyz):
         assert images(bundle, arch) == sorted([*CORE, HAPROXY])
         for folder, names in (("bin", PROGRAMS), ("cni", PLUGINS)):
             paths = [f"{arch}/{folder}/{name}" for name in names]
-            assert {name: each.read() for name, each in bundle.folder(f"{arch}/{folder}").items()
-                    } == {name: (upstream.folder / name).read_bytes() for name in paths}
+            assert {
+                name: each.read() for name, each in bundle.folder(f"{arch}/{folder}").items()
+            } == {name: (upstream.folder / name).read_bytes() for name in paths}
     assert bundle.files["kubexm.pyz"].read() == pyz.read_bytes()
     assert sum(event.detail for event in site.events if event.kind == "transfer") > 500_000
     bundle.pack(site.folder / "bundle.tar", site.order().versions)
@@ -260,24 +315,34 @@ def test_a_bundle_holds_what_upstream_published(site, upstream, pyz):
 def test_a_running_zipapp_copies_itself(pyz, tmp_path):
     mine = tmp_path / "mine.pyz"
     mine.write_bytes(b"#!/opt/python\n" + pyz.read_bytes())
-    script = ("import io, sys; sys.path.insert(0, sys.argv[1]); import kubexm; out = io.BytesIO(); "
-              "kubexm.write_zipapp(out); sys.stdout.buffer.write(out.getvalue())")
+    script = (
+        "import io, sys; sys.path.insert(0, sys.argv[1]); import kubexm; out = io.BytesIO(); "
+        "kubexm.write_zipapp(out); sys.stdout.buffer.write(out.getvalue())"
+    )
     assert subprocess.check_output([sys.executable, "-I", "-c", script, mine]) == mine.read_bytes()
 
 
-@pytest.mark.parametrize(("spec", "extra"), [
-    ({"etcd": {"type": "kubeadm"}}, [ETCD, HAPROXY]),
-    ({"controlPlaneEndpoint": {"address": "192.0.2.9"}}, []),
-    ({"controlPlaneEndpoint": {"address": "192.0.2.9", "internalLoadbalancer": "kube-vip"}},
-     [KUBE_VIP])])
+@pytest.mark.parametrize(
+    ("spec", "extra"),
+    [
+        ({"etcd": {"type": "kubeadm"}}, [ETCD, HAPROXY]),
+        ({"controlPlaneEndpoint": {"address": "192.0.2.9"}}, []),
+        (
+            {"controlPlaneEndpoint": {"address": "192.0.2.9", "internalLoadbalancer": "kube-vip"}},
+            [KUBE_VIP],
+        ),
+    ],
+)
 def test_the_cluster_decides_the_images(site, spec, extra):
     site.spec.update(spec)
     assert sorted(site.order().images) == sorted([*CORE, *extra])
 
 
 def test_a_dry_run_touches_nothing(site, upstream):
-    site.spec.update(network={"plugin": "calico"},
-                     addons=[{"name": "a", "sources": {"yaml": {"path": ["absent.yaml"]}}}])
+    site.spec.update(
+        network={"plugin": "calico"},
+        addons=[{"name": "a", "sources": {"yaml": {"path": ["absent.yaml"]}}}],
+    )
     runtime = kubexm.RuntimeBuilder(site.order(), [], site.folder / "work").offline()
     graph = kubexm.BUILD_BUNDLE.plan(runtime.task_context())
     kubexm.Engine().execute(runtime, graph, dry_run=True)
@@ -292,9 +357,18 @@ def test_extras_arrive_and_leave_nothing_stale(site, upstream):
     write(site.folder / "charts/web/Chart.yaml", "name: web")
     values = upstream.publish("https://files.example/values.yaml", b"a: 1")
     site.artifacts.update(images=[ETCD], packages={"amd64/debian-12": "debs", "arm64/a-1": "no"})
-    site.spec.update(network={"plugin": "flannel"}, addons=[{"name": "web", "sources": {
-        "chart": {"name": "web", "path": "charts", "valuesFile": values},
-        "yaml": {"path": ["pod.yaml"]}}}])
+    site.spec.update(
+        network={"plugin": "flannel"},
+        addons=[
+            {
+                "name": "web",
+                "sources": {
+                    "chart": {"name": "web", "path": "charts", "valuesFile": values},
+                    "yaml": {"path": ["pod.yaml"]},
+                },
+            }
+        ],
+    )
     bundle = site.build()
     assert images(bundle) == sorted([*CORE, HAPROXY, ETCD, FLANNEL, NGINX])
     assert bundle.text("manifests/flannel.yaml") == SKETCHES["flannel"]
@@ -314,12 +388,17 @@ def test_extras_arrive_and_leave_nothing_stale(site, upstream):
 
 
 def test_what_is_missing_is_named(site):
-    site.artifacts.update(images=["quay.io/only/amd64:1", "nginx:404"],
-                          packages={"arm64/debian-12": "nowhere"})
+    site.artifacts.update(
+        images=["quay.io/only/amd64:1", "nginx:404"], packages={"arm64/debian-12": "nowhere"}
+    )
     site.spec["addons"] = [{"name": "a", "sources": {"yaml": {"path": ["absent.yaml"]}}}]
     message = site.refusal("arm64")
-    for part in ("amd64:1 is not published for linux/arm64", "nginx/manifests/404 answered 404",
-                 "no .deb or .rpm file in", "absent.yaml"):
+    for part in (
+        "amd64:1 is not published for linux/arm64",
+        "nginx/manifests/404 answered 404",
+        "no .deb or .rpm file in",
+        "absent.yaml",
+    ):
         assert part in message
 
 
@@ -340,11 +419,17 @@ def test_a_chart_folder_packs_the_same_each_time(site):
     for name in ("Chart.yaml", "templates/a.yaml", "templates/a.bak", "notes/b", ".git/HEAD"):
         write(chart / name, name)
     write(chart / ".helmignore", "# litter\n*.bak\nnotes/\n")
-    site.spec["addons"] = [{"name": "web", "sources": {
-        "chart": {"name": "web", "path": "web", "valuesFile": "absent.yaml"},
-        "yaml": {"path": ["https://files.example/a.yaml"]}}}]
-    addon, = site.cluster().addons
-    (name, first), = kubexm.local_addon_files(addon, site.folder / "one").items()
+    site.spec["addons"] = [
+        {
+            "name": "web",
+            "sources": {
+                "chart": {"name": "web", "path": "web", "valuesFile": "absent.yaml"},
+                "yaml": {"path": ["https://files.example/a.yaml"]},
+            },
+        }
+    ]
+    (addon,) = site.cluster().addons
+    ((name, first),) = kubexm.local_addon_files(addon, site.folder / "one").items()
     os.utime(chart / "Chart.yaml", (1, 1))
     assert kubexm.local_addon_files(addon, site.folder / "two")[name].sha256 == first.sha256
     with tarfile.open(first.path) as tar:
@@ -355,19 +440,40 @@ def test_a_chart_folder_packs_the_same_each_time(site):
 def test_a_chart_is_found_in_an_index_of_any_size(site, upstream, version, expected):
     def release(number):
         upstream.publish(f"https://files.example/repo/web-{number}.tgz", number.encode())
-        return {"annotations": {"changes": "- one\n\n- web:\n"}, "version": number,
-                "digest": sha256(number.encode()), "urls": [f"web-{number}.tgz"]}
+        return {
+            "annotations": {"changes": "- one\n\n- web:\n"},
+            "version": number,
+            "digest": sha256(number.encode()),
+            "urls": [f"web-{number}.tgz"],
+        }
 
-    index = yaml.safe_dump({"apiVersion": "v1", "generated": "today", "entries": {
-        "a": [{"description": "FILLER", "version": "1.9.0"}],
-        "web": [release(number) for number in ("2.0.0-rc.1", "1.10.0", "1.9.0")],
-        "web-2": [release("3.0.0")]}})
+    index = yaml.safe_dump(
+        {
+            "apiVersion": "v1",
+            "generated": "today",
+            "entries": {
+                "a": [{"description": "FILLER", "version": "1.9.0"}],
+                "web": [release(number) for number in ("2.0.0-rc.1", "1.10.0", "1.9.0")],
+                "web-2": [release("3.0.0")],
+            },
+        }
+    )
     filler = ("\n      " + "x" * 1000) * (17_000 if version == "1.9.0" else 1)
-    upstream.publish("https://files.example/repo/index.yaml",
-                     index.replace("FILLER", filler).encode())
-    site.spec["addons"] = [{"name": "web", "sources": {"chart": {
-        "name": "web", "repo": "https://files.example/repo", **({"version": version} if version
-                                                                else {})}}}]
+    upstream.publish(
+        "https://files.example/repo/index.yaml", index.replace("FILLER", filler).encode()
+    )
+    site.spec["addons"] = [
+        {
+            "name": "web",
+            "sources": {
+                "chart": {
+                    "name": "web",
+                    "repo": "https://files.example/repo",
+                    **({"version": version} if version else {}),
+                }
+            },
+        }
+    ]
     if expected:
         assert site.build().text("addons/web/chart.tgz") == expected
         upstream.forget_requests()
@@ -380,9 +486,14 @@ def test_a_chart_is_found_in_an_index_of_any_size(site, upstream, version, expec
 # Faults and the cache.
 
 
-@pytest.mark.parametrize(("faults", "statuses"), [
-    (["cut", "cut"], [200, 206, 206]), (["cut", "ignore range"], [200, 200]),
-    ([429, 503], [429, 503, 200])])
+@pytest.mark.parametrize(
+    ("faults", "statuses"),
+    [
+        (["cut", "cut"], [200, 206, 206]),
+        (["cut", "ignore range"], [200, 200]),
+        ([429, 503], [429, 503, 200]),
+    ],
+)
 def test_a_download_is_retried_and_resumed(site, upstream, faults, statuses):
     upstream.misbehave(KUBELET, *faults)
     content = upstream.path(KUBELET).read_bytes()
@@ -413,15 +524,17 @@ def altered(path, content):
 def test_a_wrong_checksum_is_fatal(site, upstream):
     layer = upstream.blob(sha256(f"{HAPROXY} for amd64".encode()))
     with altered(upstream.path(KUBELET + ".sha256"), lambda _: b"0" * 64), altered(
-            layer, bytes.upper):
+        layer, bytes.upper
+    ):
         assert site.refusal().count("has the wrong checksum") == 2
     assert asked(upstream, KUBELET) == [(200, "")]
     assert not (site.order().folder / "amd64/bin/kubelet").exists()
     site.build()
 
 
-@pytest.mark.parametrize("leftover", [lambda whole: whole, lambda whole: b"rubbish",
-                                      lambda whole: whole + b"more"])
+@pytest.mark.parametrize(
+    "leftover", [lambda whole: whole, lambda whole: b"rubbish", lambda whole: whole + b"more"]
+)
 def test_what_a_killed_build_left_does_no_harm(site, upstream, leftover):
     content = upstream.path(KUBELET).read_bytes()
     write(site.folder / f"cache/drafts/{sha256(content)}.part", leftover(content).decode())
@@ -453,8 +566,9 @@ def test_builds_at_once_share_the_downloads(site, upstream):
 
 def test_stopping_ends_a_download(site):
     store = site.store()
-    with scripted(lambda _: (store.web.c.stopping.set(), (200, {}, b"data"))[1]) as server, (
-            pytest.raises(kubexm.Interrupted)):
+    with scripted(
+        lambda _: (store.web.c.stopping.set(), (200, {}, b"data"))[1]
+    ) as server, pytest.raises(kubexm.Interrupted):
         store.download(server.url, sha256(b"data"))
     assert not store.get(sha256(b"data"))
 
@@ -473,8 +587,16 @@ def test_an_unknown_ca_and_a_wrong_login_are_fatal(site, upstream):
 @pytest.mark.parametrize("by_list", [False, True])
 def test_verification_can_be_waived(site, upstream, by_list):
     del site.artifacts["caFile"]
-    site.registry.update(insecureRegistries=[upstream.registry] if by_list else [], auths={
-        upstream.registry: {"username": USER, "password": PASSWORD, "skipTLSVerify": not by_list}})
+    site.registry.update(
+        insecureRegistries=[upstream.registry] if by_list else [],
+        auths={
+            upstream.registry: {
+                "username": USER,
+                "password": PASSWORD,
+                "skipTLSVerify": not by_list,
+            }
+        },
+    )
     assert site.pull(f"{upstream.registry}/{PAUSE}").size
 
 
@@ -485,15 +607,21 @@ def test_a_proxy_is_used(site, upstream, monkeypatch, in_file):
         site.artifacts.update(proxy=url) if in_file else monkeypatch.setenv("https_proxy", url)
         assert site.store().fetch(KUBELET, KUBELET + ".sha256").size
     assert {(each.path, each.headers["Proxy-Authorization"]) for each in proxy.seen} == {
-        (upstream.file_server, "Basic " + base64.b64encode(b"me:proxy-password").decode())}
+        (upstream.file_server, "Basic " + base64.b64encode(b"me:proxy-password").decode())
+    }
 
 
 @pytest.mark.parametrize("way", ["plainHTTP", "insecureRegistries"])
 def test_tokens_are_renewed_and_never_follow_a_redirect(site, way):
     entry, blobs = fake_image("a", "amd64")
-    blobs["1"] = json.dumps({"manifests": [
-        {"digest": "sha256:0", "platform": {"os": "unknown", "architecture": "unknown"}},
-        {**entry, "platform": {"os": "linux", "architecture": "amd64"}}]}).encode()
+    blobs["1"] = json.dumps(
+        {
+            "manifests": [
+                {"digest": "sha256:0", "platform": {"os": "unknown", "architecture": "unknown"}},
+                {**entry, "platform": {"os": "linux", "architecture": "amd64"}},
+            ]
+        }
+    ).encode()
     tokens = []
 
     def issue(request):
@@ -505,16 +633,25 @@ def test_tokens_are_renewed_and_never_follow_a_redirect(site, way):
     def guard(request):
         if tokens and request.headers["Authorization"] == f"Bearer {tokens.pop()}":  # good once
             return 308, {"Location": storage.url + request.path}, b""
-        return 401, {"WWW-Authenticate": f'Bearer realm="{issuer.url}/token",service="a,b",'
-                                         'scope="repository:a:pull"'}, b""
+        return (
+            401,
+            {
+                "WWW-Authenticate": f'Bearer realm="{issuer.url}/token",service="a,b",'
+                'scope="repository:a:pull"'
+            },
+            b"",
+        )
 
     def serve(request):
         return 200, {}, blobs[request.path.rpartition("/")[2]]
 
     with scripted(issue) as issuer, scripted(serve) as storage, scripted(guard) as registry:
         site.registry.update(insecureRegistries=[] if way == "plainHTTP" else [registry.host])
-        site.registry["auths"][registry.host] = {"username": "me", "password": "mine",
-                                                 "plainHTTP": way == "plainHTTP"}
+        site.registry["auths"][registry.host] = {
+            "username": "me",
+            "password": "mine",
+            "plainHTTP": way == "plainHTTP",
+        }
         archive = site.pull(f"{registry.host}/a:1")
         assert [each.headers["Authorization"] for each in storage.seen] == [None] * 4
         assert kubexm.DOCKER_MANIFEST in storage.seen[0].headers["Accept"]
@@ -543,9 +680,16 @@ def test_push_loads_the_registry_once(site, upstream):
     assert site.push(bundle) == [False] * 7
     shutil.copy(upstream.ca_file, write(site.folder / "certs/ca.crt", ""))
     for arch, name in (("amd64", "pause:3.10.1"), ("arm64", "library/haproxy:lab")):
-        config = skopeo("--override-arch", arch, "inspect", "--config", "--cert-dir",
-                        site.folder / "certs", f"--creds={USER}:{PASSWORD}",
-                        f"docker://{private}/{name}")
+        config = skopeo(
+            "--override-arch",
+            arch,
+            "inspect",
+            "--config",
+            "--cert-dir",
+            site.folder / "certs",
+            f"--creds={USER}:{PASSWORD}",
+            f"docker://{private}/{name}",
+        )
         assert json.loads(config)["architecture"] == arch
     assert site.push(bundle) == [True] * 7
     assert site.push(site.build("amd64")) == [True] * 7  # and so keeps arm64
@@ -556,7 +700,7 @@ def test_images_pinned_by_digest(site):
     index = kubexm.Repository(site.store().web, FLANNEL).manifest("v1").digest
     site.artifacts["images"] = [single, f"{FLANNEL}@{index}"]
     site.push(site.build())
-    notice, = [event.text for event in site.events if event.kind == "notice"]
+    (notice,) = [event.text for event in site.events if event.kind == "notice"]
     assert site.pull(notice.split()[-2]).size
     assert site.pull(kubexm.private_image_name(site.cluster().registry, single)).size
 
@@ -609,8 +753,11 @@ def build_and_push(folder, upstream, python=sys.executable):
 def test_memory_does_not_grow_with_the_bundle(tmp_path, megabytes):
     """Three parts of this size: a bare program, one in an archive, and a layer."""
     folder = fake_folder(tmp_path / "stock", ["amd64"])
-    for path in (folder / "amd64/bin/kubelet", folder / "amd64/bin/etcd", write(
-            tmp_path / "layer", "")):
+    for path in (
+        folder / "amd64/bin/kubelet",
+        folder / "amd64/bin/etcd",
+        write(tmp_path / "layer", ""),
+    ):
         os.truncate(path, megabytes << 20)
     add_image(folder, HAPROXY, "amd64", layer=Source.of(tmp_path / "layer"))
     try:
@@ -626,15 +773,19 @@ def test_memory_does_not_grow_with_the_bundle(tmp_path, megabytes):
 def test_the_real_programs_on_the_oldest_python_in_a_closed_namespace(tmp_path):
     folder, python = stock.bundle_folder("1.34.3"), stock.python("3.8")
     closed = "ip link set lo up; ip address add 192.0.2.1/32 dev lo; echo; exec cat"
-    with subprocess.Popen(["unshare", "--net", "sh", "-ec", closed], stdin=subprocess.PIPE,
-                          stdout=subprocess.PIPE) as holder:
+    with subprocess.Popen(
+        ["unshare", "--net", "sh", "-ec", closed], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
         assert holder.stdout.readline()
-        with Upstream(folder, ["nsenter", f"--net=/proc/{holder.pid}/ns/net"],
-                      "192.0.2.1") as upstream:
+        with Upstream(
+            folder, ["nsenter", f"--net=/proc/{holder.pid}/ns/net"], "192.0.2.1"
+        ) as upstream:
             assert build_and_push(tmp_path, upstream, python) < 100e6
     bundle = Bundle(tmp_path / "bundle.tar")
     assert images(bundle) == sorted([*CORE, HAPROXY])
     for name in PROGRAMS:
-        assert bundle.index["files"][f"amd64/bin/{name}"]["sha256"] == Source.of(
-            folder / "amd64/bin" / name).sha256
+        assert (
+            bundle.index["files"][f"amd64/bin/{name}"]["sha256"]
+            == Source.of(folder / "amd64/bin" / name).sha256
+        )
     shutil.rmtree(tmp_path)

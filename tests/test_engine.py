@@ -47,6 +47,7 @@ def fail_on(*names, error=k.KubexmError):
     def action(c):
         if c.host.name in names:
             raise error("broken")
+
     return action
 
 
@@ -88,17 +89,28 @@ def test_a_host_runs_ahead_of_a_slow_one():
 def test_a_failure_blocks_its_own_host_and_every_barrier():
     run = Run(node("1", fail_on("b")), node("2", follows=["1"]), node("3", after=["2"]), node("4"))
     assert [run[name] for name in "1234"] == [
-        "Success Failed Success", "Success Skipped Success", "Skipped Skipped Skipped",
-        "Success Success Success"]
+        "Success Failed Success",
+        "Success Skipped Success",
+        "Skipped Skipped Skipped",
+        "Success Success Success",
+    ]
     assert run.jobs("3")[0].message == "1 failed on b"
     assert [each.status.value for each in run.result.node_results.values()] == [
-        "Failed", "Skipped", "Skipped", "Success"]
+        "Failed",
+        "Skipped",
+        "Skipped",
+        "Success",
+    ]
     assert run.result.status is k.Status.FAILED
 
 
 def test_a_tolerated_barrier_waits_but_does_not_block():
-    run = Run(node("1", fail_on("b")), node("2", after=["1"], tolerates=["1"]),
-              node("3", after=["1"], follows=["1"], tolerates=["1"]), workers=1)
+    run = Run(
+        node("1", fail_on("b")),
+        node("2", after=["1"], tolerates=["1"]),
+        node("3", after=["1"], follows=["1"], tolerates=["1"]),
+        workers=1,
+    )
     assert run.started[:3] == ["1a", "1b", "1c"]
     assert (run["2"], run["3"]) == ("Success Success Success", "Success Skipped Success")
 
@@ -116,14 +128,22 @@ def test_fail_fast_does_not_blame_a_step_that_was_only_waiting():
         failed.wait(PATIENCE)
         raise k.NotYet("waiting")
 
-    run = Run(node("1", wait, [B]), node("2", fail_on("a"), [A]), fail_fast=True,
-              listener=lambda event: event.kind == "finish" and failed.set())
+    run = Run(
+        node("1", wait, [B]),
+        node("2", fail_on("a"), [A]),
+        fail_fast=True,
+        listener=lambda event: event.kind == "finish" and failed.set(),
+    )
     assert (run["1"], run["2"]) == ("Skipped", "Failed")
 
 
 def test_ignore_errors_carries_on_and_still_fails():
-    run = Run(node("1", fail_on("b")), node("2", follows=["1"]), node("3", after=["1"]),
-              ignore_errors=True)
+    run = Run(
+        node("1", fail_on("b")),
+        node("2", follows=["1"]),
+        node("3", after=["1"]),
+        ignore_errors=True,
+    )
     assert run["2"] == run["3"] == "Success Success Success"
     assert run.result.status is k.Status.FAILED
 
@@ -155,22 +175,28 @@ def test_other_slots_stay_open_unless_the_chain_halts(halts, rest):
 
 def test_a_chain_that_cannot_finish_fails_instead_of_hanging():
     rolling = k.Rolling()
-    run = Run(node("1", rolling=rolling), node("2", after=["1"]),
-              node("3", follows=["2"], rolling=rolling))
+    run = Run(
+        node("1", rolling=rolling),
+        node("2", after=["1"]),
+        node("3", follows=["2"], rolling=rolling),
+    )
     assert run.result.status is k.Status.FAILED and "rolling" in run.jobs("3")[0].message
 
 
-@pytest.mark.parametrize(("errors", "attempts", "calls", "status"), [
-    ([], 1, "precheck run", "Success"),
-    ([k.KubexmError()], 1, "precheck run rollback", "Failed"),
-    ([k.KubexmError()], 2, "precheck run rollback precheck run", "Success"),
-    ([k.KubexmError()] * 2, 2, "precheck run rollback precheck run rollback", "Failed"),
-    ([k.Refused()], 5, "precheck run rollback", "Failed"),
-    ([k.NotYet()] * 2, 1, "precheck run run run", "Success"),
-    ([k.Unreachable()], 1, "precheck run precheck run", "Success"),
-    ([k.Unreachable()] * 9, 1, " ".join(["precheck run"] * 4), "Failed"),
-    ([SystemExit(0)], 1, "precheck run rollback", "Failed"),
-])
+@pytest.mark.parametrize(
+    ("errors", "attempts", "calls", "status"),
+    [
+        ([], 1, "precheck run", "Success"),
+        ([k.KubexmError()], 1, "precheck run rollback", "Failed"),
+        ([k.KubexmError()], 2, "precheck run rollback precheck run", "Success"),
+        ([k.KubexmError()] * 2, 2, "precheck run rollback precheck run rollback", "Failed"),
+        ([k.Refused()], 5, "precheck run rollback", "Failed"),
+        ([k.NotYet()] * 2, 1, "precheck run run run", "Success"),
+        ([k.Unreachable()], 1, "precheck run precheck run", "Success"),
+        ([k.Unreachable()] * 9, 1, " ".join(["precheck run"] * 4), "Failed"),
+        ([SystemExit(0)], 1, "precheck run rollback", "Failed"),
+    ],
+)
 def test_the_life_of_a_job(errors, attempts, calls, status):
     step = Scripted(*errors, retry=k.RetryPolicy(attempts, delay=0))
     assert Run(node("1", step, [A]))["1"] == status
@@ -201,14 +227,21 @@ def test_a_wait_times_out_saying_what_was_missing():
 
 def test_waits_do_not_starve_the_only_worker():
     done = []
-    run = Run(node("wait", k.WaitFor("wait", lambda c: done, timeout=PATIENCE, cost=100)),
-              node("work", done.append, [A]), workers=1)
+    run = Run(
+        node("wait", k.WaitFor("wait", lambda c: done, timeout=PATIENCE, cost=100)),
+        node("work", done.append, [A]),
+        workers=1,
+    )
     assert run.result.status is k.Status.SUCCESS and run.started[0] == "waita"
 
 
 def test_the_longest_remaining_path_goes_first():
-    run = Run(node("short", hosts=[A]), node("head", hosts=[A]),
-              node("long", k.Call("long", id, cost=9), [B], after=["head"]), workers=1)
+    run = Run(
+        node("short", hosts=[A]),
+        node("head", hosts=[A]),
+        node("long", k.Call("long", id, cost=9), [B], after=["head"]),
+        workers=1,
+    )
     assert run.started == ["heada", "longb", "shorta"]
 
 
@@ -216,8 +249,10 @@ def test_the_longest_remaining_path_goes_first():
 def test_handles_carry_values_within_their_scope(scope, seen):
     handle, got = k.Handle("name", scope), {}
     give = k.Call("give", lambda c: c.host.name, gives=handle)
-    Run(node("1", give, HOSTS if scope == "host" else [A]),
-        node("2", lambda c: got.update({c.host.name: c.get(handle)}), after=["1"]))
+    Run(
+        node("1", give, HOSTS if scope == "host" else [A]),
+        node("2", lambda c: got.update({c.host.name: c.get(handle)}), after=["1"]),
+    )
     assert got == dict(zip("abc", seen))
     assert "no earlier step" in Run(node("1", lambda c: c.get(handle))).jobs("1")[0].message
 
@@ -227,17 +262,22 @@ def expanding(*nodes):
 
 
 def test_a_fragment_runs_before_the_dependents_even_when_nested():
-    run = Run(expanding(expanding(node("x", hosts=[C])), node("y", hosts=[B], after=["1"])),
-              node("2", hosts=[A], follows=["1"]))
+    run = Run(
+        expanding(expanding(node("x", hosts=[C])), node("y", hosts=[B], after=["1"])),
+        node("2", hosts=[A], follows=["1"]),
+    )
     assert run.started == ["1a", "1/a/1a", "1/a/1/a/xc", "1/a/yb", "2a"]
     assert len([event for event in run.events if event.kind == "graph"][-1].detail.nodes) == 5
 
 
-@pytest.mark.parametrize(("inner", "statuses"), [
-    ([], ("Success", "Success")),
-    ([node("x", fail_on("b"))], ("Success", "Skipped")),
-    ([node("x", after=["x"])], ("Failed", "Skipped")),
-])
+@pytest.mark.parametrize(
+    ("inner", "statuses"),
+    [
+        ([], ("Success", "Success")),
+        ([node("x", fail_on("b"))], ("Success", "Skipped")),
+        ([node("x", after=["x"])], ("Failed", "Skipped")),
+    ],
+)
 def test_a_fragment_that_is_empty_fails_or_is_invalid(inner, statuses):
     run = Run(expanding(*inner), node("2", hosts=[B], after=["1"]))
     assert (run["1"], run["2"]) == statuses
@@ -253,8 +293,12 @@ def test_a_dry_run_validates_and_calls_nothing():
 
 def test_a_check_runs_only_what_changes_nothing():
     step, looked = Scripted(), []
-    run = Run(node("1", step, [A]), node("2", k.Call("look", looked.append, changes=False), [A]),
-              node("3", k.Call("early", id, unless=fail_on("a")), [A]), check=True)
+    run = Run(
+        node("1", step, [A]),
+        node("2", k.Call("look", looked.append, changes=False), [A]),
+        node("3", k.Call("early", id, unless=fail_on("a")), [A]),
+        check=True,
+    )
     assert (step.calls, run.jobs("1")[0].message, len(looked)) == (["precheck"], "would run", 1)
     assert (run["3"], run.jobs("3")[0].skipped) == ("Success", False)
 
@@ -297,8 +341,10 @@ def test_a_chain_of_ten_thousand_nodes_runs():
 
 
 def test_a_failure_skips_ten_thousand_nodes():
-    run = Run(node("0", fail_on("a"), [A]),
-              *(node(str(n + 1), hosts=[A], after=[str(n)]) for n in range(10_000)))
+    run = Run(
+        node("0", fail_on("a"), [A]),
+        *(node(str(n + 1), hosts=[A], after=[str(n)]) for n in range(10_000)),
+    )
     assert run.jobs("10000")[0].message == "0 failed on a"
 
 
@@ -308,9 +354,16 @@ def random_nodes(rng, action):
         earlier = [each.id for each in nodes]
         shared = {name: rng.randint(1, 3) for name in "xy" if rng.random() < 0.3}
         limits = k.ResourceConstraints(rng.randint(1, 3), rng.randint(0, 2), shared)
-        nodes.append(node(str(number), action, rng.sample(HOSTS, rng.randint(1, 3)),
-                          [name for name in earlier if rng.random() < 0.1],
-                          [name for name in earlier if rng.random() < 0.25], limits=limits))
+        nodes.append(
+            node(
+                str(number),
+                action,
+                rng.sample(HOSTS, rng.randint(1, 3)),
+                [name for name in earlier if rng.random() < 0.1],
+                [name for name in earlier if rng.random() < 0.25],
+                limits=limits,
+            )
+        )
     return nodes
 
 
@@ -323,10 +376,14 @@ def prerequisites(nodes):
             return {(name, host.name)}
         return {job for parent in by_id[name].parents for job in nearest(parent, host)}
 
-    return {(each.id, host.name):
-            {(name, other.name) for name in each.dependencies for other in by_id[name].hosts}
-            | {job for name in each.host_dependencies for job in nearest(name, host)}
-            for each in nodes for host in each.hosts}
+    return {
+        (each.id, host.name): {
+            (name, other.name) for name in each.dependencies for other in by_id[name].hosts
+        }
+        | {job for name in each.host_dependencies for job in nearest(name, host)}
+        for each in nodes
+        for host in each.hosts
+    }
 
 
 @pytest.mark.parametrize("workers", [1, 3, 16])
@@ -337,9 +394,11 @@ def test_random_graphs(seed, workers):
     needs = prerequisites(nodes)
     broken = {job for job in needs if rng.random() < 0.08}
     for each in nodes:
+
         def action(c, name=each.id):
             time.sleep(0.001)
             assert (name, c.host.name) not in broken
+
         each.step = k.Call(each.id, action)
     limits = {each.id: each.limits for each in nodes}
     run = Run(*rng.sample(nodes, len(nodes)), workers=workers)
@@ -365,8 +424,9 @@ def test_random_graphs(seed, workers):
     for job, parents in needs.items():
         blocked = any(expected[parent] != "Success" for parent in parents)
         expected[job] = "Skipped" if blocked else "Failed" if job in broken else "Success"
-    assert {(each.id, job.host_name): job.status.value
-            for each in nodes for job in run.jobs(each.id)} == expected
+    assert {
+        (each.id, job.host_name): job.status.value for each in nodes for job in run.jobs(each.id)
+    } == expected
 
 
 @pytest.mark.parametrize("workers", [1, 16])

@@ -14,7 +14,8 @@ from kubexm import InputError, manifest_documents, manifest_images, network_mani
 DATA = Path(__file__).resolve().parents[2] / "shared/data"
 PODS = "10.50.0.0/16"
 # Only the places that kubexm edits.
-SKETCHES = {"calico": """
+SKETCHES = {
+    "calico": """
 kind: ConfigMap
 metadata: {name: calico-config}
 data: {calico_backend: bird, veth_mtu: "0"}
@@ -34,7 +35,8 @@ spec:
         - {name: CALICO_IPV4POOL_VXLAN, value: Never}
         livenessProbe: {exec: {command: [probe, -felix-live, -bird-live]}}
         readinessProbe: {exec: {command: [probe, -felix-ready, -bird-ready]}}
-""", "flannel": """
+""",
+    "flannel": """
 kind: ConfigMap
 metadata: {name: kube-flannel-cfg}
 data:
@@ -47,7 +49,8 @@ spec:
     spec:
       containers:
       - {name: kube-flannel, image: "ghcr.io/flannel-io/flannel:v1", args: [--ip-masq], env: []}
-"""}
+""",
+}
 
 
 def published(plugin):
@@ -66,10 +69,20 @@ def text_of(request):
 def edit(tmp_path):
     def edited(plugin, text, registry=None, **options):
         path = tmp_path / "cluster.json"
-        path.write_text(json.dumps({"metadata": {"name": "test"}, "spec": {
-            "hosts": [{"name": "a", "address": "192.0.2.11", "roles": ["control-plane"]}],
-            "registry": registry or {},
-            "network": {"plugin": plugin, "kubePodsCIDR": PODS, plugin: options}}}))
+        path.write_text(
+            json.dumps(
+                {
+                    "metadata": {"name": "test"},
+                    "spec": {
+                        "hosts": [
+                            {"name": "a", "address": "192.0.2.11", "roles": ["control-plane"]}
+                        ],
+                        "registry": registry or {},
+                        "network": {"plugin": plugin, "kubePodsCIDR": PODS, plugin: options},
+                    },
+                }
+            )
+        )
         return network_manifest(kubexm.load_cluster(path), text)
 
     return edited
@@ -78,7 +91,7 @@ def edit(tmp_path):
 def parts(documents):
     """The ConfigMap's data, the daemon's container and its environment."""
     kinds = {each["kind"]: each for each in documents}
-    daemon, = kinds["DaemonSet"]["spec"]["template"]["spec"]["containers"]
+    (daemon,) = kinds["DaemonSet"]["spec"]["template"]["spec"]["containers"]
     env = {each["name"]: each.get("value", each.get("valueFrom")) for each in daemon["env"]}
     assert len(env) == len(daemon["env"])
     return kinds["ConfigMap"]["data"], daemon, env
@@ -94,8 +107,14 @@ def test_calico_with_ipip(edit, text_of):
 
 
 def test_calico_with_vxlan_runs_no_bgp(edit, text_of):
-    data, daemon, env = parts(edit("calico", text_of("calico"), vxlanMode="CrossSubnet",
-                                   ipAutoDetectionMethod="interface=eth1"))
+    data, daemon, env = parts(
+        edit(
+            "calico",
+            text_of("calico"),
+            vxlanMode="CrossSubnet",
+            ipAutoDetectionMethod="interface=eth1",
+        )
+    )
     assert data["calico_backend"] == "vxlan"
     assert (env["CALICO_IPV4POOL_IPIP"], env["CALICO_IPV4POOL_VXLAN"]) == ("Never", "CrossSubnet")
     assert env["IP_AUTODETECTION_METHOD"] == "interface=eth1"
@@ -103,9 +122,13 @@ def test_calico_with_vxlan_runs_no_bgp(edit, text_of):
     assert daemon["readinessProbe"]["exec"]["command"][1:] == ["-felix-ready"]
 
 
-@pytest.mark.parametrize(("options", "backend"), [
-    ({"backendMode": "host-gw"}, {"Type": "host-gw"}),
-    ({"directRouting": True}, {"Type": "vxlan", "DirectRouting": True})])
+@pytest.mark.parametrize(
+    ("options", "backend"),
+    [
+        ({"backendMode": "host-gw"}, {"Type": "host-gw"}),
+        ({"directRouting": True}, {"Type": "vxlan", "DirectRouting": True}),
+    ],
+)
 def test_flannel(edit, text_of, options, backend):
     data, daemon, env = parts(edit("flannel", text_of("flannel"), **options))
     net = json.loads(data["net-conf.json"])
@@ -133,18 +156,49 @@ def test_the_rest_is_as_a_yaml_1_1_reader_has_it(edit, plugin):
     assert untouched(edit(plugin, text)) == untouched(theirs)
 
 
-@pytest.mark.parametrize(("plugin", "place"), [
-    *(("calico", place) for place in ("calico-config", "veth_mtu", "DaemonSet", "env",
-                                      "CALICO_IPV4POOL_IPIP", "CALICO_IPV4POOL_VXLAN")),
-    *(("flannel", place) for place in ("kube-flannel-cfg", "net-conf.json", "Network", "Backend",
-                                       "kube-flannel-ds", "args"))])
+@pytest.mark.parametrize(
+    ("plugin", "place"),
+    [
+        *(
+            ("calico", place)
+            for place in (
+                "calico-config",
+                "veth_mtu",
+                "DaemonSet",
+                "env",
+                "CALICO_IPV4POOL_IPIP",
+                "CALICO_IPV4POOL_VXLAN",
+            )
+        ),
+        *(
+            ("flannel", place)
+            for place in (
+                "kube-flannel-cfg",
+                "net-conf.json",
+                "Network",
+                "Backend",
+                "kube-flannel-ds",
+                "args",
+            )
+        ),
+    ],
+)
 def test_a_lacking_place_is_named(edit, plugin, place):
     with pytest.raises(InputError, match=f"manifests/{plugin}.yaml has no .*{place}"):
         edit(plugin, SKETCHES[plugin].replace(place, "other"))
 
 
-@pytest.mark.parametrize("text", ["", "<html>Not found</html>", "a: [", "- 1", SKETCHES["calico"],
-                                  SKETCHES["flannel"].replace('{"Network', "")])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "",
+        "<html>Not found</html>",
+        "a: [",
+        "- 1",
+        SKETCHES["calico"],
+        SKETCHES["flannel"].replace('{"Network', ""),
+    ],
+)
 def test_other_text_is_refused(edit, text):
     with pytest.raises(InputError, match=r"manifests/flannel\.yaml"):
         edit("flannel", text)
@@ -158,8 +212,10 @@ def test_scalars_are_read_as_kubernetes_reads_them():
 def test_images_are_found_in_pods_at_any_depth_and_nowhere_else():
     pod = {"initContainers": [{"image": "busybox"}], "containers": [{"image": "a.example/b:1"}]}
     cron_job = {"spec": {"jobTemplate": {"spec": {"template": {"spec": pod}}}}}
-    assert manifest_images([
-        {"kind": "List", "items": [cron_job]},
-        {"kind": "Pod", "spec": pod},
-        {"kind": "ConfigMap", "data": {"image": "cat.png", "containers": "3"}},
-    ]) == ["docker.io/library/busybox:latest", "a.example/b:1"]
+    assert manifest_images(
+        [
+            {"kind": "List", "items": [cron_job]},
+            {"kind": "Pod", "spec": pod},
+            {"kind": "ConfigMap", "data": {"image": "cat.png", "containers": "3"}},
+        ]
+    ) == ["docker.io/library/busybox:latest", "a.example/b:1"]

@@ -19,14 +19,24 @@ from lab import stock
 ROOT = Path(__file__).resolve().parent.parent
 VERSION_LINE = f"kubexm {kubexm.__version__}\n"
 CLUSTER = {
-    "apiVersion": "kubexm.io/v1alpha1", "kind": "Cluster", "metadata": {"name": "demo"},
+    "apiVersion": "kubexm.io/v1alpha1",
+    "kind": "Cluster",
+    "metadata": {"name": "demo"},
     "spec": {
-        "global": {"user": "root", "privateKeyPath": "~/.ssh/id_ed25519",
-                   "knownHostsFile": "known_hosts"},
-        "hosts": [{"name": "node1", "address": "192.0.2.11", "roles": ["control-plane", "etcd"]},
-                  {"name": "node2", "address": "192.0.2.12", "roles": ["worker"]}],
-        "kubernetes": {"version": "v1.34.3", "kubeletConfiguration": {},
-                       "kubeProxyConfiguration": {}},
+        "global": {
+            "user": "root",
+            "privateKeyPath": "~/.ssh/id_ed25519",
+            "knownHostsFile": "known_hosts",
+        },
+        "hosts": [
+            {"name": "node1", "address": "192.0.2.11", "roles": ["control-plane", "etcd"]},
+            {"name": "node2", "address": "192.0.2.12", "roles": ["worker"]},
+        ],
+        "kubernetes": {
+            "version": "v1.34.3",
+            "kubeletConfiguration": {},
+            "kubeProxyConfiguration": {},
+        },
         "network": {"plugin": "bridge"},
     },
 }
@@ -115,8 +125,15 @@ def test_pip_installs_a_wheel(source: Path, tmp_path: Path) -> None:
 
 
 def test_pip_installs_from_a_git_url(source: Path, tmp_path: Path) -> None:
-    git = ("git", "-c", "user.name=test", "-c", "user.email=test@example.org",
-           "-c", "commit.gpgsign=false")
+    git = (
+        "git",
+        "-c",
+        "user.name=test",
+        "-c",
+        "user.email=test@example.org",
+        "-c",
+        "commit.gpgsign=false",
+    )
     for arguments in (["init"], ["add", "."], ["commit", "-m", "Everything"]):
         output(*git, *arguments, cwd=source)
     assert version_after_install(f"git+{source.as_uri()}", tmp_path) == VERSION_LINE

@@ -6,8 +6,10 @@ import pytest
 
 import kubexm as k
 
-A, B, C = HOSTS = [k.Host(name, roles=frozenset([role]))
-                   for name, role in (("a", "plane"), ("b", "worker"), ("c", "worker"))]
+A, B, C = HOSTS = [
+    k.Host(name, roles=frozenset([role]))
+    for name, role in (("a", "plane"), ("b", "worker"), ("c", "worker"))
+]
 
 
 def context():
@@ -15,8 +17,9 @@ def context():
 
 
 def one(name, hosts=HOSTS, step=None, required=None, **options):
-    return k.Task(name, lambda c, plan: plan.each_host(hosts, step or k.Step("s"), **options),
-                  required)
+    return k.Task(
+        name, lambda c, plan: plan.each_host(hosts, step or k.Step("s"), **options), required
+    )
 
 
 def edges(*modules):
@@ -43,27 +46,35 @@ def test_chains_on_other_hosts_are_independent_and_both_are_exits():
         plan.each_host(c.hosts("worker"), k.Step("y"))
 
     assert edges(k.Module("m", one("first"), two_ways, one("last", [A], after=[two_ways]))) == {
-        "first.s": ([], []), "two-ways.x": ([], ["first.s"]), "two-ways.y": ([], ["first.s"]),
-        "last.s": (["two-ways.x", "two-ways.y"], [])}
+        "first.s": ([], []),
+        "two-ways.x": ([], ["first.s"]),
+        "two-ways.y": ([], ["first.s"]),
+        "last.s": (["two-ways.x", "two-ways.y"], []),
+    }
 
 
 def test_empty_tasks_and_modules_pass_ordering_through():
     off = one("off", required=lambda c: False)
-    found = edges(k.Module("m", one("first"), off, one("none", [])),
-                  k.Module("empty", needs=["m"]), k.Module("n", one("last"), needs=["empty"]))
+    found = edges(
+        k.Module("m", one("first"), off, one("none", [])),
+        k.Module("empty", needs=["m"]),
+        k.Module("n", one("last"), needs=["empty"]),
+    )
     assert found == {"first.s": ([], []), "last.s": ([], ["first.s"])}
 
 
 def test_an_edge_passes_to_the_nearest_ancestor_with_the_host():
-    found = edges(k.Module("m", one("all"), one("ab", [A, B]), one("a", [A]), one("b", [B]),
-                           one("end")))
+    found = edges(
+        k.Module("m", one("all"), one("ab", [A, B]), one("a", [A]), one("b", [B]), one("end"))
+    )
     assert found["b.s"] == ([], ["ab.s"])
     assert {"a.s", "b.s", "all.s"} <= set(found["end.s"][1])
 
 
 def test_modules_link_by_their_needs_not_in_a_line():
-    found = edges(k.Module("x", one("x")), k.Module("y", one("y")),
-                  k.Module("z", one("z"), needs=["x", "y"]))
+    found = edges(
+        k.Module("x", one("x")), k.Module("y", one("y")), k.Module("z", one("z"), needs=["x", "y"])
+    )
     assert (found["y.s"], found["z.s"]) == (([], []), ([], ["x.s", "y.s"]))
 
 
@@ -73,12 +84,15 @@ def test_a_settled_barrier_keeps_the_hosts_own_edge():
     assert found["then.s"] == (["first.s"], ["first.s"])
 
 
-@pytest.mark.parametrize(("scope", "expected"),
-                         [("pipeline", (["give.s"], [])), ("host", ([], ["give.s"]))])
+@pytest.mark.parametrize(
+    ("scope", "expected"), [("pipeline", (["give.s"], [])), ("host", ([], ["give.s"]))]
+)
 def test_a_handle_orders_its_users(scope, expected):
     handle = k.Handle("token", scope)
-    found = edges(k.Module("x", one("use", step=k.Step("s", needs=[handle]))),
-                  k.Module("y", one("give", step=k.Step("s", gives=handle))))
+    found = edges(
+        k.Module("x", one("use", step=k.Step("s", needs=[handle]))),
+        k.Module("y", one("give", step=k.Step("s", gives=handle))),
+    )
     assert found["use.s"] == expected
 
 
@@ -94,17 +108,22 @@ def test_mistakes_in_a_pipeline_are_named():
 ROLLING = k.Rolling()
 
 
-@pytest.mark.parametrize(("nodes", "message"), [
-    ([node("x"), node("x")], "two nodes have the ID x"),
-    ([node("x", "y")], "x depends on y, which is not"),
-    ([node("x", host_dependencies=["y"])], "x depends on y, which is not"),
-    ([node("x", hosts=[])], "at least one host"),
-    ([node("x", hosts=[A, A])], "each host once"),
-    ([node("x", "x")], "cycle: x -> x$"),
-    ([node("tail", "x"), node("x", "z"), node("y", host_dependencies=["x"]), node("z", "y")],
-     "cycle: x -> y -> z -> x$"),
-    ([node("x", rolling=ROLLING), node("y", "x", rolling=ROLLING)], "its own rolling chain"),
-])
+@pytest.mark.parametrize(
+    ("nodes", "message"),
+    [
+        ([node("x"), node("x")], "two nodes have the ID x"),
+        ([node("x", "y")], "x depends on y, which is not"),
+        ([node("x", host_dependencies=["y"])], "x depends on y, which is not"),
+        ([node("x", hosts=[])], "at least one host"),
+        ([node("x", hosts=[A, A])], "each host once"),
+        ([node("x", "x")], "cycle: x -> x$"),
+        (
+            [node("tail", "x"), node("x", "z"), node("y", host_dependencies=["x"]), node("z", "y")],
+            "cycle: x -> y -> z -> x$",
+        ),
+        ([node("x", rolling=ROLLING), node("y", "x", rolling=ROLLING)], "its own rolling chain"),
+    ],
+)
 def test_validate_rejects(nodes, message):
     with pytest.raises(k.GraphError, match=message):
         k.ExecutionGraph("g", nodes).validate()
@@ -119,6 +138,10 @@ def test_a_long_cycle_needs_no_recursion():
 def test_graph_json():
     module = k.Module("m", one("x", [A]), one("y", [A], k.Step("s", expands=True)))
     common = {"name": "m: s", "stepName": "s", "hosts": ["a"], "dependencies": []}
-    assert k.Pipeline("p", module).plan(context()).to_json() == {"name": "p", "nodes": {
-        "x.s": {**common, "hostDependencies": []},
-        "y.s": {**common, "hostDependencies": ["x.s"], "expands": True}}}
+    assert k.Pipeline("p", module).plan(context()).to_json() == {
+        "name": "p",
+        "nodes": {
+            "x.s": {**common, "hostDependencies": []},
+            "y.s": {**common, "hostDependencies": ["x.s"], "expands": True},
+        },
+    }

@@ -67,8 +67,12 @@ def test_a_closed_pipe_is_no_crash_even_at_exit():
     reader, writer = os.pipe()
     os.close(reader)
     script = "import kubexm as k; k.say('a'); k.say('b'); k.Terminal()(k.Event('notice', 'c'))"
-    status = subprocess.call([sys.executable, "-c", script], stdout=writer, stderr=writer,
-                             cwd=Path(kubexm.__file__).parent)
+    status = subprocess.call(
+        [sys.executable, "-c", script],
+        stdout=writer,
+        stderr=writer,
+        cwd=Path(kubexm.__file__).parent,
+    )
     os.close(writer)
     assert status == 0
 
@@ -99,8 +103,13 @@ def drawn_edges(graph):
 
 
 def test_dot_leaves_out_an_edge_only_if_it_is_implied_on_every_host():
-    nodes = [node("a"), node("b", HOSTS[:1], after=["a"]), node("c", after=["a", "b"]),
-             node("d", after=["a", "c"]), node("e", barrier=["a", "d"])]
+    nodes = [
+        node("a"),
+        node("b", HOSTS[:1], after=["a"]),
+        node("c", after=["a", "b"]),
+        node("d", after=["a", "c"]),
+        node("e", barrier=["a", "d"]),
+    ]
     edges = {a.id + b.id for a, b, _ in drawn_edges(ExecutionGraph("g", nodes))}
     assert edges == {"ab", "ac", "bc", "cd", "de"}
 
@@ -121,11 +130,20 @@ def test_the_drawn_edges_order_the_jobs_as_all_edges_do():
         for number in range(10):
             parents = [each.id for each in nodes if rng.random() < 0.4]
             barriers = [each for each in parents if rng.random() < 0.3]
-            nodes.append(node(f"s{number}", rng.sample(HOSTS[:3], rng.randint(1, 3)),
-                              after=[p for p in parents if p not in barriers], barrier=barriers))
+            nodes.append(
+                node(
+                    f"s{number}",
+                    rng.sample(HOSTS[:3], rng.randint(1, 3)),
+                    after=[p for p in parents if p not in barriers],
+                    barrier=barriers,
+                )
+            )
         graph = ExecutionGraph("g", nodes)
-        every = [(nodes[int(parent[1:])], child, parent in child.dependencies)
-                 for child in graph.resolve() for parent in child.parents]
+        every = [
+            (nodes[int(parent[1:])], child, parent in child.dependencies)
+            for child in graph.resolve()
+            for parent in child.parents
+        ]
         assert job_order(graph, drawn_edges(graph)) == job_order(graph, every), seed
 
 
@@ -137,15 +155,22 @@ def test_users_text_stays_text_in_dot():
 
 
 def test_a_pipe_gets_plain_lines(capsys):
-    run(node("write", unless=lambda c: c.host.name == "node1"),
+    run(
+        node("write", unless=lambda c: c.host.name == "node1"),
         node("look", changes=False, action=lambda c: c.notice("seen")),
         node("break", HOSTS[:1], failing("no \x1b[2Jluck"), retry=RetryPolicy(2, delay=0)),
-        node("later", HOSTS[:1], after=["break"]))
+        node("later", HOSTS[:1], after=["break"]),
+    )
     out, err = capsys.readouterr()
     assert not out and "\x1b" not in err
-    for line in (r"\+ +base: write +1 already done, 2 changed", r"ok +base: look +3 passed",
-                 "note  node2: seen", "retry base: break on node1: no luck",
-                 "error base: break on node1: no luck", r"- +base: later +1 blocked"):
+    for line in (
+        r"\+ +base: write +1 already done, 2 changed",
+        r"ok +base: look +3 passed",
+        "note  node2: seen",
+        "retry base: break on node1: no luck",
+        "error base: break on node1: no luck",
+        r"- +base: later +1 blocked",
+    ):
         assert re.search(line, err), line
 
 
@@ -223,11 +248,21 @@ def test_summary_has_one_block_for_each_cause():
         n = int(c.host.name[4:])
         return "disk full" if n == 4 else f"10:00:0{n} {c.host.name} at 192.0.2.{n} was refused"
 
-    text = kubexm.summary(*run(node("join", HOSTS[:4], failing(message), hint="Open the port."),
-                               node("label", after=["join"])), Path("run.log"))
+    text = kubexm.summary(
+        *run(
+            node("join", HOSTS[:4], failing(message), hint="Open the port."),
+            node("label", after=["join"]),
+        ),
+        Path("run.log"),
+    )
     assert text.count("failed on") == 2
-    for part in ("base: join failed on node1, node2, node3\n", "Open the port.", "Blocked: 1 step",
-                 "3 blocked, 4 failed", "Log: run.log"):
+    for part in (
+        "base: join failed on node1, node2, node3\n",
+        "Open the port.",
+        "Blocked: 1 step",
+        "3 blocked, 4 failed",
+        "Log: run.log",
+    ):
         assert part in text
 
 
@@ -251,10 +286,11 @@ def test_check_report_groups_the_same_difference():
 
 
 def test_the_critical_path_follows_the_last_parent_through_a_splice():
-    graph, result = run(node("a", HOSTS[:2]),
-                        node("b", HOSTS[:1], lambda c: ExecutionFragment([node("x", HOSTS[:1])]),
-                             barrier=["a"]),
-                        node("c", HOSTS[:1], after=["b"]))
+    graph, result = run(
+        node("a", HOSTS[:2]),
+        node("b", HOSTS[:1], lambda c: ExecutionFragment([node("x", HOSTS[:1])]), barrier=["a"]),
+        node("c", HOSTS[:1], after=["b"]),
+    )
     first = result.node_results["a"].host_results
     first["node1"].end_time = first["node2"].end_time - 1
     path = [(each.step.name, job.host_name) for each, job in kubexm.critical_path(graph, result)]

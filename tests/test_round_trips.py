@@ -16,8 +16,9 @@ HOST = k.Host("here", local=True, privileged=False)
 @pytest.fixture
 def runtime(tmp_path: Path) -> Iterator[k.Runtime[None]]:
     probes = {"one": "echo 1", "two": "echo 2"}
-    with k.RuntimeBuilder(None, [HOST], tmp_path / "work", probes,
-                          state_dir=str(tmp_path / "state")).build() as built:
+    with k.RuntimeBuilder(
+        None, [HOST], tmp_path / "work", probes, state_dir=str(tmp_path / "state")
+    ).build() as built:
         yield built
 
 
@@ -55,8 +56,10 @@ def test_a_guarded_command_takes_one(runtime, tmp_path):
     assert cost(runtime, guarded(tmp_path / "done")) == (1, 0)
 
 
-@pytest.mark.parametrize("guard, runs", [
-    ("false\ntrue", 1), ("if then", 1), ("echo said; exit 0", 0), ("cd /usr; x=1; false", 1)])
+@pytest.mark.parametrize(
+    "guard, runs",
+    [("false\ntrue", 1), ("if then", 1), ("echo said; exit 0", 0), ("cd /usr; x=1; false", 1)],
+)
 def test_a_guard_that_shares_the_trip_is_still_a_script_of_its_own(runtime, guard, runs):
     step = k.Command("look around", '[ "$PWD$x" = / ]', unless=guard)
     assert cost(runtime, step) == (1, runs)
@@ -80,7 +83,9 @@ def test_a_bare_command_takes_one_every_time(runtime: k.Runtime[None]) -> None:
 
 
 def test_a_chain_adds_none_of_its_own(runtime: k.Runtime[None], tmp_path: Path) -> None:
-    steps = [*(k.File(str(tmp_path / f"file-{number}"), "text\n") for number in range(15)),
-             *(guarded(tmp_path / f"ran-{number}") for number in range(15))]
+    steps = [
+        *(k.File(str(tmp_path / f"file-{number}"), "text\n") for number in range(15)),
+        *(guarded(tmp_path / f"ran-{number}") for number in range(15)),
+    ]
     assert cost(runtime, *steps) == (30, 30)
     assert cost(runtime, *steps) == (30, 0)

@@ -28,7 +28,7 @@ pytestmark = pytest.mark.lab
 LAB = Lab("ssh")
 PASSWORD = "lab-password"
 LOCK = "/run/kubexm-test.lock"
-HOSTILE = "it's \"$(touch /ran)\" `touch /ran` \\n %s \u00e9\n\n"
+HOSTILE = 'it\'s "$(touch /ran)" `touch /ran` \\n %s \u00e9\n\n'
 NO_SFTP, FEW_SESSIONS, ONE_TRY = 2222, 2223, 2224
 SET_UP = rf"""
 echo "127.0.1.1 $(hostname)" >>/etc/hosts  # or each sudo waits for DNS
@@ -67,10 +67,16 @@ def script(body):
 def on_bastion(body):
     def test(lab, tmp_path):
         paths = os.pathsep.join([str(Path(k.__file__).parent), str(Path(__file__).parent)])
-        environment = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "PYTHONPATH": paths,
-                       "LAB_HOME": str(lab.folder.parent.parent), "LC_ALL": "C.UTF-8"}
-        done = lab.run(sys.executable, __file__, body.__name__,
-                       cwd=tmp_path, env=environment, timeout=400)
+        environment = {
+            "PATH": os.environ["PATH"],
+            "HOME": str(tmp_path),
+            "PYTHONPATH": paths,
+            "LAB_HOME": str(lab.folder.parent.parent),
+            "LC_ALL": "C.UTF-8",
+        }
+        done = lab.run(
+            sys.executable, __file__, body.__name__, cwd=tmp_path, env=environment, timeout=400
+        )
         assert done.returncode == 0, done.stdout + done.stderr
 
     script(body)
@@ -147,16 +153,23 @@ def cut(name):
 
 def silence(name):
     """Drop the packets of the open connections, as a firewall that has forgotten them would."""
-    LAB.sh(name, """for port in $(ss -Htn state established sport = :22 | sed 's/.*://'); do
+    LAB.sh(
+        name,
+        """for port in $(ss -Htn state established sport = :22 | sed 's/.*://'); do
         iptables -I INPUT -p tcp --sport $port -j DROP
         iptables -I OUTPUT -p tcp --dport $port -j DROP
-    done""")
+    done""",
+    )
 
 
 @contextlib.contextmanager
 def another_run(body):
-    with subprocess.Popen([sys.executable, __file__, body.__name__], text=True,
-                          stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        [sys.executable, __file__, body.__name__],
+        text=True,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+    ) as process:
         try:
             yield process
         finally:
@@ -167,9 +180,12 @@ def failed_logins(user):
     count = 0
     for name in ("node1", "node2"):
         journal = LAB.sh(name, "journalctl --sync; journalctl -t sshd -o cat")
-        count += sum(line.startswith("Failed ") and f" for {user} " in line
-                     and not line.startswith(("Failed none", "Failed publickey"))
-                     for line in journal.splitlines())
+        count += sum(
+            line.startswith("Failed ")
+            and f" for {user} " in line
+            and not line.startswith(("Failed none", "Failed publickey"))
+            for line in journal.splitlines()
+        )
     return count
 
 
@@ -229,7 +245,8 @@ def test_the_users_config_is_honoured_but_cannot_break_the_framing():
     Path(".ssh/config").write_text(
         f"Host {LAB.address('node1')}\n HostName {LAB.address('node2')}\n User free\n"
         f" Port {NO_SFTP}\n IdentityFile {LAB.key}\n RequestTTY force\n RemoteCommand false\n"
-        " ControlMaster auto\n ControlPersist 600\n")
+        " ControlMaster auto\n ControlPersist 600\n"
+    )
     Path(".ssh/config").chmod(0o600)
     with runner_on(host(private_key_path=None)) as runner:
         assert runner.run("hostname; echo $SUDO_USER").split() == ["node2", "free"]
@@ -327,7 +344,10 @@ def test_all_failures_come_in_one_error():
     good, closed = host(), k.Host("closed", host(port=2299).login)
     found = failures(good, host("node2", user="nobody"), host("node99", timeout=2), closed)
     assert {name: type(error) for name, error in found.items()} == {
-        "node2": k.Refused, "node99": k.Unreachable, "closed": k.Unreachable}
+        "node2": k.Refused,
+        "node99": k.Unreachable,
+        "closed": k.Unreachable,
+    }
     assert "Connection refused" in str(found["closed"])
     with connect(good, closed, required=[good]) as runtime:
         assert runtime.task_context().hosts() == [good]
@@ -368,10 +388,13 @@ def fish(lab):
 @pytest.mark.usefixtures("fish")
 @on_bastion
 def test_fish_with_noisy_rc_files_a_tight_umask_and_no_sftp():
-    LAB.sh("node2", """useradd -m -s /usr/bin/fish -G sudo angler; echo angler:hooked | chpasswd
+    LAB.sh(
+        "node2",
+        """useradd -m -s /usr/bin/fish -G sudo angler; echo angler:hooked | chpasswd
         useradd -o -u 0 -M -d /root -s /usr/bin/fish fishroot
         echo 'echo Welcome; printf oops >&2; umask 077; set -x LANG de_DE.UTF-8' \
-            >/etc/fish/conf.d/noise.fish""")
+            >/etc/fish/conf.d/noise.fish""",
+    )
     with runner_on(host("node2", user="angler", password="hooked", port=NO_SFTP)) as runner:
         assert runner.attempt("umask") == k.Reply(0, "0022\n", "")
         assert uploads(runner, "/opt/fish/file")
@@ -382,8 +405,10 @@ def test_fish_with_noisy_rc_files_a_tight_umask_and_no_sftp():
 
 @on_bastion
 def test_low_max_sessions():
-    meet = "mkdir -p /run/meet; touch /run/meet/{}; until [ $(ls /run/meet | wc -l) = 3 ]; do " \
-           "sleep 0.1; done; echo met"
+    meet = (
+        "mkdir -p /run/meet; touch /run/meet/{}; until [ $(ls /run/meet | wc -l) = 3 ]; do "
+        "sleep 0.1; done; echo met"
+    )
     with runner_on(host(port=FEW_SESSIONS)) as runner, ThreadPoolExecutor(3) as threads:
         assert list(threads.map(runner.run, map(meet.format, range(3)))) == ["met\n"] * 3
         assert uploads(runner, "/opt/few/file")
@@ -430,8 +455,12 @@ def survives(interrupt, folder):
         assert wait_until(lambda: connector._anchor not in (None, first), 120)
         LAB.sh("node1", f"touch {folder}/go")
 
-    step = k.Command("long", f"mkdir -p {folder}; cd {folder}; echo run >>runs\n"
-                     "until [ -e go ]; do sleep 0.1; done", detach=True, timeout=200)
+    step = k.Command(
+        "long",
+        f"mkdir -p {folder}; cd {folder}; echo run >>runs\nuntil [ -e go ]; do sleep 0.1; done",
+        detach=True,
+        timeout=200,
+    )
     with connect(host(), lock=LOCK) as runtime:
         threading.Thread(target=break_it, args=[runtime.connected["node1"].connector]).start()
         assert outcome(runtime, step) == "changed"
@@ -454,8 +483,11 @@ def test_a_detached_command_survives_a_silent_connection():
 def test_a_step_looks_again_after_a_cut():
     step = k.Command("once", "echo run >>/run/once; sleep 100", unless="test -e /run/once")
     with connect(host()) as runtime:
-        threading.Thread(target=lambda: wait_until(
-            lambda: LAB.sh("node1", "cat /run/once", False), 60) and cut("node1")).start()
+        threading.Thread(
+            target=lambda: (
+                wait_until(lambda: LAB.sh("node1", "cat /run/once", False), 60) and cut("node1")
+            )
+        ).start()
         assert outcome(runtime, step) == "skipped"
     assert LAB.sh("node1", "cat /run/once") == "run"
 
@@ -514,13 +546,16 @@ def test_service_restarts_only_when_its_files_change():
 
 @on_bastion
 def test_packages_come_from_the_hosts_own_source():
-    LAB.sh("node1", r"""mkdir -p /srv/repo/tiny/DEBIAN; cd /srv/repo; chmod -R 755 .
+    LAB.sh(
+        "node1",
+        r"""mkdir -p /srv/repo/tiny/DEBIAN; cd /srv/repo; chmod -R 755 .
         printf 'Package: tiny\nVersion: 1\nArchitecture: all\nMaintainer: x\nDescription: x\n' \
             | tee Packages >tiny/DEBIAN/control
         dpkg-deb -b tiny tiny.deb
         printf 'Filename: ./tiny.deb\nSize: %s\nSHA256: %.64s\n' \
             $(wc -c <tiny.deb) "$(sha256sum tiny.deb)" >>Packages
-        echo 'deb [trusted=yes] file:/srv/repo ./' >/etc/apt/sources.list""")
+        echo 'deb [trusted=yes] file:/srv/repo ./' >/etc/apt/sources.list""",
+    )
     with connect(host()) as runtime:
         step = k.Packages(["sudo", "tiny"])
         assert [outcome(runtime, step) for _ in range(2)] == ["changed", "skipped"]

@@ -12,10 +12,29 @@ import pytest
 import kubexm as k
 
 HOST = k.Host("here", local=True, privileged=False)
-NAMES = ["plain", "two words", "it's", '"quoted"', "$(exit 9)", "`exit 9`", "-n", "*", "a\\nb",
-         "100%s", "\u00e9\u4e16;#&|"]
-TEXTS = [*NAMES, "", "\n\n", "}\nexit 3\n", "[kubexm:hello]", "nul\0byte", "'" * 30_000,
-         "x" * 10**6]
+NAMES = [
+    "plain",
+    "two words",
+    "it's",
+    '"quoted"',
+    "$(exit 9)",
+    "`exit 9`",
+    "-n",
+    "*",
+    "a\\nb",
+    "100%s",
+    "\u00e9\u4e16;#&|",
+]
+TEXTS = [
+    *NAMES,
+    "",
+    "\n\n",
+    "}\nexit 3\n",
+    "[kubexm:hello]",
+    "nul\0byte",
+    "'" * 30_000,
+    "x" * 10**6,
+]
 PEM = "-----BEGIN PRIVATE KEY-----\n" + "c2VjcmV0\n" * 30 + "-----END PRIVATE KEY-----\n"
 
 
@@ -28,9 +47,14 @@ def events():
 def runtime(tmp_path, events, monkeypatch):
     monkeypatch.setattr(k, "POLL_SECONDS", 0.01)
     monkeypatch.setattr(k, "_SECRET_VALUES", set())
-    with k.RuntimeBuilder(None, [HOST], tmp_path / "work", {"x": "echo said; false"},
-                          k.Recorder(events.append), state_dir=str(tmp_path / "the state")
-                          ).build() as built:
+    with k.RuntimeBuilder(
+        None,
+        [HOST],
+        tmp_path / "work",
+        {"x": "echo said; false"},
+        k.Recorder(events.append),
+        state_dir=str(tmp_path / "the state"),
+    ).build() as built:
         yield built
 
 
@@ -44,6 +68,7 @@ def apply(runtime):
     def run(step, **engine):
         graph = k.ExecutionGraph("test", [k.ExecutionNode("only", step, [HOST])])
         return k.Engine(**engine).execute(runtime, graph).node_results["only"].host_results["here"]
+
     return run
 
 
@@ -77,8 +102,19 @@ def test_status_and_both_outputs_are_kept_apart(runner):
         runner.run("echo \0")
 
 
-@pytest.mark.parametrize("script", ["cat", "exit 1", "echo 'open", "}", "cd /dev; X=1; umask 077",
-                                    "exec >&- 2>&-", "kill -9 $$", "seq 200000; seq 200000 >&2"])
+@pytest.mark.parametrize(
+    "script",
+    [
+        "cat",
+        "exit 1",
+        "echo 'open",
+        "}",
+        "cd /dev; X=1; umask 077",
+        "exec >&- 2>&-",
+        "kill -9 $$",
+        "seq 200000; seq 200000 >&2",
+    ],
+)
 def test_no_script_disturbs_the_next(runner, script):
     runner.attempt(script)
     assert runner.attempt('echo "$PWD $X $(umask) $LC_ALL"') == k.Reply(0, "/  0022 C\n", "")
@@ -104,7 +140,9 @@ def test_odd_paths_arrive_intact(apply, tmp_path, name):
     for step in (k.File(str(folder / name), "text"), upload):
         assert [verdict(apply(step)) for _ in range(2)] == ["changed", "skipped"]
     assert {path.name: path.read_text() for path in folder.iterdir()} == {
-        name: "text", "copy": "data"}
+        name: "text",
+        "copy": "data",
+    }
 
 
 def test_a_path_that_the_ledger_cannot_hold_is_refused(runner, tmp_path):
@@ -123,7 +161,11 @@ def test_the_ledger_notes_each_change_once_and_keeps_the_original(runner, tmp_pa
         runner.write(str(new), text, 0o600)
     state = tmp_path / "the state"
     assert (state / "ledger").read_text().splitlines() == [
-        f"folder {state}", f"replaced {old}", f"folder {new.parent}", f"file {new}"]
+        f"folder {state}",
+        f"replaced {old}",
+        f"folder {new.parent}",
+        f"file {new}",
+    ]
     assert (state / f"original{old}").read_text() == "theirs"
     assert [mode(path) for path in (state, new.parent, new, old)] == [0o700, 0o755, 0o600, 0o644]
 
@@ -168,8 +210,11 @@ def test_command(apply, tmp_path, detach):
     path = quote(str(tmp_path / "made"))
     step = k.Command("make", lambda c: f"touch {path}", unless=f"test -e {path}", detach=detach)
     assert [verdict(apply(step)) for _ in range(2)] == ["changed", "skipped"]
-    result = apply(k.Command("break", "echo why; exit 4", undo=f"rm {path}", detach=detach,
-                             diagnose="echo evidence"))
+    result = apply(
+        k.Command(
+            "break", "echo why; exit 4", undo=f"rm {path}", detach=detach, diagnose="echo evidence"
+        )
+    )
     assert (result.message, result.command) == ("exit status 4: why\nevidence", "echo why; exit 4")
     assert "why" in result.stdout and not (tmp_path / "made").exists()
 
@@ -177,7 +222,8 @@ def test_command(apply, tmp_path, detach):
 @pytest.mark.parametrize("detach", [False, True])
 def test_a_command_is_killed_at_its_timeout(apply, detach):
     assert apply(k.Command("slow", "sleep 100", timeout=0.3, detach=detach)).message.startswith(
-        "timed out")
+        "timed out"
+    )
 
 
 def test_a_watch_can_end_a_detached_command(apply, runner):
@@ -208,8 +254,10 @@ def test_a_check_shows_a_diff_unless_the_file_is_private(apply, tmp_path):
 
 
 def test_upload_sends_only_what_differs(apply, tmp_path, events):
-    files = {str(tmp_path / name): source_of(tmp_path / f"{name}.in", name.encode())
-             for name in ("one", "three")}
+    files = {
+        str(tmp_path / name): source_of(tmp_path / f"{name}.in", name.encode())
+        for name in ("one", "three")
+    }
     step = k.Upload("upload", files, 0o755)
     assert verdict(apply(step)) == "changed" and mode(tmp_path / "one") == 0o755
     (tmp_path / "three").write_text("spoilt")
@@ -228,9 +276,11 @@ def test_upload_notices_a_new_source_that_has_no_digest_yet(apply, tmp_path):
 
 def test_fetch_gives_a_value_that_is_never_logged(apply, events):
     handle, got = k.Handle("number"), []
-    results = [apply(k.Fetch("fetch", "echo $((987654 * 1000))", handle, int)),
-               apply(k.Call("use", lambda c: got.append(c.get(handle)))),
-               apply(k.Fetch("fetch", "echo $((987654 * 1000)); false", handle))]
+    results = [
+        apply(k.Fetch("fetch", "echo $((987654 * 1000))", handle, int)),
+        apply(k.Call("use", lambda c: got.append(c.get(handle)))),
+        apply(k.Fetch("fetch", "echo $((987654 * 1000)); false", handle)),
+    ]
     assert got == [987654000] and "987654000" not in repr([results, events])
 
 
@@ -241,10 +291,10 @@ def test_wait_for(apply, tmp_path):
     assert apply(k.WaitFor("never", lambda c: False, 0.05)).message == "timed out: not so yet"
 
 
-@pytest.mark.parametrize("secret", ["hunter-two", "hunter's \"two\"", "hunter\ntwo", "hunter" * 99])
+@pytest.mark.parametrize("secret", ["hunter-two", 'hunter\'s "two"', "hunter\ntwo", "hunter" * 99])
 def test_a_secret_reaches_no_result_or_event(apply, events, secret):
     assert repr(k.Secret(secret)) == "***"
-    result = apply(k.Command("leak", f"s={quote(secret)}; echo \"$s\"; echo \"$s\" >&2; false"))
+    result = apply(k.Command("leak", f's={quote(secret)}; echo "$s"; echo "$s" >&2; false'))
     assert result.message == "exit status 1: ***"
     assert "hunter" not in json.dumps(result.to_json()) + repr([result, events])
 

@@ -10,14 +10,23 @@ from pathlib import Path
 import kubexm
 
 TEXT = Path(kubexm.__file__).read_text(encoding="utf-8")
-SCOPES = (ast.FunctionDef, ast.Lambda, ast.ClassDef, ast.ListComp, ast.SetComp, ast.DictComp,
-          ast.GeneratorExp)
+SCOPES = (
+    ast.FunctionDef,
+    ast.Lambda,
+    ast.ClassDef,
+    ast.ListComp,
+    ast.SetComp,
+    ast.DictComp,
+    ast.GeneratorExp,
+)
 
 
 def sections(text):
     """Each banner's name, with the statements below it."""
-    banners = [(text.count("\n", 0, found.start()), found[1], [])
-               for found in re.finditer(r"^# ={4,}\n# ([^:\n]+): .*\n# ={4,}$", text, re.M)]
+    banners = [
+        (text.count("\n", 0, found.start()), found[1], [])
+        for found in re.finditer(r"^# ={4,}\n# ([^:\n]+): .*\n# ={4,}$", text, re.M)
+    ]
     assert 2 * len(banners) == len(re.findall(r"^# ={4,}$", text, re.M)), "a banner is malformed"
     for statement in ast.parse(text).body:
         above = [body for line, _, body in banners if line < statement.lineno]
@@ -58,13 +67,17 @@ def breaches(text):
     parts = sections(text)
     for number, (section, body) in enumerate(parts):
         may_print = may_print or section.startswith("Reports")
-        barred = {name for _, later in parts[number + 1:] for name in bound(later)}
+        barred = {name for _, later in parts[number + 1 :] for name in bound(later)}
         if section != "Connectors":
             barred |= {"subprocess", "os.system", "os.popen"}
         if not may_print:
             barred |= {"print", "sys.exit"}
-        found += [f"{section} names {name} on line {line}"
-                  for statement in body for name, line in used(statement) if name in barred]
+        found += [
+            f"{section} names {name} on line {line}"
+            for statement in body
+            for name, line in used(statement)
+            if name in barred
+        ]
     return found
 
 
@@ -74,9 +87,11 @@ def test_each_section_keeps_to_its_place():
 
 
 def test_breaches_are_noticed():
-    text = ("# ====\n# Basics: a\n# ====\ndef f(x: Late, shadow):\n"
-            "    print(subprocess, shadow); sys.exit()\n"
-            "# ====\n# Reports: b\n# ====\nclass Late: pass\nshadow = print(f)\n")
+    text = (
+        "# ====\n# Basics: a\n# ====\ndef f(x: Late, shadow):\n"
+        "    print(subprocess, shadow); sys.exit()\n"
+        "# ====\n# Reports: b\n# ====\nclass Late: pass\nshadow = print(f)\n"
+    )
     names = [each.split()[2] for each in breaches(text)]
     assert names == ["Late", "print", "subprocess", "sys.exit"]
 
@@ -86,7 +101,8 @@ def is_standard(name):
         return name in sys.stdlib_module_names
     origin = importlib.util.find_spec(name).origin
     return origin in ("built-in", "frozen") or (
-        origin.startswith(sysconfig.get_path("stdlib")) and "-packages" not in origin)
+        origin.startswith(sysconfig.get_path("stdlib")) and "-packages" not in origin
+    )
 
 
 def test_every_import_is_standard_library():

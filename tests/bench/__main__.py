@@ -33,12 +33,19 @@ WITHOUT_HOSTS = ("dry-run", "engine")
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="tests/bench/run", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME",
-                        help=f"{', '.join(BENCHMARKS)} (default: all)")
-    parser.add_argument("--runs", type=positive, default=3, metavar="N",
-                        help="runs of each peer (default: 3)")
-    parser.add_argument("--hosts", type=positive, default=sys.maxsize, metavar="N",
-                        help="boot at most N lab hosts, to try a benchmark out")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} (default: all)"
+    )
+    parser.add_argument(
+        "--runs", type=positive, default=3, metavar="N", help="runs of each peer (default: 3)"
+    )
+    parser.add_argument(
+        "--hosts",
+        type=positive,
+        default=sys.maxsize,
+        metavar="N",
+        help="boot at most N lab hosts, to try a benchmark out",
+    )
     args = parser.parse_args()
     args.names = args.names or list(BENCHMARKS)
     if args.hosts < 3:
@@ -53,8 +60,10 @@ def arguments() -> argparse.Namespace:
 
 def machine() -> str:
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30
-    return (f"{len(os.sched_getaffinity(0))} cores, {memory:.1f} GiB, {platform.machine()}, "
-            f"Python {platform.python_version()}, load {os.getloadavg()[0]:.1f} at the start")
+    return (
+        f"{len(os.sched_getaffinity(0))} cores, {memory:.1f} GiB, {platform.machine()}, "
+        f"Python {platform.python_version()}, load {os.getloadavg()[0]:.1f} at the start"
+    )
 
 
 def measure(name: str, runs: int, most_hosts: int) -> list[Row]:

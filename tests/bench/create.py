@@ -19,22 +19,32 @@ from lab.machine import call, remove
 from .measure import Bench, Row, expect, ratio
 
 BY_HAND = Path(__file__).resolve().with_name("programs") / "kubeadm-by-hand"
-LISTING = ("kubectl --kubeconfig /etc/kubernetes/admin.conf --server https://{}:6443 "
-           "--request-timeout 10s -n kube-system get nodes,pods -o json")
+LISTING = (
+    "kubectl --kubeconfig /etc/kubernetes/admin.conf --server https://{}:6443 "
+    "--request-timeout 10s -n kube-system get nodes,pods -o json"
+)
 PLANE_LABEL = "node-role.kubernetes.io/control-plane"
 
 
 def is_ready(item: Any) -> bool:
-    return any(each["type"] == "Ready" and each["status"] == "True"
-               for each in item["status"].get("conditions", ()))
+    return any(
+        each["type"] == "Ready" and each["status"] == "True"
+        for each in item["status"].get("conditions", ())
+    )
 
 
 def check_cluster(bench: Bench, planes: int, count: int) -> None:
     """The same for both peers. Only the asking is repeated: the first answer must be right."""
     listing = LISTING.format(bench.lab.address("node1"))
     items = json.loads(eventually(lambda: bench.lab.sh("node1", listing), 30))["items"]
-    nodes, pods = ([item["metadata"].get("labels", {}) for item in items
-                    if item["kind"] == kind and is_ready(item)] for kind in ("Node", "Pod"))
+    nodes, pods = (
+        [
+            item["metadata"].get("labels", {})
+            for item in items
+            if item["kind"] == kind and is_ready(item)
+        ]
+        for kind in ("Node", "Pod")
+    )
     apps = [labels.get("k8s-app") for labels in pods]
     expect("Ready nodes", len(nodes), count)
     expect("Ready control planes", sum(PLANE_LABEL in labels for labels in nodes), planes)
@@ -68,15 +78,30 @@ def compare(bench: Bench, planes: int, workers: int) -> Iterator[Row]:
     def by_hand() -> dict[str, float]:
         bench.boot(count)
         os.sync()
-        run = bench.timed_in_lab(BY_HAND, files / "amd64", f"v{VERSION}", lab.key, lab.known_hosts,
-                                 str(planes), str(count))
+        run = bench.timed_in_lab(
+            BY_HAND,
+            files / "amd64",
+            f"v{VERSION}",
+            lab.key,
+            lab.known_hosts,
+            str(planes),
+            str(count),
+        )
         print(run.output, end="")
         check_cluster(bench, planes, count)
         return {"by hand": run.seconds}
 
     times = bench.take_turns(by_kubexm, by_hand)
     yield Row(f"kubeadm by hand, {count} hosts", times["by hand"])
-    yield Row("kubexm create", times["create"],
-              f"{ratio(times['create'], times['by hand']):.2f} x by hand", "<= 0.8")
-    yield Row("kubexm create again", times["again"],
-              f"{ratio(times['again'], times['create']):.1%} of the first", "<= 5%")
+    yield Row(
+        "kubexm create",
+        times["create"],
+        f"{ratio(times['create'], times['by hand']):.2f} x by hand",
+        "<= 0.8",
+    )
+    yield Row(
+        "kubexm create again",
+        times["again"],
+        f"{ratio(times['again'], times['create']):.1%} of the first",
+        "<= 5%",
+    )

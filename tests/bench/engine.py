@@ -21,5 +21,9 @@ def compare(bench: Bench) -> Iterator[Row]:
     few, many = times[str(FEW)], times[str(MANY)]
     growth = f"; {ratio(many, few):.1f} x for {MANY // FEW} x the jobs"
     for jobs, samples, more in ((FEW, few, ""), (MANY, many, growth)):
-        yield Row(f"{jobs:,} empty jobs", samples,
-                  f"{jobs / statistics.median(samples):,.0f} a second{more}", ">= 10,000")
+        yield Row(
+            f"{jobs:,} empty jobs",
+            samples,
+            f"{jobs / statistics.median(samples):,.0f} a second{more}",
+            ">= 10,000",
+        )

@@ -32,9 +32,13 @@ class Row:
 
     def cells(self) -> tuple[str, str, str, str, str]:
         digits = 2 if self.unit == "s" else 0
-        return (self.what, f"{statistics.median(self.samples):.{digits}f} {self.unit}",
-                f"{min(self.samples):.{digits}f}-{max(self.samples):.{digits}f}",
-                self.ratio, self.aim)
+        return (
+            self.what,
+            f"{statistics.median(self.samples):.{digits}f} {self.unit}",
+            f"{min(self.samples):.{digits}f}-{max(self.samples):.{digits}f}",
+            self.ratio,
+            self.aim,
+        )
 
 
 @dataclass(frozen=True)
@@ -76,8 +80,9 @@ class Bench:
         """Run a program that must succeed."""
         with tempfile.TemporaryFile("w+", errors="replace") as log:
             began = time.monotonic()
-            process = subprocess.Popen(argv, cwd=self.folder, stdin=subprocess.DEVNULL,
-                                       stdout=log, stderr=log)
+            process = subprocess.Popen(
+                argv, cwd=self.folder, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
             watchdog = threading.Timer(PATIENCE, process.kill)
             watchdog.start()
             try:

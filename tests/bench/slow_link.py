@@ -37,8 +37,9 @@ def compare(bench: Bench) -> Iterator[Row]:
         shaping = ["tbf", "rate", RATE, "burst", "64k", "latency", "200ms"]
         if link == "slow":  # the bridge's port has the host's name
             call(*lab.command("tc", "qdisc", "add", "dev", hosts[-1], "root", *shaping))
-        seconds = bench.timed_in_lab(*program("staged"), lab.key, lab.known_hosts,
-                                     *map(lab.address, hosts), f"--{order}").seconds
+        seconds = bench.timed_in_lab(
+            *program("staged"), lab.key, lab.known_hosts, *map(lab.address, hosts), f"--{order}"
+        ).seconds
         if link == "slow":
             call(*lab.command("tc", "qdisc", "del", "dev", hosts[-1], "root"))
         for host in hosts:
@@ -47,8 +48,9 @@ def compare(bench: Bench) -> Iterator[Row]:
             expect(host, sorted(lab.sh(host, work.LOOK).splitlines()), work.outcome(BASTION))
         return {f"{order}, {link}": seconds}
 
-    times = bench.take_turns(*(partial(run, order, link) for link in ("slow", "even")
-                               for order in ("edges", "barriers")))
+    times = bench.take_turns(
+        *(partial(run, order, link) for link in ("slow", "even") for order in ("edges", "barriers"))
+    )
     for link, words in (("slow", f"1 of {len(hosts)} links at {RATE}"), ("even", "even links")):
         edges, barriers = times[f"edges, {link}"], times[f"barriers, {link}"]
         yield Row(f"barriers, {words}", barriers)

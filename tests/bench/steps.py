@@ -38,16 +38,24 @@ class Fleet:
         if not jump:
             return {figure: self._run(*program("steps_kubexm"), *self._access())}
         address = self.bench.lab.address(jump)
-        return {figure: self._run(*program("steps_kubexm"), *self._access(), "--jump", address,
-                                  client=address)}
+        return {
+            figure: self._run(
+                *program("steps_kubexm"), *self._access(), "--jump", address, client=address
+            )
+        }
 
     def script(self) -> dict[str, float]:
         return {"script": self._run(*program("steps_ssh"), *self._access())}
 
     def pyinfra(self) -> dict[str, float]:
         lab, inventory = self.bench.lab, self.bench.folder / "inventory.py"
-        data = {"ssh_user": "root", "ssh_key": str(lab.key), "ssh_config_file": "/dev/null",
-                "ssh_known_hosts_file": str(lab.known_hosts), "ssh_strict_host_key_checking": "yes"}
+        data = {
+            "ssh_user": "root",
+            "ssh_key": str(lab.key),
+            "ssh_config_file": "/dev/null",
+            "ssh_known_hosts_file": str(lab.known_hosts),
+            "ssh_strict_host_key_checking": "yes",
+        }
         inventory.write_text(f"hosts = {[(lab.address(host), data) for host in self.hosts]!r}\n")
         return {"pyinfra": self._run(pyinfra(), "-y", inventory, DEPLOY)}
 
@@ -62,8 +70,11 @@ class Fleet:
             lab.sh(host, work.RESET)
         seconds = self.bench.timed_in_lab(*argv).seconds
         for host in self.hosts:
-            expect(host, sorted(lab.sh(host, work.LOOK, check=False).splitlines()),
-                   work.outcome(client))
+            expect(
+                host,
+                sorted(lab.sh(host, work.LOOK, check=False).splitlines()),
+                work.outcome(client),
+            )
         return seconds
 
 
@@ -78,15 +89,27 @@ def twenty(bench: Bench) -> Iterator[Row]:
 
 def hundred(bench: Bench) -> Iterator[Row]:
     *hosts, jump = bench.boot(101)
-    fleet, fifth = Fleet(bench, hosts), Fleet(bench, hosts[:max(1, len(hosts) // 5)])
-    times = bench.take_turns(partial(fifth.kubexm, "fifth"), fleet.kubexm,
-                             partial(fleet.kubexm, "jump", jump), fleet.script, fleet.pyinfra)
+    fleet, fifth = Fleet(bench, hosts), Fleet(bench, hosts[: max(1, len(hosts) // 5)])
+    times = bench.take_turns(
+        partial(fifth.kubexm, "fifth"),
+        fleet.kubexm,
+        partial(fleet.kubexm, "jump", jump),
+        fleet.script,
+        fleet.pyinfra,
+    )
     few, many = len(fifth.hosts), len(hosts)
     yield Row(f"kubexm, {few} of the hosts", times["fifth"])
     for figure, way in (("kubexm", "direct"), ("jump", "one jump host")):
         cost = ratio(times[figure], times["fifth"]) * few / many
-        yield Row(f"kubexm, {many} hosts, {way}", times[figure],
-                  f"{cost:.2f} x the cost per host at {few}", "<= 1")
+        yield Row(
+            f"kubexm, {many} hosts, {way}",
+            times[figure],
+            f"{cost:.2f} x the cost per host at {few}",
+            "<= 1",
+        )
     for figure, name in (("script", "one ssh script a host"), ("pyinfra", f"pyinfra {PYINFRA}")):
-        yield Row(f"{name}, {many} hosts", times[figure],
-                  f"{ratio(times[figure], times['kubexm']):.2f} x kubexm")
+        yield Row(
+            f"{name}, {many} hosts",
+            times[figure],
+            f"{ratio(times[figure], times['kubexm']):.2f} x kubexm",
+        )

@@ -17,12 +17,12 @@ FILES = {
     "chart/Chart.yaml": "apiVersion: v2\nname: greeter\nversion: 1.0.0\n",
     "chart/values.yaml": "greeting: {text: default, times: 1}\n",
     "chart/templates/map.yaml": "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: greeter}\n"
-                                "data: {said: '{{ .Values.greeting.text }} "
-                                "{{ add .Values.greeting.times 1 }}'}\n",
+    "data: {said: '{{ .Values.greeting.text }} "
+    "{{ add .Values.greeting.times 1 }}'}\n",
     "plain.yaml": "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: plain}\n",
     "note.txt": "from the materials\n",
     "deb/DEBIAN/control": "Package: rider\nVersion: 1\nArchitecture: all\nMaintainer: nobody\n"
-                          "Description: rides in the bundle\n",
+    "Description: rides in the bundle\n",
     "deb/usr/share/rider": "here\n",
 }
 
@@ -48,22 +48,35 @@ def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
     (op.folder / "debs").mkdir()
     subprocess.run(["dpkg-deb", "-b", op.folder / "deb", op.folder / "debs/rider.deb"], check=True)
     op.spec["addons"] = [
-        {"name": "greeter", "namespace": "extras", "sources": {"chart": {
-            "path": "chart", "values": ["greeting.text=planted", "greeting.times=2"]}}},
-        {"name": "plain", "sources": {"yaml": {"path": ["plain.yaml"]}}}]
+        {
+            "name": "greeter",
+            "namespace": "extras",
+            "sources": {
+                "chart": {"path": "chart", "values": ["greeting.text=planted", "greeting.times=2"]}
+            },
+        },
+        {"name": "plain", "sources": {"yaml": {"path": ["plain.yaml"]}}},
+    ]
     op.spec["system"] = {
-        "timezone": "Asia/Tokyo", "debs": ["rider"], "modules": ["overlay"],
+        "timezone": "Asia/Tokyo",
+        "debs": ["rider"],
+        "modules": ["overlay"],
         "sysctlParams": {"net.ipv4.ip_local_port_range": "20000 29999"},
-        "preInstall": [{"bash": "cat note.txt >>/root/hook", "role": "worker",
-                        "materials": ["note.txt"]}],
-        "postInstall": ["[[ -e /etc/kubernetes/kubelet.conf ]] && echo after >>/root/hook"]}
+        "preInstall": [
+            {"bash": "cat note.txt >>/root/hook", "role": "worker", "materials": ["note.txt"]}
+        ],
+        "postInstall": ["[[ -e /etc/kubernetes/kubelet.conf ]] && echo after >>/root/hook"],
+    }
     with upstream_for(op, helm=stock.conda_program("kubernetes-helm", "helm")) as upstream:
         use(op, upstream)
         op.spec["artifacts"]["packages"] = {"amd64/debian-12": "debs"}
         op.run("bundle", "build", "-o", "bundle.tar")
     del op.spec["artifacts"], op.spec["registry"]
-    subprocess.run(["rm", "-r", "chart", "plain.yaml", "debs", ".kubexm", "kubexm.pyz"],
-                   cwd=op.folder, check=True)
+    subprocess.run(
+        ["rm", "-r", "chart", "plain.yaml", "debs", ".kubexm", "kubexm.pyz"],
+        cwd=op.folder,
+        check=True,
+    )
     subprocess.run(["tar", "-xf", "bundle.tar", "kubexm.pyz"], cwd=op.folder, check=True)
 
     op.run("create")
@@ -91,21 +104,33 @@ def test_create_fetches_for_itself_and_without_a_network_plugin_says_so(op):
 
     for plugin, name in (("calico", "calico-v3.32.1.yaml"), ("flannel", "flannel-v0.28.9.yaml")):
         if (PUBLISHED / name).exists():
-            op.spec["network"] = {"plugin": plugin, "kubePodsCIDR": "10.77.0.0/16",
-                                  "calico": {"vxlanMode": "Always"},
-                                  "flannel": {"backendMode": "host-gw"}}
+            op.spec["network"] = {
+                "plugin": plugin,
+                "kubePodsCIDR": "10.77.0.0/16",
+                "calico": {"vxlanMode": "Always"},
+                "flannel": {"backendMode": "host-gw"},
+            }
             op.spec["registry"]["privateRegistry"] = "registry.example.test/mirror"
             op.run("validate")
-            items = kubexm.network_manifest(kubexm.load_cluster(op.folder / op.file),
-                                            (PUBLISHED / name).read_text())
-            op.kubectl("apply", "--server-side", "--validate=strict", "-f-",
-                       input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}))
+            items = kubexm.network_manifest(
+                kubexm.load_cluster(op.folder / op.file), (PUBLISHED / name).read_text()
+            )
+            op.kubectl(
+                "apply",
+                "--server-side",
+                "--validate=strict",
+                "-f-",
+                input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}),
+            )
             assert_holds_the_settings(op, plugin)
 
 
 def assert_holds_the_settings(op, plugin):
-    place = ("daemonset/calico-node", "-nkube-system") if plugin == "calico" else (
-        "daemonset/kube-flannel-ds", "-nkube-flannel")
+    place = (
+        ("daemonset/calico-node", "-nkube-system")
+        if plugin == "calico"
+        else ("daemonset/kube-flannel-ds", "-nkube-flannel")
+    )
     container = op.get(*place)["spec"]["template"]["spec"]["containers"][0]
     assert container["image"].startswith("registry.example.test/mirror/")
     if plugin == "calico":
@@ -130,6 +155,9 @@ def test_nodes_pull_from_a_registry_that_the_bundle_was_pushed_to(op):
         op.kubectl("wait", "--for=condition=Ready", "pod/by-upstream-name", "--timeout=60s")
     assert op.ready_nodes() == ["node1", "node2"]
     assert not any("import" in node["stepName"] for node in op.result().values())
-    images = {container["image"] for pod in op.get("pods", "-nkube-system")["items"]
-              for container in pod["spec"]["containers"]}
+    images = {
+        container["image"]
+        for pod in op.get("pods", "-nkube-system")["items"]
+        for container in pod["spec"]["containers"]
+    }
     assert {image.partition("/private/")[0] for image in images} == {upstream.registry}

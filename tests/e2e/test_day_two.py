@@ -19,8 +19,10 @@ def old_bundle():
 def versions(op):
     status = op.status()
     width = len("containerd://2.1")
-    return ({(node["kubelet"], node["runtime"][:width]) for node in status["nodes"]},
-            {member["version"] for member in status["etcd"]})
+    return (
+        {(node["kubelet"], node["runtime"][:width]) for node in status["nodes"]},
+        {member["version"] for member in status["etcd"]},
+    )
 
 
 def lost_by_the_api(tally):
@@ -37,8 +39,9 @@ def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
     op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
     assert "`upgrade` changes its version" in op.run("create", status=2)
 
-    with probing(op, "node4", f"http://{address}") as web, \
-            probing(op, "node5", "https://127.0.0.1:6443/version") as api:
+    with probing(op, "node4", f"http://{address}") as web, probing(
+        op, "node5", "https://127.0.0.1:6443/version"
+    ) as api:
         op.kill_at(["upgrade"], "kubeadm upgrade apply", 5, changed=True)
         assert "upgrade is unfinished" in op.run("create", status=2)
         op.kubectl("patch", "pdb/web", "--type=merge", "-p", '{"spec": {"minAvailable": 2}}')
@@ -81,8 +84,11 @@ def test_a_single_node_with_stacked_etcd_upgrades_but_not_over_edits_by_hand(op)
     op.spec["etcd"] = {"type": "kubeadm"}
     op.run("create")
     op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
-    op.lab.sh("node1", "sed -i 's/^    - kube-scheduler$/&\\n    - --v=1/' "
-                       "/etc/kubernetes/manifests/kube-scheduler.yaml")
+    op.lab.sh(
+        "node1",
+        "sed -i 's/^    - kube-scheduler$/&\\n    - --v=1/' "
+        "/etc/kubernetes/manifests/kube-scheduler.yaml",
+    )
     assert "kube-scheduler.yaml: - --v=1" in op.run("upgrade", status=1)
     op.spec["kubernetes"]["schedulerArgs"] = ["v=1"]
     op.run("upgrade")
@@ -126,9 +132,11 @@ def test_expired_certificates_are_renewed_and_the_timers_work(op):
     op.run("create")
     # The worker's certificate comes from the cluster, which issues none shorter than ten minutes.
     short = op.lab.sh(
-        "node1", "kubeadm kubeconfig user --client-name system:node:node2 --org system:nodes"
+        "node1",
+        "kubeadm kubeconfig user --client-name system:node:node2 --org system:nodes"
         " --validity-period 5s --config /etc/kubexm/kubeadm.yaml"
-        " | sed -n 's/.*client-.*-data: //p' | while read x; do echo $x | base64 -d; done")
+        " | sed -n 's/.*client-.*-data: //p' | while read x; do echo $x | base64 -d; done",
+    )
     op.lab.sh("node2", f"echo '{short}' >/var/lib/kubelet/pki/kubelet-client-current.pem")
     admin = ("node1", "/etc/kubernetes/admin.conf")
     eventually(lambda: days_left(op, 1)[admin] < 0)
@@ -146,8 +154,9 @@ def test_expired_certificates_are_renewed_and_the_timers_work(op):
 
     del kubernetes["certificateValidity"]
     op.run("create")
-    op.lab.sh("node1",
-              "systemctl is-active kubexm-renew.timer; systemctl start kubexm-renew.service")
+    op.lab.sh(
+        "node1", "systemctl is-active kubexm-renew.timer; systemctl start kubexm-renew.service"
+    )
     assert days_left(op, 0)[admin] == 364
     before = op.processes("node1")
     op.lab.sh("node1", "systemctl start kubexm-renew.service")
@@ -156,18 +165,25 @@ def test_expired_certificates_are_renewed_and_the_timers_work(op):
     op.run("backup", "-o", "backup.tar")
     op.kubectl("create", "configmap", "later")
     folder = "/var/backups/etcd"
-    op.lab.sh("node1", f"mkdir -p {folder}; mount -t tmpfs tmpfs {folder}; "
-                       f"touch {folder}/snapshot-0.db; "
-                       "for _ in 1 2 3; do systemctl start kubexm-snapshot.service; done")
+    op.lab.sh(
+        "node1",
+        f"mkdir -p {folder}; mount -t tmpfs tmpfs {folder}; "
+        f"touch {folder}/snapshot-0.db; "
+        "for _ in 1 2 3; do systemctl start kubexm-snapshot.service; done",
+    )
     kept = op.lab.sh("node1", f"ls {folder}").split()
     assert len(kept) == 3 and "snapshot-0.db" in kept
-    op.lab.sh("node1", f"mount -o remount,size=$(du -sk {folder} | cut -f1)k {folder}; "
-                       "if systemctl start kubexm-snapshot.service; then exit 1; fi")
+    op.lab.sh(
+        "node1",
+        f"mount -o remount,size=$(du -sk {folder} | cut -f1)k {folder}; "
+        "if systemctl start kubexm-snapshot.service; then exit 1; fi",
+    )
     assert op.lab.sh("node1", f"ls {folder}").split() == kept
 
     with (op.folder / "timer.db").open("wb") as out:
-        subprocess.run(op.lab.host_command("node1", "cat", f"{folder}/{kept[-1]}"), stdout=out,
-                       check=True)
+        subprocess.run(
+            op.lab.host_command("node1", "cat", f"{folder}/{kept[-1]}"), stdout=out, check=True
+        )
     op.kubectl("delete", "configmap", "later")
     op.run("restore", "backup.tar", "--snapshot", "timer.db", "--yes")
     assert op.get("configmap/later")

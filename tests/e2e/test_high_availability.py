@@ -25,8 +25,9 @@ def lose_the_first_plane(op):
     pod = ("run", "late", f"--image={stock.BUSYBOX_IMAGE}", briefly, "--", "sleep", "9999")
     eventually(lambda: "late" in op.kubectl("get", "pods", briefly) or op.kubectl(*pod), 60)
     print(f"a write after {time.monotonic() - cut:.0f} s")
-    eventually(lambda: op.get("pod/late")["status"]["phase"] == "Running",
-               cut + 60 - time.monotonic())
+    eventually(
+        lambda: op.get("pod/late")["status"]["phase"] == "Running", cut + 60 - time.monotonic()
+    )
     print(f"a new pod after {time.monotonic() - cut:.0f} s")
     eventually(lambda: "node1" not in op.ready_nodes())
     assert op.ready_nodes() == ["node2", "node3", "node4", "node5"]
@@ -119,12 +120,17 @@ def test_external_etcd_behind_an_existing_balancer(op):
         source = stock.bundle_folder(VERSION) / "amd64/bin" / program
         op.lab.put("node4", source, f"/root/{program}")
     op.lab.sh("node4", EXTERNAL_ETCD)
-    files = {"caFile": "etcd/ca.crt", "certFile": "apiserver-etcd-client.crt",
-             "keyFile": "apiserver-etcd-client.key"}
+    files = {
+        "caFile": "etcd/ca.crt",
+        "certFile": "apiserver-etcd-client.crt",
+        "keyFile": "apiserver-etcd-client.key",
+    }
     for key, name in files.items():
         (op.folder / key).write_text(op.lab.sh("node4", f"cat /etc/kubernetes/pki/{name}") + "\n")
-    op.spec["etcd"] = {"type": "external", "external": {"endpoints": ["https://192.0.2.14:2379"],
-                                                        **{key: key for key in files}}}
+    op.spec["etcd"] = {
+        "type": "external",
+        "external": {"endpoints": ["https://192.0.2.14:2379"], **{key: key for key in files}},
+    }
     op.spec["controlPlaneEndpoint"] = {"address": "192.0.2.14", "port": 8443}
     op.run("create")
     assert op.ready_nodes() == ["node1", "node2", "node3"]
@@ -135,10 +141,16 @@ def test_external_etcd_behind_an_existing_balancer(op):
     op.spec["controlPlaneEndpoint"] = {"address": "192.0.2.200", "internalLoadbalancer": "kube-vip"}
     op.run("validate")
     cluster = kubexm.load_cluster(op.folder / op.file)
-    manifest = kubexm.kube_vip_pod(kubexm.make_site(cluster, {}), cluster.hosts[0],
-                                   kubexm.Facts(addresses={"192.0.2.11/24": "eth0"}))
-    pod = json.loads(op.kubectl("create", "--dry-run=server", "--validate=strict", "-ojson", "-f-",
-                                input=manifest))
+    manifest = kubexm.kube_vip_pod(
+        kubexm.make_site(cluster, {}),
+        cluster.hosts[0],
+        kubexm.Facts(addresses={"192.0.2.11/24": "eth0"}),
+    )
+    pod = json.loads(
+        op.kubectl(
+            "create", "--dry-run=server", "--validate=strict", "-ojson", "-f-", input=manifest
+        )
+    )
     variables = {each["name"]: each["value"] for each in pod["spec"]["containers"][0]["env"]}
     assert (variables["address"], variables["vip_interface"]) == ("192.0.2.200", "eth0")
 

@@ -25,8 +25,11 @@ class TestLifecycle:
         shared.list_hosts(shape(1, 2))
         shared.run("bundle", "pack", stock.bundle_folder(VERSION), "-o", "bundle.tar", file=False)
         for host in THREE:
-            shared.lab.sh(host, "iptables -A INPUT -p tcp --dport 81 -m comment --comment KUBE-own"
-                                " -j DROP; echo '192.0.2.99 printer' >>/etc/hosts")
+            shared.lab.sh(
+                host,
+                "iptables -A INPUT -p tcp --dport 81 -m comment --comment KUBE-own"
+                " -j DROP; echo '192.0.2.99 printer' >>/etc/hosts",
+            )
         shared.before = {host: shared.lab.sh(host, STATE) for host in THREE}
         assert "passed every check" in shared.run("preflight")
         shared.run("create")
@@ -149,11 +152,15 @@ class TestLifecycle:
 
     def test_delete_takes_only_what_kubexm_put_there(self, shared):
         volume = "/var/lib/kubelet/pods/x/volumes/kubernetes.io~csi/a b/mount"
-        shared.lab.sh("node3", f"mkdir -p /srv/data '{volume}'; echo precious >/srv/data/file; "
-                               f"mount --bind /srv/data '{volume}'")
+        shared.lab.sh(
+            "node3",
+            f"mkdir -p /srv/data '{volume}'; echo precious >/srv/data/file; "
+            f"mount --bind /srv/data '{volume}'",
+        )
         for host in THREE:  # the power cut took these
-            shared.lab.sh(host, "iptables -A INPUT -p tcp --dport 81 -m comment --comment KUBE-own"
-                                " -j DROP")
+            shared.lab.sh(
+                host, "iptables -A INPUT -p tcp --dport 81 -m comment --comment KUBE-own -j DROP"
+            )
         assert "not confirmed" in shared.run("delete", status=2)
         assert "is a mounted volume" in shared.run("delete", "--yes")
         assert shared.lab.sh("node3", f"cat '{volume}/file'") == "precious"

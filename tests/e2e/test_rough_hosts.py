@@ -9,7 +9,7 @@ from lab import check_traffic, stock
 from lab.bastion import PLANE, VERSION, eventually, shape
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
-PASSWORD = "it's $(touch /pwned) \"planted\""
+PASSWORD = 'it\'s $(touch /pwned) "planted"'
 REGISTRY_PASSWORD = "planted-`touch /pwned`"
 HOSTILE = "a \"b\" 'c' $(touch /pwned) %n \\ $HOME"
 KUBEKEY = """\
@@ -63,11 +63,17 @@ def test_a_kubekey_file_through_a_jump_host_by_password(op):
         op.lab.sh(host, "iptables -A INPUT -p tcp --dport 22 ! -s 192.0.2.14 -j REJECT")
     kubernetes = op.spec["kubernetes"]
     op.file, op.environment["PASSWORD"] = "config-sample.yaml", PASSWORD
-    (op.folder / op.file).write_text(KUBEKEY.format(
-        bundle=stock.bundle_folder(VERSION), version=VERSION,
-        registry=json.dumps(REGISTRY_PASSWORD), argument=json.dumps(f"provider-id={HOSTILE}"),
-        kubelet=json.dumps(kubernetes["kubeletConfiguration"]),
-        proxy=json.dumps(kubernetes["kubeProxyConfiguration"])), encoding="utf-8")
+    (op.folder / op.file).write_text(
+        KUBEKEY.format(
+            bundle=stock.bundle_folder(VERSION),
+            version=VERSION,
+            registry=json.dumps(REGISTRY_PASSWORD),
+            argument=json.dumps(f"provider-id={HOSTILE}"),
+            kubelet=json.dumps(kubernetes["kubeletConfiguration"]),
+            proxy=json.dumps(kubernetes["kubeProxyConfiguration"]),
+        ),
+        encoding="utf-8",
+    )
 
     listings, done = set(), threading.Event()
 
@@ -121,14 +127,22 @@ def test_the_preflight_names_each_problem_and_changes_nothing(op):
     op.boot(shape(1, 3))
     op.lab.sh("node1", "iptables -A INPUT -p tcp -s 192.0.2.12 --dport 6443 -j REJECT")
     op.lab.sh("node2", "ip route add 10.244.5.0/24 dev eth0; mv /usr/sbin/iptables /root")
-    op.lab.sh("node3", "systemd-run systemd-socket-activate -l 10250 -a true; "
-                       f"echo {op.lab.sh('node2', 'cat /etc/machine-id')} >/run/id; "
-                       "mount --bind /run/id /etc/machine-id")
+    op.lab.sh(
+        "node3",
+        "systemd-run systemd-socket-activate -l 10250 -a true; "
+        f"echo {op.lab.sh('node2', 'cat /etc/machine-id')} >/run/id; "
+        "mount --bind /run/id /etc/machine-id",
+    )
     op.lab.sh("node4", "mkdir /etc/kubernetes; touch /etc/kubernetes/kubelet.conf")
     found = json.loads(op.run("preflight", "--json", status=1))
     assert {(each["host"], each["check"]) for each in found if each["fatal"]} == {
-        ("node2", "firewall"), ("node2", "ranges"), ("node2", "programs"), ("node3", "ports"),
-        ("node3", "clones"), ("node4", "foreign")}
+        ("node2", "firewall"),
+        ("node2", "ranges"),
+        ("node2", "programs"),
+        ("node3", "ports"),
+        ("node3", "clones"),
+        ("node4", "foreign"),
+    }
     assert "cannot connect to node1:6443" in op.run("create", status=1)
     assert op.lab.sh("node1", "ls /var/lib/kubexm; ss -Hltn sport = 6443", check=False) == ""
 
@@ -141,10 +155,17 @@ def assert_healthy(op, planes, hosts):
     assert check_traffic(op.kubectl, hosts[0], hosts[-1]) == f"hello from {hosts[0]}"
 
 
-KILL_POINTS = [("install kubeadm", 0), ("create the etcd CA", 0), ("start etcd", 0),
-               ("note the member", 0), ("import the images for joining", 5),
-               ("make a join token", 0), ("copy the cluster's CAs", 1),
-               ("configure the pod bridge", 0), ("apply CoreDNS", 0)]
+KILL_POINTS = [
+    ("install kubeadm", 0),
+    ("create the etcd CA", 0),
+    ("start etcd", 0),
+    ("note the member", 0),
+    ("import the images for joining", 5),
+    ("make a join token", 0),
+    ("copy the cluster's CAs", 1),
+    ("configure the pod bridge", 0),
+    ("apply CoreDNS", 0),
+]
 
 
 def test_a_create_killed_at_each_stage_carries_on(op):
@@ -166,8 +187,12 @@ def test_a_cut_connection_a_power_cut_and_a_full_disk(op):
         op.lab.stop("node1")
 
     op.kill_at(["create"], "note the member", action=cut_power_during_init)
-    failed = {host: each["message"] for node in op.result().values()
-              for host, each in node["hostResults"].items() if each["status"] == "Failed"}
+    failed = {
+        host: each["message"]
+        for node in op.result().values()
+        for host, each in node["hostResults"].items()
+        if each["status"] == "Failed"
+    }
     assert "No space left" in failed["node3"]
     assert "cannot be reached" in failed["node1"]
     op.lab.start("node1")
@@ -189,8 +214,10 @@ def test_a_control_plane_that_keeps_crashing_is_explained_and_can_be_mended(op):
     output = op.run("create", status=1)
     assert "kube-apiserver keeps crashing" in output
     assert "unknown flag: --no-such-flag" in output
-    print(op.result()["found-cluster.kubeadm-init"]["startTime"],
-          op.result()["found-cluster.kubeadm-init"]["endTime"])
+    print(
+        op.result()["found-cluster.kubeadm-init"]["startTime"],
+        op.result()["found-cluster.kubeadm-init"]["endTime"],
+    )
     del op.spec["kubernetes"]["apiserverArgs"]
     op.run("create")
 

@@ -35,7 +35,8 @@ def verbs(lab: Lab) -> dict[str, Callable[..., object]]:
     return {
         "stock": lambda: stock.bundle_folder(stock.KUBERNETES["1.34"]),
         "files": lambda version, folder: shutil.copytree(
-            stock.bundle_folder(version), folder, dirs_exist_ok=True),
+            stock.bundle_folder(version), folder, dirs_exist_ok=True
+        ),
         "up": lambda count: lab.up(int(count)),
         "run": lambda program, *rest: become(lab.command(program, *rest)),
         "exec": lambda host, program, *rest: become(lab.host_command(host, program, *rest)),

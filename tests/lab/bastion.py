@@ -24,8 +24,10 @@ VERSION = "1.34.3"
 
 
 def shape(planes: int, workers: int) -> dict[str, Sequence[str]]:
-    return {f"node{number}": PLANE if number <= planes else WORKER
-            for number in range(1, planes + workers + 1)}
+    return {
+        f"node{number}": PLANE if number <= planes else WORKER
+        for number in range(1, planes + workers + 1)
+    }
 
 
 def eventually(attempt: Callable[[], T], seconds: float = 120) -> T:
@@ -53,8 +55,9 @@ class Operator:
         self.document = cluster_file(lab, {})
         self.spec = self.document["spec"]
         self.work_dir = folder / ".kubexm/lab"
-        self.kubectl = Kubectl(lab, stock.bundle_folder(VERSION) / "amd64/bin/kubectl",
-                               self.work_dir / "kubeconfig")
+        self.kubectl = Kubectl(
+            lab, stock.bundle_folder(VERSION) / "amd64/bin/kubectl", self.work_dir / "kubeconfig"
+        )
         shutil.copy(pyz, folder / "kubexm.pyz")
 
     def list_hosts(self, roles: Mapping[str, Sequence[str]]) -> None:
@@ -69,11 +72,23 @@ class Operator:
     def start(self, *arguments: str | Path, file: bool = True) -> subprocess.Popen[str]:
         (self.folder / "cluster.json").write_text(json.dumps(self.document, indent=1))
         # A shell starts background jobs, such as a test run, with Ctrl-C ignored.
-        argv = ["env", "--default-signal=INT", sys.executable, "kubexm.pyz", *arguments,
-                *(["-f", self.file] if file else [])]
-        return subprocess.Popen(self.lab.command(*argv), cwd=self.folder, env=self.environment,
-                                text=True, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
-                                stderr=subprocess.STDOUT)
+        argv = [
+            "env",
+            "--default-signal=INT",
+            sys.executable,
+            "kubexm.pyz",
+            *arguments,
+            *(["-f", self.file] if file else []),
+        ]
+        return subprocess.Popen(
+            self.lab.command(*argv),
+            cwd=self.folder,
+            env=self.environment,
+            text=True,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )
 
     def run(self, *arguments: str | Path, status: int = 0, file: bool = True) -> str:
         """All that the command printed. Any other exit status than `status` raises."""
@@ -83,15 +98,24 @@ class Operator:
                 output = process.communicate(timeout=900)[0]
             finally:
                 process.kill()
-        print(f"kubexm {' '.join(map(str, arguments))}: exit {process.returncode} after "
-              f"{time.monotonic() - began:.0f} s", flush=True)
+        print(
+            f"kubexm {' '.join(map(str, arguments))}: exit {process.returncode} after "
+            f"{time.monotonic() - began:.0f} s",
+            flush=True,
+        )
         if process.returncode != status:
             lines = [line for line in output.splitlines() if "already done (" not in line]
             raise LabError(f"exit {process.returncode}, not {status}:\n" + "\n".join(lines[-70:]))
         return output
 
-    def kill_at(self, command: Sequence[str], step: str, delay: float = 0,
-                action: Callable[[], object] | None = None, changed: bool = False) -> None:
+    def kill_at(
+        self,
+        command: Sequence[str],
+        step: str,
+        delay: float = 0,
+        action: Callable[[], object] | None = None,
+        changed: bool = False,
+    ) -> None:
         """Run until a line matches `step`; then kill -9, or do `action` and let the run end."""
         with self.start(*command, "-v") as process:
             assert process.stdout
@@ -108,7 +132,7 @@ class Operator:
 
     def status(self, status: int = 0) -> dict[str, Any]:
         output = self.run("status", "--json", status=status)
-        return dict(json.loads(output[output.index("{\n"):]))
+        return dict(json.loads(output[output.index("{\n") :]))
 
     def result(self) -> dict[str, Any]:
         return dict(json.loads((self.work_dir / "result.json").read_text())["nodeResults"])
@@ -116,9 +140,13 @@ class Operator:
     def changes(self) -> dict[str, list[str]]:
         """Of the last run: the hosts on which each step was not skipped, mere looking aside."""
         looks = ("wait for", "look for", "see ", "check ", "try ", "read ")
-        found = {f"{node['stepName']} ({name})":
-                 [host for host, each in node["hostResults"].items() if not each["skipped"]]
-                 for name, node in self.result().items() if not node["stepName"].startswith(looks)}
+        found = {
+            f"{node['stepName']} ({name})": [
+                host for host, each in node["hostResults"].items() if not each["skipped"]
+            ]
+            for name, node in self.result().items()
+            if not node["stepName"].startswith(looks)
+        }
         return {name: hosts for name, hosts in found.items() if hosts}
 
     def forget(self) -> None:
@@ -129,9 +157,14 @@ class Operator:
         return json.loads(self.kubectl("get", *arguments, "-o", "json", "--request-timeout=10s"))
 
     def ready_nodes(self) -> list[str]:
-        return [node["metadata"]["name"] for node in self.get("nodes")["items"]
-                if any(each["type"] == "Ready" and each["status"] == "True"
-                       for each in node["status"]["conditions"])]
+        return [
+            node["metadata"]["name"]
+            for node in self.get("nodes")["items"]
+            if any(
+                each["type"] == "Ready" and each["status"] == "True"
+                for each in node["status"]["conditions"]
+            )
+        ]
 
     def apply(self, *items: Mapping[str, Any]) -> None:
         listing = json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
@@ -142,6 +175,8 @@ class Operator:
 
     def processes(self, *hosts: str) -> dict[str, str]:
         """What a restart would change: the IDs of the services' and the containers' processes."""
-        script = ("systemctl show -p MainPID containerd kubelet etcd kubexm-routes; "
-                  "grep -H . /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/init.pid")
+        script = (
+            "systemctl show -p MainPID containerd kubelet etcd kubexm-routes; "
+            "grep -H . /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/init.pid"
+        )
         return {host: self.lab.sh(host, script) for host in hosts}

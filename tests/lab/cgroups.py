@@ -14,8 +14,10 @@ def paths(name: str) -> list[Path]:
         # In v2 a group that holds processes, as ours does, cannot pass controllers to a child.
         return [ROOT / name]
     entries = [line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines()]
-    return [ROOT / (controller.replace("name=", "") or "unified") / own.lstrip("/") / name
-            for _, controller, own in entries]
+    return [
+        ROOT / (controller.replace("name=", "") or "unified") / own.lstrip("/") / name
+        for _, controller, own in entries
+    ]
 
 
 def create(group: Path) -> None:

@@ -14,14 +14,21 @@ def cluster_file(lab: Lab, roles: Mapping[str, Sequence[str]], name: str = "lab"
         "kind": "Cluster",
         "metadata": {"name": name},
         "spec": {
-            "global": {"user": "root", "privateKeyPath": str(lab.key),
-                       "knownHostsFile": str(lab.known_hosts)},
-            "hosts": [{"name": host, "address": lab.address(host), "roles": list(its_roles)}
-                      for host, its_roles in roles.items()],
+            "global": {
+                "user": "root",
+                "privateKeyPath": str(lab.key),
+                "knownHostsFile": str(lab.known_hosts),
+            },
+            "hosts": [
+                {"name": host, "address": lab.address(host), "roles": list(its_roles)}
+                for host, its_roles in roles.items()
+            ],
             "kubernetes": {
                 # The hosts share this machine's disk, which may be nearly full.
-                "kubeletConfiguration": {"evictionHard": {"nodefs.available": "1%"},
-                                         "imageGCHighThresholdPercent": 100},
+                "kubeletConfiguration": {
+                    "evictionHard": {"nodefs.available": "1%"},
+                    "imageGCHighThresholdPercent": 100,
+                },
                 # The size of the conntrack table cannot be set from a network namespace.
                 "kubeProxyConfiguration": {"conntrack": {"maxPerCore": 0}},
             },

@@ -33,8 +33,19 @@ def root_key() -> Path:
     """The private key that logs in as root on every host."""
 
     def fill(folder: Path) -> None:
-        call("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", "lab", "-f", "id_ed25519",
-             cwd=folder)
+        call(
+            "ssh-keygen",
+            "-q",
+            "-t",
+            "ed25519",
+            "-N",
+            "",
+            "-C",
+            "lab",
+            "-f",
+            "id_ed25519",
+            cwd=folder,
+        )
 
     return stocked("key", fill) / "id_ed25519"
 
@@ -44,8 +55,16 @@ def rootfs() -> Path:
 
     def fill(folder: Path) -> None:
         # In a mount namespace, so that an interrupted run leaves no /proc or /dev mounted here.
-        call("unshare", "--mount", "mmdebstrap", "--variant=apt", f"--include={HOST_PACKAGES}",
-             HOST_SUITE, folder, _source(HOST_SUITE))
+        call(
+            "unshare",
+            "--mount",
+            "mmdebstrap",
+            "--variant=apt",
+            f"--include={HOST_PACKAGES}",
+            HOST_SUITE,
+            folder,
+            _source(HOST_SUITE),
+        )
         call("sh", "-ec", CUSTOMISE, "sh", f"{root_key()}.pub", cwd=folder)
 
     return stocked("rootfs", fill)
@@ -67,9 +86,15 @@ def debs_for(status: Path, *packages: str) -> list[Path]:
     """The .deb files that a host with this dpkg status file lacks to have `packages`."""
 
     def fill(folder: Path) -> None:
-        call(*_apt_get(HOST_SUITE), f"-oDir::State::Status={status}",
-             f"-oDir::Cache::Archives={folder}", "install", "--download-only",
-             "--no-install-recommends", *packages)
+        call(
+            *_apt_get(HOST_SUITE),
+            f"-oDir::State::Status={status}",
+            f"-oDir::Cache::Archives={folder}",
+            "install",
+            "--download-only",
+            "--no-install-recommends",
+            *packages,
+        )
 
     digest = hashlib.sha256(status.read_bytes()).hexdigest()[:12]
     return sorted(stocked(f"debs/{'+'.join(packages)}-{digest}", fill).glob("*.deb"))

@@ -113,8 +113,17 @@ class Lab:
         pid = self._init(host)
         if not pid:
             raise LabError(f"{host} is not running")
-        return ["nsenter", "--target", str(pid), "--all",
-                "env", "-i", f"PATH={PATH}", "HOME=/root", *map(str, argv)]
+        return [
+            "nsenter",
+            "--target",
+            str(pid),
+            "--all",
+            "env",
+            "-i",
+            f"PATH={PATH}",
+            "HOME=/root",
+            *map(str, argv),
+        ]
 
     def sh(self, host: str, script: str, check: bool = True) -> str:
         """Run a script on a host for its output. With `check`, any failing line raises."""
@@ -126,8 +135,9 @@ class Lab:
         mode = f"{os.stat(local_path).st_mode & 0o777:o}"
         script = 'mkdir -p "$(dirname "$1")"; cat >"$1"; chmod "$2" "$1"'
         with open(local_path, "rb") as source:
-            call(*self.host_command(host, "sh", "-ec", script, "sh", remote_path, mode),
-                 stdin=source)
+            call(
+                *self.host_command(host, "sh", "-ec", script, "sh", remote_path, mode), stdin=source
+            )
 
     def install(self, host: str, *packages: str) -> None:
         """Install Debian packages on a running host, which cannot fetch them itself."""
@@ -135,8 +145,11 @@ class Lab:
         for deb in debs:
             self.put(host, deb, f"/var/tmp/lab-debs/{deb.name}")
         if debs:  # apt, because one `dpkg -i` cannot order packages that pre-depend on each other
-            self.sh(host, "DEBIAN_FRONTEND=noninteractive apt-get -qq install "
-                          "/var/tmp/lab-debs/*.deb; rm -r /var/tmp/lab-debs")
+            self.sh(
+                host,
+                "DEBIAN_FRONTEND=noninteractive apt-get -qq install "
+                "/var/tmp/lab-debs/*.deb; rm -r /var/tmp/lab-debs",
+            )
 
     # Booting.
 
@@ -149,10 +162,18 @@ class Lab:
         # Hosts cannot load modules. This fails harmlessly where they are built in.
         capture("sh", "-c", "modprobe -a overlay br_netfilter nf_conntrack nf_tables")
         call("ip", "netns", "add", self._net)
-        _ip(self._net, "link set lo up", f"link add br0 address {_mac(1)} type bridge",
-            f"addr add {BASTION}/24 dev br0", "link set br0 up")
-        call(*self.command("sysctl", "-qw", "net.ipv4.ip_forward=0",
-                           "net.bridge.bridge-nf-call-iptables=0"))
+        _ip(
+            self._net,
+            "link set lo up",
+            f"link add br0 address {_mac(1)} type bridge",
+            f"addr add {BASTION}/24 dev br0",
+            "link set br0 up",
+        )
+        call(
+            *self.command(
+                "sysctl", "-qw", "net.ipv4.ip_forward=0", "net.bridge.bridge-nf-call-iptables=0"
+            )
+        )
 
     def _make_disk(self, host: str) -> None:
         disk = self._disk(host)
@@ -175,11 +196,19 @@ class Lab:
     def _plug_in(self, host: str) -> Path:
         net = f"{self._net}.{host}"
         call("ip", "netns", "add", net)
-        _ip(self._net, f"link add {host} type veth peer name eth0 netns {net}",
-            f"link set {host} master br0 up")
+        _ip(
+            self._net,
+            f"link add {host} type veth peer name eth0 netns {net}",
+            f"link set {host} master br0 up",
+        )
         # The same MAC at every boot, or neighbours would talk to the old one for a while.
-        _ip(net, "link set lo up", f"link set eth0 address {_mac(_last_byte(host))} up",
-            f"addr add {self.address(host)}/24 dev eth0", f"route add default via {BASTION}")
+        _ip(
+            net,
+            "link set lo up",
+            f"link set eth0 address {_mac(_last_byte(host))} up",
+            f"addr add {self.address(host)}/24 dev eth0",
+            f"route add default via {BASTION}",
+        )
         return NAMESPACES / net
 
     def _boot(self, host: str) -> None:
@@ -192,12 +221,30 @@ class Lab:
         for group in groups:
             cgroups.create(group)
         argv: list[Word] = [
-            "nsenter", f"--net={self._plug_in(host)}",
-            "unshare", "--mount", "--pid", "--uts", "--ipc", "--fork", "--kill-child",
-            "sh", BOOT, debian.rootfs(), disk, *groups]
+            "nsenter",
+            f"--net={self._plug_in(host)}",
+            "unshare",
+            "--mount",
+            "--pid",
+            "--uts",
+            "--ipc",
+            "--fork",
+            "--kill-child",
+            "sh",
+            BOOT,
+            debian.rootfs(),
+            disk,
+            *groups,
+        ]
         with open(disk / "boot.log", "w") as log:
-            child = subprocess.Popen(argv, env={"PATH": PATH}, start_new_session=True,
-                                     stdin=subprocess.DEVNULL, stdout=log, stderr=log)
+            child = subprocess.Popen(
+                argv,
+                env={"PATH": PATH},
+                start_new_session=True,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
         self._children[host] = child
         (disk / "pid").write_text(f"{child.pid} {_start_time(child.pid)}")
 
@@ -208,9 +255,18 @@ class Lab:
                 raise LabError(f"{host} died while booting:\n{log}")
             # Until systemd removes /run/nologin, only root may log in.
             return not self.run(
-                "ssh", "-F", "none", "-i", self.key, "-oIdentitiesOnly=yes", "-oBatchMode=yes",
-                "-oConnectTimeout=5", f"-oUserKnownHostsFile={self.known_hosts}",
-                f"root@{self.address(host)}", "test ! -e /run/nologin").returncode
+                "ssh",
+                "-F",
+                "none",
+                "-i",
+                self.key,
+                "-oIdentitiesOnly=yes",
+                "-oBatchMode=yes",
+                "-oConnectTimeout=5",
+                f"-oUserKnownHostsFile={self.known_hosts}",
+                f"root@{self.address(host)}",
+                "test ! -e /run/nologin",
+            ).returncode
 
         if not wait_until(answers, 120, pause=0.2):
             raise LabError(f"{host} booted, but does not answer on SSH")

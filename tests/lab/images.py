@@ -22,8 +22,12 @@ ENTRYPOINTS = {
     # kubeadm's upgrade check runs the pause image with -v and expects it to exit.
     "pause": ["/bin/sh", "-c", '[ -n "$1" ] || exec sleep 2147483647', "pause"],
     # CoreDNS 1.8.4 predates the `cache { disable }` lines that kubeadm writes.
-    "coredns": ["/bin/sh", "-c", "sed '/disable /d' /etc/coredns/Corefile >/dev/shm/Corefile; "
-                                 "exec coredns -conf /dev/shm/Corefile"],
+    "coredns": [
+        "/bin/sh",
+        "-c",
+        "sed '/disable /d' /etc/coredns/Corefile >/dev/shm/Corefile; "
+        "exec coredns -conf /dev/shm/Corefile",
+    ],
 }
 
 
@@ -34,8 +38,15 @@ def short_name(image: str) -> str:
 
 def tools() -> Path:
     """runc, busybox and haproxy, with the libraries that a host's root file system lacks."""
-    return debian.unpacked(debian.HOST_SUITE, "runc", "busybox", "haproxy", "liblua5.3-0",
-                           "libopentracing-c-wrapper0", "libopentracing1")
+    return debian.unpacked(
+        debian.HOST_SUITE,
+        "runc",
+        "busybox",
+        "haproxy",
+        "liblua5.3-0",
+        "libopentracing-c-wrapper0",
+        "libopentracing1",
+    )
 
 
 def build(image: str, program: Path, out: Path) -> None:
@@ -103,17 +114,31 @@ def _write_archive(out: Path, image: str, layer: bytes, entrypoint: list[str]) -
         data = content if isinstance(content, bytes) else json.dumps(content).encode()
         digest = hashlib.sha256(data).hexdigest()
         files[f"blobs/sha256/{digest}"] = data
-        return {"mediaType": f"application/vnd.oci.image.{kind}",
-                "digest": f"sha256:{digest}", "size": len(data)}
+        return {
+            "mediaType": f"application/vnd.oci.image.{kind}",
+            "digest": f"sha256:{digest}",
+            "size": len(data),
+        }
 
     contents = blob("layer.v1.tar", layer)
-    config = blob("config.v1+json", {
-        "architecture": "amd64", "os": "linux",
-        "config": {"Entrypoint": entrypoint, "Env": [PATH]},
-        "rootfs": {"type": "layers", "diff_ids": [contents["digest"]]}})
-    manifest = blob("manifest.v1+json", {
-        "schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json",
-        "config": config, "layers": [contents]})
+    config = blob(
+        "config.v1+json",
+        {
+            "architecture": "amd64",
+            "os": "linux",
+            "config": {"Entrypoint": entrypoint, "Env": [PATH]},
+            "rootfs": {"type": "layers", "diff_ids": [contents["digest"]]},
+        },
+    )
+    manifest = blob(
+        "manifest.v1+json",
+        {
+            "schemaVersion": 2,
+            "mediaType": "application/vnd.oci.image.manifest.v1+json",
+            "config": config,
+            "layers": [contents],
+        },
+    )
     manifest["annotations"] = {"io.containerd.image.name": image}
     files["index.json"] = json.dumps({"schemaVersion": 2, "manifests": [manifest]}).encode()
     with tarfile.open(out, "w") as tar:

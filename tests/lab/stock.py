@@ -13,8 +13,14 @@ from . import debian, images
 from .cache import stocked
 from .machine import LabError, call, capture, remove
 
-KUBERNETES = {"1.29": "1.29.4", "1.30": "1.30.3", "1.31": "1.31.4", "1.32": "1.32.3",
-              "1.33": "1.33.4", "1.34": "1.34.3"}
+KUBERNETES = {
+    "1.29": "1.29.4",
+    "1.30": "1.30.3",
+    "1.31": "1.31.4",
+    "1.32": "1.32.3",
+    "1.33": "1.33.4",
+    "1.34": "1.34.3",
+}
 # The Debian suite that carries each version. forky is not released yet, so its versions may move.
 CONTAINERD = {"2.1": "forky", "1.7": "trixie"}
 ETCD = {"3.5.30": "forky", "3.5.16": "trixie"}
@@ -27,8 +33,17 @@ def conda_program(package: str, program: str) -> Path:
 
     def fill(folder: Path) -> None:
         folder.rmdir()  # micromamba wants to make it
-        create = ["micromamba", "create", "-qy", "--override-channels", "-c", "conda-forge",
-                  "-p", str(folder), package]
+        create = [
+            "micromamba",
+            "create",
+            "-qy",
+            "--override-channels",
+            "-c",
+            "conda-forge",
+            "-p",
+            str(folder),
+            package,
+        ]
         if capture(*create).returncode:  # one broken download should not fail a whole test run
             remove(folder)
             call(*create)
@@ -99,8 +114,9 @@ def _archives(version: str, kubernetes: Path, etcd: Path, etcd_version: str) -> 
         "coredns": conda_program("coredns=1.8.4", "coredns"),
         "etcd": etcd,
     }
-    names = call(kubernetes / "kubeadm", "config", "images", "list",
-                 f"--kubernetes-version=v{version}").split()
+    names = call(
+        kubernetes / "kubeadm", "config", "images", "list", f"--kubernetes-version=v{version}"
+    ).split()
     archives = [busybox_archive()]
     for name in [*names, HAPROXY_IMAGE]:
         kind = images.short_name(name)
@@ -115,6 +131,8 @@ def _image(name: str, program: Path) -> Path:
     # One name can stand for several programs: the etcd image holds the bundle's etcd.
     origin = hashlib.sha256(bytes(program)).hexdigest()[:8]
     archive = f"{kind}.tar"
-    folder = stocked(f"images/{kind}-{tag}-{origin}",
-                     lambda folder: images.build(name, program, folder / archive))
+    folder = stocked(
+        f"images/{kind}-{tag}-{origin}",
+        lambda folder: images.build(name, program, folder / archive),
+    )
     return folder / archive

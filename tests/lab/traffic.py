@@ -21,8 +21,12 @@ class Kubectl:
 
     def __call__(self, *arguments: str, **options: Any) -> str:
         # A proxy of this machine is out of the bastion's reach; the cache goes with the lab.
-        env = {**os.environ, "NO_PROXY": "*", "KUBECONFIG": str(self.kubeconfig),
-               "KUBECACHEDIR": str(self.lab.folder / "kubectl-cache")}
+        env = {
+            **os.environ,
+            "NO_PROXY": "*",
+            "KUBECONFIG": str(self.kubeconfig),
+            "KUBECACHEDIR": str(self.lab.folder / "kubectl-cache"),
+        }
         return checked(self.lab.run(self.program, *arguments, env=env, **options))
 
 
@@ -48,8 +52,17 @@ def await_answer(kubectl: Kubectl, server: str, client: str, timeout: float = 18
 
     def fetch() -> str:
         # Debian's busybox crashes on `wget -T`.
-        page = kubectl("exec", "--request-timeout=20s", f"client-{client}", "--",
-                       "timeout", "5", "wget", "-qO-", f"http://web-{server}")
+        page = kubectl(
+            "exec",
+            "--request-timeout=20s",
+            f"client-{client}",
+            "--",
+            "timeout",
+            "5",
+            "wget",
+            "-qO-",
+            f"http://web-{server}",
+        )
         if page != f"hello from {server}":
             raise LabError(f"web-{server} answered {page!r}")
         return page
@@ -75,17 +88,35 @@ def _retry(attempt: Callable[[], str], seconds: float) -> str:
 def _objects(server: str, client: str) -> list[dict[str, Any]]:
     web = f"web-{server}"
     serve = f"echo hello from {server} >/tmp/index.html; exec httpd -f -p 8080 -h /tmp"
-    service = {"apiVersion": "v1", "kind": "Service", "metadata": {"name": web},
-               "spec": {"selector": {"app": web}, "ports": [{"port": 80, "targetPort": 8080}]}}
-    return [_pod(web, server, serve), service,
-            _pod(f"client-{client}", client, "exec sleep 2147483647")]
+    service = {
+        "apiVersion": "v1",
+        "kind": "Service",
+        "metadata": {"name": web},
+        "spec": {"selector": {"app": web}, "ports": [{"port": 80, "targetPort": 8080}]},
+    }
+    return [
+        _pod(web, server, serve),
+        service,
+        _pod(f"client-{client}", client, "exec sleep 2147483647"),
+    ]
 
 
 def _pod(name: str, node: str, script: str) -> dict[str, Any]:
-    container = {"name": "main", "image": stock.BUSYBOX_IMAGE, "imagePullPolicy": "Never",
-                 "command": ["/bin/sh", "-c", script]}
-    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "labels": {"app": name}},
-            "spec": {"nodeName": node, "containers": [container],
-                     "terminationGracePeriodSeconds": 1,
-                     # Nothing would recreate the pod if a long power cut evicted it.
-                     "tolerations": [{"operator": "Exists"}]}}
+    container = {
+        "name": "main",
+        "image": stock.BUSYBOX_IMAGE,
+        "imagePullPolicy": "Never",
+        "command": ["/bin/sh", "-c", script],
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "labels": {"app": name}},
+        "spec": {
+            "nodeName": node,
+            "containers": [container],
+            "terminationGracePeriodSeconds": 1,
+            # Nothing would recreate the pod if a long power cut evicted it.
+            "tolerations": [{"operator": "Exists"}],
+        },
+    }

@@ -26,12 +26,24 @@ from typing import IO, Any, Mapping, NamedTuple, Sequence
 from .machine import LabError, Word, call, wait_until
 
 USER, PASSWORD = "lab", "registry-password"
-FILE_HOSTS = ("dl.k8s.io", "github.com", "raw.githubusercontent.com", "get.helm.sh",
-              "files.example")  # the last is for whatever a test publishes
+FILE_HOSTS = (
+    "dl.k8s.io",
+    "github.com",
+    "raw.githubusercontent.com",
+    "get.helm.sh",
+    "files.example",
+)  # the last is for whatever a test publishes
 REGISTRY_HOSTS = ("registry.k8s.io", "docker.io", "ghcr.io", "quay.io")
 # What the folder's programs are published as, whatever they really are.
-VERSIONS = {"containerd": "2.1.5", "runc": "1.4.3", "cni": "1.9.1", "etcd": "3.5.30",
-            "helm": "3.19.0", "calico": "3.32.1", "flannel": "0.28.9"}
+VERSIONS = {
+    "containerd": "2.1.5",
+    "runc": "1.4.3",
+    "cni": "1.9.1",
+    "etcd": "3.5.30",
+    "helm": "3.19.0",
+    "calico": "3.32.1",
+    "flannel": "0.28.9",
+}
 INDEX = "application/vnd.oci.image.index.v1+json"
 
 
@@ -49,8 +61,14 @@ class Upstream:
     release, where the folder has none. The folder's `manifests/` are published too.
     """
 
-    def __init__(self, folder: Path, prefix: Sequence[Word] = (), address: str = "127.0.0.1",
-                 versions: Mapping[str, str] | None = None, helm: Path | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        prefix: Sequence[Word] = (),
+        address: str = "127.0.0.1",
+        versions: Mapping[str, str] | None = None,
+        helm: Path | None = None,
+    ) -> None:
         self.folder, self.prefix, self.address, self.helm = folder, prefix, address, helm
         self.versions = {**VERSIONS, **(versions or {})}
         self.version = ""  # of Kubernetes, from the API server's image
@@ -64,9 +82,11 @@ class Upstream:
             self._stock_images()
             self._stock_files()
             self.file_server = self._start(
-                "files", sys.executable, "-m", "lab.upstream", self.root, self.address)
+                "files", sys.executable, "-m", "lab.upstream", self.root, self.address
+            )
             self.registry = self._start(
-                "registry", "docker-registry", "serve", self._registry_config())
+                "registry", "docker-registry", "serve", self._registry_config()
+            )
             self._stack = self._stack.pop_all()
         return self
 
@@ -81,13 +101,20 @@ class Upstream:
         With `private`, images are pushed to and pulled from an empty corner of the registry.
         """
         hosts = {*REGISTRY_HOSTS, *(image.partition("/")[0] for image in self.images)}
-        mirrors = {**{host: f"https://{self.file_server}/{host}" for host in FILE_HOSTS},
-                   **{host: f"https://{self.registry}/v2/{host}" for host in sorted(hosts)}}
+        mirrors = {
+            **{host: f"https://{self.file_server}/{host}" for host in FILE_HOSTS},
+            **{host: f"https://{self.registry}/v2/{host}" for host in sorted(hosts)},
+        }
         login = {"username": USER, "password": PASSWORD, "caFile": str(self.ca_file)}
         corner = {"privateRegistry": f"{self.registry}/private"} if private else {}
-        return {"artifacts": {"mirrors": mirrors, "caFile": str(self.ca_file),
-                              "versions": dict(self.versions)},
-                "registry": {"auths": {self.registry: login}, **corner}}
+        return {
+            "artifacts": {
+                "mirrors": mirrors,
+                "caFile": str(self.ca_file),
+                "versions": dict(self.versions),
+            },
+            "registry": {"auths": {self.registry: login}, **corner},
+        }
 
     def path(self, url: str) -> Path:
         """The file behind an upstream URL."""
@@ -108,8 +135,10 @@ class Upstream:
         """All so far: the file server's in order, then the registry's."""
         files = re.findall(r"^request (.*)\n", self._log("files"), re.MULTILINE)
         pulls = re.findall(r'"([A-Z]+) (/v2/\S*) HTTP/[\d.]+" (\d+)', self._log("registry"))
-        return [*(Request(*json.loads(line)) for line in files),
-                *(Request(method, path, int(status)) for method, path, status in pulls)]
+        return [
+            *(Request(*json.loads(line)) for line in files),
+            *(Request(method, path, int(status)) for method, path, status in pulls),
+        ]
 
     def forget_requests(self) -> None:
         for name in ("files", "registry"):
@@ -123,36 +152,88 @@ class Upstream:
     def _start(self, name: str, *argv: Word) -> str:
         """Return its address and the port that it chose."""
         with open(self.root / f"{name}.log", "ab") as log:
-            server = subprocess.Popen([*map(str, [*self.prefix, *argv])], stdout=log, stderr=log,
-                                      stdin=subprocess.DEVNULL, cwd=Path(__file__).parents[1])
+            server = subprocess.Popen(
+                [*map(str, [*self.prefix, *argv])],
+                stdout=log,
+                stderr=log,
+                stdin=subprocess.DEVNULL,
+                cwd=Path(__file__).parents[1],
+            )
         self._stack.callback(server.wait)
         self._stack.callback(server.kill)
         ready = re.compile(r"listening on ([\d.]+:\d+)")
-        wait_until(lambda: server.poll() is not None or bool(ready.search(self._log(name))),
-                   60, pause=0.02)
+        wait_until(
+            lambda: server.poll() is not None or bool(ready.search(self._log(name))), 60, pause=0.02
+        )
         found = ready.search(self._log(name))
         if not found:
             raise LabError(f"the {name} server did not start:\n{self._log(name)}")
         return found[1]
 
     def _make_credentials(self) -> None:
-        new = ["openssl", "req", "-x509", "-nodes", "-days", "30", "-newkey", "ec",
-               "-pkeyopt", "ec_paramgen_curve:prime256v1"]
-        call(*new, "-subj", "/CN=lab CA", "-keyout", "ca.key", "-out", "ca.crt",
-             "-addext", "keyUsage=critical,keyCertSign", cwd=self.root)
-        call(*new, "-subj", "/CN=upstream", "-keyout", "tls.key", "-out", "tls.crt",
-             "-CA", "ca.crt", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE",
-             "-addext", f"subjectAltName=IP:{self.address}", cwd=self.root)
+        new = [
+            "openssl",
+            "req",
+            "-x509",
+            "-nodes",
+            "-days",
+            "30",
+            "-newkey",
+            "ec",
+            "-pkeyopt",
+            "ec_paramgen_curve:prime256v1",
+        ]
+        call(
+            *new,
+            "-subj",
+            "/CN=lab CA",
+            "-keyout",
+            "ca.key",
+            "-out",
+            "ca.crt",
+            "-addext",
+            "keyUsage=critical,keyCertSign",
+            cwd=self.root,
+        )
+        call(
+            *new,
+            "-subj",
+            "/CN=upstream",
+            "-keyout",
+            "tls.key",
+            "-out",
+            "tls.crt",
+            "-CA",
+            "ca.crt",
+            "-CAkey",
+            "ca.key",
+            "-addext",
+            "basicConstraints=CA:FALSE",
+            "-addext",
+            f"subjectAltName=IP:{self.address}",
+            cwd=self.root,
+        )
         call("htpasswd", "-cbB", "-C", "4", self.root / "htpasswd", USER, PASSWORD)
 
     def _registry_config(self) -> Path:
         config = self.root / "registry.yaml"
-        config.write_text(json.dumps({
-            "version": 0.1,
-            "storage": {"filesystem": {"rootdirectory": str(self.root / "registry")}},
-            "auth": {"htpasswd": {"realm": "lab", "path": str(self.root / "htpasswd")}},
-            "http": {"addr": f"{self.address}:0", "secret": "lab", "tls": {
-                "certificate": str(self.root / "tls.crt"), "key": str(self.root / "tls.key")}}}))
+        config.write_text(
+            json.dumps(
+                {
+                    "version": 0.1,
+                    "storage": {"filesystem": {"rootdirectory": str(self.root / "registry")}},
+                    "auth": {"htpasswd": {"realm": "lab", "path": str(self.root / "htpasswd")}},
+                    "http": {
+                        "addr": f"{self.address}:0",
+                        "secret": "lab",
+                        "tls": {
+                            "certificate": str(self.root / "tls.crt"),
+                            "key": str(self.root / "tls.key"),
+                        },
+                    },
+                }
+            )
+        )
         return config
 
     # Stocking the file server.
@@ -167,13 +248,16 @@ class Upstream:
                 self._stock_programs(arch, self.folder / arch / "bin")
         calico = f"projectcalico/calico/v{self.versions['calico']}/manifests/calico.yaml"
         for name, url in (
-                ("calico", f"https://raw.githubusercontent.com/{calico}"),
-                ("flannel", self._release("flannel-io/flannel", "flannel", "kube-flannel.yml"))):
+            ("calico", f"https://raw.githubusercontent.com/{calico}"),
+            ("flannel", self._release("flannel-io/flannel", "flannel", "kube-flannel.yml")),
+        ):
             if (manifest := self.folder / f"manifests/{name}.yaml").exists():
                 self.publish(url, manifest.read_bytes())
         for sums in (self.root / "files").rglob("runc.sha256sum"):
-            sums.write_text("-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n"
-                            f"{sums.read_text()}-----BEGIN PGP SIGNATURE-----\n")
+            sums.write_text(
+                "-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n"
+                f"{sums.read_text()}-----BEGIN PGP SIGNATURE-----\n"
+            )
 
     def _stock_programs(self, arch: str, programs: Path) -> None:
         for name in ("kubeadm", "kubelet", "kubectl"):
@@ -183,20 +267,38 @@ class Upstream:
         runc = self.path(self._release("opencontainers/runc", "runc", f"runc.{arch}"))
         runc.symlink_to((programs / "runc").absolute())
         _list_checksum(runc, "runc.sha256sum")
-        self._tar(self._release("containerd/containerd", "containerd",
-                                f"containerd-static-{{}}-linux-{arch}.tar.gz"), "{}.sha256sum",
-                  {f"bin/{name}": programs / name
-                   for name in ("containerd", "containerd-shim-runc-v2", "ctr")})
+        self._tar(
+            self._release(
+                "containerd/containerd", "containerd", f"containerd-static-{{}}-linux-{arch}.tar.gz"
+            ),
+            "{}.sha256sum",
+            {
+                f"bin/{name}": programs / name
+                for name in ("containerd", "containerd-shim-runc-v2", "ctr")
+            },
+        )
         etcd = f"etcd-v{self.versions['etcd']}-linux-{arch}"
-        self._tar(self._release("etcd-io/etcd", "etcd", f"{etcd}.tar.gz"), "SHA256SUMS",
-                  {f"{etcd}/{name}": programs / name for name in ("etcd", "etcdctl", "etcdutl")})
-        self._tar(self._release("containernetworking/plugins", "cni",
-                                f"cni-plugins-linux-{arch}-v{{}}.tgz"), "{}.sha256",
-                  {"./LICENSE": Path(__file__),
-                   **{f"./{each.name}": each for each in (programs.parent / "cni").iterdir()}})
+        self._tar(
+            self._release("etcd-io/etcd", "etcd", f"{etcd}.tar.gz"),
+            "SHA256SUMS",
+            {f"{etcd}/{name}": programs / name for name in ("etcd", "etcdctl", "etcdutl")},
+        )
+        self._tar(
+            self._release(
+                "containernetworking/plugins", "cni", f"cni-plugins-linux-{arch}-v{{}}.tgz"
+            ),
+            "{}.sha256",
+            {
+                "./LICENSE": Path(__file__),
+                **{f"./{each.name}": each for each in (programs.parent / "cni").iterdir()},
+            },
+        )
         if (helm := self.helm or programs / "helm").exists():
-            self._tar(f"https://get.helm.sh/helm-v{self.versions['helm']}-linux-{arch}.tar.gz",
-                      "{}.sha256sum", {f"linux-{arch}/helm": helm})
+            self._tar(
+                f"https://get.helm.sh/helm-v{self.versions['helm']}-linux-{arch}.tar.gz",
+                "{}.sha256sum",
+                {f"linux-{arch}/helm": helm},
+            )
 
     def _tar(self, url: str, sums: str, members: Mapping[str, Path]) -> None:
         with tarfile.open(self.path(url), "w:gz", compresslevel=0, dereference=True) as tar:
@@ -211,7 +313,7 @@ class Upstream:
         for archive in sorted(self.folder.glob("*/images/*.tar")):
             with tarfile.open(archive) as tar:
                 files = {each.name: tar.extractfile(each) for each in tar if each.isreg()}
-                entry, = json.load(files["index.json"])["manifests"]
+                (entry,) = json.load(files["index.json"])["manifests"]
                 image = entry.pop("annotations")["io.containerd.image.name"]
                 for name, content in files.items():
                     if name.startswith("blobs/"):

@@ -19,17 +19,27 @@ def deploy_web(operator: Operator, spare: int = 1) -> str:
     """Return the Service's address. Its disruption budget keeps `spare` replicas."""
     labels = {"app": "web"}
     container = {
-        "name": "web", "image": stock.BUSYBOX_IMAGE, "imagePullPolicy": "Never",
+        "name": "web",
+        "image": stock.BUSYBOX_IMAGE,
+        "imagePullPolicy": "Never",
         "command": ["/bin/sh", "-c", "echo hello >/tmp/index.html; exec httpd -f -p 8080 -h /tmp"],
-        "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1}}
+        "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1},
+    }
     # httpd ignores SIGTERM as process 1, so it serves on while its endpoint is withdrawn.
     pod = {"containers": [container], "terminationGracePeriodSeconds": 4}
     operator.apply(
-        _item("apps/v1", "Deployment", replicas=2, selector={"matchLabels": labels},
-              template={"metadata": {"labels": labels}, "spec": pod}),
+        _item(
+            "apps/v1",
+            "Deployment",
+            replicas=2,
+            selector={"matchLabels": labels},
+            template={"metadata": {"labels": labels}, "spec": pod},
+        ),
         _item("v1", "Service", selector=labels, ports=[{"port": 80, "targetPort": 8080}]),
-        _item("policy/v1", "PodDisruptionBudget", minAvailable=spare,
-              selector={"matchLabels": labels}))
+        _item(
+            "policy/v1", "PodDisruptionBudget", minAvailable=spare, selector={"matchLabels": labels}
+        ),
+    )
     eventually(lambda: operator.get("deployment/web")["status"].get("readyReplicas") == 2)
     return str(operator.get("service/web")["spec"]["clusterIP"])
 
@@ -51,8 +61,9 @@ def probing(operator: Operator, host: str, url: str) -> Iterator[Tally]:
     stop = f"/run/probe-{id(tally)}.stop"
     eventually(lambda: operator.lab.sh(host, probe))
     loop = _LOOP.format(probe=probe).replace("/run/probe.stop", stop)
-    with subprocess.Popen(operator.lab.host_command(host, "sh", "-c", loop), text=True,
-                          stdout=subprocess.PIPE) as process:
+    with subprocess.Popen(
+        operator.lab.host_command(host, "sh", "-c", loop), text=True, stdout=subprocess.PIPE
+    ) as process:
         try:
             yield tally
         finally:

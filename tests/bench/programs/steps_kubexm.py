@@ -12,8 +12,10 @@ from . import work
 
 
 def small_steps() -> list[k.Step]:
-    return [*(k.File(path, text) for path, text in work.FILES.items()),
-            *(k.Command("run it", script, unless=guard) for guard, script in work.COMMANDS.items())]
+    return [
+        *(k.File(path, text) for path, text in work.FILES.items()),
+        *(k.Command("run it", script, unless=guard) for guard, script in work.COMMANDS.items()),
+    ]
 
 
 def access_parser() -> argparse.ArgumentParser:
@@ -25,18 +27,27 @@ def access_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def execute(args: argparse.Namespace,
-            declare: Callable[[k.TaskContext[None], k.FragmentBuilder], None]) -> None:
+def execute(
+    args: argparse.Namespace, declare: Callable[[k.TaskContext[None], k.FragmentBuilder], None]
+) -> None:
     jump = k.Login(args.jump, "root", private_key_path=args.key) if args.jump else None
-    hosts = [k.Host(address, k.Login(address, "root", private_key_path=args.key, jump=jump))
-             for address in args.addresses]
+    hosts = [
+        k.Host(address, k.Login(address, "root", private_key_path=args.key, jump=jump))
+        for address in args.addresses
+    ]
     pipeline = k.Pipeline("bench", k.Module("bench", k.Task("work", declare)))
-    with k.RuntimeBuilder(None, hosts, Path("work").resolve(), known_hosts=args.known_hosts,
-                          strict_host_keys=True).build() as runtime:
+    with k.RuntimeBuilder(
+        None, hosts, Path("work").resolve(), known_hosts=args.known_hosts, strict_host_keys=True
+    ).build() as runtime:
         result = k.Engine().execute(runtime, pipeline.plan(runtime.task_context()))
     if result.status is not k.Status.SUCCESS:
-        raise SystemExit("\n".join(f"{node.node_name}: {node.message}"
-                                   for node in result.node_results.values() if node.message))
+        raise SystemExit(
+            "\n".join(
+                f"{node.node_name}: {node.message}"
+                for node in result.node_results.values()
+                if node.message
+            )
+        )
 
 
 def declare_steps(c: k.TaskContext[None], plan: k.FragmentBuilder) -> None:

@@ -13,15 +13,25 @@ from . import work
 
 
 def script() -> str:
-    files = [f"printf %s {quote(text)} | cmp -s - {path} || printf %s {quote(text)} >{path}"
-             for path, text in work.FILES.items()]
+    files = [
+        f"printf %s {quote(text)} | cmp -s - {path} || printf %s {quote(text)} >{path}"
+        for path, text in work.FILES.items()
+    ]
     commands = [f"{guard} || {command}" for guard, command in work.COMMANDS.items()]
     return "\n".join(["set -e", *files, *commands])
 
 
 def main(key: str, known_hosts: str, *addresses: str) -> int:
-    ssh = ["ssh", "-nF", "none", "-i", key, "-oIdentitiesOnly=yes", "-oBatchMode=yes",
-           f"-oUserKnownHostsFile={known_hosts}"]
+    ssh = [
+        "ssh",
+        "-nF",
+        "none",
+        "-i",
+        key,
+        "-oIdentitiesOnly=yes",
+        "-oBatchMode=yes",
+        f"-oUserKnownHostsFile={known_hosts}",
+    ]
     logins = [subprocess.Popen([*ssh, f"root@{address}", script()]) for address in addresses]
     return max(abs(login.wait()) for login in logins)
 
