@@ -11,15 +11,10 @@ import pytest
 import yaml
 
 import kubexm
+from fixtures.yaml_cases import CASES
 from kubexm import DocumentError, decode_text, parse_yaml, read_documents
 
-DATA = Path(__file__).resolve().parents[2] / "shared" / "data"
-
-
-def shared(name):
-    if not (DATA / name).exists():
-        pytest.skip(f"{name} is not here")
-    return (DATA / name).read_text(encoding="utf-8")
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def refusal(text, json_syntax=False):
@@ -41,22 +36,50 @@ def texts(value):
     return value.text
 
 
-def test_yaml_test_suite():
-    for case in map(json.loads, shared("yaml-cases.jsonl").splitlines()):
+# Model-written cases and manifests
+
+
+def cases(wanted):
+    return pytest.mark.parametrize("case", list(filter(wanted, CASES)), ids=lambda case: case.name)
+
+
+@cases(lambda case: case.documents is not None and not case.refused)
+def test_valid_yaml_is_read(case):
+    assert typed(parse_yaml(case.text)) == typed(case.documents)
+
+
+@cases(lambda case: case.documents is None)
+def test_invalid_yaml_is_refused(case):
+    refusal(case.text)
+
+
+@cases(lambda case: case.refused)
+def test_unsupported_yaml_is_refused_with_its_reason(case):
+    assert case.refused in refusal(case.text).reason
+
+
+def test_pyyaml_differs_on_just_the_cases_that_say_so():
+    def differs(case):
         try:
-            documents = parse_yaml(case["yaml"])
-        except DocumentError as error:
-            unsupported = any(word in error.reason for word in ("supported", "alias name"))
-            assert case.get("invalid") or unsupported, case["id"]
-        else:
-            assert not case.get("invalid"), case["id"]
-            assert documents == case["documents"], case["id"]
+            documents = list(yaml.safe_load_all(case.text))
+        except yaml.YAMLError:
+            documents = None
+        return repr(documents) != repr(case.documents)  # not every one has a form in JSON
+
+    assert [case.name for case in CASES if differs(case) != bool(case.pyyaml)] == []
 
 
-@pytest.mark.parametrize("name", ["calico-v3.32.1.yaml", "flannel-v0.28.9.yaml"])
+class DecimalLoader(yaml.SafeLoader):
+    """Reads 0644 as YAML 1.2 does."""
+
+
+DecimalLoader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value))
+
+
+@pytest.mark.parametrize("name", ["calico.yaml", "flannel.yaml"])
 def test_manifests_read_as_in_pyyaml(name):
-    text = shared(name)
-    assert typed(parse_yaml(text)) == typed(list(yaml.safe_load_all(text)))
+    text = (FIXTURES / name).read_text(encoding="utf-8")
+    assert typed(parse_yaml(text)) == typed(list(yaml.load_all(text, DecimalLoader)))
 
 
 # Generated and mutated documents

@@ -9,9 +9,9 @@ import pytest
 import yaml
 
 import kubexm
-from kubexm import InputError, manifest_documents, manifest_images, network_manifest
+from kubexm import InputError, manifest_documents, manifest_images
 
-DATA = Path(__file__).resolve().parents[2] / "shared/data"
+FIXTURES = Path(__file__).parent / "fixtures"
 PODS = "10.50.0.0/16"
 # Only the places that kubexm edits.
 SKETCHES = {
@@ -53,14 +53,11 @@ spec:
 }
 
 
-def published(plugin):
-    path = DATA / f"{plugin}-v{kubexm.DEFAULT_VERSIONS[plugin]}.yaml"
-    if not path.exists():
-        pytest.skip(f"there is no copy of the published {path.name}")
-    return path.read_text(encoding="utf-8")
+def stand_in(plugin):
+    return (FIXTURES / f"{plugin}.yaml").read_text(encoding="utf-8")
 
 
-@pytest.fixture(params=[SKETCHES.get, published], ids=["sketch", "published"])
+@pytest.fixture(params=[SKETCHES.get, stand_in], ids=["sketch", "stand-in"])
 def text_of(request):
     return request.param
 
@@ -83,7 +80,7 @@ def edit(tmp_path):
                 }
             )
         )
-        return network_manifest(kubexm.load_cluster(path), text)
+        return kubexm.network_manifest(kubexm.load_cluster(path), text)
 
     return edited
 
@@ -150,7 +147,7 @@ def test_the_rest_is_as_a_yaml_1_1_reader_has_it(edit, plugin):
     def untouched(documents):
         return [each for each in documents if each["kind"] not in ("ConfigMap", "DaemonSet")]
 
-    text = published(plugin)
+    text = stand_in(plugin)
     theirs = list(filter(None, yaml.load_all(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader))))
     assert manifest_documents(text, plugin) == theirs
     assert untouched(edit(plugin, text)) == untouched(theirs)

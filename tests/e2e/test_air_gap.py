@@ -12,7 +12,7 @@ from lab.bastion import VERSION, shape
 from lab.upstream import Upstream
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
-PUBLISHED = Path(__file__).parents[3] / "shared/data"
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 FILES = {
     "chart/Chart.yaml": "apiVersion: v2\nname: greeter\nversion: 1.0.0\n",
     "chart/values.yaml": "greeting: {text: default, times: 1}\n",
@@ -102,27 +102,25 @@ def test_create_fetches_for_itself_and_without_a_network_plugin_says_so(op):
     assert len(op.get("nodes")["items"]) == 2
     assert op.ready_nodes() == []
 
-    for plugin, name in (("calico", "calico-v3.32.1.yaml"), ("flannel", "flannel-v0.28.9.yaml")):
-        if (PUBLISHED / name).exists():
-            op.spec["network"] = {
-                "plugin": plugin,
-                "kubePodsCIDR": "10.77.0.0/16",
-                "calico": {"vxlanMode": "Always"},
-                "flannel": {"backendMode": "host-gw"},
-            }
-            op.spec["registry"]["privateRegistry"] = "registry.example.test/mirror"
-            op.run("validate")
-            items = kubexm.network_manifest(
-                kubexm.load_cluster(op.folder / op.file), (PUBLISHED / name).read_text()
-            )
-            op.kubectl(
-                "apply",
-                "--server-side",
-                "--validate=strict",
-                "-f-",
-                input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}),
-            )
-            assert_holds_the_settings(op, plugin)
+    for plugin in ("calico", "flannel"):
+        op.spec["network"] = {
+            "plugin": plugin,
+            "kubePodsCIDR": "10.77.0.0/16",
+            "calico": {"vxlanMode": "Always"},
+            "flannel": {"backendMode": "host-gw"},
+        }
+        op.spec["registry"]["privateRegistry"] = "registry.example.test/mirror"
+        op.run("validate")
+        stand_in = (FIXTURES / f"{plugin}.yaml").read_text(encoding="utf-8")
+        items = kubexm.network_manifest(kubexm.load_cluster(op.folder / op.file), stand_in)
+        op.kubectl(
+            "apply",
+            "--server-side",
+            "--validate=strict",
+            "-f-",
+            input=json.dumps({"apiVersion": "v1", "kind": "List", "items": items}),
+        )
+        assert_holds_the_settings(op, plugin)
 
 
 def assert_holds_the_settings(op, plugin):
