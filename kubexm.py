@@ -1,16 +1,21 @@
 """kubexm: a Kubernetes installer for closed networks.
 
-It senses the hosts over SSH, plans a graph of steps, and runs the graph with every host moving at
+It reads the hosts over SSH, plans a graph of steps, and runs the graph with every host moving at
 its own pace. The file reads from top to bottom, and a section names only sections above it.
 
 Knowing nothing of Kubernetes:
-    Basics, Documents, Connectors, Runner, Plan, Runtime, Engine, Steps
+    Basics, Documents, Scripts, Connectors, Runner, Plan, Runtime, Engine, Steps
 What the operator brings:
-    Settings, Cluster file, Bundle, Manifests, Downloads, Registries, Addon files, Bundle building
-What is done to hosts:
-    Site; the Recipes for the host, the container runtime, kubeadm, etcd, the control plane, the
-    endpoint, the network, a finished cluster, removal, certificates, backups and upgrading;
-    Preflight; Status; Pipelines
+    Settings, Cluster file, Bundle, Manifests, Downloads, Registries, Addon files
+What a cluster is:
+    Cluster state, Backup archive, Kubernetes API, Component, Node maintenance
+Its parts, a class for each:
+    Host OS, Container runtime, Kubeadm, Etcd, Load balancer, Pod network, Kubelet, Add-ons,
+    Control plane, Timers, Installation
+The Tasks:
+    Bundle building, Create, Reset, Removal, Certificates, Backup, Upgrade
+The commands:
+    Preflight, Status, Arguments, Connecting, Operations
 What prints or exits:
     Reports, CLI
 """
@@ -53,6 +58,7 @@ import threading
 import time
 import urllib.error
 import urllib.request
+import warnings
 import zipfile
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
@@ -65,22 +71,29 @@ from shlex import join as shell_words
 from shlex import quote
 from typing import (
     IO,
+    TYPE_CHECKING,
     Any,
     Callable,
     ClassVar,
+    Dict,
     Generic,
     Hashable,
     Iterable,
     Iterator,
+    Literal,
     Mapping,
     NoReturn,
     Sequence,
     Tuple,
+    TypedDict,
     TypeVar,
     Union,
     cast,
 )
 from urllib.parse import urlencode, urljoin, urlsplit
+
+if TYPE_CHECKING:
+    from typing import Unpack
 
 __version__ = "0.1.0"
 __all__ = [
@@ -138,11 +151,19 @@ __all__ = [
 
 T = TypeVar("T")
 Config = TypeVar("Config")
+JsonObject = Dict[str, Any]  # another program's document, whose schema is that program's
 CHUNK = 1 << 20
+LINES_SHOWN = 12  # of a failed command's output
 
 
 class KubexmError(Exception):
-    """A failure whose message is for the operator."""
+    """A failure whose message is for the operator. `pause` is how long a new try should wait."""
+
+    pause: float = 0
+
+    def __init__(self, *arguments: object, pause: float = 0) -> None:
+        super().__init__(*arguments)
+        self.pause = pause
 
 
 class InputError(KubexmError):
@@ -280,7 +301,7 @@ def unique(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))
 
 
-def last_lines(text: str, count: int = 12) -> str:
+def last_lines(text: str, count: int = LINES_SHOWN) -> str:
     lines = redact(text).splitlines()  # first, since a secret cut in two is not recognised
     return "\n".join([line[:400] for line in lines if line.strip()][-count:])
 
@@ -293,7 +314,7 @@ def to_bytes(text: str) -> bytes:
     return text.encode("utf-8", "surrogateescape")
 
 
-def to_json(value: Any) -> str:
+def to_json(value: object) -> str:
     return json.dumps(value, indent=2) + "\n"
 
 
@@ -1111,6 +1132,49 @@ class _YamlReader(_YamlScalarReader):
 
 
 # ==================================================================================================
+# Scripts: shell code as a type, and the one place that quotes data into it
+# ==================================================================================================
+
+
+class Script(str):
+    """Shell code. Any other string is data, and so is `str(script)`."""
+
+
+def sh(template: Script, /, **values: str | float | Sequence[str]) -> Script:
+    """Fill each @name@: text as one quoted word, a list as several, and a Script as code.
+
+    A placeholder must never stand inside quotes.
+    """
+
+    def word(value: str | float) -> str:
+        return value if isinstance(value, Script) else quote(str(value))
+
+    def fill(found: re.Match[str]) -> str:
+        value = values[found[1]]
+        return word(value) if isinstance(value, (str, int, float)) else " ".join(map(word, value))
+
+    return Script(re.sub(r"@([a-z_]+)@", fill, template))
+
+
+WORDS = Script("@words@")
+PRINT = Script("printf %s @text@")  # printf is built into sh, so no process list shows the text
+NOTHING = Script()
+
+
+def sh_command(*words: str) -> Script:
+    return sh(WORDS, words=words)
+
+
+def sh_lines(*scripts: Script | None, separator: str = "\n") -> Script:
+    """One after the other, leaving out those that are None or empty."""
+    return Script(separator.join(script for script in scripts if script))
+
+
+def print_script(text: str) -> Script:
+    return sh(PRINT, text=str(text))
+
+
+# ==================================================================================================
 # Connectors: SSH, local and the pool; the only place that starts a process
 # ==================================================================================================
 
@@ -1121,33 +1185,33 @@ _SIGNAL = re.compile(rb"\[kubexm:(\w+)\]")
 # Fixed, and read alike by fish, tcsh and zsh. Whatever rc files print comes before the signal.
 # It does not spell the signal out, because sudo quotes a command that it refuses.
 _HELLO = """/bin/sh -c 'printf "[kubexm:%s]" hello; exec /bin/sh'"""
-_ENVIRONMENT = """\
+_ENVIRONMENT = Script("""\
 export LC_ALL=C LANG=C LANGUAGE=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 unset http_proxy https_proxy all_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY KUBECONFIG; umask 022; cd /
 if command -v timeout >/dev/null; then limit() { exec timeout -k 5 "$@"; }
 else limit() { shift; exec "$@"; }; fi
-"""
+""")
 # ssh runs this for each prompt. It inherits ssh's stdin, so the answer comes down our socket and
 # is never in a file, an argument or the environment.
-_ASKPASS = """\
+_ASKPASS = Script("""\
 #!/bin/sh
 case $1 in *yes/no*) kind=hostkey ;; *assphrase*) kind=passphrase ;; *) kind=password ;; esac
 echo "[kubexm:$kind]" >&2
 IFS= read -r answer && printf '%s\\n' "$answer"
-"""
+""")
 # The holder touches the file at each heartbeat. A contender that sees this gives up at once, and
 # otherwise outwaits the lease of a run whose connection died without closing.
-_LOCK = """\
-{{ exec 9>>{path}; seen=$(stat -c %y {path}); tries=0
+_LOCK = Script("""\
+{ exec 9>>@path@; seen=$(stat -c %y @path@); tries=0
 until flock -w 1 9; do
   tries=$((tries + 1))
-  if [ $tries -gt {patience} ] || [ "$(stat -c %y {path})" != "$seen" ]; then
-    cat {path}; echo '[kubexm:busy]'; exit
+  if [ $tries -gt @patience@ ] || [ "$(stat -c %y @path@)" != "$seen" ]; then
+    cat @path@; echo '[kubexm:busy]'; exit
   fi
 done
-printf '%s\\n' {holder} >{path}; echo '[kubexm:locked]'
-while (limit {lease} sh -c 'read beat') 9>&-; do touch {path}; done; exit; }}
-"""
+printf '%s\\n' @holder@ >@path@; echo '[kubexm:locked]'
+while (limit @lease@ sh -c 'read beat') 9>&-; do touch @path@; done; exit; }
+""")
 _DENIED = r"Permission denied \(|Too many authentication failures"
 _SSH_FAILURES: tuple[tuple[str, type[KubexmError], str], ...] = (
     (
@@ -1496,9 +1560,10 @@ class Connector:
     def _lock(self, shell: Shell) -> None:
         holder = f"{_local_user()}@{socket.gethostname()} (pid {os.getpid()}, since {time.ctime()})"
         shell.send(
-            _LOCK.format(
-                path=quote(self.pool.lock),
-                holder=quote(holder),
+            sh(
+                _LOCK,
+                path=self.pool.lock,
+                holder=holder,
                 lease=LEASE_SECONDS,
                 patience=LEASE_SECONDS + 5,
             )
@@ -1837,24 +1902,26 @@ def _allow_open_files(count: int) -> None:
 
 STATE_DIR = "/var/lib/kubexm"
 _FACT_PROBES = {
-    "clock": "date +%s.%N",
-    "os": '. /etc/os-release; echo "$ID $VERSION_ID"',
-    "uname": "uname -mr",
-    "cpus": "nproc --all",
-    "memory": "grep MemTotal /proc/meminfo",
-    "addresses": "ip -o -4 address",
-    "routes": "ip -4 route",
-    "manager": "for p in apt-get dnf yum zypper; do command -v $p && break; done",
-    "cgroup2": "cat /sys/fs/cgroup/cgroup.controllers",
-    "cgroup1": "ls /sys/fs/cgroup",
-    "capabilities": "grep CapBnd /proc/self/status",
-    "systemd": "ls -d /run/systemd/system",
-    "identity": "cat /etc/machine-id; "
-    "systemd-detect-virt -qc || cat /sys/class/dmi/id/product_uuid",
+    "clock": Script("date +%s.%N"),
+    "os": Script('. /etc/os-release; echo "$ID $VERSION_ID"'),
+    "uname": Script("uname -mr"),
+    "cpus": Script("nproc --all"),
+    "memory": Script("grep MemTotal /proc/meminfo"),
+    "addresses": Script("ip -o -4 address"),
+    "routes": Script("ip -4 route"),
+    "manager": Script("for p in apt-get dnf yum zypper; do command -v $p && break; done"),
+    "cgroup2": Script("cat /sys/fs/cgroup/cgroup.controllers"),
+    "cgroup1": Script("ls /sys/fs/cgroup"),
+    "capabilities": Script("grep CapBnd /proc/self/status"),
+    "systemd": Script("ls -d /run/systemd/system"),
+    "identity": Script(
+        "cat /etc/machine-id; systemd-detect-virt -qc || cat /sys/class/dmi/id/product_uuid"
+    ),
 }
+_PROBE = Script("(\n@probe@\n) 2>/dev/null || :; echo @mark@")
 # The ledger says what kubexm put on the host, a line each, written before the change is made.
 # Whoever only jots a line must sync the ledger before making that change.
-_LEDGER = """\
+_LEDGER = Script("""\
 noted() { grep -qsxF -e "$1" "$STATE/ledger"; }
 jot() {
   [ -d "$STATE" ] || { mkdir -p "$STATE"; chmod 700 "$STATE"; }
@@ -1872,7 +1939,7 @@ jot_file() {
     note "replaced $1"
   else jot "file $1"; fi
 }
-"""
+""")
 
 
 class CommandError(KubexmError):
@@ -1918,7 +1985,7 @@ def gather_facts(connector: Connector, probes: Mapping[str, str]) -> Facts:
         **{f"+{name}": probe for name, probe in probes.items()},
         **dict(reversed(list(_FACT_PROBES.items()))),
     }
-    script = "\n".join(f"(\n{probe}\n) 2>/dev/null || :; echo {mark}" for probe in wanted.values())
+    script = sh_lines(*(sh(_PROBE, probe=Script(probe), mark=mark) for probe in wanted.values()))
     reply = connector.run(script, 120)
     answers = reply.stdout.split(mark)
     if len(answers) <= len(wanted):
@@ -1954,17 +2021,52 @@ def _parse_facts(said: Mapping[str, str]) -> Facts:
     )
 
 
-def printing(text: str) -> str:
-    """A command that prints text. printf is built into sh, so no process list shows it."""
-    return f"printf %s {quote(text)}"
-
-
 def draft_path(path: str) -> str:
     """Where a file is written before it is moved into place. Folder watchers skip dot files."""
     if not path.startswith("/") or "\n" in path:  # the ledger has a line for each path
         raise KubexmError(f"{path!r} is not an absolute path on one line")
     folder, name = posixpath.split(path)
     return f"{folder}/.{name}.kubexm"
+
+
+_WITH_STATE = Script("STATE=@state@\n@ledger@@script@")
+# As the condition of an `if`, the guard would go on after a line had failed.
+_RUN_UNLESS = Script("""\
+set +e; (set -e; eval @guard@) >/dev/null 2>&1; failed=$?; set -e
+[ $failed != 0 ] || { printf @mark@; exit 0; }; unset failed
+@script@""")
+_READ_FILE = Script("[ ! -e @path@ ] || { printf +; cat @path@; }")
+_FILE_HOLDS = Script("""\
+[ -f @path@ ]; [ "$(stat -c %a @path@)" = @mode@ ]
+[ "$(sha256sum <@path@)" = @digest@'  -' ]""")
+_PREPARE_DRAFT = Script("own_file @path@; umask 077; : >@draft@")
+_FILL_DRAFT = Script("@producer@ >@draft@")
+_CHECK_SIZE = Script("""[ "$(wc -c <@draft@)" -eq @size@ ] || { echo 'cut short' >&2; exit 1; }""")
+_PLACE_FILE = Script("""\
+draft=@draft@; jot_file @path@; umask 077; trap 'rm -f "$draft"' EXIT
+@fill@
+chmod @mode@ "$draft"; sync "$STATE/ledger" "$draft"
+mv -fT "$draft" @path@; trap - EXIT""")
+_JOB_PROGRAM = Script("cd /; STATE=@state@\n@ledger@@script@\n")
+_JOB_WRAPPER = Script("""\
+timeout -k 5 @seconds@ sh -e @name@.sh >@name@.log 2>&1 8>&- &
+echo $! >@name@.pid; wait $!; echo $? >@name@.status""")
+_START_JOB = Script("""\
+note "folder $STATE"; mkdir -p "$STATE/jobs"; cd "$STATE/jobs"
+[ "$(cat @name@.ticket 2>/dev/null)" != @attempt@ ] || exit 0
+exec 8>@name@.lock; flock 8; rm -f @name@.status @name@.pid
+printf %s @program@ >@name@.sh; echo @attempt@ >@name@.ticket
+setsid sh -c @wrapper@ >/dev/null 2>&1 &""")
+_JOB_RESULT = Script("""\
+cd "$STATE/jobs"; flock -w @patience@ @name@.lock true || exit 75
+cat @name@.status 2>/dev/null || { echo 137; echo 'it was killed; did the host restart?' >&2; }
+tail -n 40 @name@.log""")
+_JOB_LOG = Script('cat "$STATE"/jobs/@name@.log')
+_STOP_JOB = Script("""\
+cd "$STATE/jobs"
+until flock -n @name@.lock true || [ -s @name@.pid ]; do sleep 0.1; done
+flock -n @name@.lock true || kill "$(cat @name@.pid)"
+flock -w 10 @name@.lock true""")
 
 
 @dataclass(frozen=True)
@@ -1976,6 +2078,7 @@ class Runner:
     state_dir: str = STATE_DIR
     deadline: float = math.inf
     emit: Callable[..., None] = lambda *_, **__: None
+    abandoned: Callable[[], bool] = lambda: False  # its job has failed, and must not act any more
 
     def attempt(
         self,
@@ -1985,13 +2088,23 @@ class Runner:
         sink: Callable[[bytes], object] | None = None,
     ) -> Reply:
         """Run a script. With `shown`, the log gets that, and neither the script nor its stdout."""
-        reply = self.connector.run(self._prepared(script), self.time_left(), feed, sink)
+        reply = self._send(script, feed, sink)
         self.emit("command", shown or script, detail=replace(reply, stdout="") if shown else reply)
         return reply
 
-    def _prepared(self, script: str) -> str:
+    def _send(
+        self,
+        script: str,
+        feed: Iterable[bytes] | None = None,
+        sink: Callable[[bytes], object] | None = None,
+        brief: bool = False,
+    ) -> Reply:
+        if self.abandoned():
+            raise KubexmError("timed out")
         uses_ledger = re.search(r"\b(noted?|jot_file|own_file|own_folder) ", script)
-        return f"STATE={quote(self.state_dir)}\n{_LEDGER if uses_ledger else ''}{script}"
+        ledger = _LEDGER if uses_ledger else NOTHING
+        whole = sh(_WITH_STATE, state=self.state_dir, ledger=ledger, script=Script(script))
+        return self.connector.run(whole, self.time_left(), feed, sink, brief)
 
     def time_left(self) -> float:
         return min(max(self.deadline - time.monotonic(), 0.1), 86400)
@@ -2011,15 +2124,8 @@ class Runner:
     def run_unless(self, guard: str, script: str, shown: str = "", brief: bool = False) -> bool:
         """In one round trip. True if the guard failed, so that the script was run."""
         mark = secrets.token_hex(8)
-        # As the condition of an `if`, the guard would go on after a line had failed.
-        reply = self.connector.run(
-            self._prepared(
-                f"set +e; (set -e; eval {quote(guard)}) >/dev/null 2>&1\n"
-                f"[ $? != 0 ] || {{ printf {mark}; exit 0; }}; set -e\n{script}"
-            ),
-            self.time_left(),
-            brief=brief,
-        )
+        both = sh(_RUN_UNLESS, guard=str(guard), mark=mark, script=Script(script))
+        reply = self._send(both, brief=brief)
         held = reply.stdout == mark
         reply = replace(reply, stdout="") if held or shown else reply
         self.emit("command", shown or (guard if held else script), detail=reply)
@@ -2032,13 +2138,11 @@ class Runner:
 
     def read(self, path: str) -> str | None:
         """A text file's content, or None if there is no such file."""
-        found = self.run(
-            f"[ ! -e {quote(path)} ] || {{ printf +; cat {quote(path)}; }}", f"read {path}"
-        )
+        found = self.run(sh(_READ_FILE, path=path), f"read {path}")
         return found[1:] if found else None
 
     def holds(self, path: str, content: str, mode: int = 0o644) -> bool:
-        return not self.attempt(self._comparing(path, content, mode), f"compare {path}").status
+        return not self.attempt(self._holds_script(path, content, mode), f"compare {path}").status
 
     def write(self, path: str, content: str, mode: int = 0o644) -> bool:
         """Replace a file whole or not at all, keeping what was there before kubexm.
@@ -2047,33 +2151,30 @@ class Runner:
         """
         data, shown = to_bytes(content), f"ensure {path}"
         if len(data) < 32768 and "\0" not in content:
-            return self.run_unless(
-                self._comparing(path, content, mode),
-                self._placing(path, mode, printing(content)),
-                shown,
-                brief=True,
-            )
+            place = self._place_script(path, mode, print_script(content))
+            return self.run_unless(self._holds_script(path, content, mode), place, shown, True)
         if self.holds(path, content, mode):
             return False
-        self.run(self._placing(path, mode, "cat", len(data)), shown, [data])
+        self.run(self._place_script(path, mode, sh_command("cat"), len(data)), shown, [data])
         return True
 
     def upload(self, source: Source, path: str, mode: int = 0o644, then: str = "") -> None:
         copied = False
         if source.whole_file:
-            self.run(f"own_file {quote(path)}; umask 077; : >{quote(draft_path(path))}")
+            self.run(sh(_PREPARE_DRAFT, path=path, draft=draft_path(path)))
             copied = self.connector.copy(source, draft_path(path), self.time_left())
         if copied:
             self.emit("transfer", detail=source.size)
-        script = self._placing(path, mode, "" if copied else "cat", source.size) + "\n" + then
-        self.run(script, f"upload {path}", None if copied else self._counted(source))
+        place = self._place_script(path, mode, None if copied else sh_command("cat"), source.size)
+        feed = None if copied else self._counted(source)
+        self.run(sh_lines(place, Script(then)), f"upload {path}", feed)
 
     def pipe(self, source: Source, script: str) -> str:
         """Run a script with `source` as its stdin."""
         return self.run(script, feed=self._counted(source))
 
     def download(self, path: str, out: IO[bytes]) -> None:
-        self.run(f"cat {quote(path)}", sink=out.write)
+        self.run(sh_command("cat", path), sink=out.write)
 
     def _counted(self, source: Source) -> Iterator[bytes]:
         for chunk in source.chunks():
@@ -2081,62 +2182,48 @@ class Runner:
             self.emit("transfer", detail=len(chunk))
 
     @staticmethod
-    def _comparing(path: str, content: str, mode: int) -> str:
-        target = quote(path)
-        return (
-            f'[ -f {target} ]; [ "$(stat -c %a {target})" = {mode:o} ]\n'
-            f'[ "$(sha256sum <{target})" = "{digest_of(content)}  -" ]'
-        )
+    def _holds_script(path: str, content: str, mode: int) -> Script:
+        return sh(_FILE_HOLDS, path=path, mode=f"{mode:o}", digest=digest_of(content))
 
     @staticmethod
-    def _placing(path: str, mode: int, producer: str, size: int | None = None) -> str:
+    def _place_script(
+        path: str, mode: int, producer: Script | None, size: int | None = None
+    ) -> Script:
         """`size` is for content that comes as a stream, whose early end looks like its end."""
-        target, draft = quote(path), quote(draft_path(path))
-        return "\n".join(
-            [
-                f"jot_file {target}; umask 077; trap {quote(f'rm -f {draft}')} EXIT",
-                f"{producer} >{draft}" if producer else "",
-                ""
-                if size is None
-                else f"[ $(wc -c <{draft}) -eq {size} ] || {{ echo 'cut short' >&2; exit 1; }}",
-                f'chmod {mode:o} {draft}; sync "$STATE/ledger" {draft}',
-                f"mv -fT {draft} {target}; trap - EXIT",
-            ]
+        draft = draft_path(path)
+        fill = sh_lines(
+            sh(_FILL_DRAFT, producer=producer, draft=draft) if producer else None,
+            None if size is None else sh(_CHECK_SIZE, draft=draft, size=size),
         )
+        return sh(_PLACE_FILE, path=path, draft=draft, fill=fill, mode=f"{mode:o}")
 
     def start_job(self, name: str, script: str, ticket: str) -> None:
-        """Start a script that outlives the connection. One ticket starts it once."""
-        wrapper = (
-            f"timeout -k 5 {self.time_left():.1f} sh -e {name}.sh >{name}.log 2>&1 8>&- & "
-            f"echo $! >{name}.pid; wait $!; echo $? >{name}.status"
+        """Start a script that outlives the connection, once for each `ticket`, a random word."""
+        wrapper = sh(_JOB_WRAPPER, name=name, seconds=round(self.time_left(), 1))
+        program = sh(_JOB_PROGRAM, state=self.state_dir, ledger=_LEDGER, script=Script(script))
+        start = sh(
+            _START_JOB, name=name, attempt=ticket, program=str(program), wrapper=str(wrapper)
         )
-        program = quote(f"cd /; STATE={quote(self.state_dir)}\n{_LEDGER}{script}\n")
-        self.run(
-            f"""note "folder $STATE"; mkdir -p "$STATE/jobs"; cd "$STATE/jobs"
-[ "$(cat {name}.ticket 2>/dev/null)" != {ticket} ] || exit 0
-exec 8>{name}.lock; flock 8; rm -f {name}.status {name}.pid
-printf %s {program} >{name}.sh; echo {ticket} >{name}.ticket
-setsid sh -c {quote(wrapper)} >/dev/null 2>&1 &""",
-            script,
-        )
+        self.run(start, script)
 
-    def job_result(self, name: str, patience: float) -> Reply | None:
+    def job_result(self, name: str, patience: float = 0) -> Reply | None:
         """How a job ended, or None if it is still running after `patience` seconds."""
-        reply = self.attempt(f"""cd "$STATE/jobs"; flock -w {patience} {name}.lock true || exit 75
-cat {name}.status 2>/dev/null || {{ echo 137; echo 'it was killed; did the host restart?' >&2; }}
-tail -n 40 {name}.log""")
+        script = sh(_JOB_RESULT, name=name, patience=patience)
+        reply = self._send(script, brief=not patience)
         if reply.status in (75, 124):
             return None
+        self.emit("command", script, detail=reply)
         if reply.status:
             raise CommandError(f"read the result of {name}", reply)
         status, _, log = reply.stdout.partition("\n")
         return Reply(int(status) if status.isdigit() else 1, log, reply.stderr)
 
+    def job_log(self, name: str) -> str:
+        """All that a job has printed, on both its outputs."""
+        return self._send(sh(_JOB_LOG, name=name), brief=True).stdout
+
     def stop_job(self, name: str) -> None:
-        self.attempt(f"""cd "$STATE/jobs"
-until flock -n {name}.lock true || [ -s {name}.pid ]; do sleep 0.1; done
-flock -n {name}.lock true || kill "$(cat {name}.pid)"
-flock -w 10 {name}.lock true""")
+        self.attempt(sh(_STOP_JOB, name=name))
 
 
 # ==================================================================================================
@@ -2144,6 +2231,10 @@ flock -w 10 {name}.lock true""")
 # ==================================================================================================
 
 CONTROL_NODE = "control-node"
+
+
+def slug(text: str) -> str:
+    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
 
 
 @dataclass(frozen=True)
@@ -2238,6 +2329,12 @@ class StepContext(Generic[Config]):
     via: Host | None = None
     message: str = ""
     memory: dict[str, Any] = field(default_factory=dict)  # this job's own, kept across waits
+    phase: Literal["", "precheck", "run", "rollback"] = ""
+
+    @property
+    def host_dir(self) -> Path:
+        """This host's own folder on this machine."""
+        return self.work_dir / "hosts" / self.host.name
 
     @property
     def runner(self) -> Runner:
@@ -2261,20 +2358,47 @@ class StepContext(Generic[Config]):
         self.emit("notice", text)
 
 
+class _CommonOptions(TypedDict, total=False):
+    id: str
+    needs: Sequence[Handle[Any]]
+    via: Host | None
+    retry: RetryPolicy | None
+    limits: ResourceConstraints | None
+    cost: float
+    expands: bool
+    diagnose: str
+    hint: str
+
+
+class _TimedOptions(_CommonOptions, total=False):
+    timeout: float
+
+
+class _GivingOptions(_CommonOptions, total=False):
+    gives: Handle[Any] | None
+
+
+class StepOptions(_TimedOptions, _GivingOptions):
+    """The keywords of Step, which its kinds pass on."""
+
+
 class Step:
     """One action on one host. Subclass it, or use the kinds in the Steps section.
 
-    `needs` and `gives` are handles, and order the steps that share them. With `via`, the commands
-    run on that host on behalf of each of the node's. `cost` is a guess in seconds, for ranking.
-    `diagnose` is a script whose output is added to a failure, and `hint` is the likely fix.
+    `name` is for people. `id` names the step in node IDs and on hosts; by default it is the name's
+    slug. `needs` and `gives` are handles, and order the steps that share them. With `via`, the
+    commands run on that host on behalf of each of the node's. `cost` is a guess in seconds, for
+    ranking. `diagnose` is a script whose output is added to a failure, and `hint` the likely fix.
     """
 
     changes = True  # False: it only looks, so a check may run it
+    abandonable = False  # True: at its timeout the job fails, even if its Python code goes on
 
     def __init__(
         self,
         name: str,
         *,
+        id: str = "",
         needs: Sequence[Handle[Any]] = (),
         gives: Handle[Any] | None = None,
         via: Host | None = None,
@@ -2286,10 +2410,34 @@ class Step:
         diagnose: str = "",
         hint: str = "",
     ) -> None:
-        self.name, self.needs, self.gives, self.via = name, needs, gives, via
+        if id != slug(id):
+            raise GraphError(f"the step ID {id!r} is not lower-case words joined by -")
+        self.name, self.id = name, id or slug(name)
+        self.needs, self.gives, self.via = needs, gives, via
         self.retry, self.limits = retry or RetryPolicy(), limits or ResourceConstraints()
         self.timeout, self.cost, self.expands = timeout, cost, expands
         self.diagnose, self.hint = diagnose, hint
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """Our kinds' shortcuts in `ensure` must not pass over methods that a subclass brings."""
+        super().__init_subclass__(**options)
+        methods = {"ensure", "precheck", "run", "rollback"}
+        nearest = next(base for base in cls.__mro__ if methods & vars(base).keys())
+        if "ensure" not in vars(nearest) and cls.ensure.__module__ == __name__:
+            cls.ensure = Step.ensure  # type: ignore[method-assign]
+
+    def ensure(self, c: StepContext[Any]) -> bool | ExecutionFragment | None:
+        """What the engine calls, again after each wait. True if the work was already done.
+
+        Work that needs no rollback may override it, to look and act in one round trip.
+        """
+        if c.phase != "run":
+            c.phase = "precheck"
+            if self.precheck(c):
+                return True
+        c.phase = "run"
+        fragment = self.run(c)
+        return fragment if isinstance(fragment, ExecutionFragment) else False
 
     def precheck(self, c: StepContext[Any]) -> bool:
         """True if the work is already done. It must change nothing."""
@@ -2298,13 +2446,6 @@ class Step:
     def run(self, c: StepContext[Any]) -> ExecutionFragment | None:
         """Do the work. A fragment that it returns runs before this step's dependents."""
         raise NotImplementedError
-
-    def ensure(self, c: StepContext[Any]) -> bool | None:
-        """`precheck` and `run` in one round trip, for work that needs no rollback.
-
-        True if it was already done, or None to have those two called instead.
-        """
-        return None
 
     def rollback(self, c: StepContext[Any]) -> None:
         """Undo what a failed `run` changed, and nothing that was there before."""
@@ -2464,8 +2605,7 @@ def _nearest(
     return unique(found)
 
 
-def slug(text: str) -> str:
-    return re.sub(r"[^a-z0-9]+", "-", text.lower()).strip("-")
+Barrier = Union["Task[Any]", str]  # a Task, or the ID of a node
 
 
 class FragmentBuilder:
@@ -2481,8 +2621,8 @@ class FragmentBuilder:
         self,
         hosts: Iterable[Host],
         *steps: Step | None,
-        after: Sequence[Task[Any] | str] = (),
-        after_settled: Sequence[Task[Any] | str] = (),
+        after: Sequence[Barrier] = (),
+        after_settled: Sequence[Barrier] = (),
         rolling: Rolling | None = None,
     ) -> list[str]:
         """Add a chain, leaving out steps that are None. Return its end, for use in `after`.
@@ -2506,10 +2646,9 @@ class FragmentBuilder:
         return [chain[-1].id]
 
     def _add(self, step: Step, hosts: Sequence[Host], rolling: Rolling | None) -> ExecutionNode:
-        name = slug(step.name)
-        self._taken[name] += 1
-        suffix = f".{self._taken[name]}" if self._taken[name] > 1 else ""
-        node = ExecutionNode(f"{self._prefix}.{name}{suffix}", step, hosts, rolling=rolling)
+        self._taken[step.id] += 1
+        suffix = f".{self._taken[step.id]}" if self._taken[step.id] > 1 else ""
+        node = ExecutionNode(f"{self._prefix}.{step.id}{suffix}", step, hosts, rolling=rolling)
         if self.fragment.nodes:
             node.host_dependencies = [self.fragment.nodes[-1].id]
         else:
@@ -2544,11 +2683,22 @@ class Task(Generic[Config]):
             self._declare(c, builder)
         return builder.fragment
 
+    def if_listed(self) -> Task[Config]:
+        """For `after`, in a Task that some pipelines list without this one."""
+        return _IfListed(self)
+
+
+class _IfListed(Task[Config]):
+    def __init__(self, task: Task[Config]) -> None:
+        super().__init__(task.name)
+        self.task = task
+
 
 def task(
-    required: Callable[[TaskContext[Any]], object] | None = None,
+    required: Callable[[TaskContext[Any]], object] | None = None, *, id: str = ""
 ) -> Callable[[Callable[[TaskContext[Config], FragmentBuilder], None]], Task[Config]]:
-    return lambda declare: Task(slug(declare.__name__), declare, required)
+    """`id` starts the IDs of its nodes; by default it is the slug of the function's name."""
+    return lambda declare: Task(id or slug(declare.__name__), declare, required)
 
 
 class Module(Generic[Config]):
@@ -2561,7 +2711,7 @@ class Module(Generic[Config]):
         self,
         c: TaskContext[Config],
         exits: Sequence[str],
-        planned: dict[Task[Any], ExecutionFragment],
+        planned: dict[Task[Config], ExecutionFragment],
     ) -> list[str]:
         """Add each required Task's fragment to `planned`, following `exits`; return its own."""
         for each in self.tasks:
@@ -2579,7 +2729,7 @@ class Pipeline(Generic[Config]):
         self.name, self.modules = name, modules
 
     def plan(self, c: TaskContext[Config]) -> ExecutionGraph:
-        planned: dict[Task[Any], ExecutionFragment] = {}
+        planned: dict[Task[Config], ExecutionFragment] = {}
         exits: dict[str, list[str]] = {}
         for module in self.modules:
             for name in module.needs:
@@ -2589,11 +2739,27 @@ class Pipeline(Generic[Config]):
             exits[module.name] = module.plan(c, follows, planned)
         for fragment in planned.values():
             for node, awaited, tolerated in fragment.awaits:
-                add_barrier(node, planned.get(awaited, ExecutionFragment()).exit_nodes, tolerated)
+                add_barrier(node, self._exits(node, awaited, planned), tolerated)
         graph = ExecutionGraph(self.name, (n for each in planned.values() for n in each.nodes))
         _link_handles(graph.nodes)
         graph.resolve()
         return graph
+
+    def _exits(
+        self,
+        node: ExecutionNode,
+        awaited: Task[Config],
+        planned: Mapping[Task[Config], ExecutionFragment],
+    ) -> list[str]:
+        if isinstance(awaited, _IfListed):
+            awaited = awaited.task
+        elif awaited not in planned:
+            warnings.warn(
+                f"{node.id} is to run after the task {awaited.name}, which the pipeline "
+                f"{self.name} does not list; list it, or write after=[TASK.if_listed()]",
+                stacklevel=3,
+            )
+        return planned.get(awaited, ExecutionFragment()).exit_nodes
 
 
 def _link_handles(nodes: Sequence[ExecutionNode]) -> None:
@@ -2705,9 +2871,10 @@ class GraphResult(_Outcome):
 WORKERS = 48
 # Jobs that a killed run left behind must end before the host can say what state it is in.
 JOB_PATIENCE = 30
-_AWAIT_JOBS = """for job in {}/jobs/*.lock; do
-  [ ! -e "$job" ] || flock -w {} "$job" true || {{ echo yes; break; }}
-done"""
+_AWAIT_JOBS = Script("""\
+for job in @state@/jobs/*.lock; do
+  [ ! -e "$job" ] || flock -w @patience@ "$job" true || { echo yes; break; }
+done""")
 
 
 def make_folders(*folders: Path) -> None:
@@ -2757,11 +2924,8 @@ class Runtime(Generic[Config]):
         return replace(cast("Runtime[T]", self), config=config)
 
     def task_context(self) -> TaskContext[Config]:
-        assumed = Facts()
-        facts = {
-            host.name: self.connected[host.name].facts if host.name in self.connected else assumed
-            for host in self.hosts
-        }
+        facts = dict.fromkeys((host.name for host in [*self.hosts, self.control_node]), Facts())
+        facts.update((name, each.facts) for name, each in self.connected.items())
         return TaskContext(
             self.config, self.hosts, facts, self.failures, self.control_node, self.work_dir
         )
@@ -2787,7 +2951,7 @@ class Runtime(Generic[Config]):
         return self.caches.get((scope, owner)) or self.caches.setdefault((scope, owner), Cache())
 
     def on_each(self, hosts: Sequence[Host], action: Callable[[Host], T]) -> dict[str, T]:
-        """For sensing only: run `action` for all hosts at once."""
+        """For looking, outside a graph: run `action` for all hosts at once."""
         with ThreadPoolExecutor(WORKERS) as threads:
             try:
                 return dict(zip((host.name for host in hosts), threads.map(action, hosts)))
@@ -2818,41 +2982,46 @@ class RuntimeBuilder(Generic[Config]):
     def build(self, required: Iterable[Host] | None = None) -> Runtime[Config]:
         """Connect to all hosts at once. Unless `required` names fewer, every one must answer."""
         runtime = self.offline()
-        make_folders(self.work_dir, *(self.work_dir / "hosts" / host.name for host in self.hosts))
+        hosts = [*self.hosts, runtime.control_node]
+        make_folders(self.work_dir, *(self.work_dir / "hosts" / host.name for host in hosts))
         if self.known_hosts and not self.strict_host_keys:
             make_folders(self.known_hosts.parent)
-        pool = runtime.pool = ConnectionPool(
-            [*self.hosts, runtime.control_node], self.known_hosts, self.strict_host_keys, self.lock
-        )
+        runtime.pool = ConnectionPool(hosts, self.known_hosts, self.strict_host_keys, self.lock)
         try:
-            for name, outcome in runtime.on_each(self.hosts, partial(self._sense, pool)).items():
+            connect = partial(self._connect, runtime.pool, runtime.control_node)
+            for name, outcome in runtime.on_each(hosts, connect).items():
                 if isinstance(outcome, HostRuntime):
                     runtime.connected[name] = outcome
                 else:
                     runtime.failures[name] = outcome
-            local = pool.connectors[CONTROL_NODE]
-            runtime.connected[CONTROL_NODE] = HostRuntime(
-                runtime.control_node, local, Facts(), Runner(local, Facts(), str(self.work_dir))
-            )
-            runtime.require(self.hosts if required is None else required)
+            runtime.require([*(self.hosts if required is None else required), runtime.control_node])
         except BaseException:
             runtime.close()
             raise
         return runtime
 
-    def _sense(self, pool: ConnectionPool, host: Host) -> HostRuntime | KubexmError:
+    def _connect(
+        self, pool: ConnectionPool, control_node: Host, host: Host
+    ) -> HostRuntime | KubexmError:
         connector = pool.connectors[host.name]
-        probes = dict(self.probes)
-        if self.lock:
-            probes = {"busy": _AWAIT_JOBS.format(quote(self.state_dir), JOB_PATIENCE), **probes}
         try:
-            while (facts := gather_facts(connector, probes)).probes.get("busy"):
-                self.recorder.emit(
-                    "notice", f"{host.name} is still finishing an earlier run's step"
-                )
+            if host is control_node:  # the probes and the state folder are meant for the hosts
+                facts, state_dir = gather_facts(connector, {}), str(self.work_dir)
+            else:
+                facts, state_dir = self._facts_when_idle(connector), self.state_dir
         except KubexmError as error:
             return error
-        return HostRuntime(host, connector, facts, Runner(connector, facts, self.state_dir))
+        return HostRuntime(host, connector, facts, Runner(connector, facts, state_dir))
+
+    def _facts_when_idle(self, connector: Connector) -> Facts:
+        probes = dict(self.probes)
+        if self.lock:
+            busy = sh(_AWAIT_JOBS, state=self.state_dir, patience=JOB_PATIENCE)
+            probes = {"busy": busy, **probes}
+        while (facts := gather_facts(connector, probes)).probes.get("busy"):
+            name = connector.host.name
+            self.recorder.emit("notice", f"{name} is still finishing an earlier run's step")
+        return facts
 
 
 # ==================================================================================================
@@ -2860,6 +3029,7 @@ class RuntimeBuilder(Generic[Config]):
 # ==================================================================================================
 
 POLL_SECONDS = 0.25
+OVERRUN_SECONDS = 1  # for a command that was killed at the timeout to report that itself
 RECONNECT = RetryPolicy(attempts=4, delay=2)
 
 
@@ -2908,8 +3078,6 @@ class _Job:
 
     __slots__ = (
         "cause",
-        "context",
-        "deadline",
         "failures",
         "held",
         "host",
@@ -2919,9 +3087,9 @@ class _Job:
         "settled",
         "spliced",
         "stage",
-        "started",
         "waiting",
         "woken_by",
+        "worker",
     )
 
     def __init__(self, stage: _Stage, host: Host) -> None:
@@ -2929,12 +3097,12 @@ class _Job:
         self.result = HostResult(host_name=host.name)
         self.waiting = int(bool(stage.node.dependencies))
         self.cause = ""
-        self.rank = self.deadline = 0.0
+        self.rank = 0.0
         self.failures = self.losses = self.spliced = 0
-        self.started = self.settled = False  # started: the precheck is behind it
+        self.settled = False
         self.held: list[tuple[_Limit, int]] = []
         self.woken_by: _Limit | None = None
-        self.context: StepContext[Any] | None = None
+        self.worker: _Worker | None = None
 
 
 @dataclass
@@ -2947,21 +3115,42 @@ class Engine:
     check: bool = False
 
     def execute(
-        self, context: Runtime[Any], graph: ExecutionGraph, dry_run: bool = False
+        self, context: Runtime[Config], graph: ExecutionGraph, dry_run: bool = False
     ) -> GraphResult:
-        """Ctrl-C closes the runtime and returns the result so far, marked `interrupted`."""
-        run = _Run(self, context, graph)
-        return run.result if dry_run else run.coordinate()
+        """Ctrl-C closes the runtime and returns the result so far, marked `interrupted`.
+
+        A dry run validates the graph, calls no step, and leaves every job Pending.
+        """
+        if dry_run:
+            return _pending_result(graph)
+        return _Run(self, cast("Runtime[object]", context), graph).coordinate()
+
+
+def _pending_result(graph: ExecutionGraph) -> GraphResult:
+    """Nothing will change a host's result, so one serves all its nodes: big fleets stay cheap."""
+    graph.resolve()
+    names = {host.name for node in graph.nodes for host in node.hosts}
+    pending = {name: HostResult(host_name=name) for name in names}
+    result = GraphResult(graph_name=graph.name)
+    for node in graph.nodes:
+        result.node_results[node.id] = NodeResult(
+            node_name=node.name,
+            step_name=node.step.name,
+            host_results={host.name: pending[host.name] for host in node.hosts},
+        )
+    return result
+
+
+_Attempt = Union[ExecutionFragment, BaseException, None]  # what became of one call of a step
 
 
 class _Worker:
-    """One attempt at one job, on a pool thread. It touches no state but the job's own."""
+    """Makes a job's attempts, on the pool's threads. It writes to no state but its own."""
 
-    def __init__(self, job: _Job, runtime: Runtime[Any], stopping: threading.Event) -> None:
-        self.job, self.runtime, self.step = job, runtime, job.stage.node.step
-        self.capturing = False  # a result holds the work's output, not that of looking or undoing
+    def __init__(self, job: _Job, runtime: Runtime[object], stopping: threading.Event) -> None:
         node, host = job.stage.node, job.host
-        self.context = job.context = job.context or StepContext(
+        self.job, self.runtime, self.step = job, runtime, node.step
+        self.context = StepContext(
             runtime.config,
             host,
             runtime.work_dir,
@@ -2971,20 +3160,36 @@ class _Worker:
             stopping,
             self.step.via,
         )
+        self.deadline = self.called_at = 0.0
+        self.skipped = self.abandoned = False
+        self.output = Reply(0, "", "")  # of the work's last command, not of looking or undoing
+
+    def start_over(self) -> None:
+        """Look again before repeating anything. The job's memory stays, for a detached command."""
+        self.deadline, self.output = 0, Reply(0, "", "")
+        self.context.phase, self.context.message = "", ""
+
+    def is_overdue(self) -> bool:
+        last = max(self.deadline, self.called_at) + OVERRUN_SECONDS
+        return self.step.abandonable and time.monotonic() > last
 
     def _runner(self, host: Host) -> Runner:
-        return replace(self.runtime.runner(host), deadline=self.job.deadline, emit=self._observe)
+        return replace(
+            self.runtime.runner(host),
+            deadline=self.deadline,
+            emit=self._observe,
+            abandoned=lambda: self.abandoned,
+        )
 
-    def _observe(self, kind: str, text: str = "", detail: Any = None) -> None:
+    def _observe(self, kind: str, text: str = "", detail: object = None) -> None:
         if isinstance(detail, Reply):
-            detail = Reply(
-                detail.status, redact(detail.stdout)[-4000:], redact(detail.stderr)[-4000:]
-            )
-            if self.capturing:
-                self.job.result.stdout, self.job.result.stderr = detail.stdout, detail.stderr
+            stdout, stderr = redact(detail.stdout)[-4000:], redact(detail.stderr)[-4000:]
+            detail = Reply(detail.status, stdout, stderr)
+            if self.context.phase not in ("precheck", "rollback"):
+                self.output = detail
         self.context.emit(kind, text, detail=detail)
 
-    def attempt(self, check: bool) -> ExecutionFragment | BaseException | None:
+    def attempt(self, check: bool) -> _Attempt:
         try:
             if not check:
                 return self._apply()
@@ -2994,29 +3199,30 @@ class _Worker:
             return error
         except BaseException as error:  # even SystemExit must reach the coordinator
             if isinstance(error, NotYet):
-                if time.monotonic() < self.job.deadline:
+                if time.monotonic() < self.deadline:
                     return error
                 error = KubexmError(f"timed out: {error}")
             return self._clean_up(error)
 
     def _apply(self) -> ExecutionFragment | None:
-        if not self.job.started:
-            self.capturing = True
-            done = self.step.ensure(self.context)
-            self.capturing = False
-            self.job.result.skipped = self.step.precheck(self.context) if done is None else done
-            if done is not None or self.job.result.skipped:
-                return None
-        self.job.started = self.capturing = True
-        return self.step.run(self.context)
+        outcome = self.step.ensure(self.context)
+        if outcome is None:  # an override may leave the work to the usual way
+            outcome = Step.ensure(self.step, self.context)
+        if self.step.abandonable and time.monotonic() > self.deadline:
+            raise KubexmError("timed out")
+        if isinstance(outcome, ExecutionFragment):
+            return outcome
+        self.skipped = bool(outcome)
+        return None
 
     def _check(self) -> None:
         """A step that cannot look yet, because earlier work is missing, would have work too."""
+        self.context.phase = "precheck"
         try:
-            self.job.result.skipped = self.step.precheck(self.context)
-            if not self.job.result.skipped and self.step.changes:
+            self.skipped = self.step.precheck(self.context)
+            if not self.skipped and self.step.changes:
                 self.context.message = self.step.describe(self.context)
-            elif not self.job.result.skipped:
+            elif not self.skipped:
                 self.step.run(self.context)
         except KubexmError as error:
             excused = self.step.changes or self.job.stage.hypothetical or isinstance(error, NotYet)
@@ -3025,15 +3231,15 @@ class _Worker:
 
     def _clean_up(self, error: BaseException) -> BaseException:
         """Gather evidence, then roll back. Both get fresh time, and neither may hide the error."""
-        started, self.job.started, self.capturing = self.job.started, False, False
-        self.job.deadline = time.monotonic() + 120
+        has_run, self.context.phase = self.context.phase == "run", "rollback"
+        self.deadline = time.monotonic() + 120
         notes = []
         if self.step.diagnose:
             with contextlib.suppress(Exception):
                 runner = self.context.runner_on(self.job.host)
                 notes.append(last_lines(runner.attempt(self.step.diagnose).stdout, 16))
         try:
-            if started:
+            if has_run:
                 self.step.rollback(self.context)
         except BaseException as second:
             notes.append(f"the rollback failed too: {second}")
@@ -3041,10 +3247,55 @@ class _Worker:
         return error
 
 
+class _Pool:
+    """Threads for workers. Python cannot end a thread, so one that overruns is left behind.
+
+    concurrent.futures would wait for it when the program exits, and never replace it.
+    """
+
+    def __init__(self, check: bool) -> None:
+        self.check = check
+        self.busy: set[_Worker] = set()
+        self.reports: queue.SimpleQueue[tuple[_Worker, _Attempt] | None] = queue.SimpleQueue()
+        self._assigned: queue.SimpleQueue[_Worker | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._left_behind = 0
+        self._next_look = 0.0
+
+    def submit(self, worker: _Worker) -> None:
+        worker.called_at = time.monotonic()
+        self.busy.add(worker)
+        self._assigned.put(worker)
+        if len(self.busy) > len(self._threads) - self._left_behind:
+            self._threads.append(threading.Thread(target=self._serve, daemon=True))
+            self._threads[-1].start()
+
+    def _serve(self) -> None:
+        while worker := self._assigned.get():
+            self.reports.put((worker, worker.attempt(self.check)))
+
+    def abandon_overdue(self) -> list[_Worker]:
+        if time.monotonic() < self._next_look:
+            return []
+        self._next_look = time.monotonic() + POLL_SECONDS
+        overdue = [worker for worker in self.busy if worker.is_overdue()]
+        for worker in overdue:
+            worker.abandoned = True
+        self._left_behind += len(overdue)
+        return overdue
+
+    def close(self) -> None:
+        for _ in self._threads:
+            self._assigned.put(None)
+        if not self._left_behind:
+            for thread in self._threads:
+                thread.join()
+
+
 class _Run:
     """One execution. The coordinator thread owns all of this; workers only report back."""
 
-    def __init__(self, engine: Engine, runtime: Runtime[Any], graph: ExecutionGraph) -> None:
+    def __init__(self, engine: Engine, runtime: Runtime[object], graph: ExecutionGraph) -> None:
         self.engine, self.runtime, self.graph = engine, runtime, graph
         self.emit = runtime.recorder.emit
         self.result = GraphResult(graph_name=graph.name)
@@ -3053,9 +3304,9 @@ class _Run:
         self.sleeping: list[tuple[float, int, _Job]] = []
         self.limits: dict[Hashable, _Limit] = defaultdict(_Limit)
         self.chains: dict[Rolling, _Chain] = defaultdict(_Chain)
-        self.reports: queue.SimpleQueue[tuple[_Job, Any] | None] = queue.SimpleQueue()
+        self.pool = _Pool(engine.check)
         self.order = itertools.count()
-        self.running, self.halted = 0, ""
+        self.halted = ""
         self.stopping = threading.Event()
         self._admit(graph, None)
 
@@ -3092,9 +3343,9 @@ class _Run:
     def coordinate(self) -> GraphResult:
         self.result.status, self.result.start_time = Status.RUNNING, time.time()
         self.emit("graph", detail=self.graph)
-        with self._catching_signals(), ThreadPoolExecutor(self.engine.workers) as threads:
+        with self._catching_signals(), contextlib.closing(self.pool):
             try:
-                while self._dispatch(threads):
+                while self._dispatch():
                     self._collect()
             except BaseException:
                 self._interrupt()
@@ -3115,7 +3366,7 @@ class _Run:
             if main and signal.getsignal(number) is signal.default_int_handler
         ]
         for number in caught:
-            signal.signal(number, lambda *_: self.reports.put(None))
+            signal.signal(number, lambda *_: self.pool.reports.put(None))
         try:
             yield
         finally:
@@ -3130,13 +3381,13 @@ class _Run:
     def _enqueue(self, job: _Job) -> None:
         heapq.heappush(self.ready, (-job.rank, next(self.order), job))
 
-    def _dispatch(self, threads: ThreadPoolExecutor) -> bool:
+    def _dispatch(self) -> bool:
         """Start all that may start. False once there is nothing left to wait for."""
         if self.halted:
-            return bool(self.running)
+            return bool(self.pool.busy)
         while self.sleeping and self.sleeping[0][0] <= time.monotonic():
             self._enqueue(heapq.heappop(self.sleeping)[2])
-        while self.ready and self.running < self.engine.workers:
+        while self.ready and len(self.pool.busy) < self.engine.workers:
             entry = heapq.heappop(self.ready)
             job = entry[2]
             woken_by, job.woken_by = job.woken_by, None
@@ -3144,10 +3395,10 @@ class _Run:
             if full:
                 heapq.heappush(full.parked, entry)
             elif not job.settled:
-                self._start(job, threads)
+                self._start(job)
             if woken_by and woken_by is not full:
                 self._wake(woken_by)
-        return bool(self.running or self.sleeping)
+        return bool(self.pool.busy or self.sleeping)
 
     def _acquire(self, job: _Job) -> _Limit | None:
         """Take all of the job's limits or none. Return one that is full."""
@@ -3197,36 +3448,43 @@ class _Run:
             entry[2].woken_by = limit
             heapq.heappush(self.ready, entry)
 
-    def _start(self, job: _Job, threads: ThreadPoolExecutor) -> None:
-        stage = job.stage
+    def _start(self, job: _Job) -> None:
+        stage, node = job.stage, job.stage.node
         if job.result.status is Status.PENDING:
             job.result.status = stage.result.status = Status.RUNNING
             job.result.start_time = time.time()
             stage.result.start_time = stage.result.start_time or job.result.start_time
-            self.emit("start", node=stage.node.id, host=job.host.name)
-        job.deadline = job.deadline or time.monotonic() + (
-            stage.node.timeout or stage.node.step.timeout
-        )
-        worker = _Worker(job, self.runtime, self.stopping)
-        self.running += 1
-        threads.submit(lambda: self.reports.put((job, worker.attempt(self.engine.check))))
+            self.emit("start", node=node.id, host=job.host.name)
+        worker = job.worker = job.worker or _Worker(job, self.runtime, self.stopping)
+        worker.deadline = worker.deadline or time.monotonic() + (node.timeout or node.step.timeout)
+        self.pool.submit(worker)
 
     def _collect(self) -> None:
-        timer = self.sleeping and not self.halted
-        patience = max(0, self.sleeping[0][0] - time.monotonic()) if timer else 1
+        patience = POLL_SECONDS
+        if self.sleeping and not self.halted:
+            patience = min(patience, max(0, self.sleeping[0][0] - time.monotonic()))
         try:
-            report = self.reports.get(timeout=min(patience, 1))
+            report = self.pool.reports.get(timeout=patience)
         except queue.Empty:
-            return
-        if report is None:
-            self._interrupt()
-            return
-        job, outcome = report
-        self.running -= 1
+            pass
+        else:
+            if report is None:
+                self._interrupt()
+            elif not report[0].abandoned:
+                self._take_back(*report)
+        for worker in self.pool.abandon_overdue():
+            worker.job.worker = None  # a retry must share nothing with code that still runs
+            self._take_back(worker, KubexmError("timed out"))
+
+    def _take_back(self, worker: _Worker, outcome: _Attempt) -> None:
+        job = worker.job
+        self.pool.busy.remove(worker)
         self._release(self.limits["host", job.host.name], job.stage.limits.jobs_per_host)
+        job.result.skipped = worker.skipped
+        job.result.stdout, job.result.stderr = worker.output.stdout, worker.output.stderr
         pause = self._pause(job, outcome) if isinstance(outcome, Exception) else None
         if pause is None:
-            self._finish(job, outcome)
+            self._finish(job, outcome, worker.context.message)
         else:
             heapq.heappush(self.sleeping, (time.monotonic() + pause, next(self.order), job))
 
@@ -3234,7 +3492,7 @@ class _Run:
         """How long until the job is called again, or None if it has failed for good."""
         if isinstance(error, NotYet):
             self.emit("wait", str(error), job.stage.node.id, job.host.name)
-            return POLL_SECONDS
+            return error.pause or POLL_SECONDS
         if self.halted or isinstance(error, (Refused, Interrupted)):
             return None
         if isinstance(error, Unreachable):
@@ -3246,16 +3504,15 @@ class _Run:
         if count >= policy.attempts:
             return None
         self.emit("retry", str(error), job.stage.node.id, job.host.name)
-        job.started, job.deadline = False, 0  # look again before repeating anything
-        if job.context:
-            job.context.message = ""
-        return policy.pause(count)
+        if job.worker:
+            job.worker.start_over()
+        return max(policy.pause(count), error.pause if isinstance(error, KubexmError) else 0)
 
-    def _finish(self, job: _Job, outcome: ExecutionFragment | BaseException | None) -> None:
+    def _finish(self, job: _Job, outcome: _Attempt, note: str) -> None:
         while job.held:
             self._release(*job.held.pop())
-        result, note = job.result, job.context.message if job.context else ""
-        result.status, result.end_time, job.context = Status.SUCCESS, time.time(), None
+        result = job.result
+        result.status, result.end_time, job.worker = Status.SUCCESS, time.time(), None
         if isinstance(outcome, ExecutionFragment):
             outcome = self._splice(job, outcome)
         if isinstance(outcome, BaseException):
@@ -3396,46 +3653,51 @@ class _Run:
 # Steps: the generic kinds, which carry all the idempotence
 # ==================================================================================================
 
+RunContext = StepContext[object]  # for code that has no use for the config
 # A value, or a function that makes it for each host at run time.
 Lazy = Union[T, Callable[[StepContext[Any]], T]]
 # A script that succeeds, or a function that returns true.
 Condition = Union[str, Callable[[StepContext[Any]], object]]
+Action = Callable[[StepContext[Any]], object]
 UPLOADS = ResourceConstraints(shared={"uploads": 8})
+WATCH_SECONDS = 3
 _WOULD_CHANGE = "would change"  # host cache key: the paths that a check found different
 
 
-def value_of(lazy: Lazy[T], c: StepContext[Any]) -> T:
+def value_of(lazy: Lazy[T], c: RunContext) -> T:
     return lazy(c) if callable(lazy) else lazy
 
 
-def holds(condition: Condition | None, c: StepContext[Any]) -> bool:
+def holds(condition: Condition | None, c: RunContext) -> bool:
     """A function may also return a script, which is then run."""
     outcome = condition(c) if callable(condition) else condition
     return c.runner.succeeds(outcome) if outcome and isinstance(outcome, str) else bool(outcome)
 
 
-def would_change(c: StepContext[Any]) -> set[str]:
+def would_change(c: RunContext) -> set[str]:
     return c.cache("host").remember(_WOULD_CHANGE, set)
 
 
 class Call(Step):
     """Python code, skipped when `unless` holds. With `gives`, its return value is kept."""
 
+    abandonable = True
+
     def __init__(
         self,
         name: str,
-        action: Callable[[StepContext[Any]], Any],
+        action: Action,
         unless: Condition | None = None,
         changes: bool = True,
-        **options: Any,
+        **options: Unpack[StepOptions],
     ) -> None:
         super().__init__(name, **options)
         self.action, self.unless, self.changes = action, unless, changes
 
-    def precheck(self, c: StepContext[Any]) -> bool:
+    def precheck(self, c: RunContext) -> bool:
         return holds(self.unless, c)
 
-    def run(self, c: StepContext[Any]) -> ExecutionFragment | None:
+    def run(self, c: RunContext) -> ExecutionFragment | None:
         outcome = self.action(c)
         if self.gives:
             c.put(self.gives, outcome)
@@ -3443,10 +3705,11 @@ class Call(Step):
 
 
 class Command(Step):
-    """A script, skipped when `unless` holds. `undo` runs if it fails.
+    """A script, skipped when `unless` holds. `guard` is called just before it, and may raise.
 
-    With `detach` it outlives the connection, under its own lock on the host, and `watch` is called
-    while it runs, to raise an error once there is no hope.
+    `undo` runs if it fails. It `gives` its output, which is empty if it was skipped. With `detach`
+    it outlives the connection, under its own lock on the host, and `watch` is called while it runs,
+    to raise an error once there is no hope.
     """
 
     def __init__(
@@ -3456,51 +3719,69 @@ class Command(Step):
         unless: Condition | None = None,
         undo: Lazy[str] = "",
         detach: bool = False,
-        watch: Callable[[StepContext[Any]], None] | None = None,
-        **options: Any,
+        watch: Action | None = None,
+        guard: Action | None = None,
+        **options: Unpack[StepOptions],
     ) -> None:
         super().__init__(name, **options)
         self.script, self.unless, self.undo = script, unless, undo
-        self.detach, self.watch = detach, watch
+        self.detach, self.watch, self.guard = detach, watch, guard
 
-    def precheck(self, c: StepContext[Any]) -> bool:
-        return "ticket" not in c.memory and holds(self.unless, c)
-
-    def run(self, c: StepContext[Any]) -> None:
-        if self.detach:
-            self._run_detached(c)
-        else:
-            c.runner.run(value_of(self.script, c))
-
-    def ensure(self, c: StepContext[Any]) -> bool | None:
-        """Not for a subclass, whose own methods must be called, nor for a script made on demand."""
-        if (
-            type(self) is Command
-            and not (self.detach or self.undo)
-            and self.unless
-            and (isinstance(self.unless, str) and isinstance(self.script, str))
-        ):
+    def ensure(self, c: RunContext) -> bool | ExecutionFragment | None:
+        """A plain script and its plain condition share a round trip."""
+        plain = not (self.detach or self.undo or self.guard or self.gives)
+        if plain and self.unless and isinstance(self.unless, str) and isinstance(self.script, str):
             return not c.runner.run_unless(self.unless, self.script)
-        return None
+        return super().ensure(c)
 
-    def _run_detached(self, c: StepContext[Any]) -> None:
-        if self.watch:
+    def precheck(self, c: RunContext) -> bool:
+        done = "attempt" not in c.memory and holds(self.unless, c)
+        if done and self.gives:
+            c.put(self.gives, "")
+        return done
+
+    def run(self, c: RunContext) -> None:
+        if self.guard and "attempt" not in c.memory:
+            self.guard(c)
+        if self.detach:
+            self._start_and_poll(c)
+            output = c.runner.job_log(self.id) if self.gives else ""
+        else:
+            output = c.runner.run(value_of(self.script, c))
+        if self.gives:
+            c.put(self.gives, output)
+
+    def _start_and_poll(self, c: RunContext) -> None:
+        now = time.monotonic()
+        if self.watch and now >= c.memory.get("next watch", now):
+            c.memory["next watch"] = now + WATCH_SECONDS
             self.watch(c)
         if "script" not in c.memory:
             script = value_of(self.script, c)
             c.runner.start_job(
-                slug(self.name), script, c.memory.setdefault("ticket", secrets.token_hex(8))
+                self.id, script, c.memory.setdefault("attempt", secrets.token_hex(8))
             )
-            c.memory["script"] = script
-        reply = c.runner.job_result(slug(self.name), patience=3)
+            c.memory.update(script=script, began=now)
+        reply = c.runner.job_result(self.id)
         if reply is None:
-            raise NotYet("still running")
+            # Noticing its end late then adds about a fortieth to the command's time.
+            pause = min(max((now - c.memory["began"]) / 40, 0.05), WATCH_SECONDS)
+            raise NotYet("still running", pause=pause)
         if reply.status:
+            self._keep_log(c, reply)
             raise CommandError(c.memory["script"], reply)
 
-    def rollback(self, c: StepContext[Any]) -> None:
-        if "ticket" in c.memory:
-            c.runner.stop_job(slug(self.name))
+    def _keep_log(self, c: RunContext, reply: Reply) -> None:
+        """An error shows only the last lines, and the cause may be in the first."""
+        if len(reply.stdout.splitlines()) > LINES_SHOWN:
+            path = c.host_dir / f"{self.id}.log"
+            with contextlib.suppress(OSError):
+                save_text(path, redact(c.runner.job_log(self.id)))
+                c.notice(f"the whole output of the failed step is in {path}")
+
+    def rollback(self, c: RunContext) -> None:
+        if "attempt" in c.memory:
+            c.runner.stop_job(self.id)
         c.memory.clear()
         if self.undo:
             c.runner.run(value_of(self.undo, c))
@@ -3510,37 +3791,45 @@ class File(Step):
     """A text file with exactly this content and mode. A private one never shows in a diff."""
 
     def __init__(
-        self, path: str, content: Lazy[str], mode: int = 0o644, name: str = "", **options: Any
+        self,
+        path: str,
+        content: Lazy[str],
+        mode: int = 0o644,
+        name: str = "",
+        **options: Unpack[StepOptions],
     ) -> None:
-        super().__init__(name or f"write {posixpath.basename(path)}", **options)
+        file = posixpath.basename(path)
+        if not name:
+            options.setdefault("id", slug(f"write-{file}"))
+        super().__init__(name or f"write {file}", **options)
         self.path, self.content, self.mode = path, content, mode
 
-    def precheck(self, c: StepContext[Any]) -> bool:
+    def ensure(self, c: RunContext) -> bool:
+        """Writing compares first, in the same round trip."""
+        return not c.runner.write(self.path, value_of(self.content, c), self.mode)
+
+    def precheck(self, c: RunContext) -> bool:
         return c.runner.holds(self.path, value_of(self.content, c), self.mode)
 
-    def run(self, c: StepContext[Any]) -> None:
-        self._write(c)
+    def run(self, c: RunContext) -> None:
+        c.runner.write(self.path, value_of(self.content, c), self.mode)
 
-    def ensure(self, c: StepContext[Any]) -> bool | None:
-        return not self._write(c) if type(self) is File else None
-
-    def _write(self, c: StepContext[Any]) -> bool:
-        return c.runner.write(self.path, value_of(self.content, c), self.mode)
-
-    def describe(self, c: StepContext[Any]) -> str:
+    def describe(self, c: RunContext) -> str:
         would_change(c).add(self.path)
         old = c.runner.read(self.path)
         if old is None or not self.mode & 0o044:
             return f"{self.path} " + ("is new" if old is None else "differs (private, not shown)")
-        diff = difflib.unified_diff(
-            old.splitlines(),
-            value_of(self.content, c).splitlines(),
-            self.path,
-            self.path,
-            n=1,
-            lineterm="",
-        )
+        before, after = old.splitlines(), value_of(self.content, c).splitlines()
+        diff = difflib.unified_diff(before, after, self.path, self.path, n=1, lineterm="")
         return "\n".join(diff) or f"{self.path} gets mode {self.mode:o}"
+
+
+_UPLOAD_STAMP = Script('"$STATE"/stamps/@digest@-"$(stat -c %s-%i-%.9Y @path@)"')
+_STAMP_UPLOAD = Script('mkdir -p "$STATE/stamps"; : >@stamp@')
+_NAME_IF_OUTDATED = Script("""\
+{ [ "$(stat -c %a @path@)" = @mode@ ] &&
+  { [ -e @stamp@ ] || [ "$(sha256sum <@path@)" = @digest@'  -' ]; }
+} 2>/dev/null || echo @number@""")
 
 
 class Upload(Step):
@@ -3550,61 +3839,71 @@ class Upload(Step):
     """
 
     def __init__(
-        self, name: str, files: Lazy[Mapping[str, Source]], mode: int = 0o644, **options: Any
+        self,
+        name: str,
+        files: Lazy[Mapping[str, Source]],
+        mode: int = 0o644,
+        **options: Unpack[StepOptions],
     ) -> None:
-        super().__init__(name, **{"limits": UPLOADS, "cost": 2, "timeout": 3600, **options})
+        options.setdefault("limits", UPLOADS)
+        options.setdefault("cost", 2)
+        options.setdefault("timeout", 3600)
+        super().__init__(name, **options)
         self.files, self.mode = files, mode
 
-    @staticmethod
-    def _stamp(path: str, source: Source) -> str:
-        return f'"$STATE/stamps/{source.sha256}-$(stat -c %s-%i-%.9Y {quote(path)})"'
+    def outdated(self, c: RunContext) -> dict[str, Source]:
+        return outdated_files(c, value_of(self.files, c), self.mode)
 
-    def outdated(self, c: StepContext[Any]) -> dict[str, Source]:
-        files = {
-            path: source if source.sha256 else source.hashed()
-            for path, source in value_of(self.files, c).items()
-        }
-        tests = []
-        for number, (path, source) in enumerate(files.items()):
-            tests.append(
-                f'{{ [ "$(stat -c %a {quote(path)})" = {self.mode:o} ] && '
-                f"{{ [ -e {self._stamp(path, source)} ] || "
-                f'[ "$(sha256sum <{quote(path)})" = "{source.sha256}  -" ]; }}; }} '
-                f"2>/dev/null || echo {number}"
-            )
-        if not files:
-            return {}
-        stale = c.runner.run("\n".join(tests), f"compare {' '.join(files)}").split()
-        return {path: files[path] for number, path in enumerate(files) if str(number) in stale}
-
-    def precheck(self, c: StepContext[Any]) -> bool:
+    def precheck(self, c: RunContext) -> bool:
         c.memory["outdated"] = self.outdated(c)
         return not c.memory["outdated"]
 
-    def run(self, c: StepContext[Any]) -> None:
+    def run(self, c: RunContext) -> None:
         for path, source in c.memory["outdated"].items():
-            c.runner.upload(
-                source, path, self.mode, f'mkdir -p "$STATE/stamps"; : >{self._stamp(path, source)}'
-            )
+            stamp = sh(_UPLOAD_STAMP, digest=source.sha256, path=path)
+            c.runner.upload(source, path, self.mode, sh(_STAMP_UPLOAD, stamp=stamp))
 
-    def describe(self, c: StepContext[Any]) -> str:
+    def describe(self, c: RunContext) -> str:
         would_change(c).update(c.memory["outdated"])
         return ", ".join(c.memory["outdated"])
 
 
-_DEB_INSTALLED = "dpkg-query -Wf '${db:Status-Status}' \"$p\" 2>/dev/null | grep -qx installed"
-_RPM_INSTALLED = 'rpm -q --whatprovides "$p" >/dev/null'
-_APT = (
-    "export DEBIAN_FRONTEND=noninteractive; dpkg --configure -a\n"
-    "get() { apt-get -qy -oDPkg::Lock::Timeout=120 --no-remove --no-install-recommends "
-    '"$@"; }\n'
-    'get install "$@" || { apt-get -q update; get install "$@"; }'
-)
-_PACKAGE_MANAGERS = {
-    "apt-get": (_DEB_INSTALLED, _APT),
-    "dnf": (_RPM_INSTALLED, 'dnf -y install "$@"'),
-    "yum": (_RPM_INSTALLED, 'yum -y --setopt=skip_missing_names_on_install=0 install "$@"'),
-    "zypper": (_RPM_INSTALLED, 'zypper -n install --no-recommends "$@"'),
+def outdated_files(c: RunContext, files: Mapping[str, Source], mode: int) -> dict[str, Source]:
+    """Those that the host lacks, or has with other bytes or another mode."""
+    hashed, tests = {}, []
+    for number, (path, source) in enumerate(files.items()):
+        if not source.sha256:  # once for all the step's hosts
+            source = c.cache("step").remember(source, source.hashed)
+        hashed[path], digest = source, source.sha256
+        stamp = sh(_UPLOAD_STAMP, digest=digest, path=path)
+        tests.append(
+            sh(
+                _NAME_IF_OUTDATED,
+                path=path,
+                mode=f"{mode:o}",
+                stamp=stamp,
+                digest=digest,
+                number=number,
+            )
+        )
+    stale = c.runner.run(sh_lines(*tests), f"compare {' '.join(files)}").split() if files else []
+    return {path: hashed[path] for number, path in enumerate(files) if str(number) in stale}
+
+
+_DEBS_INSTALLED = Script("""\
+for package in @names@; do
+  dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null | grep -qx installed || exit 1
+done""")
+_RPMS_INSTALLED = Script("""\
+for package in @names@; do rpm -q --whatprovides "$package" >/dev/null || exit 1; done""")
+_INSTALL_PACKAGES = {
+    "apt-get": Script("""\
+export DEBIAN_FRONTEND=noninteractive; dpkg --configure -a
+get() { apt-get -qy -oDPkg::Lock::Timeout=120 --no-remove --no-install-recommends "$@"; }
+get install @names@ || { apt-get -q update; get install @names@; }"""),
+    "dnf": Script("dnf -y install @names@"),
+    "yum": Script("yum -y --setopt=skip_missing_names_on_install=0 install @names@"),
+    "zypper": Script("zypper -n install --no-recommends @names@"),
 }
 
 
@@ -3612,27 +3911,51 @@ class Packages(Step):
     """Packages from the host's own manager and sources."""
 
     def __init__(
-        self, names: Lazy[Sequence[str]], name: str = "install packages", **options: Any
+        self,
+        names: Lazy[Sequence[str]],
+        name: str = "install packages",
+        **options: Unpack[StepOptions],
     ) -> None:
         hint = "Give the host a package source, or put the packages in the bundle."
-        super().__init__(name, **{"hint": hint, **options})
+        options.setdefault("hint", hint)
+        super().__init__(name, **options)
         self.names = names
 
-    def _scripts(self, c: StepContext[Any]) -> tuple[str, str]:
-        names = shell_words(value_of(self.names, c))
-        if c.facts.package_manager not in _PACKAGE_MANAGERS:
+    def _manager(self, c: RunContext) -> str:
+        if c.facts.package_manager not in _INSTALL_PACKAGES:
+            names = shell_words(value_of(self.names, c))
             raise KubexmError(f"it has no apt, dnf, yum or zypper; install by hand: {names}")
-        installed, install = _PACKAGE_MANAGERS[c.facts.package_manager]
-        return f"for p in {names}; do {installed} || exit 1; done", f"set -- {names}\n{install}"
+        return c.facts.package_manager
 
-    def precheck(self, c: StepContext[Any]) -> bool:
-        return not value_of(self.names, c) or c.runner.succeeds(self._scripts(c)[0])
+    def precheck(self, c: RunContext) -> bool:
+        names = value_of(self.names, c)
+        if not names:
+            return True
+        installed = _DEBS_INSTALLED if self._manager(c) == "apt-get" else _RPMS_INSTALLED
+        return c.runner.succeeds(sh(installed, names=names))
 
-    def run(self, c: StepContext[Any]) -> None:
-        c.runner.run(self._scripts(c)[1])
+    def run(self, c: RunContext) -> None:
+        c.runner.run(sh(_INSTALL_PACKAGES[self._manager(c)], names=value_of(self.names, c)))
 
-    def describe(self, c: StepContext[Any]) -> str:
+    def describe(self, c: RunContext) -> str:
         return " ".join(value_of(self.names, c))
+
+
+JOURNAL = Script("journalctl -u @unit@ -n @lines@ --no-pager -o cat")
+# Programs are told by size and time: hashing them would take longer than all the rest.
+_SERVICE_DIGEST = Script("""\
+digest=$(find @files@ -type f -size -1024k -exec sha256sum {} + \\
+  -o -type f -printf '%p %s %T@\\n' 2>/dev/null | sort | sha256sum)""")
+_SERVICE_STATE = Script("""\
+systemctl show -p ActiveState -p UnitFileState @unit@
+@set_digest@
+[ "$(cat "$STATE"/stamps/@stamp@ 2>/dev/null)" != "${digest:?}" ] || echo current""")
+_START_SERVICE = Script("""\
+note @entry@
+@set_digest@
+systemctl -q enable @unit@  # reloads systemd too
+systemctl @verb@ @unit@
+mkdir -p "$STATE/stamps"; echo "${digest:?}" >"$STATE"/stamps/@stamp@""")
 
 
 class Service(Step):
@@ -3649,30 +3972,30 @@ class Service(Step):
         restart_on: Sequence[str] = (),
         wait: bool = True,
         verb: str = "restart",
-        guard: Callable[[StepContext[Any]], None] | None = None,
-        **options: Any,
+        guard: Action | None = None,
+        **options: Unpack[StepOptions],
     ) -> None:
-        journal = f"journalctl -u {quote(unit)} -n 12 --no-pager -o cat"
-        super().__init__(
-            f"{'enable' if verb == 'enable' else 'start'} {unit}",
-            **{"diagnose": journal, "timeout": 180, **options},
-        )
-        self.unit, self.restart_on = quote(unit), restart_on
+        action = "enable" if verb == "enable" else "start"
+        options.setdefault("id", slug(f"{action}-{unit}"))
+        options.setdefault("diagnose", sh(JOURNAL, unit=unit, lines=12))
+        options.setdefault("timeout", 180)
+        super().__init__(f"{action} {unit}", **options)
+        self.unit, self.restart_on = unit, restart_on
         self.wait, self.verb, self.guard = wait, verb, guard
-        self._stamp = f'"$STATE/stamps/{slug(unit)}"'
-        files = shell_words(restart_on or [os.devnull])
-        # Programs are told by size and time: hashing them would take longer than all the rest.
-        self._digest = (
-            f'"$(find {files} -type f -size -1024k -exec sha256sum {{}} + -o -type f '
-            '''-printf '%p %s %T@\\n' 2>/dev/null | sort | sha256sum)"'''
+
+    def _script(self, template: Script) -> Script:
+        verb = {"enable": "try-restart", "reload": "reload-or-restart"}.get(self.verb, self.verb)
+        return sh(
+            template,
+            unit=self.unit,
+            entry=f"unit {quote(self.unit)}",
+            verb=[verb] if self.wait else ["--no-block", verb],
+            stamp=slug(self.unit),
+            set_digest=sh(_SERVICE_DIGEST, files=list(self.restart_on or [os.devnull])),
         )
 
-    def precheck(self, c: StepContext[Any]) -> bool:
-        state = c.runner.run(
-            f"systemctl show -p ActiveState -p UnitFileState {self.unit}\n"
-            f'[ "$(cat {self._stamp} 2>/dev/null)" != {self._digest} ] '
-            "|| echo current"
-        ).split()
+    def precheck(self, c: RunContext) -> bool:
+        state = c.runner.run(self._script(_SERVICE_STATE)).split()
         c.memory["running"] = "ActiveState=active" in state
         return (
             "UnitFileState=enabled" in state
@@ -3681,19 +4004,15 @@ class Service(Step):
             and would_change(c).isdisjoint(self.restart_on)
         )
 
-    def run(self, c: StepContext[Any]) -> None:
+    def run(self, c: RunContext) -> None:
         if self.guard and c.memory["running"]:
             self.guard(c)
-        verb = {"enable": "try-restart", "reload": "reload-or-restart"}.get(self.verb, self.verb)
         c.memory["touched"] = True
-        c.runner.run(f"""note {quote(f"unit {self.unit}")}; digest={self._digest}
-systemctl -q enable {self.unit}  # reloads systemd too
-systemctl {"" if self.wait else "--no-block "}{verb} {self.unit}
-mkdir -p "$STATE/stamps"; echo "$digest" >{self._stamp}""")
+        c.runner.run(self._script(_START_SERVICE))
 
-    def rollback(self, c: StepContext[Any]) -> None:
+    def rollback(self, c: RunContext) -> None:
         if c.memory.pop("touched", False) and not c.memory["running"]:
-            c.runner.attempt(f"systemctl stop {self.unit}")
+            c.runner.attempt(sh_command("systemctl", "stop", self.unit))
 
 
 class Fetch(Step):
@@ -3706,14 +4025,15 @@ class Fetch(Step):
         name: str,
         script: Lazy[str],
         gives: Handle[T],
-        parse: Callable[[str], Any] = str,
-        **options: Any,
+        parse: Callable[[str], object] = str,
+        **options: Unpack[_TimedOptions],
     ) -> None:
         super().__init__(name, gives=gives, **options)
         self.script, self.parse, self.handle = script, parse, gives
 
-    def run(self, c: StepContext[Any]) -> None:
-        c.put(self.handle, self.parse(c.runner.run(value_of(self.script, c), self.name)))
+    def run(self, c: RunContext) -> None:
+        output = c.runner.run(value_of(self.script, c), self.name)
+        c.cache(self.handle.scope).put(self.handle, self.parse(output))
 
 
 class WaitFor(Step):
@@ -3722,19 +4042,24 @@ class WaitFor(Step):
     changes = False
 
     def __init__(
-        self, name: str, condition: Condition, timeout: float = 180, **options: Any
+        self,
+        name: str,
+        condition: Condition,
+        timeout: float = 180,
+        **options: Unpack[_GivingOptions],
     ) -> None:
-        super().__init__(name, timeout=timeout, **{"cost": 2, **options})
+        options.setdefault("cost", 2)
+        super().__init__(name, timeout=timeout, **options)
         self.condition = condition
 
-    def precheck(self, c: StepContext[Any]) -> bool:
+    def precheck(self, c: RunContext) -> bool:
         try:
             self.run(c)
         except NotYet:
             return False
         return True
 
-    def run(self, c: StepContext[Any]) -> None:
+    def run(self, c: RunContext) -> None:
         outcome = self.condition(c) if callable(self.condition) else self.condition
         if outcome and isinstance(outcome, str):
             reply = c.runner.attempt(outcome)
@@ -4168,7 +4493,7 @@ def _asks_for_something(value: Value) -> bool:
 
 API_VERSION = "kubexm.io/v1alpha1"
 OLDEST_KUBERNETES = (1, 29)
-PLANE, WORKER, ETCD = "control-plane", "worker", "etcd"
+CONTROL_PLANE, WORKER, ETCD = "control-plane", "worker", "etcd"
 CHECKS = (
     "cpu",
     "memory",
@@ -4307,7 +4632,7 @@ class HostAccess(Access):
 
 
 @dataclass
-class Global(HostAccess):
+class GlobalSpec(HostAccess):
     known_hosts_file: Path | None = setting(as_ssh_file)
     host_key_checking: str = setting(one_of("accept-new", "strict"), "accept-new")
     work_dir: Path | None = setting(as_path)
@@ -4338,13 +4663,15 @@ class HostSpec(HostAccess):
     internal_address: str = setting(as_ip, "")
     type: str = setting(one_of("ssh", "local"), "ssh")
     arch: str = setting(one_of("amd64", "arm64", x86_64="amd64", aarch64="arm64"), "")
-    roles: list[str] = setting(list_of(one_of(PLANE, WORKER, ETCD, master=PLANE)), list)
+    roles: list[str] = setting(
+        list_of(one_of(CONTROL_PLANE, WORKER, ETCD, master=CONTROL_PLANE)), list
+    )
     labels: dict[str, str] = setting(map_of(as_label_key, as_label_value), dict)
     taints: list[Taint] = setting(list_of(Schema(Taint)), list)
 
 
 @dataclass
-class Endpoint:
+class EndpointSpec:
     domain: str = setting(as_domain, "api.kubexm.internal")
     address: str = setting(as_ip, "")
     port: int = setting(as_port, 6443)
@@ -4368,7 +4695,7 @@ class Endpoint:
 
 
 @dataclass
-class Kubernetes:
+class KubernetesSpec:
     version: str = setting(as_version, "")
     type: str = setting(one_of("kubeadm", kubernetes="kubeadm"), "kubeadm")
     container_manager: str = setting(one_of("containerd"), "containerd")
@@ -4407,7 +4734,7 @@ class Kubernetes:
 
 
 @dataclass
-class ExternalEtcd:
+class ExternalEtcdSpec:
     endpoints: list[str] = setting(list_of(as_url), list)
     ca_file: Path | None = setting(as_path)
     cert_file: Path | None = setting(as_path)
@@ -4415,11 +4742,11 @@ class ExternalEtcd:
 
 
 @dataclass
-class Etcd:
+class EtcdSpec:
     type: str = setting(
         one_of("kubexm", "kubeadm", "external", kubekey="kubexm", exists="external"), "kubexm"
     )
-    external: ExternalEtcd = section(ExternalEtcd)
+    external: ExternalEtcdSpec = section(ExternalEtcdSpec)
     port: int = setting(as_port, 2379)
     peer_port: int = setting(as_port, 2380)
     data_dir: str = setting(as_data_dir, "/var/lib/etcd")
@@ -4431,7 +4758,7 @@ class Etcd:
 
 
 @dataclass
-class Calico:
+class CalicoSpec:
     ipip_mode: str = setting(one_of("Always", "CrossSubnet", "Never"), "")
     vxlan_mode: str = setting(one_of("Always", "CrossSubnet", "Never"), "Never")
     veth_mtu: int = setting(between(0, 65535), 0)
@@ -4439,13 +4766,13 @@ class Calico:
 
 
 @dataclass
-class Flannel:
+class FlannelSpec:
     backend_mode: str = setting(one_of("vxlan", "host-gw", "wireguard"), "vxlan")
     direct_routing: bool = setting(as_flag, False)
 
 
 @dataclass
-class Network:
+class NetworkSpec:
     plugin: str = setting(one_of("bridge", "calico", "flannel", "none"), "bridge")
     kube_pods_cidr: ipaddress.IPv4Network = setting(
         as_network, ipaddress.IPv4Network("10.244.0.0/16")
@@ -4453,8 +4780,8 @@ class Network:
     kube_service_cidr: ipaddress.IPv4Network = setting(
         as_network, ipaddress.IPv4Network("10.96.0.0/16")
     )
-    calico: Calico = section(Calico)
-    flannel: Flannel = section(Flannel)
+    calico: CalicoSpec = section(CalicoSpec)
+    flannel: FlannelSpec = section(FlannelSpec)
 
 
 @dataclass
@@ -4467,7 +4794,7 @@ class RegistryAuth(Located):
 
 
 @dataclass
-class Registry:
+class RegistrySpec:
     private_registry: str = setting(
         matching(r"\w[\w.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*", "host[:port][/path]"), ""
     )
@@ -4489,7 +4816,10 @@ class Hook(Located):
 
     @property
     def roles(self) -> list[str]:
-        return [PLANE if role == "master" else role for role in re.findall(r"[^\s,|]+", self.role)]
+        return [
+            CONTROL_PLANE if role == "master" else role
+            for role in re.findall(r"[^\s,|]+", self.role)
+        ]
 
 
 def as_hook(entry: Entry) -> Hook:
@@ -4499,7 +4829,7 @@ def as_hook(entry: Entry) -> Hook:
 
 
 @dataclass
-class System:
+class SystemSpec:
     skip_configure_os: bool = setting(as_flag, False)
     ntp_servers: list[str] = setting(list_of(as_ssh_address), list)
     timezone: str = setting(matching(r"\w[\w+/-]*", "a time zone such as Europe/Paris"), "")
@@ -4611,15 +4941,15 @@ class Artifacts:
 class Cluster(Located):
     """A cluster file. `hosts` are its machines, in its order, with their logins and roles."""
 
-    global_: Global = section(Global)
+    global_: GlobalSpec = section(GlobalSpec)
     host_specs: list[HostSpec] = setting(list_of(Schema(HostSpec)), list)
     role_groups: dict[str, list[tuple[str, Entry]]] = setting(map_of(as_word, as_names), dict)
-    control_plane_endpoint: Endpoint = section(Endpoint)
-    kubernetes: Kubernetes = section(Kubernetes)
-    etcd: Etcd = section(Etcd)
-    network: Network = section(Network)
-    registry: Registry = section(Registry)
-    system: System = section(System)
+    control_plane_endpoint: EndpointSpec = section(EndpointSpec)
+    kubernetes: KubernetesSpec = section(KubernetesSpec)
+    etcd: EtcdSpec = section(EtcdSpec)
+    network: NetworkSpec = section(NetworkSpec)
+    registry: RegistrySpec = section(RegistrySpec)
+    system: SystemSpec = section(SystemSpec)
     artifacts: Artifacts = section(Artifacts)
     addons: list[Addon] = setting(list_of(Schema(Addon, ignored="preInstall postInstall")), list)
     waive: list[str] = setting(list_of(one_of(*CHECKS)), list)
@@ -4887,7 +5217,7 @@ def _login(spec: Access, address: str, shared: Access) -> Login:
     )
 
 
-def _host(spec: HostSpec, roles: Iterable[str], shared: Global) -> Host:
+def _host(spec: HostSpec, roles: Iterable[str], shared: GlobalSpec) -> Host:
     login = _login(spec, spec.address or spec.internal_address, shared)
     jump = spec.jump_host or shared.jump_host
     login = replace(
@@ -4917,12 +5247,14 @@ def _assemble_hosts(cluster: Cluster, dialect: str) -> None:
     if cluster.etcd.type != "kubexm" or not any(ETCD in each for each in roles.values()):
         _put_etcd_on_control_planes(cluster, roles)
     for name, spec in cluster.specs.items():
-        if roles[name] & {PLANE, WORKER, ETCD}:
+        if roles[name] & {CONTROL_PLANE, WORKER, ETCD}:
             cluster.hosts.append(_host(spec, roles[name], cluster.global_))
         elif dialect != API_VERSION:
             spec.at().warn(f"{name} is no control plane, worker or etcd host, and is ignored")
         elif spec.roles or not spec.has("roles") or not spec.at("roles").value.data:
-            spec.at("roles").error(f"{name} has no role; give it {PLANE}, {WORKER} or {ETCD}")
+            spec.at("roles").error(
+                f"{name} has no role; give it {CONTROL_PLANE}, {WORKER} or {ETCD}"
+            )
 
 
 def _roles_by_host(cluster: Cluster) -> dict[str, set[str]]:
@@ -4934,13 +5266,13 @@ def _roles_by_host(cluster: Cluster) -> dict[str, set[str]]:
             if name not in roles and "[" in (place.value.text or "") and unpadded in roles:
                 name = unpadded
             if name in roles:
-                roles[name].add(PLANE if group == "master" else group)
+                roles[name].add(CONTROL_PLANE if group == "master" else group)
             else:
                 undefined[place].append(name)
         for place, names in undefined.items():
             place.error(f"spec.hosts has no {name_some(names)}")
-        near = suggest(group, (PLANE, WORKER, ETCD, "master"))
-        if members and group not in (PLANE, WORKER, ETCD, "master"):
+        near = suggest(group, (CONTROL_PLANE, WORKER, ETCD, "master"))
+        if members and group not in (CONTROL_PLANE, WORKER, ETCD, "master"):
             members[0][1].warn(
                 f"nothing is installed for the group {group}; only hooks can name it{near}"
             )
@@ -4949,12 +5281,12 @@ def _roles_by_host(cluster: Cluster) -> dict[str, set[str]]:
 
 def _put_etcd_on_control_planes(cluster: Cluster, roles: dict[str, set[str]]) -> None:
     for name, each in roles.items():
-        if ETCD in each and PLANE not in each:
+        if ETCD in each and CONTROL_PLANE not in each:
             cluster.specs[name].at().warn(
                 f"the etcd role of {name} is ignored, since etcd.type is {cluster.etcd.type}"
             )
         each.discard(ETCD)
-        if PLANE in each and cluster.etcd.type != "external":
+        if CONTROL_PLANE in each and cluster.etcd.type != "external":
             each.add(ETCD)
 
 
@@ -4988,9 +5320,11 @@ def _check_hosts(cluster: Cluster) -> None:
 
 
 def _check_roles(cluster: Cluster) -> None:
-    if not cluster.having(PLANE) and not any(PLANE in spec.roles for spec in cluster.host_specs):
+    if not cluster.having(CONTROL_PLANE) and not any(
+        CONTROL_PLANE in spec.roles for spec in cluster.host_specs
+    ):
         cluster.at("hostSpecs" if cluster.has("hostSpecs") else "hosts").error(
-            f"no host has the role {PLANE}; give it to one, or to three"
+            f"no host has the role {CONTROL_PLANE}; give it to one, or to three"
         )
     members = len(cluster.having(ETCD))
     if members and members % 2 == 0:
@@ -5019,7 +5353,7 @@ def _check_endpoint(cluster: Cluster) -> None:
         cluster.at("controlPlaneEndpoint.externalLoadbalancer").error(
             "cannot go with internalLoadbalancer; keep one"
         )
-    rivals = cluster.hosts if endpoint.balancer == "kube-vip" else cluster.having(PLANE)
+    rivals = cluster.hosts if endpoint.balancer == "kube-vip" else cluster.having(CONTROL_PLANE)
     owners = [host.name for host in rivals if host.address == endpoint.address]
     if endpoint.address and owners and endpoint.balancer == "kube-vip":
         address.error(f"belongs to {owners[0]}; kube-vip needs a free address")
@@ -5051,7 +5385,7 @@ def _check_ranges(cluster: Cluster) -> None:
         inside += ["the endpoint"] if vip and ipaddress.IPv4Address(vip) in network else []
         if inside:
             place.error(f"{network} holds the address of {name_some(inside)}; choose another range")
-    mask, nodes = cluster.kubernetes.node_cidr_mask_size, len(cluster.having(PLANE, WORKER))
+    mask, nodes = cluster.kubernetes.node_cidr_mask_size, len(cluster.having(CONTROL_PLANE, WORKER))
     needed = mask - max(nodes - 1, 0).bit_length()
     if pods.prefixlen > needed:
         at_pods.error(
@@ -5102,7 +5436,7 @@ def _check_extras(cluster: Cluster) -> None:
     for key in ("modules", "sysctlParams", "ntpServers", "timezone", "debs", "rpms"):
         if system.skip_configure_os and cluster.has(f"system.{key}"):
             cluster.at(f"system.{key}").warn("ignored, since skipConfigureOS is true")
-    known = {PLANE, WORKER, ETCD, *cluster.role_groups}
+    known = {CONTROL_PLANE, WORKER, ETCD, *cluster.role_groups}
     for hook in system.hooks:
         if not hook.bash:
             hook.at("bash").error("is required: the script to run")
@@ -5122,10 +5456,10 @@ def _check_extras(cluster: Cluster) -> None:
 BUNDLE_FORMAT = 1
 BUNDLE_INDEX = "bundle.json"
 ARCHITECTURES = {"amd64": 62, "arm64": 183}  # with their machine numbers in an ELF header
-CONTAINERD_PROGRAMS = ("containerd", "containerd-shim-runc-v2", "ctr", "runc")
+CONTAINERD_BINARIES = ("containerd", "containerd-shim-runc-v2", "ctr", "runc")
 BRIDGE_PLUGINS = ("bridge", "host-local", "loopback", "portmap")
-PLANE_IMAGES = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
-PLANE_PODS = (*PLANE_IMAGES, "etcd")  # with stacked etcd
+CONTROL_PLANE_IMAGES = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
+CONTROL_PLANE_PODS = (*CONTROL_PLANE_IMAGES, "etcd")  # with stacked etcd
 IMAGE_NAME = "io.containerd.image.name"
 _IMAGE_REFERENCE = re.compile(r"[a-z0-9][\w.:/@-]*", re.ASCII)
 _DESKTOP_LITTER = re.compile(r"(^|/)(\._[^/]*|\.DS_Store|Thumbs\.db)$")
@@ -5156,7 +5490,7 @@ def registry_server(host: str) -> str:
     return "registry-1.docker.io" if host == "docker.io" else host
 
 
-def private_image_name(registry: Registry, image: str) -> str:
+def private_image_name(registry: RegistrySpec, image: str) -> str:
     """Where `bundle push` puts an image, and where nodes then look for it."""
     if not registry.private_registry or image.startswith(registry.private_registry + "/"):
         return image
@@ -5170,7 +5504,10 @@ def upstream_images(cluster: Cluster, version: str) -> dict[str, str]:
     """The images that kubexm itself runs, by short name, as a bundle is built with them."""
     tag = partial(cluster.version_of, kubernetes=version)
     return {
-        **{name: f"registry.k8s.io/{name}:{version}" for name in (*PLANE_IMAGES, "kube-proxy")},
+        **{
+            name: f"registry.k8s.io/{name}:{version}"
+            for name in (*CONTROL_PLANE_IMAGES, "kube-proxy")
+        },
         "pause": f"registry.k8s.io/pause:{tag('pause')}",
         "coredns": f"registry.k8s.io/coredns/coredns:{tag('coredns')}",
         "etcd": f"registry.k8s.io/etcd:{tag('etcd-image')}",
@@ -5445,7 +5782,7 @@ def write_tar(out: IO[bytes], members: Iterable[tuple[str, bytes | Source]]) -> 
 
 
 # ==================================================================================================
-# Manifests: Kubernetes documents, and our edits to the network plugins' own
+# Manifests: reading Kubernetes documents, and finding places in them
 # ==================================================================================================
 
 _OLD_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
@@ -5463,7 +5800,7 @@ def _as_kubernetes_reads(value: Value) -> Any:
     return _OLD_BOOLEANS.get(bare.lower(), value.data)
 
 
-def manifest_documents(text: str, label: str) -> list[dict[str, Any]]:
+def manifest_documents(text: str, label: str) -> list[JsonObject]:
     try:
         documents = [
             _as_kubernetes_reads(each) for each in read_documents(text) if each.data is not None
@@ -5475,11 +5812,11 @@ def manifest_documents(text: str, label: str) -> list[dict[str, Any]]:
     return documents
 
 
-def _containers(value: Any) -> Iterator[dict[str, Any]]:
+def containers_in(value: Any) -> Iterator[JsonObject]:
     """At any depth, since every kind of workload keeps its pod somewhere else."""
     if isinstance(value, list):
         for each in value:
-            yield from _containers(each)
+            yield from containers_in(each)
     elif isinstance(value, dict):
         for key, child in value.items():
             if key in ("containers", "initContainers") and isinstance(child, list):
@@ -5489,87 +5826,32 @@ def _containers(value: Any) -> Iterator[dict[str, Any]]:
                     if isinstance(each, dict) and isinstance(each.get("image"), str)
                 )
             else:
-                yield from _containers(child)
+                yield from containers_in(child)
 
 
-def manifest_images(documents: Iterable[Mapping[str, Any]]) -> list[str]:
-    return unique(full_image_name(each["image"]) for each in _containers(list(documents)))
+def manifest_images(documents: Iterable[JsonObject]) -> list[str]:
+    return unique(full_image_name(each["image"]) for each in containers_in(list(documents)))
 
 
-def _object(documents: Sequence[dict[str, Any]], kind: str, name: str) -> dict[str, Any]:
+def find_object(documents: Sequence[JsonObject], kind: str, name: str) -> JsonObject:
     for each in documents:
         if each["kind"] == kind and each["metadata"]["name"] == name:
             return each
     raise KeyError(f"{kind} {name}")
 
 
-def _daemon(documents: Sequence[dict[str, Any]], daemon_set: str, name: str) -> dict[str, Any]:
-    pod = _object(documents, "DaemonSet", daemon_set)["spec"]["template"]["spec"]
-    containers: dict[str, dict[str, Any]] = {each["name"]: each for each in pod["containers"]}
+def daemon_container(documents: Sequence[JsonObject], daemon_set: str, name: str) -> JsonObject:
+    pod = find_object(documents, "DaemonSet", daemon_set)["spec"]["template"]["spec"]
+    containers: dict[str, JsonObject] = {each["name"]: each for each in pod["containers"]}
     return containers[name]
 
 
-def _overwrite(place: dict[str, Any], **values: Any) -> None:
+def overwrite(place: JsonObject, **values: Any) -> None:
     """A key that upstream has dropped is one that its programs no longer read."""
     for key, value in values.items():
         if key not in place:
             raise KeyError(key)
         place[key] = value
-
-
-def _edit_calico(network: Network, documents: Sequence[dict[str, Any]]) -> None:
-    calico, node = network.calico, _daemon(documents, "calico-node", "calico-node")
-    settings = _object(documents, "ConfigMap", "calico-config")["data"]
-    _overwrite(settings, veth_mtu=str(calico.veth_mtu))
-    env = {each["name"]: each for each in node["env"]}
-    _overwrite(env["CALICO_IPV4POOL_IPIP"], value=calico.ipip_mode)
-    _overwrite(env["CALICO_IPV4POOL_VXLAN"], value=calico.vxlan_mode)
-    _overwrite(env["IP"], value="autodetect")
-    for name, value in (
-        ("CALICO_IPV4POOL_CIDR", str(network.kube_pods_cidr)),
-        ("IP_AUTODETECTION_METHOD", calico.ip_auto_detection_method),
-    ):
-        env[name] = {"name": name, "value": value}  # upstream ships without these two
-    node["env"] = list(env.values())
-    if calico.vxlan_mode != "Never":  # no BGP then, and a probe of its daemon would never pass
-        _overwrite(settings, calico_backend="vxlan")
-        for probe in (node["livenessProbe"]["exec"], node["readinessProbe"]["exec"]):
-            probe["command"] = [word for word in probe["command"] if not word.startswith("-bird-")]
-
-
-def _edit_flannel(network: Network, documents: Sequence[dict[str, Any]]) -> None:
-    settings = _object(documents, "ConfigMap", "kube-flannel-cfg")["data"]
-    backend: dict[str, Any] = {"Type": network.flannel.backend_mode}
-    if network.flannel.direct_routing and backend["Type"] == "vxlan":
-        backend["DirectRouting"] = True
-    net = json.loads(settings["net-conf.json"])
-    _overwrite(net, Network=str(network.kube_pods_cidr), Backend=backend)
-    settings["net-conf.json"] = to_json(net)
-    # Left alone, flannel takes the default route's interface, and a closed network may have none.
-    daemon = _daemon(documents, "kube-flannel-ds", "kube-flannel")
-    daemon["env"].append(
-        {"name": "KUBEXM_NODE_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.hostIP"}}}
-    )
-    daemon["args"].append("--iface=$(KUBEXM_NODE_IP)")
-
-
-def network_manifest(cluster: Cluster, text: str) -> list[dict[str, Any]]:
-    """The upstream manifest of the cluster's plugin, holding the cluster's settings."""
-    plugin = cluster.network.plugin
-    edit = {"calico": _edit_calico, "flannel": _edit_flannel}[plugin]
-    documents = manifest_documents(text, f"manifests/{plugin}.yaml")
-    try:
-        edit(cluster.network, documents)
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        fault = f"has no {error.args[0]}" if isinstance(error, KeyError) else "has another shape"
-        raise InputError(
-            f"manifests/{plugin}.yaml {fault}, so kubexm cannot configure it; bundle "
-            f"{plugin} {DEFAULT_VERSIONS[plugin]} as published, or set network.plugin "
-            "to none and make yours an addon"
-        ) from None
-    for container in _containers(documents):
-        container["image"] = private_image_name(cluster.registry, container["image"])
-    return documents
 
 
 # ==================================================================================================
@@ -5597,7 +5879,7 @@ class Web:
     A login or token goes only to the origin that asked for it, whatever redirects there are.
     """
 
-    def __init__(self, c: StepContext[Any], registry: Registry, artifacts: Artifacts) -> None:
+    def __init__(self, c: StepContext[Any], registry: RegistrySpec, artifacts: Artifacts) -> None:
         self.c, self.registry, self.artifacts = c, registry, artifacts
         self._openers: dict[str, urllib.request.OpenerDirector] = {}
         self._authorizations: dict[str, str] = {}  # by origin
@@ -5665,8 +5947,7 @@ class Web:
         text = f"{shown_url(url)} answered {reply.status} {reply.reason}"
         if reply.status in (408, 429) or reply.status >= 500:
             pause = reply.headers.get("Retry-After", "")
-            self.c.stopping.wait(min(int(pause), 60) if pause.isdecimal() else 0)
-            raise KubexmError(text)
+            raise KubexmError(text, pause=min(int(pause), 60) if pause.isdecimal() else 0)
         login = "; check the name, and the host's login in registry.auths"
         raise Refused(
             text
@@ -5924,7 +6205,7 @@ class ImageManifest:
     data: bytes
 
     @property
-    def content(self) -> dict[str, Any]:
+    def content(self) -> JsonObject:
         return dict(json.loads(self.data))
 
     @property
@@ -5941,7 +6222,7 @@ class ImageManifest:
         """Digests, the config's first."""
         return unique(each["digest"] for each in [self.content["config"], *self.content["layers"]])
 
-    def descriptor(self, arch: str) -> dict[str, Any]:
+    def descriptor(self, arch: str) -> JsonObject:
         return {
             "mediaType": self.media_type,
             "digest": self.digest,
@@ -6167,6 +6448,4005 @@ def download_chart(store: Store, chart: Chart) -> Source:
 
 
 # ==================================================================================================
+# Cluster state: what the hosts say of themselves, and the model that joins it to the file
+# ==================================================================================================
+
+RECORD_FORMAT = 1
+# Hosts keep these places from release to release, so scripts spell them out.
+BIN = "/usr/local/bin"
+UNITS = "/etc/systemd/system"
+KUBEXM_DIR = "/etc/kubexm"
+KUBERNETES_DIR = "/etc/kubernetes"
+PKI = f"{KUBERNETES_DIR}/pki"
+MANIFESTS = f"{KUBERNETES_DIR}/manifests"
+ADMIN_CONF = f"{KUBERNETES_DIR}/admin.conf"
+RECORD = f"{STATE_DIR}/cluster.json"
+APPLIED = f"{STATE_DIR}/applied"  # markers: what each setting was when it last took effect here
+LOCK = "/run/kubexm.lock"
+CLUSTER_KEY_FILES = tuple(
+    f"{PKI}/{name}"
+    for name in ("ca.key", "ca.crt", "sa.key", "sa.pub", "front-proxy-ca.key", "front-proxy-ca.crt")
+)
+ETCD_CA_FILES = (f"{PKI}/etcd/ca.key", f"{PKI}/etcd/ca.crt")
+CA_CERTIFICATES = (f"{PKI}/ca.crt", f"{PKI}/etcd/ca.crt")
+
+KUBECTL = Script(
+    "kubectl --kubeconfig /etc/kubernetes/admin.conf --cache-dir /var/lib/kubexm/cache "
+    "--server https://127.0.0.1:@port@ --request-timeout @timeout@s @arguments@"
+)
+_API_IS_READY = Script("[ -s /etc/kubernetes/admin.conf ] && @readyz@")
+_LIST_MARKS = Script("""\
+applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
+[ -e $applied/joined ] && [ -s $kubernetes/kubelet.conf ] && echo joined
+[ -e $applied/founder ] && echo founder
+[ -s $kubernetes/pki/etcd/ca.crt ] && [ -s $kubernetes/pki/etcd/ca.key ] && echo etcd-ca
+[ -e $applied/etcd-member ] && [ -d @etcd_data@/member/wal ] && echo etcd-member
+[ -e $kubernetes/manifests/haproxy.yaml ] && echo haproxy
+[ -e $applied/deleting ] && echo deleting
+[ -e $applied/restoring ] && echo restoring""")
+
+
+def kubectl(spec: Cluster, *arguments: str, timeout: int = 30) -> Script:
+    """For a control plane, against its own API server."""
+    port = spec.control_plane_endpoint.bind_port
+    return sh(KUBECTL, port=port, timeout=timeout, arguments=arguments)
+
+
+def state_probes(spec: Cluster) -> dict[str, Script]:
+    """What HostState is read from."""
+    return {
+        "record": sh_command("cat", RECORD),
+        "marks": sh(_LIST_MARKS, etcd_data=spec.etcd.data_dir),
+        "authorities": sh_command("sha256sum", *CA_CERTIFICATES),
+        "serving": sh(_API_IS_READY, readyz=kubectl(spec, "get", "--raw", "/readyz", timeout=3)),
+    }
+
+
+def typed_member(document: object, key: str, kind: type[T]) -> T:
+    """One member of a JSON object, or ValueError."""
+    value = document.get(key) if isinstance(document, dict) else None
+    if not isinstance(value, kind):
+        raise ValueError(key)
+    return value
+
+
+@dataclass(frozen=True)
+class Installed:
+    """A version of Kubernetes, with the images that came with it, by short name."""
+
+    version: str
+    images: Mapping[str, str]
+
+    @classmethod
+    def from_json(cls, document: object) -> Installed:
+        version = typed_member(document, "version", str)
+        if len(version_tuple(version)) != 3:
+            raise ValueError("version")
+        return cls(version, typed_member(document, "images", dict))
+
+    def to_json(self) -> dict[str, object]:
+        return {"version": self.version, "images": self.images}
+
+
+@dataclass(frozen=True)
+class HostRecord:
+    """A host's cluster.json: which cluster it belongs to, and as what."""
+
+    cluster_name: str
+    cluster_id: str
+    installed: Installed
+    fixed: Mapping[str, object]  # settings that cannot change, by their keys in the file
+    name: str
+    address: str
+    roles: frozenset[str]
+    upgrading_from: Installed | None = None
+
+    @property
+    def running(self) -> Installed:
+        """What the host can be relied on to run, while an upgrade may be under way."""
+        return self.upgrading_from or self.installed
+
+    @classmethod
+    def from_json(cls, document: JsonObject) -> HostRecord:
+        """Raise ValueError or TypeError unless it is whole."""
+        host = typed_member(document, "host", dict)
+        upgrading = "upgradingFrom" in document
+        return cls(
+            cluster_name=typed_member(document, "name", str),
+            cluster_id=typed_member(document, "id", str),
+            installed=Installed.from_json(document),
+            fixed=typed_member(document, "fixed", dict),
+            name=typed_member(host, "name", str),
+            address=typed_member(host, "address", str),
+            roles=frozenset(typed_member(host, "roles", list)),
+            upgrading_from=Installed.from_json(document["upgradingFrom"]) if upgrading else None,
+        )
+
+    def to_json(self) -> dict[str, object]:
+        document = {
+            "format": RECORD_FORMAT,
+            "name": self.cluster_name,
+            "id": self.cluster_id,
+            **self.installed.to_json(),
+            "fixed": self.fixed,
+            "host": {"name": self.name, "address": self.address, "roles": sorted(self.roles)},
+        }
+        if self.upgrading_from:
+            document["upgradingFrom"] = self.upgrading_from.to_json()
+        return document
+
+
+Unfinished = Literal["delete", "restore", "upgrade"]
+
+
+@dataclass(frozen=True)
+class HostState:
+    """What a host reported, parsed once and never edited. The defaults are a fresh host."""
+
+    record: HostRecord | None = None
+    damage: str = ""  # why the record cannot be read
+    joined: bool = False
+    began_init: bool = False
+    etcd_member: bool = False  # of etcd under systemd
+    has_etcd_ca: bool = False
+    has_haproxy: bool = False
+    api_ready: bool = False
+    unfinished: frozenset[Unfinished] = frozenset()
+    ca_digests: Mapping[str, str] = field(default_factory=dict)  # by path
+
+    @property
+    def in_cluster(self) -> bool:
+        return self.joined or self.etcd_member
+
+    @classmethod
+    def read(cls, name: str, probes: Mapping[str, str]) -> HostState:
+        try:
+            document = json.loads(probes["record"] or "{}")
+            if not document:
+                return cls()
+            if document["format"] > RECORD_FORMAT:
+                raise InputError(f"{name} is managed by a newer kubexm; use that one")
+            record = HostRecord.from_json(document)
+        except (ValueError, KeyError, TypeError):
+            return cls(
+                damage=f"{RECORD} is damaged; copy it from another host of the cluster and "
+                "correct its `host` part"
+            )
+        marks = probes["marks"].split()
+        under_way: dict[Unfinished, bool] = {
+            "delete": "deleting" in marks,
+            "restore": "restoring" in marks,
+            "upgrade": bool(record.upgrading_from),
+        }
+        sums = map(str.split, probes["authorities"].splitlines())
+        return cls(
+            record,
+            joined="joined" in marks,
+            began_init="founder" in marks,
+            etcd_member="etcd-member" in marks,
+            has_etcd_ca="etcd-ca" in marks,
+            has_haproxy="haproxy" in marks,
+            api_ready=probes["serving"] == "ok",
+            unfinished=frozenset(command for command, so in under_way.items() if so),
+            ca_digests={path: digest for digest, path in sums if digest != digest_of("")},
+        )
+
+    @classmethod
+    def assumed(cls, spec: Cluster, host: Host, version: str) -> HostState:
+        """For a dry run: a healthy host of a cluster that runs `version`."""
+        installed = Installed(version, {})
+        return cls(
+            HostRecord(spec.name, "", installed, {}, host.name, host.address, host.roles),
+            joined=is_node(host),
+            etcd_member=ETCD in host.roles,
+            has_etcd_ca=CONTROL_PLANE in host.roles or ETCD in host.roles,
+            api_ready=CONTROL_PLANE in host.roles,
+        )
+
+
+FRESH_HOST = HostState()
+
+
+def is_node(host: Host) -> bool:
+    """It runs a kubelet, as a host that is only an etcd member does not."""
+    return CONTROL_PLANE in host.roles or WORKER in host.roles
+
+
+def read_states(runtime: Runtime[Cluster]) -> dict[str, HostState]:
+    """Each answering host's state. A host of another cluster stops everything."""
+    spec = runtime.config
+    states = {
+        host.name: HostState.read(host.name, runtime.connected[host.name].facts.probes)
+        for host in spec.hosts
+        if host.name in runtime.connected
+    }
+    records = {name: state.record for name, state in states.items() if state.record}
+    for name, record in records.items():
+        if record.cluster_name != spec.name:
+            raise InputError(
+                f"{name} belongs to the cluster {record.cluster_name}, not to {spec.name}; "
+                "take it out of the file, or correct metadata.name"
+            )
+    _require_agreement({name: record.cluster_id for name, record in records.items()})
+    for path in CA_CERTIFICATES:
+        holders = [name for name, state in states.items() if path in state.ca_digests]
+        _require_agreement({name: states[name].ca_digests[path] for name in holders})
+    return states
+
+
+def _require_agreement(identities: Mapping[str, str]) -> None:
+    groups = group_by(identities, identities.__getitem__)
+    if len(groups) > 1:
+        listed = "; ".join(map(name_some, groups.values()))
+        raise InputError(f"the file mixes hosts of different clusters: {listed}. List only one's")
+
+
+@dataclass(frozen=True)
+class ClusterModel:
+    """All that components are built from."""
+
+    spec: Cluster
+    states: Mapping[str, HostState]  # of the hosts that answered
+    id: str
+    version: str
+    images: Mapping[str, str]  # by short name
+    bundle: Bundle | None = None  # a dry run has none, so only code that runs later may use it
+
+    def state(self, host: Host) -> HostState:
+        return self.states.get(host.name, FRESH_HOST)
+
+    def answering(self, *roles: str) -> list[Host]:
+        """The hosts that answered and have any of these roles; with no role named, all of them."""
+        hosts = self.spec.having(*roles) if roles else self.spec.hosts
+        return [host for host in hosts if host.name in self.states]
+
+    @cached_property
+    def control_planes(self) -> list[Host]:
+        """By name, so that reordering the file changes no setting."""
+        return sorted(self.spec.having(CONTROL_PLANE), key=lambda host: host.name)
+
+    @cached_property
+    def etcd_hosts(self) -> list[Host]:
+        return sorted(self.spec.having(ETCD), key=lambda host: host.name)
+
+    @cached_property
+    def has_workers(self) -> bool:
+        return bool(self.spec.having(WORKER))
+
+    @cached_property
+    def records(self) -> list[HostRecord]:
+        return [state.record for state in self.states.values() if state.record]
+
+    @cached_property
+    def initialized(self) -> bool:
+        return any(self.state(host).joined for host in self.control_planes)
+
+    @cached_property
+    def upgrading(self) -> bool:
+        """An upgrade was begun and has not finished."""
+        return any(record.upgrading_from for record in self.records)
+
+    @cached_property
+    def primary(self) -> Host:
+        """The control plane to work through, chosen by evidence and not by the file's order."""
+
+        def merit(host: Host) -> tuple[bool, ...]:
+            state = self.state(host)
+            resumes_init = state.began_init and not self.initialized
+            return state.joined, state.api_ready, resumes_init, state.has_etcd_ca
+
+        answering = [host for host in self.control_planes if host.name in self.states]
+        return max(answering or self.control_planes, key=merit)
+
+    @property
+    def minor(self) -> int:
+        return version_tuple(self.version)[1]
+
+    @property
+    def opened_bundle(self) -> Bundle:
+        assert self.bundle
+        return self.bundle
+
+    def require_readable_records(self) -> None:
+        for name, state in self.states.items():
+            if state.damage:
+                raise KubexmError(f"{name}: {state.damage}")
+
+
+def make_model(
+    spec: Cluster, states: Mapping[str, HostState], bundle: Bundle | None = None, version: str = ""
+) -> ClusterModel:
+    """Without a bundle, the version and the images are those that the hosts recorded."""
+    ranked = sorted(states.values(), key=lambda state: (state.joined, state.api_ready))
+    record = next((state.record for state in reversed(ranked) if state.record), None)
+    version = (
+        version
+        or (bundle.version if bundle else "")
+        or (record.installed.version if record else "")
+        or spec.kubernetes.version
+        or DEFAULT_VERSIONS["kubernetes"]
+    )
+    images = {
+        name: private_image_name(spec.registry, bundle.find_image(usual) if bundle else usual)
+        for name, usual in upstream_images(spec, version).items()
+    }
+    if record and not bundle and record.installed.version == version:
+        images.update(record.installed.images)
+    cluster_id = (record.cluster_id if record else "") or secrets.token_hex(8)
+    return ClusterModel(spec, states, cluster_id, version, images, bundle)
+
+
+# ==================================================================================================
+# Backup archive: opening one, and finding it whole
+# ==================================================================================================
+
+BACKUP_FORMAT = 1
+BACKUP_INDEX, SNAPSHOT = "backup.json", "snapshot.db"
+BACKUP_KEY_FILES = (*CLUSTER_KEY_FILES, *ETCD_CA_FILES)  # what every backup holds
+
+
+def is_whole_snapshot(snapshot: Source) -> bool:
+    body = snapshot.size - 32  # etcd ends a snapshot with the SHA-256 of the rest
+    if body <= 0:
+        return False
+    return snapshot.part(0, body).hashed().sha256 == snapshot.part(body, 32).read().hex()
+
+
+class Backup:
+    """An archive that has been read through and found whole."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self.files = tar_members(Source(path.absolute(), 0, path.stat().st_size), str(path))
+            listing = self.files[BACKUP_INDEX]
+            index = json.loads(listing.part(0, min(listing.size, CHUNK)).read())
+            if index["format"] > BACKUP_FORMAT:
+                raise InputError(f"{path} has format {index['format']}; use a newer kubexm")
+            self.record = HostRecord.from_json(index["cluster"])
+            self.revision = int(index["revision"])
+            self._verify(index["files"])
+        except OSError as error:
+            raise InputError(f"cannot read {path}: {error.strerror}") from None
+        except (KeyError, TypeError, ValueError, RecursionError):
+            raise InputError(f"{path} is not a whole backup made by `kubexm backup`") from None
+
+    def _verify(self, digests: Mapping[str, str]) -> None:
+        for name in unique([SNAPSHOT, *(path[1:] for path in BACKUP_KEY_FILES), *digests]):
+            self.files[name] = self.files[name].hashed()
+            if self.files[name].sha256 != digests[name]:
+                raise InputError(
+                    f"{self.path}: {name} is corrupt (wrong SHA-256); use another copy"
+                )
+
+    def keys(self) -> dict[str, str]:
+        return {path: self.files[path[1:]].read().decode() for path in BACKUP_KEY_FILES}
+
+    def use_snapshot(self, path: Path) -> None:
+        """Take the data from one of the timer's snapshots. Its cluster shows by the CA in it."""
+        if not path.is_file() or not is_whole_snapshot(snapshot := Source.of(path)):
+            raise InputError(f"{path} is not a whole etcd snapshot; use another")
+        ca, tail = self.files[f"{PKI[1:]}/ca.crt"].read().strip(), b""
+        for chunk in snapshot.chunks():
+            if ca in tail + chunk:
+                self.files[SNAPSHOT] = snapshot
+                return
+            tail = chunk[-len(ca) :]
+        raise InputError(f"{path} is a snapshot of another cluster than the backup's")
+
+
+# ==================================================================================================
+# Kubernetes API: kubectl on a control plane, and what the API server says
+# ==================================================================================================
+
+PIPE = Script("@producer@ | @consumer@")
+# kubectl repeats itself while it waits, so only its distinct complaints are kept.
+_DRAIN = Script("""\
+said=$(@drain@ 2>&1) || {
+  printf '%s\\n' "$said" | grep -iE 'error|cannot' | sort -u | tail -n 10 >&2; exit 1
+}""")
+DRAIN_HINT = (
+    "The pods named above would not leave. Relax their disruption budget or add replicas, then "
+    "run the same command again."
+)
+
+
+def why_not_ready(item: JsonObject) -> str:
+    """Why a node or a pod is not Ready, or nothing if it is."""
+    status = item.get("status", {})
+    conditions = status.get("conditions", ())
+    ready: JsonObject = next((each for each in conditions if each["type"] == "Ready"), {})
+    if ready.get("status") == "True" and not item["metadata"].get("deletionTimestamp"):
+        return ""
+    waiting = [each["state"].get("waiting", {}) for each in status.get("containerStatuses", ())]
+    for each in [*waiting, ready, *conditions]:
+        if cause := f"{each.get('reason', '')} {each.get('message', '')}".strip():
+            return cause
+    return "not ready"
+
+
+@dataclass(frozen=True)
+class Node:
+    name: str
+    address: str = ""
+    pod_cidr: str = ""
+    labels: Mapping[str, str] = field(default_factory=dict)
+    annotations: Mapping[str, str] = field(default_factory=dict)
+    taints: Sequence[Mapping[str, str]] = ()
+    cordoned: bool = False
+    resource_version: str = ""
+    kubelet_version: str = ""
+    runtime_version: str = ""
+    problem: str = ""  # why it is not Ready
+
+    @classmethod
+    def from_json(cls, item: JsonObject) -> Node:
+        metadata, spec, status = item["metadata"], item.get("spec", {}), item.get("status", {})
+        internal = [each for each in status.get("addresses", ()) if each["type"] == "InternalIP"]
+        return cls(
+            name=metadata["name"],
+            address=internal[0]["address"] if internal else "",
+            pod_cidr=spec.get("podCIDR", ""),
+            labels=metadata.get("labels", {}),
+            annotations=metadata.get("annotations", {}),
+            taints=spec.get("taints", ()),
+            cordoned=spec.get("unschedulable", False),
+            resource_version=metadata["resourceVersion"],
+            kubelet_version=status.get("nodeInfo", {}).get("kubeletVersion", ""),
+            runtime_version=status.get("nodeInfo", {}).get("containerRuntimeVersion", ""),
+            problem=why_not_ready(item),
+        )
+
+
+@dataclass(frozen=True)
+class Pod:
+    name: str
+    node: str = ""
+    app: str = ""  # the label k8s-app
+    config_hash: str = ""  # of a static pod, and of its mirror
+    problem: str = ""  # why it is not Ready
+
+    @classmethod
+    def from_json(cls, item: JsonObject) -> Pod:
+        metadata = item["metadata"]
+        return cls(
+            name=metadata["name"],
+            node=item["spec"].get("nodeName", ""),
+            app=metadata.get("labels", {}).get("k8s-app", ""),
+            config_hash=metadata.get("annotations", {}).get("kubernetes.io/config.hash", ""),
+            problem=why_not_ready(item),
+        )
+
+
+@dataclass(frozen=True)
+class ApiSnapshot:
+    """The nodes, and what is in kube-system, each kind by name."""
+
+    nodes: Mapping[str, Node]
+    pods: Mapping[str, Pod] = field(default_factory=dict)
+    replicas: Mapping[str, int] = field(default_factory=dict)  # that each Deployment asks for
+    markers: Mapping[str, str] = field(default_factory=dict)  # the ConfigMap kubexm
+
+    @classmethod
+    def from_json(cls, listing: JsonObject) -> ApiSnapshot:
+        kinds: dict[str, dict[str, JsonObject]] = defaultdict(dict)
+        for item in listing["items"]:
+            kinds[item["kind"]][item["metadata"]["name"]] = item
+        return cls(
+            {name: Node.from_json(item) for name, item in kinds["Node"].items()},
+            {name: Pod.from_json(item) for name, item in kinds["Pod"].items()},
+            {name: item["spec"]["replicas"] for name, item in kinds["Deployment"].items()},
+            kinds["ConfigMap"].get("kubexm", {}).get("data", {}),
+        )
+
+    @cached_property
+    def pods_by_node(self) -> dict[str, list[Pod]]:
+        return group_by(self.pods.values(), lambda pod: pod.node)
+
+
+@dataclass(frozen=True)
+class KubernetesApi:
+    """Its scripts are for a control plane. It reads through the primary one."""
+
+    model: ClusterModel
+
+    def kubectl(self, *arguments: str, timeout: int = 30) -> Script:
+        return kubectl(self.model.spec, *arguments, timeout=timeout)
+
+    def readyz(self, *options: str) -> Script:
+        return self.kubectl(*options, "get", "--raw", "/readyz", timeout=3)
+
+    def fetch(self, runner: Runner) -> ApiSnapshot:
+        kinds = "nodes,pods,deployments,configmaps"
+        script = self.kubectl("get", kinds, "-n", "kube-system", "-o", "json", timeout=20)
+        listing = runner.run(script, "read the nodes and system pods")
+        return ApiSnapshot.from_json(json.loads(listing))
+
+    def snapshot(self, c: RunContext) -> ApiSnapshot:
+        """One recent answer serves every host's job. An API server that is away is waited for."""
+        primary = self.model.primary
+
+        def fetch() -> ApiSnapshot | CommandError:
+            try:
+                return self.fetch(c.runner_on(primary))
+            except CommandError as error:
+                return error
+
+        max_age = 0.5 + len(self.model.states) / 100
+        answer = c.cache("pipeline").remember("API snapshot", fetch, max_age)
+        if isinstance(answer, CommandError):
+            raise NotYet(f"the API server on {primary.name} does not answer: {answer}")
+        return answer
+
+    def node(self, c: RunContext) -> Node:
+        node = self.snapshot(c).nodes.get(c.host.name)
+        if not node:
+            raise NotYet("the node has not registered")
+        return node
+
+    def apply_script(self, item: Mapping[str, object], manager: str = "kubexm") -> Script:
+        options = ["--server-side", "--force-conflicts", "--validate=false"]
+        apply = self.kubectl("apply", *options, "--field-manager", manager, "-f", "-", timeout=120)
+        return sh(PIPE, producer=print_script(json.dumps(item)), consumer=apply)
+
+    def drain_script(self, name: str, timeout: float, *options: str) -> Script:
+        always = ["--ignore-daemonsets", "--delete-emptydir-data", "--timeout", f"{timeout:.0f}s"]
+        return sh(_DRAIN, drain=self.kubectl("drain", name, *always, *options, timeout=0))
+
+    def apply_on_change(
+        self,
+        name: str,
+        content: Lazy[str],
+        script: Lazy[Script],
+        detach: bool = False,
+        guard: Action | None = None,
+        **options: Unpack[StepOptions],
+    ) -> Command:
+        """A command that runs when `content` differs from the last time, whichever host ran it.
+
+        The digest is kept in the ConfigMap kubexm, under the step's ID.
+        """
+        key = options["id"]
+
+        def with_marker(c: RunContext) -> Script:
+            marker = {
+                "apiVersion": "v1",
+                "kind": "ConfigMap",
+                "metadata": {"name": "kubexm", "namespace": "kube-system"},
+                "data": {key: digest_of(value_of(content, c))},
+            }
+            return sh_lines(value_of(script, c), self.apply_script(marker, f"kubexm-{key}"))
+
+        def is_applied(c: RunContext) -> bool:
+            return self.snapshot(c).markers.get(key) == digest_of(value_of(content, c))
+
+        options.setdefault("retry", RetryPolicy(3, 2))
+        options.setdefault("timeout", 300)
+        return Command(name, with_marker, is_applied, detach=detach, guard=guard, **options)
+
+
+# ==================================================================================================
+# Component: what each part of a cluster answers, and the renderers and steps that they share
+# ==================================================================================================
+
+Steps = Sequence[Union[Step, None]]  # None stands for a step that is not needed
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a component takes from the bundle. Images go by short name."""
+
+    binaries: Sequence[str] = ()
+    cni_plugins: Sequence[str] = ()
+    images: Sequence[str] = ()
+    manifests: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Port:
+    number: int
+    clients: Sequence[str] = ()  # the roles that connect from other hosts
+
+
+@dataclass(frozen=True)
+class HostFile:
+    """A file on a host. Its step is named after the file, unless it has a `name` and an `id`."""
+
+    path: str
+    content: str | Callable[[Host, Facts], str]
+    mode: int = 0o644
+    name: str = ""
+    id: str = ""
+
+    def text(self, host: Host, facts: Facts) -> str:
+        return self.content if isinstance(self.content, str) else self.content(host, facts)
+
+    def step(self) -> File:
+        options: StepOptions = {"id": self.id} if self.id else {}
+        return File(
+            self.path, lambda c: self.text(c.host, c.facts), self.mode, self.name, **options
+        )
+
+
+class Component:
+    """One part of a cluster. Its answers do no I/O, and by default are nothing.
+
+    It says what a host gets; Tasks choose the hosts and the order.
+    """
+
+    links: ClassVar[Sequence[str]] = ()  # network interfaces that it leaves behind
+
+    def __init__(self, model: ClusterModel) -> None:
+        self.model, self.spec, self.api = model, model.spec, KubernetesApi(model)
+
+    def runs_on(self, host: Host) -> bool:
+        return is_node(host)
+
+    def needs(self) -> Needs:
+        return Needs()
+
+    def ports(self) -> list[Port]:
+        return []
+
+    def files(self) -> list[HostFile]:
+        return []
+
+    def steps(self) -> Steps:
+        """How one host gets it, or is brought in line."""
+        return [file.step() for file in self.files()]
+
+    def health_step(self) -> Step | None:
+        """Waits until it serves."""
+        return None
+
+    def api_server_flags(self) -> dict[str, str]:
+        """Defaults, which kubernetes.apiserverArgs overrides."""
+        return {}
+
+    def fixed_settings(self) -> dict[str, object]:
+        """What cannot change under a running cluster, by its key in the file."""
+        return {}
+
+    def may_change(self, key: str, recorded: object) -> bool:
+        """Whether one of its fixed settings may differ from a host's record after all."""
+        return not self.model.initialized
+
+    def shared_keys(self) -> Sequence[str]:
+        """Files that joining control planes and backups get."""
+        return ()
+
+    def data_dirs(self) -> list[str]:
+        """Folders that `delete` empties, if they held nothing before kubexm came."""
+        return []
+
+
+def given(**values: object) -> dict[str, object]:
+    return {key: value for key, value in values.items() if value}
+
+
+def merged(base: Mapping[str, object], over: Mapping[str, object]) -> dict[str, object]:
+    result = dict(base)
+    for key, value in over.items():
+        below = base.get(key)
+        if isinstance(below, dict) and isinstance(value, dict):
+            value = merged(below, value)
+        result[key] = value
+    return result
+
+
+def local_file(path: Path) -> Callable[[Host, Facts], str]:
+    """The content of a file on this machine, which a dry run does not read."""
+    return lambda host, facts: decode_text(read_limited(path))
+
+
+def unit_file(description: str, service: Sequence[str], after: str = "") -> str:
+    unit = [
+        f"Description={description}",
+        "Wants=network-online.target",
+        f"After=network-online.target {after}".strip(),
+        "StartLimitIntervalSec=0",
+    ]
+    install = ["[Install]", "WantedBy=multi-user.target"]
+    return "\n".join(["[Unit]", *unit, "", "[Service]", *service, "", *install, ""])
+
+
+def exec_start(program: str, flags: Mapping[str, str], *more: str) -> str:
+    """Each flag stays one literal word, whatever systemd would otherwise expand in it."""
+
+    def literal(word: str) -> str:
+        escaped = re.sub(r'["\\]', r"\\\g<0>", word).replace("%", "%%").replace("$", "$$")
+        return f'"{escaped}"'
+
+    words = [literal(f"--{name}={value}") for name, value in flags.items()]
+    return " \\\n  ".join([f"ExecStart={program}", *more, *words])
+
+
+def static_pod(
+    name: str, container: Mapping[str, object], path: str, kind: str, **more: object
+) -> str:
+    """A pod on the host's network, which sees one `path` of the host, a File or a Directory."""
+    mount = {"name": "settings", "mountPath": path, "readOnly": True}
+    spec = {
+        "hostNetwork": True,
+        "priorityClassName": "system-node-critical",
+        "terminationGracePeriodSeconds": 1,
+        **more,
+        "containers": [
+            {"name": name, "imagePullPolicy": "IfNotPresent", **container, "volumeMounts": [mount]}
+        ],
+        "volumes": [{"name": "settings", "hostPath": {"path": path, "type": kind}}],
+    }
+    metadata = {"name": name, "namespace": "kube-system"}
+    return to_json({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+
+
+LISTENS_ON = Script("grep -qs :@port@' [0-9A-F]*:0000 0A ' /proc/net/tcp /proc/net/tcp6")
+KUBELET_ERRORS = Script(
+    "journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[0-9]' | tail -n 3"
+)
+# container_of prints the task folder of a static pod's running container. Hosts have this text,
+# and that of SIGNAL_POD, in renew-certificates, so neither may change.
+WITH_POD_FUNCTIONS = Script("""\
+container_of() {
+  for spec in $(grep -lsF "\\"io.kubernetes.cri.sandbox-name\\":\\"$1\\"" \
+/run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json); do
+    ! grep -qsF '"io.kubernetes.cri.container-type":"container"' $spec || echo ${spec%/*}
+  done
+}
+started_since() { [ -n "$(find "$(container_of $1)/init.pid" -newer $2 2>/dev/null)" ]; }
+@script@""")
+SIGNAL_POD = Script(
+    "for task in $(container_of @pod@); do "
+    "runc --root /run/containerd/runc/k8s.io kill ${task##*/} @signal@; done"
+)
+POD_OF_LOOP = Script("$pod-@host@")  # inside `for pod in`
+
+
+def listens_on(port: int) -> Script:
+    return sh(LISTENS_ON, port=f"{port:04X}")
+
+
+def with_pod_functions(script: Script) -> Script:
+    return sh(WITH_POD_FUNCTIONS, script=script)
+
+
+def signal_each_pod(host: Host, name: str) -> Script:
+    return sh(SIGNAL_POD, pod=sh(POD_OF_LOOP, host=host.name), signal=name)
+
+
+WRITE_MARKER = Script("""\
+mkdir -p /var/lib/kubexm/applied; echo @digest@ >/var/lib/kubexm/applied/.@name@
+sync /var/lib/kubexm/applied/.@name@
+mv /var/lib/kubexm/applied/.@name@ /var/lib/kubexm/applied/@name@""")
+HAS_MARKER = Script('[ "$(cat /var/lib/kubexm/applied/@name@ 2>/dev/null)" = @digest@ ]')
+
+
+def write_marker(name: str, content: str = "") -> Script:
+    """Records on the host that something has taken effect."""
+    return sh(WRITE_MARKER, name=name, digest=digest_of(content))
+
+
+def has_marker(name: str, content: str = "") -> Script:
+    return sh(HAS_MARKER, name=name, digest=digest_of(content))
+
+
+def run_on_change(
+    name: str,
+    content: Lazy[str],
+    script: Lazy[Script],
+    marker: str = "",
+    detach: bool = False,
+    guard: Action | None = None,
+    **options: Unpack[StepOptions],
+) -> Command:
+    """A command that runs when `content` differs from the last time on this host.
+
+    The digest is kept in a marker, which by default is named by the step's ID.
+    """
+    marker = marker or options["id"]
+    return Command(
+        name,
+        lambda c: sh_lines(value_of(script, c), write_marker(marker, value_of(content, c))),
+        lambda c: has_marker(marker, value_of(content, c)),
+        detach=detach,
+        guard=guard,
+        **options,
+    )
+
+
+def bundled_files(
+    model: ClusterModel, folder: str, destination: str, names: Sequence[str] = ()
+) -> dict[str, Source]:
+    """Files of a bundle's folder, by their paths on a host. Without one, a host keeps its own."""
+    found = {}
+    for path, source in (model.bundle.folder(folder) if model.bundle else {}).items():
+        name = posixpath.basename(path)
+        if not names or name in names:
+            found[f"{destination}/{name}"] = source
+    return found
+
+
+def install_binaries(model: ClusterModel, name: str, binaries: Sequence[str], id: str) -> Upload:
+    return Upload(
+        name, lambda c: bundled_files(model, f"{c.facts.arch}/bin", BIN, binaries), 0o755, id=id
+    )
+
+
+_PRINT_FILES = Script('for file in @paths@; do echo "==> $file"; cat "$file"; done')
+
+
+def print_files_script(paths: Sequence[str]) -> Script:
+    return sh(_PRINT_FILES, paths=list(paths))
+
+
+def split_files(printed: str) -> dict[str, str]:
+    parts = re.split(r"^==> (\S+)\n", printed, flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2]))
+
+
+def write_keys(runner: Runner, files: Mapping[str, str]) -> None:
+    for path, content in files.items():
+        runner.write(path, content, 0o644 if path.endswith((".crt", ".pub")) else 0o600)
+
+
+def copy_keys(
+    plan: FragmentBuilder,
+    what: str,
+    paths: Sequence[str],
+    source: Host,
+    targets: Sequence[Host],
+    id: str,
+) -> None:
+    """Between hosts, through this machine's memory and never its disk."""
+    if not targets:
+        return
+    keys: Handle[dict[str, str]] = Handle(what)
+    read = Fetch(f"read the {what}", print_files_script(paths), keys, split_files, id=f"read-{id}")
+    copy = Call(
+        f"copy the {what}",
+        lambda c: write_keys(c.runner, c.get(keys)),
+        needs=[keys],
+        id=f"copy-{id}",
+    )
+    plan.each_host([source], read)
+    plan.each_host(targets, copy)
+
+
+# ==================================================================================================
+# Node maintenance: the one way to change a host that is serving
+# ==================================================================================================
+
+ALL_AT_ONCE = 0
+MAINTENANCE = f"{APPLIED}/node-upgrade"  # holds "cordoned" if the operator had done so before us
+_BEGIN_MAINTENANCE = Script("echo @was@ >/var/lib/kubexm/applied/node-upgrade")
+_BEGUN_OR_NEEDLESS = Script("[ -e /var/lib/kubexm/applied/node-upgrade ] || ! { @has_work@; }")
+
+
+def a_tenth_of(hosts: Sequence[Host]) -> int:
+    """Slots for restarts on nodes, so that a bad setting stops at the first few."""
+    return max(1, len(hosts) // 10)
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Takes a node out of service and back. A marker on the host lets a later run finish that."""
+
+    api: KubernetesApi
+    has_work: Callable[[RunContext], Script]  # a node for which this fails is left in service
+    timeout: float
+    force: bool = False
+    evicts: bool = True  # False where the pods would have no place to go
+
+    def before(self) -> Steps:
+        begin = Command(
+            "begin maintenance",
+            lambda c: sh(_BEGIN_MAINTENANCE, was="cordoned" if self.api.node(c).cordoned else ""),
+            lambda c: sh(_BEGUN_OR_NEEDLESS, has_work=self.has_work(c)),
+            id="take-the-node-in-hand",
+        )
+        options = ["--force"] if self.force else []
+        drain = Command(
+            "drain the node",
+            lambda c: self.api.drain_script(c.host.name, self.timeout, *options),
+            self._is_in_service,
+            undo=self._uncordon_script,
+            via=self.api.model.primary,
+            timeout=self.timeout + 60,
+            hint=f"{DRAIN_HINT} --force-drain also deletes pods that no controller would bring "
+            "back.",
+            id="drain-the-node",
+        )
+        return [begin, drain if self.evicts else None]
+
+    def after(self) -> Steps:
+        uncordon = Command(
+            "uncordon the node",
+            self._uncordon_script,
+            self._is_in_service,
+            via=self.api.model.primary,
+            retry=RetryPolicy(5, 2),
+            id="uncordon-the-node",
+        )
+        end = Command(
+            "end maintenance",
+            sh_command("rm", MAINTENANCE),
+            self._is_in_service,
+            id="note-the-node-as-done",
+        )
+        return [uncordon, end]
+
+    @staticmethod
+    def _is_in_service(c: RunContext) -> bool:
+        return not c.runner_on(c.host).succeeds(sh_command("test", "-e", MAINTENANCE))
+
+    def _uncordon_script(self, c: RunContext) -> Script:
+        was_cordoned = "cordoned" in (c.runner_on(c.host).read(MAINTENANCE) or "")
+        return NOTHING if was_cordoned else self.api.kubectl("uncordon", c.host.name)
+
+
+def node_maintenance(
+    plan: FragmentBuilder,
+    hosts: Sequence[Host],
+    steps: Steps,
+    *,
+    slots: int,
+    health: Steps = (),
+    drain: Drain | None = None,
+    halts: bool = False,
+    after: Sequence[Barrier] = (),
+    after_settled: Sequence[Barrier] = (),
+) -> list[str]:
+    """Each host takes a slot, is drained, runs the steps, shows health, and is uncordoned.
+
+    A host that fails keeps its slot, and with `halts` no other is begun. A step that stops an etcd
+    member brings its own `guard`, which is so asked only when that step has work to do.
+    """
+    before, afterwards = (drain.before(), drain.after()) if drain else ((), ())
+    return plan.each_host(
+        hosts,
+        *before,
+        *steps,
+        *health,
+        *afterwards,
+        after=after,
+        after_settled=after_settled,
+        rolling=None if slots == ALL_AT_ONCE else Rolling(slots, halts),
+    )
+
+
+# ==================================================================================================
+# Host OS: packages, the kernel, time, names and hooks
+# ==================================================================================================
+
+# Programs that a node needs, and the package that has each for apt and for the others.
+NODE_PACKAGES = {
+    "ip": ("iproute2", "iproute"),
+    "iptables": ("iptables", "iptables"),
+    "mount": ("mount", "util-linux"),
+    "losetup": ("mount", "util-linux"),
+    "nsenter": ("util-linux", "util-linux"),
+    "setsid": ("util-linux", "util-linux"),
+    "find": ("findutils", "findutils"),
+    "sed": ("sed", "sed"),
+    "grep": ("grep", "grep"),
+    "conntrack": ("conntrack", "conntrack-tools"),
+}
+_LIST_PROGRAMS = Script('for p in @names@; do ! command -v "$p" >/dev/null || echo "$p"; done')
+HOST_PROBES = {
+    "programs": sh(_LIST_PROGRAMS, names=[*NODE_PACKAGES, "chronyd"]),
+    "mtu": Script("grep -H . /sys/class/net/*/mtu"),
+    "timesyncd": Script("ls /lib/systemd/systemd-timesyncd /usr/lib/systemd/systemd-timesyncd"),
+    "resolvers": Script("grep -H '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf"),
+}
+_INSTALL_BUNDLED_PACKAGES = {
+    "apt-get": Script("""\
+cd @folder@; set --
+for deb in ./*.deb; do
+  have=$(dpkg-query -Wf '${db:Status-Status} ${Version}' "$(dpkg-deb -f "$deb" Package)" 2>&1) || :
+  case $have in installed*)
+    dpkg --compare-versions "${have#* }" lt "$(dpkg-deb -f "$deb" Version)" || continue ;;
+  esac
+  set -- "$@" "$deb"
+done
+export DEBIAN_FRONTEND=noninteractive; dpkg --configure -a
+apt-get -qy -oDPkg::Lock::Timeout=120 -oDir::Etc::SourceList=/dev/null -oDir::Etc::SourceParts=- \\
+  -oAPT::Sandbox::User=root --no-remove --no-install-recommends install "$@"
+"""),
+    "dnf": Script("cd @folder@; dnf -y --disablerepo='*' install ./*.rpm"),
+    "yum": Script("cd @folder@; yum -y --disablerepo='*' localinstall ./*.rpm"),
+    "zypper": Script(
+        "cd @folder@; zypper -n --disable-repositories install --allow-unsigned-rpm ./*.rpm"
+    ),
+}
+_SET_TIME_ZONE = Script("ls @zone@; own_file /etc/localtime; ln -sfn @zone@ /etc/localtime")
+
+
+class Clock(Component):
+    """The time zone, and NTP by timesyncd where a host has only that, or else by chrony."""
+
+    def runs_on(self, host: Host) -> bool:
+        return True
+
+    def zone_step(self) -> Step | None:
+        if not self.spec.system.timezone:
+            return None
+        zone = f"/usr/share/zoneinfo/{self.spec.system.timezone}"
+        return Command(
+            "set the time zone",
+            sh(_SET_TIME_ZONE, zone=zone),
+            sh_command("test", "/etc/localtime", "-ef", zone),
+            hint="Check system.timezone, and that tzdata is there.",
+            id="set-the-time-zone",
+        )
+
+    def daemon(self, host: Host, facts: Facts) -> str:
+        """The unit that keeps this host's time, or nothing if the file names no server."""
+        if not self.spec.system.ntp_servers:
+            return ""
+        has_chrony = "chronyd" in facts.probes.get("programs", "").split()
+        if facts.probes.get("timesyncd") and not has_chrony and not self.serves_time(host):
+            return "systemd-timesyncd"
+        return "chrony" if facts.package_manager == "apt-get" else "chronyd"
+
+    def daemon_steps(self, daemon: str) -> Steps:
+        config = {
+            "systemd-timesyncd": HostFile(
+                "/etc/systemd/timesyncd.conf.d/kubexm.conf", self.timesyncd_conf
+            ),
+            "chrony": HostFile("/etc/chrony/chrony.conf", self.chrony_conf),
+            "chronyd": HostFile("/etc/chrony.conf", self.chrony_conf),
+        }[daemon]
+        return [config.step(), Service(daemon, [config.path])]
+
+    def serves_time(self, host: Host) -> bool:
+        return not {host.name, host.address}.isdisjoint(self.spec.system.ntp_servers)
+
+    def servers(self, host: Host) -> list[str]:
+        addresses = {each.name: each.address for each in self.spec.hosts}
+        named = [addresses.get(name, name) for name in self.spec.system.ntp_servers]
+        return [server for server in named if server != host.address]
+
+    def timesyncd_conf(self, host: Host, facts: Facts) -> str:
+        return f"[Time]\nNTP={' '.join(self.servers(host))}\n"
+
+    def chrony_conf(self, host: Host, facts: Facts) -> str:
+        lines = [f"server {name} iburst" for name in self.servers(host)]
+        lines += ["driftfile /var/lib/chrony/drift", "makestep 1 3", "rtcsync"]
+        if self.serves_time(host):
+            lines += ["local stratum 10", *(f"allow {each.address}" for each in self.spec.hosts)]
+        return "\n".join(lines) + "\n"
+
+
+class SystemPackages(Component):
+    """The bundle's packages, then what is still missing from the host's own sources."""
+
+    def runs_on(self, host: Host) -> bool:
+        return True
+
+    def missing_programs(self, host: Host, facts: Facts) -> list[str]:
+        needed = set(NODE_PACKAGES if is_node(host) else ("setsid", "find", "sed", "grep"))
+        if self.model.minor >= 32:
+            needed.discard("conntrack")
+        return sorted(needed - set(facts.probes.get("programs", "").split()))
+
+    def names(self, host: Host, facts: Facts) -> list[str]:
+        manager, names = facts.package_manager, []
+        for program in self.missing_programs(host, facts):
+            for_apt, for_others = NODE_PACKAGES[program]
+            as_for_apt = manager == "apt-get" or (program, manager) == ("ip", "zypper")
+            names.append(for_apt if as_for_apt else for_others)
+        if Clock(self.model).daemon(host, facts).startswith("chrony"):
+            names.append("chrony")
+        listed = self.spec.system.debs if manager == "apt-get" else self.spec.system.rpms
+        return unique([*names, *listed])
+
+    def bundled(self, facts: Facts) -> dict[str, Source]:
+        """By their paths on the host, in a folder that is named after their contents."""
+        for version in (facts.os_version, facts.os_version.partition(".")[0]):
+            found = bundled_files(self.model, f"{facts.arch}/packages/{facts.os}-{version}", "")
+            if found:
+                name = digest_of("".join(source.sha256 for source in found.values()))[:12]
+                return {f"{STATE_DIR}/packages/{name}{path}": each for path, each in found.items()}
+        return {}
+
+    def bundled_steps(self) -> Steps:
+        def folder(c: RunContext) -> str:
+            return posixpath.dirname(next(iter(self.bundled(c.facts))))
+
+        upload = Upload(
+            "upload the bundled packages",
+            lambda c: self.bundled(c.facts),
+            id="upload-the-bundled-packages",
+        )
+        install = run_on_change(
+            "install the bundled packages",
+            folder,
+            lambda c: sh(_INSTALL_BUNDLED_PACKAGES[c.facts.package_manager], folder=folder(c)),
+            detach=True,
+            hint="Add the packages that these depend on to the bundle.",
+            id="install-the-bundled-packages",
+        )
+        return [upload, install]
+
+    def steps(self) -> Steps:
+        return [Packages(lambda c: self.names(c.host, c.facts), id="install-packages")]
+
+
+def keeps_swap(spec: Cluster) -> bool:
+    return spec.kubernetes.kubelet_configuration.get("failSwapOn") is False
+
+
+_TURN_SWAP_OFF = Script("note 'swap on'; swapoff -a")
+_SWAP_IS_OFF = Script("! grep -q '^/' /proc/swaps")
+# A feature may be built in, where modprobe fails; so look for the feature first.
+_HAS_FEATURE = {
+    "overlay": Script("grep -qw overlay /proc/filesystems"),
+    "br_netfilter": Script("[ -e /proc/sys/net/bridge ]"),
+    "ip_vs": Script("[ -e /proc/net/ip_vs ]"),
+}
+_HAS_MODULE = Script("[ -d /sys/module/@name@ ]")
+_LOAD_MODULE = Script("@is_loaded@ || modprobe @name@")
+_SYSCTL_IS = Script("""[ "$(tr -s '\\t' ' ' <@path@)" = @value@ ]""")
+_SET_SYSCTL = Script(
+    """@is_set@ || { note 'sysctl '@path@" $(cat @path@)"; printf '%s\\n' @value@ >@path@; }"""
+)
+
+
+class Kernel(Component):
+    """Swap stays off after a reboot through the kubelet's unit, so /etc/fstab is never edited."""
+
+    def modules(self) -> list[str]:
+        for_proxy = ["ip_vs"] if self.spec.kubernetes.proxy_mode == "ipvs" else []
+        return unique(["overlay", "br_netfilter", *for_proxy, *self.spec.system.modules])
+
+    def sysctls(self) -> dict[str, str]:
+        ours = {"net.ipv4.ip_forward": "1", "net.bridge.bridge-nf-call-iptables": "1"}
+        return {**ours, **self.spec.system.sysctl_params}
+
+    def files(self) -> list[HostFile]:
+        modules = HostFile(
+            "/etc/modules-load.d/kubexm.conf",
+            "".join(f"{name}\n" for name in self.modules()),
+            name="list kernel modules for boot",
+            id="list-kernel-modules-for-boot",
+        )
+        sysctls = HostFile(
+            "/etc/sysctl.d/zz-kubexm.conf",  # after a hardening file that turns forwarding off
+            "".join(f"{key} = {value}\n" for key, value in self.sysctls().items()),
+            name="list sysctls for boot",
+            id="list-sysctls-for-boot",
+        )
+        return [modules, sysctls]
+
+    def steps(self) -> Steps:
+        modules, sysctls = self.files()
+        return [self._swap(), modules.step(), self._load(), sysctls.step(), self._set()]
+
+    def _swap(self) -> Step | None:
+        if keeps_swap(self.spec):
+            return None
+        hint = "To keep swap, set kubernetes.kubeletConfiguration.failSwapOn to false."
+        return Command("turn swap off", _TURN_SWAP_OFF, _SWAP_IS_OFF, hint=hint, id="turn-swap-off")
+
+    def _load(self) -> Step:
+        tests, loads = [], []
+        for name in self.modules():
+            tests.append(_HAS_FEATURE.get(name) or sh(_HAS_MODULE, name=name.replace("-", "_")))
+            loads.append(sh(_LOAD_MODULE, is_loaded=tests[-1], name=name))
+        return Command(
+            "load kernel modules", sh_lines(*loads), sh_lines(*tests), id="load-kernel-modules"
+        )
+
+    def _set(self) -> Step:
+        tests, writes = [], []
+        for key, written in self.sysctls().items():
+            path, value = "/proc/sys/" + key.replace(".", "/"), " ".join(written.split())
+            tests.append(sh(_SYSCTL_IS, path=path, value=value))
+            writes.append(sh(_SET_SYSCTL, is_set=tests[-1], path=path, value=value))
+        return Command("set sysctls", sh_lines(*writes), sh_lines(*tests), id="set-sysctls")
+
+
+HOSTS_SCRIPT, HOSTS_LIST = f"{KUBEXM_DIR}/sync-hosts", f"{KUBEXM_DIR}/hosts"
+ENDPOINT_FILE = f"{KUBEXM_DIR}/endpoint"
+RESOLV_CONF = f"{KUBEXM_DIR}/resolv.conf"
+SYNC_HOSTS = Script("""\
+# Keeps kubexm's block in /etc/hosts, also after cloud-init has rewritten that file, and in the
+# copies that host-network pods took when they started. With "check", fails if anything differs.
+set -e
+block=$(echo '# BEGIN kubexm'; cat /etc/kubexm/endpoint /etc/kubexm/hosts; echo '# END kubexm')
+range='/^# BEGIN kubexm$/,/^# END kubexm$/'
+for file in /etc/hosts /var/lib/kubelet/pods/*/etc-hosts; do
+  current=$(sed -n "${range}p" "$file" 2>/dev/null) || :
+  [ "$file" = /etc/hosts ] || [ -n "$current" ] || continue
+  [ "$current" != "$block" ] || continue
+  [ "$1" != check ] || exit 1
+  case $current in
+    '' | *'# END kubexm') ;;
+    *) echo "$file has lost its '# END kubexm' line; put it back" >&2; exit 1 ;;
+  esac
+  rest=$(sed "${range}d" "$file")
+  cp -p "$file" "$file.kubexm"
+  printf '%s\\n%s\\n' "$rest" "$block" >"$file.kubexm"
+  sync "$file.kubexm"
+  # A file that is mounted somewhere can only be rewritten in place.
+  if [ "$file" != /etc/hosts ] || [ -L "$file" ] || ! mv "$file.kubexm" "$file" 2>/dev/null; then
+    cat "$file.kubexm" >"$file"; rm "$file.kubexm"
+  fi
+done
+""")
+_UPDATE_HOSTS = Script("note 'block /etc/hosts'; sh /etc/kubexm/sync-hosts")
+_WRITE_RESOLV_CONF = Script("rm -f /etc/kubexm/resolv.conf; echo @text@ >/etc/kubexm/resolv.conf")
+_RESOLV_CONF_HOLDS = Script(
+    '[ ! -L /etc/kubexm/resolv.conf ]; [ "$(cat /etc/kubexm/resolv.conf)" = @text@ ]'
+)
+_RESOLV_CONF_LEADS_TO = Script('[ "$(readlink /etc/kubexm/resolv.conf)" = @path@ ]')
+
+
+class NameResolution(Component):
+    """Our block of /etc/hosts, and the resolver file that pods get."""
+
+    def files(self) -> list[HostFile]:
+        names = "".join(sorted(f"{host.address} {host.name}\n" for host in self.spec.hosts))
+        return [
+            HostFile(HOSTS_SCRIPT, SYNC_HOSTS),
+            HostFile(HOSTS_LIST, names, name="list the hosts' names", id="list-the-hosts-names"),
+        ]
+
+    def steps(self) -> Steps:
+        resolver = Command(
+            "choose the pods' resolver",
+            lambda c: self.resolver_scripts(c.host, c.facts)[0],
+            lambda c: self.resolver_scripts(c.host, c.facts)[1],
+            id="choose-the-pods-resolver",
+        )
+        return [*super().steps(), self.update_step(), resolver]
+
+    def update_step(self) -> Step:
+        def is_current(c: RunContext) -> Script | bool:
+            if would_change(c) & {ENDPOINT_FILE, HOSTS_LIST}:
+                return False
+            return sh_command("sh", HOSTS_SCRIPT, "check")
+
+        return Command("update /etc/hosts", _UPDATE_HOSTS, is_current, id="update-etc-hosts")
+
+    def resolver_scripts(self, host: Host, facts: Facts) -> tuple[Script, Script]:
+        """How to make the pods' resolver file, and how to tell that it is made.
+
+        A loopback resolver would send CoreDNS round in a circle, and with none it does not start.
+        """
+        pattern = r"^(\S+):nameserver\s+([\w.:]+)"
+        files: dict[str, list[str]] = defaultdict(list)
+        for path, server in re.findall(pattern, facts.probes["resolvers"], re.MULTILINE):
+            files[path].append(server)
+        usable = []
+        for path, servers in files.items():
+            remote = [each for each in servers if not each.startswith("127.") and each != "::1"]
+            if remote == servers:
+                link = sh_command("ln", "-sfn", path, RESOLV_CONF)
+                return link, sh(_RESOLV_CONF_LEADS_TO, path=path)
+            usable += remote
+        text = "\n".join(f"nameserver {server}" for server in unique(usable or [host.address]))
+        return sh(_WRITE_RESOLV_CONF, text=text), sh(_RESOLV_CONF_HOLDS, text=text)
+
+
+_RUN_HOOK = Script("""\
+mkdir -p @folder@; cd @folder@; printf %s @text@ >.hook
+"$(command -v bash || echo sh)" .hook""")
+
+
+def hook_materials(hook: Hook) -> dict[str, Source]:
+    """By their paths below the hook's folder. The order is part of a stored digest."""
+    files = {path.name: Source.of(path) for path in hook.materials if not path.is_dir()}
+    for folder in filter(Path.is_dir, hook.materials):
+        for name, source in folder_members(folder).items():
+            files[f"{folder.name}/{name}"] = source.hashed()
+    return files
+
+
+def hook_steps(hook: Hook, moment: str) -> Steps:
+    """A hook runs once on a host, and again if its script or its materials change."""
+    key = digest_of(moment + hook.bash)[:12]
+    folder, title = f"{STATE_DIR}/hooks/{key}", hook.name or digest_of(hook.bash)[:6]
+
+    def materials(c: RunContext) -> dict[str, Source]:
+        files = c.cache("task").remember(folder, partial(hook_materials, hook))
+        return {f"{folder}/{name}": source for name, source in files.items()}
+
+    upload = Upload("upload a hook's materials", materials, 0o755, id="upload-a-hook-s-materials")
+    run = run_on_change(
+        f"run the hook {title}",
+        lambda c: "".join(source.sha256 for source in materials(c).values()),
+        sh(_RUN_HOOK, folder=folder, text=hook.bash),
+        marker=f"hook-{key}",
+        detach=True,
+        timeout=3600,
+        id=slug(f"run-the-hook-{title}"),
+    )
+    return [upload if hook.materials else None, run]
+
+
+# ==================================================================================================
+# Container runtime: containerd, its registries and its images
+# ==================================================================================================
+
+CONTAINERD_CONFIG, REGISTRY_HOSTS = "/etc/containerd/config.toml", "/etc/containerd/certs.d"
+CONTAINERD_UNIT = f"{UNITS}/containerd.service"
+PINNED = "io.cri-containerd.pinned"
+CAP_SYS_RESOURCE = 1 << 24
+_EACH_UNLISTED_REGISTRY_FILE = Script("""\
+for file in /etc/containerd/certs.d/*/*; do
+  { [ -e "$file" ] && noted "file $file"; } || continue
+  case " "@listed@" " in *" $file "*) ;; *) @action@ ;; esac
+done""")
+_REMOVE_THE_FILE = Script('rm "$file"')
+_IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null")
+_UNPIN_IMAGE = Script(
+    "ctr -n k8s.io images label @image@ io.cri-containerd.pinned= >/dev/null 2>&1 || :"
+)
+
+
+def toml(tables: Mapping[str, Mapping[str, object]]) -> str:
+    """JSON's strings, numbers, booleans and lists are TOML's too."""
+    parts = []
+    for name, table in tables.items():
+        lines = [f"[{name}]"] if name else []
+        lines += [f"{key} = {json.dumps(each, ensure_ascii=False)}" for key, each in table.items()]
+        parts.append("".join(f"{line}\n" for line in lines))
+    return "\n".join(parts)
+
+
+def ctr(*arguments: str) -> Script:
+    return sh_command("ctr", "-n", "k8s.io", *arguments)
+
+
+class Containerd(Component):
+    """Restarting it leaves its containers running."""
+
+    def needs(self) -> Needs:
+        return Needs(binaries=CONTAINERD_BINARIES, images=["pause"])
+
+    def fixed_settings(self) -> dict[str, object]:
+        return {"registry.containerdDataDir": self.spec.registry.containerd_data_dir}
+
+    def data_dirs(self) -> list[str]:
+        root = self.spec.registry.containerd_data_dir
+        return [root, "/etc/containerd", "/run/containerd", "/opt/containerd"]
+
+    def files(self) -> list[HostFile]:
+        return [*self.registry_files(), *self._own_files()]
+
+    def _own_files(self) -> list[HostFile]:
+        name, id = "configure containerd", "configure-containerd"
+        config = HostFile(CONTAINERD_CONFIG, self.config, 0o600, name, id)
+        return [config, HostFile(CONTAINERD_UNIT, self.unit())]
+
+    def config(self, host: Host, facts: Facts) -> str:
+        """Version 2, which 1.7 reads as it is and 2.x migrates when it starts."""
+        cri, registry = 'plugins."io.containerd.grpc.v1.cri"', self.spec.registry
+        runc = f"{cri}.containerd.runtimes.runc"
+        tables: dict[str, dict[str, object]] = {
+            "": {"version": 2, "root": registry.containerd_data_dir},
+            cri: {
+                "sandbox_image": self.model.images["pause"],
+                # In a container without this capability, no pod could start otherwise.
+                "restrict_oom_score_adj": not facts.capabilities & CAP_SYS_RESOURCE,
+            },
+            f"{cri}.cni": {"bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d"},
+            runc: {"runtime_type": "io.containerd.runc.v2"},
+            f"{runc}.options": {"SystemdCgroup": True, "BinaryName": f"{BIN}/runc"},
+            f"{cri}.registry": {"config_path": REGISTRY_HOSTS},
+        }
+        for server, auth in registry.auths.items():
+            if auth.password:
+                name = f'{cri}.registry.configs."{registry_server(server)}".auth'
+                tables[name] = {"username": auth.username, "password": auth.password.reveal()}
+        return toml(tables)
+
+    def unit(self) -> str:
+        service = [
+            "Type=notify",
+            f"ExecStart={BIN}/containerd",
+            "Delegate=yes",
+            "KillMode=process",
+            "Restart=always",
+            "RestartSec=2",
+            "LimitNOFILE=1048576",
+            "LimitNPROC=infinity",
+            "TasksMax=infinity",
+            "OOMScoreAdjust=-999",
+        ]
+        return unit_file("containerd", service, "local-fs.target")
+
+    def registry_files(self) -> Iterator[HostFile]:
+        """For each registry that needs more than HTTPS with a public CA."""
+        registry = self.spec.registry
+        mirrored = ["docker.io"] if registry.registry_mirrors else []
+        for server in unique([*registry.auths, *self._insecure_servers(), *mirrored]):
+            if ca_file := self._auth(server).ca_file:
+                yield HostFile(
+                    f"{REGISTRY_HOSTS}/{server}/ca.crt",
+                    local_file(ca_file),
+                    name=f"trust the CA of {server}",
+                    id=slug(f"trust-the-ca-of-{server}"),
+                )
+            yield HostFile(
+                f"{REGISTRY_HOSTS}/{server}/hosts.toml",
+                self.hosts_toml(server),
+                name=f"configure the registry {server}",
+                id=slug(f"configure-the-registry-{server}"),
+            )
+        if registry.private_registry and not registry.namespace_override:
+            yield HostFile(
+                f"{REGISTRY_HOSTS}/_default/hosts.toml",
+                self.default_hosts_toml(),
+                name="use the private registry first for every image",
+                id="look-for-every-image-in-the-private-registry-first",
+            )
+
+    def hosts_toml(self, server: str) -> str:
+        served, plain = registry_server(server), self._auth(server).plain_http
+        urls = list(self.spec.registry.registry_mirrors) if server == "docker.io" else []
+        if not plain:
+            urls.append(f"https://{served}")
+        if plain or server in self._insecure_servers():
+            urls.append(f"http://{served}")
+        tables = {"": {"server": urls[-1], **self._trust(server)}}
+        for url in urls:
+            trust = self._trust(server if served in url else url.split("/")[2])
+            tables[f'host."{url}"'] = {"capabilities": ["pull", "resolve"], **trust}
+        return toml(tables)
+
+    def default_hosts_toml(self) -> str:
+        """Finds pushed images under their upstream names."""
+        server, slash, path = self.spec.registry.private_registry.partition("/")
+        scheme = "http" if self._auth(server).plain_http else "https"
+        mirror = {"capabilities": ["pull", "resolve"], "override_path": True, **self._trust(server)}
+        return toml({f'host."{scheme}://{server}/v2{slash}{path}"': mirror})
+
+    def _auth(self, server: str) -> RegistryAuth:
+        return self.spec.registry.auths.get(server, RegistryAuth())
+
+    def _insecure_servers(self) -> list[str]:
+        listed = self.spec.registry.insecure_registries
+        return [re.sub(r"^\w+://|/.*", "", name) for name in listed]
+
+    def _trust(self, server: str) -> dict[str, object]:
+        auth = self._auth(server)
+        return given(
+            ca=auth.ca_file and f"{REGISTRY_HOSTS}/{server}/ca.crt",
+            skip_verify=auth.skip_tls_verify or server in self._insecure_servers(),
+        )
+
+    def install_step(self) -> Step:
+        name = "install containerd and runc"
+        return install_binaries(
+            self.model, name, CONTAINERD_BINARIES, "install-containerd-and-runc"
+        )
+
+    def steps(self) -> Steps:
+        """Its files. They take effect with `service`."""
+        registries = list(self.registry_files())
+        listed = " ".join(file.path for file in registries)
+        remove_unlisted = Command(
+            "remove the files of unlisted registries",
+            sh(_EACH_UNLISTED_REGISTRY_FILE, listed=listed, action=_REMOVE_THE_FILE),
+            sh(_EACH_UNLISTED_REGISTRY_FILE, listed=listed, action=["exit", "1"]),
+            id="forget-unlisted-registries",
+        )
+        return [
+            *(file.step() for file in registries),
+            remove_unlisted,
+            *(file.step() for file in self._own_files()),
+        ]
+
+    def service(self) -> Step:
+        """systemd returns from the start only once containerd serves."""
+        hint = "If the program does not start at all, bundle a static build of it."
+        restart_on = [CONTAINERD_CONFIG, CONTAINERD_UNIT, f"{BIN}/containerd"]
+        return Service("containerd", restart_on, hint=hint)
+
+    def import_step(
+        self, name: str, images: Callable[[Host, Facts], list[Image]], id: str
+    ) -> Step | None:
+        """Images are pinned, or the kubelet would delete unused ones that it cannot pull again."""
+        if self.spec.registry.private_registry:
+            return None
+
+        def has_all(c: RunContext) -> bool:
+            pinned = pinned_images(c.runner.run(ctr("images", "ls")))
+            c.memory["lacking"] = [
+                image
+                for image in images(c.host, c.facts)
+                if pinned.get(image.name) != image.descriptor["digest"]
+            ]
+            return not c.memory["lacking"]
+
+        def load(c: RunContext) -> None:
+            for archive, held in group_by(c.memory["lacking"], lambda each: each.archive).items():
+                pins = [ctr("images", "label", image.name, f"{PINNED}=pinned") for image in held]
+                source = self.model.opened_bundle.files[archive]
+                c.runner.pipe(source, sh_lines(_IMPORT_IMAGES, *pins))
+
+        return Call(name, load, has_all, limits=UPLOADS, cost=6, timeout=3600, id=id)
+
+    def unpin_script(self, images: Iterable[str]) -> Script:
+        return sh_lines(*(sh(_UNPIN_IMAGE, image=image) for image in images))
+
+
+def pinned_images(listing: str) -> dict[str, str]:
+    """From the output of `ctr images ls`: each pinned image's digest, by its name."""
+    rows = map(str.split, listing.splitlines())
+    return {row[0]: row[2] for row in rows if row and f"{PINNED}=pinned" in row[-1]}
+
+
+# ==================================================================================================
+# Kubeadm: its documents, in the version that each Kubernetes needs, and its certificates
+# ==================================================================================================
+
+KUBEADM_CONFIG = f"{KUBEXM_DIR}/kubeadm.yaml"
+DISCOVERY_CONF = f"{KUBEXM_DIR}/discovery.conf"
+TOKEN_DESCRIPTION = "made by kubexm"
+CONTROL_PLANE_TAINT = {"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}
+_HAS_CERTIFICATE = Script("{ [ -s @file@.crt ] && [ -s @file@.key ]; } || exit 1")
+_ISSUE_CERTIFICATE = Script("""\
+if [ ! -s @file@.crt ] || [ ! -s @file@.key ]; then
+  rm -f @file@.crt @file@.key
+  kubeadm init phase certs @name@ --config @config@; sync @file@.crt @file@.key
+fi""")
+
+
+class Kubeadm(Component):
+    """It issues etcd's certificates too, so every host has it."""
+
+    def runs_on(self, host: Host) -> bool:
+        return True
+
+    def needs(self) -> Needs:
+        return Needs(binaries=["kubeadm"])
+
+    def data_dirs(self) -> list[str]:
+        return [KUBEXM_DIR, KUBERNETES_DIR]
+
+    def steps(self) -> Steps:
+        return [install_binaries(self.model, "install kubeadm", ["kubeadm"], "install-kubeadm")]
+
+    def document(self, kind: str, **body: object) -> dict[str, object]:
+        version = "v1beta4" if self.model.minor >= 31 else "v1beta3"
+        return {"apiVersion": f"kubeadm.k8s.io/{version}", "kind": kind, **body}
+
+    def extra_args(self, flags: Mapping[str, str]) -> dict[str, object]:
+        listed = [{"name": name, "value": value} for name, value in sorted(flags.items())]
+        return given(extraArgs=listed if self.model.minor >= 31 else dict(sorted(flags.items())))
+
+    def certificate_validity(self) -> dict[str, object]:
+        seconds = self.spec.kubernetes.certificate_validity
+        if not seconds or self.model.minor < 31:
+            return {}
+        return {"certificateValidityPeriod": f"{seconds:.0f}s"}
+
+    def taints(self, host: Host) -> list[Mapping[str, object]]:
+        """A control plane takes workloads if it is a worker too, or if there is no worker."""
+        own = [
+            given(key=taint.key, value=taint.value, effect=taint.effect)
+            for taint in self.spec.specs[host.name].taints
+        ]
+        takes_workloads = WORKER in host.roles or not self.model.has_workers
+        return [*([] if takes_workloads else [CONTROL_PLANE_TAINT]), *own]
+
+    def _node_registration(self, host: Host) -> dict[str, object]:
+        """kubeadm pulls nothing: the images are there, or the kubelet pulls with our logins."""
+        return {
+            "name": host.name,
+            "criSocket": "unix:///run/containerd/containerd.sock",
+            "taints": self.taints(host),
+            "imagePullPolicy": "Never",
+        }
+
+    def _api_endpoint(self, host: Host) -> dict[str, object]:
+        port = self.spec.control_plane_endpoint.bind_port
+        return {"localAPIEndpoint": {"advertiseAddress": host.address, "bindPort": port}}
+
+    def init_configuration(self, host: Host) -> dict[str, object]:
+        return self.document(
+            "InitConfiguration",
+            **self._api_endpoint(host),
+            nodeRegistration=self._node_registration(host),
+            bootstrapTokens=[{"description": TOKEN_DESCRIPTION, "ttl": "10m"}],
+        )
+
+    def join_configuration(self, host: Host, token: str) -> dict[str, object]:
+        return self.document(
+            "JoinConfiguration",
+            nodeRegistration=self._node_registration(host),
+            discovery={"file": {"kubeConfigPath": DISCOVERY_CONF}, "tlsBootstrapToken": token},
+            **given(controlPlane=CONTROL_PLANE in host.roles and self._api_endpoint(host)),
+        )
+
+
+def yaml_documents(*documents: Mapping[str, object]) -> str:
+    return "---\n".join(map(to_json, documents))
+
+
+def image_meta(image: str) -> dict[str, str]:
+    """Pinned to the bundle's, since the tags that kubeadm asks for change between patches."""
+    repository, tag = split_image(image)
+    return {"imageRepository": repository.rpartition("/")[0], "imageTag": tag}
+
+
+def init_phase(*phase: str) -> Script:
+    return sh_command("kubeadm", "init", "phase", *phase, "--config", KUBEADM_CONFIG)
+
+
+def issue_certs_script(config: str, certificates: Mapping[str, str]) -> Script:
+    """Makes each missing certificate, given as kubeadm's name and the file's."""
+    return sh_lines(
+        *(
+            sh(_ISSUE_CERTIFICATE, name=name, file=f"{PKI}/{file}", config=config)
+            for name, file in certificates.items()
+        )
+    )
+
+
+def issue_certs_step(name: str, config: str, certificates: Mapping[str, str], id: str) -> Step:
+    tests = [sh(_HAS_CERTIFICATE, file=f"{PKI}/{file}") for file in certificates.values()]
+    script = issue_certs_script(config, certificates)
+    return Command(name, script, sh_lines(*tests), detach=True, cost=2, id=id)
+
+
+def renew_certs_script(config: str, names: Iterable[str]) -> Script:
+    renew = ["kubeadm", "certs", "renew"]
+    return sh_lines(*(sh_command(*renew, name, "--config", config) for name in names))
+
+
+def kubeconfig_text(user: str, clusters: Mapping[str, object], login: Mapping[str, str]) -> str:
+    """A context for each cluster entry. The first is the current one."""
+    contexts = [{"name": name, "context": {"cluster": name, "user": user}} for name in clusters]
+    return to_json(
+        {
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": next(iter(clusters)),
+            "clusters": [{"name": name, "cluster": entry} for name, entry in clusters.items()],
+            "contexts": contexts,
+            "users": [{"name": user, "user": login}],
+        }
+    )
+
+
+# ==================================================================================================
+# Etcd: under systemd, stacked or external, and its membership
+# ==================================================================================================
+
+ETCD_UNIT, ETCD_BOOTSTRAP = f"{UNITS}/etcd.service", f"{KUBEXM_DIR}/etcd-bootstrap.env"
+ETCD_PKI_CONFIG = f"{KUBEXM_DIR}/etcd-pki.yaml"
+ETCD_TOOLS = ("etcdctl", "etcdutl")
+ETCD_BINARIES = ("etcd", *ETCD_TOOLS)
+# Certificates, by kubeadm's name and the file's.
+ETCD_CA = {"etcd-ca": "etcd/ca"}
+ETCD_CERTIFICATES = {
+    "etcd-server": "etcd/server",
+    "etcd-peer": "etcd/peer",
+    "etcd-healthcheck-client": "etcd/healthcheck-client",
+}
+ETCD_CLIENT_CERTIFICATE = {"apiserver-etcd-client": "apiserver-etcd-client"}
+ETCD_JOURNAL = sh(JOURNAL, unit="etcd", lines=8)
+# Hosts have this text in snapshot-etcd, so it may not change.
+ETCDCTL = Script(
+    "etcdctl --cacert /etc/kubernetes/pki/etcd/@trusted@.crt "
+    "--cert /etc/kubernetes/pki/etcd/healthcheck-client.crt "
+    "--key /etc/kubernetes/pki/etcd/healthcheck-client.key --dial-timeout 2s "
+    "--endpoints @endpoints@ @arguments@"
+)
+_ETCD_IS_STARTED = Script("systemctl is-active etcd | grep -q '^activ'")
+# Data from a membership that has ended would keep the new member from starting.
+_SET_OLD_MEMBER_ASIDE = Script("""\
+systemctl stop etcd 2>/dev/null || :
+[ ! -d @data@/member ] || mv @data@/member @data@/member.removed-"$(date +%s)"
+""")
+_NEVER_BOOTSTRAP_AGAIN = Script("""\
+sed -i 's/STATE=new$/STATE=existing/' /etc/kubexm/etcd-bootstrap.env
+sync /etc/kubexm/etcd-bootstrap.env""")
+
+
+def etcdctl(urls: Iterable[str], *arguments: str, trusted: str = "ca") -> Script:
+    return sh(ETCDCTL, trusted=trusted, endpoints=",".join(urls), arguments=arguments)
+
+
+@dataclass(frozen=True)
+class Member:
+    id: str
+    name: str  # empty until it has started once
+    peer_url: str
+    client_url: str
+    learner: bool
+
+    @classmethod
+    def from_json(cls, item: JsonObject) -> Member:
+        return cls(
+            id=f"{item['ID']:x}",
+            name=item.get("name", ""),
+            peer_url=item["peerURLs"][0],
+            client_url=item.get("clientURLs", [""])[0],
+            learner=item.get("isLearner", False),
+        )
+
+    @property
+    def title(self) -> str:
+        return self.name or self.peer_url
+
+
+class Etcd(Component):
+    """What the three kinds share. The methods that take a Runner ask the running members."""
+
+    managed = True  # kubexm backs it up and restores it
+    static_pods: ClassVar[Sequence[str]] = ()
+    made_by_init: ClassVar[Mapping[str, str]] = {}  # the CAs that kubeadm init is to make
+    joins_at_once = ALL_AT_ONCE  # of control planes
+    pki_config = KUBEADM_CONFIG  # the file by which kubeadm issues its certificates
+
+    def runs_on(self, host: Host) -> bool:
+        return ETCD in host.roles
+
+    def ports(self) -> list[Port]:
+        etcd = self.spec.etcd
+        return [Port(etcd.port, [CONTROL_PLANE, ETCD]), Port(etcd.peer_port, [ETCD])]
+
+    def fixed_settings(self) -> dict[str, object]:
+        etcd = self.spec.etcd
+        return {
+            "etcd.type": etcd.type,
+            "etcd.port": etcd.port,
+            "etcd.peerPort": etcd.peer_port,
+            "etcd.dataDir": etcd.data_dir,
+        }
+
+    def may_change(self, key: str, recorded: object) -> bool:
+        return False  # etcd runs before the cluster does
+
+    def shared_keys(self) -> Sequence[str]:
+        return ETCD_CA_FILES
+
+    def data_dirs(self) -> list[str]:
+        return [self.spec.etcd.data_dir]
+
+    def kubeadm_section(self) -> dict[str, object]:
+        """The `etcd` of the ClusterConfiguration."""
+        raise NotImplementedError
+
+    def client_steps(self) -> Steps:
+        """What a control plane needs in order to reach it."""
+        return []
+
+    def pki_steps(self) -> Steps:
+        """Write `pki_config`, if that is a file of its own."""
+        return []
+
+    def before_join_steps(self) -> Steps:
+        """For a control plane that is about to join."""
+        return []
+
+    def guard_static_pods(self, c: RunContext) -> None:
+        """Raise if this control plane's static pods may not stop now."""
+
+    def local_files(self) -> list[Path]:
+        return []
+
+    def renew_script(self, host: Host) -> Script:
+        """etcd reads its certificates anew for each connection, so it needs no restart."""
+        names = [*ETCD_CERTIFICATES] if ETCD in host.roles else []
+        if CONTROL_PLANE in host.roles:
+            names += ETCD_CLIENT_CERTIFICATE
+        return renew_certs_script(self.pki_config, names)
+
+    def client_url(self, host: Host) -> str:
+        return f"https://{host.address}:{self.spec.etcd.port}"
+
+    def peer_url(self, host: Host) -> str:
+        return f"https://{host.address}:{self.spec.etcd.peer_port}"
+
+    def initial_peers(self) -> dict[str, str]:
+        return {host.name: self.peer_url(host) for host in self.model.etcd_hosts}
+
+    def etcdctl_on(self, host: Host, *arguments: str, trusted: str = "ca") -> Script:
+        return etcdctl([self.client_url(host)], *arguments, trusted=trusted)
+
+    def has_member_on(self, host: Host) -> bool:
+        return self.model.state(host).joined
+
+    def existing_hosts(self) -> list[Host]:
+        """Those that hold its data, and so can reach it. Before any does, the primary will."""
+        holding = [host for host in self.spec.having(ETCD) if self.has_member_on(host)]
+        return holding or [self.model.primary]
+
+    def run_etcdctl(self, runner: Runner, *arguments: str) -> str:
+        """Membership changes are refused for some seconds after another, so failure means wait."""
+        try:
+            return runner.run(etcdctl(map(self.client_url, self.existing_hosts()), *arguments))
+        except CommandError as error:
+            raise NotYet(f"etcd says: {last_lines(error.reply.stderr, 1)}") from None
+
+    def members(self, runner: Runner) -> list[Member]:
+        listing = json.loads(self.run_etcdctl(runner, "member", "list", "-w", "json"))
+        return [Member.from_json(item) for item in listing["members"]]
+
+    def healthy(self, members: Sequence[Member], runner: Runner) -> list[Member]:
+        urls = [member.client_url for member in members if member.client_url]
+        if not urls:
+            return []
+        script = etcdctl(urls, "endpoint", "health", "--command-timeout", "3s", "-w", "json")
+        answers = json.loads(runner.attempt(script).stdout or "[]")
+        healthy = {each["endpoint"] for each in answers if each["health"]}
+        return [member for member in members if member.client_url in healthy]
+
+    def member_on(self, host: Host, runner: Runner) -> Member | None:
+        url = self.peer_url(host)
+        return next((each for each in self.members(runner) if each.peer_url == url), None)
+
+    def require_quorum_without(self, c: RunContext) -> None:
+        """Refuse to stop this member if the others could not carry on. With two, they never can."""
+        voters = [member for member in self.members(c.runner) if not member.learner]
+        others = [each for each in self.healthy(voters, c.runner) if each.name != c.host.name]
+        if len(voters) > 2 and len(others) <= len(voters) // 2:
+            raise KubexmError(
+                f"restarting it would cost etcd its quorum: only {len(others)} of the other "
+                f"{len(voters) - 1} members are healthy. Repair or remove those first"
+            )
+
+    def remove_wiped_member(self, c: RunContext) -> None:
+        """A member that once ran here and has lost its data can only come back as a new one."""
+        member = self.member_on(c.host, c.runner)
+        has_data = sh_command("test", "-d", f"{self.spec.etcd.data_dir}/member/wal")
+        if member and member.name and not c.runner_on(c.host).succeeds(has_data):
+            self.run_etcdctl(c.runner, "member", "remove", member.id)
+
+
+class SystemdEtcd(Etcd):
+    """To kubeadm this is external, so a second configuration has it issue the certificates."""
+
+    pki_config = ETCD_PKI_CONFIG
+
+    def needs(self) -> Needs:
+        return Needs(binaries=ETCD_BINARIES)
+
+    def has_member_on(self, host: Host) -> bool:
+        return self.model.state(host).etcd_member
+
+    def kubeadm_section(self) -> dict[str, object]:
+        return {
+            "external": {
+                "endpoints": [self.client_url(host) for host in self.model.etcd_hosts],
+                "caFile": f"{PKI}/etcd/ca.crt",
+                "certFile": f"{PKI}/apiserver-etcd-client.crt",
+                "keyFile": f"{PKI}/apiserver-etcd-client.key",
+            }
+        }
+
+    def pki_configuration(self, host: Host, facts: Facts) -> str:
+        kubeadm = Kubeadm(self.model)
+        cluster = kubeadm.document(
+            "ClusterConfiguration",
+            kubernetesVersion=self.model.version,
+            etcd={"local": {"dataDir": self.spec.etcd.data_dir}},
+            **kubeadm.certificate_validity(),
+        )
+        return yaml_documents(kubeadm.init_configuration(host), cluster)
+
+    def pki_steps(self) -> Steps:
+        return [HostFile(ETCD_PKI_CONFIG, self.pki_configuration).step()]
+
+    def create_ca_step(self) -> Step:
+        return issue_certs_step(
+            "create the etcd CA", ETCD_PKI_CONFIG, ETCD_CA, "create-the-etcd-ca"
+        )
+
+    def member_certificates_step(self) -> Step:
+        name, id = "issue the member's certificates", "issue-the-member-s-certificates"
+        return issue_certs_step(name, ETCD_PKI_CONFIG, ETCD_CERTIFICATES, id)
+
+    def client_certificate_step(self) -> Step:
+        name, id = (
+            "issue the API server's etcd certificate",
+            "issue-the-api-server-s-etcd-certificate",
+        )
+        return issue_certs_step(name, ETCD_PKI_CONFIG, ETCD_CLIENT_CERTIFICATE, id)
+
+    def files(self) -> list[HostFile]:
+        return [HostFile(ETCD_UNIT, self.unit)]
+
+    def unit(self, host: Host, facts: Facts) -> str:
+        etcd = self.spec.etcd
+        flags = {
+            "name": host.name,
+            "data-dir": etcd.data_dir,
+            "listen-client-urls": f"{self.client_url(host)},https://127.0.0.1:{etcd.port}",
+            "advertise-client-urls": self.client_url(host),
+            "listen-peer-urls": self.peer_url(host),
+            "initial-advertise-peer-urls": self.peer_url(host),
+        }
+        for prefix, name in (("", "server"), ("peer-", "peer")):
+            flags[f"{prefix}client-cert-auth"] = "true"
+            flags[f"{prefix}trusted-ca-file"] = f"{PKI}/etcd/ca.crt"
+            flags[f"{prefix}cert-file"] = f"{PKI}/etcd/{name}.crt"
+            flags[f"{prefix}key-file"] = f"{PKI}/etcd/{name}.key"
+        service = [
+            "Type=notify",
+            # The first members are listed in a file of their own, so that growth changes no unit.
+            f"EnvironmentFile={ETCD_BOOTSTRAP}",
+            exec_start(f"{BIN}/etcd", {**flags, **etcd.extra_args}),
+            "Restart=always",
+            "RestartSec=2",
+            "TimeoutStartSec=0",
+            "LimitNOFILE=65536",
+        ]
+        return unit_file("etcd", service, "local-fs.target")
+
+    def bootstrap_env(self, peers: Mapping[str, str], state: str) -> str:
+        return (
+            f"ETCD_INITIAL_CLUSTER={initial_cluster(peers)}\n"
+            f"ETCD_INITIAL_CLUSTER_STATE={state}\n"
+            f"ETCD_INITIAL_CLUSTER_TOKEN={self.model.id}\n"
+        )
+
+    def health(self, host: Host) -> Script:
+        return self.etcdctl_on(host, "endpoint", "health", "--command-timeout", "2s")
+
+    def health_step(self) -> Step:
+        return WaitFor(
+            "wait for etcd",
+            lambda c: self.health(c.host),
+            120,
+            diagnose=ETCD_JOURNAL,
+            hint="Most members must be up and reach each other on the peer port. A member that was "
+            "removed while it was down must be cleaned with remove-node.",
+            id="wait-for-etcd",
+        )
+
+    def _service(self, guard: Action | None = None) -> Step:
+        """Never waited for by systemd, to which a member is not ready before there is a quorum."""
+        return Service("etcd", [ETCD_UNIT, f"{BIN}/etcd"], wait=False, guard=guard)
+
+    def steps(self) -> Steps:
+        """For a member that runs."""
+        return [*super().steps(), self._service(self.require_quorum_without)]
+
+    def install_steps(self) -> Steps:
+        binaries = install_binaries(self.model, "install etcd", ETCD_BINARIES, "install-etcd")
+        return [binaries, *super().steps()]
+
+    def bootstrap_steps(self) -> Steps:
+        env = HostFile(ETCD_BOOTSTRAP, self.bootstrap_env(self.initial_peers(), "new"))
+        return [env.step(), self._service(), self.health_step(), self._record_member_step()]
+
+    def start_step(self) -> Step:
+        start = sh_command("systemctl", "--no-block", "start", "etcd")
+        return Command("start stopped members", start, _ETCD_IS_STARTED, id="start-stopped-members")
+
+    def add_member_steps(self) -> Steps:
+        """As a learner first, which cannot cost the others their quorum."""
+        add = Call("add as a learner", self._add_learner, timeout=120, id="add-as-a-learner")
+        promote = Call(
+            "promote the learner",
+            self._promote_learner,
+            timeout=300,
+            diagnose=ETCD_JOURNAL,
+            id="promote-the-learner",
+        )
+        return [add, self._service(), promote, self.health_step(), self._record_member_step()]
+
+    def _add_learner(self, c: RunContext) -> None:
+        name, url = c.host.name, self.peer_url(c.host)
+        self.remove_wiped_member(c)
+        if not self.member_on(c.host, c.runner):
+            c.runner.run(sh(_SET_OLD_MEMBER_ASIDE, data=self.spec.etcd.data_dir))
+            self.run_etcdctl(c.runner, "member", "add", name, "--learner", "--peer-urls", url)
+        peers = {}
+        for member in self.members(c.runner):
+            peers[name if member.peer_url == url else member.name or member.id] = member.peer_url
+        if name not in peers:
+            raise NotYet("the new member is not listed yet")
+        c.runner.write(ETCD_BOOTSTRAP, self.bootstrap_env(peers, "existing"))
+
+    def _promote_learner(self, c: RunContext) -> None:
+        member = self.member_on(c.host, c.runner)
+        if member and member.learner:
+            self.run_etcdctl(c.runner, "member", "promote", member.id)
+
+    def _record_member_step(self) -> Step:
+        """Should it ever find its data gone, it must refuse to start, not begin a new cluster."""
+        return run_on_change(
+            "record the etcd member",
+            "",
+            _NEVER_BOOTSTRAP_AGAIN,
+            marker="etcd-member",
+            id="note-the-member",
+        )
+
+
+def initial_cluster(peers: Mapping[str, str]) -> str:
+    return ",".join(f"{name}={url}" for name, url in peers.items())
+
+
+class StackedEtcd(Etcd):
+    """A static pod on each control plane, which kubeadm writes and joins."""
+
+    static_pods = ("etcd",)
+    made_by_init = ETCD_CA
+    joins_at_once = 1  # etcd admits one learner at a time
+
+    def needs(self) -> Needs:
+        return Needs(binaries=ETCD_TOOLS, images=["etcd"])
+
+    def kubeadm_section(self) -> dict[str, object]:
+        return {
+            "local": {
+                **image_meta(self.model.images["etcd"]),
+                "dataDir": self.spec.etcd.data_dir,
+                **Kubeadm(self.model).extra_args(self.spec.etcd.extra_args),
+            }
+        }
+
+    def client_steps(self) -> Steps:
+        return [install_binaries(self.model, "install etcdctl", ETCD_TOOLS, "install-etcdctl")]
+
+    def before_join_steps(self) -> Steps:
+        remove = Call(
+            "remove a wiped etcd member",
+            self.remove_wiped_member,
+            via=self.model.primary,
+            timeout=120,
+            id="drop-a-wiped-etcd-member",
+        )
+        return [remove]
+
+    def guard_static_pods(self, c: RunContext) -> None:
+        self.require_quorum_without(c)
+
+
+class ExternalEtcd(Etcd):
+    """Somebody else's. Control planes get only its endpoints and certificates."""
+
+    managed = False
+
+    def shared_keys(self) -> Sequence[str]:
+        return ()
+
+    def _tls_files(self) -> dict[str, tuple[str, Path]]:
+        """By kubeadm's key: each file's place on a control plane, and on this machine."""
+        external = self.spec.etcd.external
+        files = {
+            "caFile": ("ca.crt", external.ca_file),
+            "certFile": ("client.crt", external.cert_file),
+            "keyFile": ("client.key", external.key_file),
+        }
+        return {
+            key: (f"{PKI}/external-etcd/{name}", local)
+            for key, (name, local) in files.items()
+            if local
+        }
+
+    def kubeadm_section(self) -> dict[str, object]:
+        paths = {key: path for key, (path, _) in self._tls_files().items()}
+        return {"external": {"endpoints": self.spec.etcd.external.endpoints, **paths}}
+
+    def local_files(self) -> list[Path]:
+        return [local for _, local in self._tls_files().values()]
+
+    def client_steps(self) -> Steps:
+        files = self._tls_files().values()
+        return [HostFile(path, local_file(local), 0o600).step() for path, local in files]
+
+    def renew_script(self, host: Host) -> Script:
+        return NOTHING
+
+    def members(self, runner: Runner) -> list[Member]:
+        return []
+
+
+# ==================================================================================================
+# Load balancer: how each node reaches the API servers
+# ==================================================================================================
+
+HAPROXY_CONFIG = f"{KUBEXM_DIR}/haproxy/haproxy.cfg"  # the pod mounts its folder, to see a new file
+HAPROXY_TEMPLATE = """\
+global
+  maxconn 1000
+  nbthread 1
+  hard-stop-after 5s
+listen kubernetes
+  bind 127.0.0.1:{port}
+  mode tcp
+  balance leastconn
+  retries 3
+  option redispatch 1
+  timeout connect 2s
+  timeout check 5s
+  timeout client 4h
+  timeout server 4h
+  option httpchk GET /readyz
+  default-server check check-ssl verify none inter 2s fastinter 1s fall 3 rise 1 \
+on-marked-down shutdown-sessions
+{servers}"""
+HAPROXY_MANIFEST, KUBE_VIP_MANIFEST = f"{MANIFESTS}/haproxy.yaml", f"{MANIFESTS}/kube-vip.yaml"
+_POD_IS_UP = Script("started_since @pod@ @manifest@; @is_listening@")
+_HAPROXY_LOGS = Script("tail -qn 4 /var/log/pods/*haproxy*/*/*.log")
+_REMOVE_OUR_FILE = Script("! noted 'file '@path@ || rm -f @path@")
+_LACKS_OUR_FILE = Script("[ ! -e @path@ ] || ! noted 'file '@path@ || exit 1")
+
+
+class LoadBalancer(Component):
+    """The endpoint is a name, which each node maps to an address in its own /etc/hosts."""
+
+    replaces: ClassVar[Sequence[str]] = ()  # the static pods of other balancers
+
+    def __init__(self, model: ClusterModel) -> None:
+        super().__init__(model)
+        self.endpoint = model.spec.control_plane_endpoint
+
+    def fixed_settings(self) -> dict[str, object]:
+        return {
+            "controlPlaneEndpoint.domain": self.endpoint.domain,
+            "controlPlaneEndpoint.port": self.endpoint.port,
+        }
+
+    def api_server_flags(self) -> dict[str, str]:
+        """It fails its health check for longer than a balancer takes to notice, and then stops
+        without lingering for open watches."""
+        return {"shutdown-delay-duration": "5s", "shutdown-send-retry-after": "true"}
+
+    def address_for(self, host: Host) -> str:
+        """Where the name leads on a node that has joined."""
+        if CONTROL_PLANE in host.roles:
+            return host.address
+        return self.endpoint.address or self.model.control_planes[0].address
+
+    def address_for_joining(self, host: Host) -> str:
+        """Neither a node's own API server nor its static pods run before it has joined."""
+        return self.model.primary.address
+
+    def hosts_line(self, address: str) -> str:
+        return f"{address} {self.endpoint.domain}\n" if address else ""
+
+    def endpoint_step(self) -> Step:
+        return File(
+            ENDPOINT_FILE,
+            lambda c: self.hosts_line(self.address_for(c.host)),
+            name="set the API endpoint's address",
+            id="map-the-endpoint",
+        )
+
+    def first_endpoint_step(self, initializing: Sequence[Host]) -> Step:
+        def line(c: RunContext) -> str:
+            choose = self.address_for if c.host in initializing else self.address_for_joining
+            return self.hosts_line(choose(c.host))
+
+        name = "set the API endpoint's address for joining"
+        return File(ENDPOINT_FILE, line, name=name, id="map-the-endpoint-for-joining")
+
+    def remove_others_step(self) -> Step | None:
+        if not self.replaces:
+            return None
+        return Command(
+            "remove unused balancers",
+            sh_lines(*(sh(_REMOVE_OUR_FILE, path=path) for path in self.replaces)),
+            sh_lines(*(sh(_LACKS_OUR_FILE, path=path) for path in self.replaces)),
+            id="remove-unused-balancers",
+        )
+
+
+class HAProxy(LoadBalancer):
+    """A static pod on each worker."""
+
+    replaces: ClassVar[Sequence[str]] = (KUBE_VIP_MANIFEST,)
+
+    def runs_on(self, host: Host) -> bool:
+        return WORKER in host.roles and CONTROL_PLANE not in host.roles
+
+    def needs(self) -> Needs:
+        return Needs(images=["haproxy"])
+
+    def ports(self) -> list[Port]:
+        return [Port(self.endpoint.port)]
+
+    def address_for(self, host: Host) -> str:
+        return "127.0.0.1" if self.runs_on(host) else super().address_for(host)
+
+    def config(self) -> str:
+        port, peers = self.endpoint.port, self.model.control_planes
+        servers = "".join(f"  server {peer.name} {peer.address}:{port}\n" for peer in peers)
+        return HAPROXY_TEMPLATE.format(port=port, servers=servers)
+
+    def pod(self) -> str:
+        container: dict[str, object] = {"image": self.model.images["haproxy"]}
+        if self.endpoint.port < 1024:  # the image's user cannot bind it
+            container["securityContext"] = {"runAsUser": 0}
+        container["command"] = ["haproxy", "-W", "-db", "-f", HAPROXY_CONFIG]
+        return static_pod("haproxy", container, posixpath.dirname(HAPROXY_CONFIG), "Directory")
+
+    def files(self) -> list[HostFile]:
+        return [HostFile(HAPROXY_CONFIG, self.config()), HostFile(HAPROXY_MANIFEST, self.pod())]
+
+    def steps(self) -> Steps:
+        def send_usr2(c: RunContext) -> Script:  # replacing the pod would cut the node off
+            return with_pod_functions(sh(SIGNAL_POD, pod=f"haproxy-{c.host.name}", signal="USR2"))
+
+        config, pod = self.files()
+        reload = run_on_change("reload haproxy", self.config(), send_usr2, id="reload-haproxy")
+        return [config.step(), reload, pod.step()]
+
+    def health(self, host: Host) -> Script:
+        pod, listening = f"haproxy-{host.name}", listens_on(self.endpoint.port)
+        is_up = sh(_POD_IS_UP, pod=pod, manifest=HAPROXY_MANIFEST, is_listening=listening)
+        return with_pod_functions(is_up)
+
+    def health_step(self) -> Step:
+        return WaitFor(
+            "wait for haproxy",
+            lambda c: self.health(c.host),
+            diagnose=sh_lines(KUBELET_ERRORS, _HAPROXY_LOGS),
+            id="wait-for-haproxy",
+        )
+
+
+class HAProxyWhenNeeded(HAProxy):
+    """The default: none for a single control plane, but in the bundle, since a cluster may grow."""
+
+    replaces = ()
+
+    def runs_on(self, host: Host) -> bool:
+        needed = len(self.model.control_planes) > 1 or self.model.state(host).has_haproxy
+        return needed and super().runs_on(host)
+
+
+class KubeVip(LoadBalancer):
+    """A static pod on each control plane, one of which announces the address by ARP."""
+
+    replaces = (HAPROXY_MANIFEST,)
+
+    def runs_on(self, host: Host) -> bool:
+        return CONTROL_PLANE in host.roles
+
+    def needs(self) -> Needs:
+        return Needs(images=["kube-vip"])
+
+    def pod(self, host: Host, facts: Facts) -> str:
+        image = self.model.images["kube-vip"]
+        recent = version_tuple(split_image(image)[1]) >= (0, 9)
+        variables = {
+            "address": self.endpoint.address,
+            "port": str(self.endpoint.port),
+            "vip_interface": facts.link_with(host.address),
+            "vip_arp": "true",
+            "cp_enable": "true",
+            "cp_namespace": "kube-system",
+            "vip_leaderelection": "true",
+            "vip_nodename": host.name,
+            "vip_subnet" if recent else "vip_cidr": "32",
+        }
+        container = {
+            "image": image,
+            "args": ["manager"],
+            "env": [{"name": name, "value": value} for name, value in variables.items()],
+            "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
+        }
+        aliases = [{"ip": "127.0.0.1", "hostnames": ["kubernetes"]}]
+        return static_pod("kube-vip", container, ADMIN_CONF, "File", hostAliases=aliases)
+
+    def files(self) -> list[HostFile]:
+        return [HostFile(KUBE_VIP_MANIFEST, self.pod)]
+
+    def steps(self) -> Steps:
+        entry = f"address {self.endpoint.address}/32"
+        record = Command(
+            "record the virtual address",
+            sh_command("note", entry),
+            sh_command("noted", entry),
+            id="record-the-virtual-address",
+        )
+        return [record, *super().steps()]
+
+    def health_step(self) -> Step:
+        server = f"https://{self.endpoint.address}:{self.endpoint.port}"
+        answers = self.api.readyz("--server", server)
+        return WaitFor("wait for the virtual address", answers, id="wait-for-the-virtual-address")
+
+
+class ExternalBalancer(LoadBalancer):
+    """Somebody else's. With externalDNS it has no address, and the name is left to DNS."""
+
+    replaces = (HAPROXY_MANIFEST, KUBE_VIP_MANIFEST)
+
+    def runs_on(self, host: Host) -> bool:
+        return False
+
+    def _can_use_itself(self, host: Host) -> bool:
+        return CONTROL_PLANE in host.roles and self.endpoint.port == self.endpoint.bind_port
+
+    def address_for(self, host: Host) -> str:
+        return host.address if self._can_use_itself(host) else self.endpoint.address
+
+    def address_for_joining(self, host: Host) -> str:
+        return self.model.primary.address if self._can_use_itself(host) else self.endpoint.address
+
+
+# ==================================================================================================
+# Pod network: the bridge and its routes, Calico, flannel, or none
+# ==================================================================================================
+
+ROUTES_SCRIPT, ROUTES_UNIT = f"{KUBEXM_DIR}/routes", f"{UNITS}/kubexm-routes.service"
+# Protocol 107 marks our routes, so that no others are ever removed.
+ROUTES = Script("""\
+# Routes to the other nodes' pods, and masquerading only for traffic that leaves the cluster.
+set -e
+rule() { table=$1; shift; iptables -w -t $table -C "$@" 2>/dev/null || \
+iptables -w -t $table -A "$@"; }
+iptables -w -t nat -N KUBEXM-MASQUERADE 2>/dev/null || :
+rule nat KUBEXM-MASQUERADE -s @pods@ ! -d @pods@ -j MASQUERADE
+rule nat POSTROUTING -j KUBEXM-MASQUERADE
+iptables -w -N KUBEXM-FORWARD 2>/dev/null || :
+rule filter KUBEXM-FORWARD -s @pods@ -j ACCEPT
+rule filter KUBEXM-FORWARD -d @pods@ -j ACCEPT
+rule filter FORWARD -j KUBEXM-FORWARD
+wanted=@routes@
+ip -4 route show proto 107 | while read -r range _; do
+  case " $wanted" in *[!0-9]"$range via"*) ;; *) ip route del "$range" proto 107 ;; esac
+done
+printf '%s\\n' "$wanted" | sed '/./!d; s/.*/route replace & proto 107/' | ip -force -batch -
+""")
+_BRIDGE_FITS = Script("""\
+[ ! -e /sys/class/net/cni0 ] || ip -o -4 address show cni0 | grep -qF ' '@gateway@/""")
+
+
+class PodNetwork(Component):
+    carries_traffic = True
+    needs_one_subnet = False
+
+    def needs(self) -> Needs:
+        return Needs(cni_plugins=BRIDGE_PLUGINS)
+
+    def fixed_settings(self) -> dict[str, object]:
+        network, kubernetes = self.spec.network, self.spec.kubernetes
+        return {
+            "network.kubePodsCIDR": str(network.kube_pods_cidr),
+            "network.kubeServiceCIDR": str(network.kube_service_cidr),
+            "network.plugin": network.plugin,
+            "kubernetes.dnsDomain": kubernetes.dns_domain,
+            "kubernetes.nodeCidrMaskSize": kubernetes.node_cidr_mask_size,
+        }
+
+    def may_change(self, key: str, recorded: object) -> bool:
+        has_none_yet = (key, recorded) == ("network.plugin", "none")
+        return has_none_yet or super().may_change(key, recorded)
+
+    def data_dirs(self) -> list[str]:
+        return ["/opt/cni/bin", "/etc/cni/net.d", "/var/lib/cni", "/run/cni"]
+
+    def plugins_step(self) -> Step:
+        return Upload(
+            "install the CNI plugins",
+            lambda c: bundled_files(self.model, f"{c.facts.arch}/cni", "/opt/cni/bin"),
+            0o755,
+            id="install-the-cni-plugins",
+        )
+
+    def bundled_documents(self) -> list[JsonObject]:
+        """What it applies to the cluster."""
+        return []
+
+
+class NoNetwork(PodNetwork):
+    """The operator brings one, perhaps as an addon."""
+
+    carries_traffic = False
+
+    def needs(self) -> Needs:
+        return Needs()
+
+
+class Bridge(PodNetwork):
+    """The reference CNI plugins, and a route to each other node's range. It needs no image."""
+
+    links = ("cni0",)
+    needs_one_subnet = True
+
+    def conflist(self, host: Host, facts: Facts, pod_cidr: str) -> str:
+        link = re.escape(facts.link_with(host.address))
+        mtu = re.search(rf"/{link}/mtu:(\d+)", facts.probes["mtu"])
+        bridge = {
+            "type": "bridge",
+            "bridge": "cni0",
+            "isGateway": True,
+            "hairpinMode": True,
+            "mtu": int(mtu[1]) if mtu else 1500,
+            "ipam": {
+                "type": "host-local",
+                "ranges": [[{"subnet": pod_cidr}]],
+                "routes": [{"dst": "0.0.0.0/0"}],
+                "dataDir": "/run/cni/networks",  # leases end with a reboot
+            },
+        }
+        portmap = {"type": "portmap", "capabilities": {"portMappings": True}}
+        return to_json({"cniVersion": "1.0.0", "name": "kubexm", "plugins": [bridge, portmap]})
+
+    def routes_script(self, peers: Iterable[Node]) -> Script:
+        routes = [
+            f"{node.pod_cidr} via {node.address}"
+            for node in sorted(peers, key=lambda node: node.name)
+            if is_ipv4(node.address) and re.fullmatch(r"[\d./]+", node.pod_cidr)
+        ]
+        pods = str(self.spec.network.kube_pods_cidr)
+        return sh(ROUTES, routes="\n".join(routes), pods=pods)
+
+    def routes_unit(self) -> str:
+        """It sets them again and again, since a restart of the network drops them."""
+        service = [
+            f"ExecStartPre=/bin/sh {ROUTES_SCRIPT}",
+            f"ExecStart=/bin/sh -c 'while sleep 30; do sh {ROUTES_SCRIPT}; done'",
+            f"ExecReload=/bin/sh {ROUTES_SCRIPT}",
+            "Restart=always",
+            "RestartSec=2",
+        ]
+        return unit_file("Routes to the pods of other nodes", service)
+
+    def _pod_cidr(self, c: RunContext) -> str:
+        pod_cidr = self.api.node(c).pod_cidr
+        if not pod_cidr:
+            raise NotYet("the controller manager has not given the node a range")
+        return pod_cidr
+
+    def steps(self) -> Steps:
+        conflist = File(
+            "/etc/cni/net.d/10-kubexm.conflist",
+            lambda c: self.conflist(c.host, c.facts, self._pod_cidr(c)),
+            name="configure the pod bridge",
+            timeout=180,
+            cost=3,
+            id="configure-the-pod-bridge",
+        )
+        return [conflist]
+
+    def routes_steps(self, leaving: str) -> Steps:
+        def routes(c: RunContext) -> str:
+            nodes = self.api.snapshot(c).nodes.values()
+            return self.routes_script(n for n in nodes if n.name not in (c.host.name, leaving))
+
+        return [
+            File(ROUTES_SCRIPT, routes),
+            File(ROUTES_UNIT, self.routes_unit()),
+            Service("kubexm-routes", [ROUTES_SCRIPT, ROUTES_UNIT], verb="reload"),
+        ]
+
+    def remove_stale_step(self) -> Step:
+        def fits(c: RunContext) -> Script:
+            return sh(_BRIDGE_FITS, gateway=str(ipaddress.IPv4Network(self._pod_cidr(c))[1]))
+
+        return Command(
+            "remove a bridge of another range",
+            sh_command("ip", "link", "del", "cni0"),
+            fits,
+            id="drop-a-bridge-of-another-range",
+        )
+
+
+class ManifestNetwork(PodNetwork):
+    """A plugin that upstream publishes as one manifest, which gets the cluster's settings."""
+
+    name: ClassVar[str]
+    url: ClassVar[str]  # {v} is the version
+
+    @property
+    def manifest(self) -> str:
+        return f"manifests/{self.name}.yaml"
+
+    def needs(self) -> Needs:
+        return Needs(cni_plugins=BRIDGE_PLUGINS, manifests=[self.manifest])
+
+    def edit(self, documents: Sequence[JsonObject]) -> None:
+        raise NotImplementedError
+
+    def documents(self, published: str) -> list[JsonObject]:
+        documents = manifest_documents(published, self.manifest)
+        try:
+            self.edit(documents)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            fault = f"no {error.args[0]}" if isinstance(error, KeyError) else "another shape"
+            raise InputError(
+                f"{self.manifest} has {fault}, so kubexm cannot configure it; bundle {self.name} "
+                f"{DEFAULT_VERSIONS[self.name]} as published, or set network.plugin to none and "
+                "make yours an addon"
+            ) from None
+        for container in containers_in(documents):
+            container["image"] = private_image_name(self.spec.registry, container["image"])
+        return documents
+
+    def bundled_documents(self) -> list[JsonObject]:
+        return self.documents(self.model.opened_bundle.text(self.manifest))
+
+    def steps(self) -> Steps:
+        """For one control plane."""
+
+        def render() -> str:
+            items = self.bundled_documents()
+            return json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+
+        def manifest(c: RunContext) -> str:
+            return c.cache("task").remember("manifest", render)
+
+        path = f"{KUBEXM_DIR}/network.json"
+        options = ["--server-side", "--force-conflicts", "--field-manager", "kubexm"]
+        apply = self.api.kubectl("apply", *options, "-f", path, timeout=120)
+        return [
+            File(path, manifest),
+            self.api.apply_on_change(
+                f"apply {self.name}", manifest, apply, id=f"apply-{self.name}"
+            ),
+        ]
+
+
+class Calico(ManifestNetwork):
+    name = "calico"
+    url = "https://raw.githubusercontent.com/projectcalico/calico/v{v}/manifests/calico.yaml"
+    links = ("vxlan.calico",)
+
+    def data_dirs(self) -> list[str]:
+        return [*super().data_dirs(), "/var/lib/calico", "/run/calico", "/var/log/calico"]
+
+    def edit(self, documents: Sequence[JsonObject]) -> None:
+        calico = self.spec.network.calico
+        node = daemon_container(documents, "calico-node", "calico-node")
+        settings = find_object(documents, "ConfigMap", "calico-config")["data"]
+        overwrite(settings, veth_mtu=str(calico.veth_mtu))
+        env = {each["name"]: each for each in node["env"]}
+        overwrite(env["CALICO_IPV4POOL_IPIP"], value=calico.ipip_mode)
+        overwrite(env["CALICO_IPV4POOL_VXLAN"], value=calico.vxlan_mode)
+        overwrite(env["IP"], value="autodetect")
+        not_published = {
+            "CALICO_IPV4POOL_CIDR": str(self.spec.network.kube_pods_cidr),
+            "IP_AUTODETECTION_METHOD": calico.ip_auto_detection_method,
+        }
+        for name, value in not_published.items():
+            env[name] = {"name": name, "value": value}
+        node["env"] = list(env.values())
+        if calico.vxlan_mode != "Never":  # no BGP then, and a probe of its daemon would never pass
+            overwrite(settings, calico_backend="vxlan")
+            for probe in (node["livenessProbe"]["exec"], node["readinessProbe"]["exec"]):
+                words = probe["command"]
+                probe["command"] = [word for word in words if not word.startswith("-bird-")]
+
+
+class Flannel(ManifestNetwork):
+    name = "flannel"
+    url = "https://github.com/flannel-io/flannel/releases/download/v{v}/kube-flannel.yml"
+    links = ("flannel.1", "flannel-wg")
+
+    def data_dirs(self) -> list[str]:
+        return [*super().data_dirs(), "/run/flannel"]
+
+    def edit(self, documents: Sequence[JsonObject]) -> None:
+        flannel = self.spec.network.flannel
+        settings = find_object(documents, "ConfigMap", "kube-flannel-cfg")["data"]
+        backend: dict[str, object] = {"Type": flannel.backend_mode}
+        if flannel.direct_routing and flannel.backend_mode == "vxlan":
+            backend["DirectRouting"] = True
+        net = json.loads(settings["net-conf.json"])
+        overwrite(net, Network=str(self.spec.network.kube_pods_cidr), Backend=backend)
+        settings["net-conf.json"] = to_json(net)
+        # Left alone, flannel takes the default route's interface. A closed network may have none.
+        daemon = daemon_container(documents, "kube-flannel-ds", "kube-flannel")
+        host_ip = {"fieldRef": {"fieldPath": "status.hostIP"}}
+        daemon["env"].append({"name": "KUBEXM_NODE_IP", "valueFrom": host_ip})
+        daemon["args"].append("--iface=$(KUBEXM_NODE_IP)")
+
+
+# ==================================================================================================
+# Kubelet: its unit, settings and certificates, and its Node's labels and taints
+# ==================================================================================================
+
+KUBELET_UNIT = f"{UNITS}/kubelet.service"
+KUBELET_PKI = "/var/lib/kubelet/pki"
+KUBELET_SETTINGS = f"{KUBEXM_DIR}/kubelet-configuration.json"
+MANAGED = "kubexm.io/managed"  # lists the labels and taints that came from the file
+# For a control plane: prints a certificate and key for a node's kubelet.
+PRINT_KUBELET_CLIENT = Script("""\
+issued=$(kubeadm kubeconfig user --config /etc/kubexm/kubeadm.yaml --org system:nodes \\
+  --client-name system:node:@node@)
+for part in $(echo "$issued" | sed -n 's/.*client-.*-data: //p'); do
+  echo "$part" | base64 -d
+done""")
+_USE_KUBELET_CLIENT = Script("""\
+cd /var/lib/kubelet/pki; ln -sf @path@ kubelet-client-current.pem
+rm -f kubelet.crt kubelet.key; systemctl restart kubelet""")
+
+
+class Kubelet(Component):
+    @property
+    def port(self) -> int:
+        return int(self.spec.kubernetes.kubelet_configuration.get("port", 10250))
+
+    def needs(self) -> Needs:
+        return Needs(binaries=["kubelet"])
+
+    def ports(self) -> list[Port]:
+        return [Port(self.port, [CONTROL_PLANE])]
+
+    def data_dirs(self) -> list[str]:
+        logs = ["/var/log/pods", "/var/log/containers"]
+        return ["/var/lib/kubelet", *logs, "/usr/libexec/kubernetes"]
+
+    def configuration(self) -> dict[str, object]:
+        kubernetes = self.spec.kubernetes
+        ours = {
+            "apiVersion": "kubelet.config.k8s.io/v1beta1",
+            "kind": "KubeletConfiguration",
+            "cgroupDriver": "systemd",
+            "resolvConf": RESOLV_CONF,
+            **given(
+                maxPods=kubernetes.max_pods,
+                podPidsLimit=kubernetes.pod_pids_limit,
+                featureGates=kubernetes.feature_gates,
+            ),
+        }
+        return merged(ours, kubernetes.kubelet_configuration)
+
+    def settings(self) -> str:
+        return to_json(self.configuration())
+
+    def unit(self, host: Host, facts: Facts) -> str:
+        flags = {
+            "bootstrap-kubeconfig": f"{KUBERNETES_DIR}/bootstrap-kubelet.conf",
+            "kubeconfig": f"{KUBERNETES_DIR}/kubelet.conf",
+            "config": "/var/lib/kubelet/config.yaml",
+            "hostname-override": host.name,
+            "node-ip": host.address,
+            **self.spec.kubernetes.kubelet_args,
+        }
+        service = ["EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env"]
+        if not (keeps_swap(self.spec) or self.spec.system.skip_configure_os):
+            service.append("ExecStartPre=-/bin/sh -c 'swapoff -a'")
+        service += [
+            f"ExecStartPre=-/bin/sh {HOSTS_SCRIPT}",
+            exec_start(f"{BIN}/kubelet", flags, "$KUBELET_KUBEADM_ARGS"),
+            "Restart=always",
+            "RestartSec=2",
+        ]
+        return unit_file("kubelet", service, "containerd.service swap.target")
+
+    def files(self) -> list[HostFile]:
+        return [HostFile(KUBELET_UNIT, self.unit), HostFile(KUBELET_SETTINGS, self.settings())]
+
+    def install_step(self) -> Step:
+        return install_binaries(self.model, "install kubelet", ["kubelet"], "install-kubelet")
+
+    def before_join_steps(self) -> Steps:
+        """kubeadm writes its configuration and starts it."""
+        return [*super().steps(), self.service("enable")]
+
+    def steps(self) -> Steps:
+        """For a node that has joined. They take effect with `service`."""
+        fetch = run_on_change(
+            "fetch the kubelet's configuration",
+            self.settings(),
+            sh_command("kubeadm", "upgrade", "node", "phase", "kubelet-config"),
+            marker="kubelet",
+            retry=RetryPolicy(5, 2),
+            id="fetch-the-kubelet-s-settings",
+        )
+        unit, settings = self.files()
+        return [unit.step(), fetch, settings.step()]
+
+    def service(self, verb: str = "restart") -> Step:
+        """It restarts when the endpoint moves too, or would cling to a control plane that dies."""
+        restart_on = [KUBELET_UNIT, KUBELET_SETTINGS, ENDPOINT_FILE, f"{BIN}/kubelet"]
+        return Service("kubelet", restart_on, verb=verb)
+
+    def health_step(self) -> Step:
+        return WaitFor(
+            "wait for the kubelet",
+            listens_on(self.port),
+            60,
+            diagnose=KUBELET_ERRORS,
+            hint="Check kubernetes.kubeletArgs and kubernetes.kubeletConfiguration.",
+            id="wait-for-the-kubelet",
+        )
+
+    def renew_step(self) -> Step:
+        """A kubelet renews its own certificate, but not once that has expired."""
+
+        def renew(c: RunContext) -> None:
+            script = sh(PRINT_KUBELET_CLIENT, node=c.host.name)
+            issued = c.runner_on(self.model.primary).run(script, "issue a kubelet's certificate")
+            path = f"{KUBELET_PKI}/kubelet-client-{time.strftime('%Y-%m-%d-%H-%M-%S')}.pem"
+            c.runner.write(path, issued, 0o600)
+            c.runner.run(sh(_USE_KUBELET_CLIENT, path=path))
+
+        return Call(
+            "renew the kubelet's certificates", renew, id="renew-the-kubelet-s-certificates"
+        )
+
+    def node_patch(self, host: Host, node: Node) -> dict[str, object]:
+        """What brings the Node in line with the file, leaving alone what others have put on it."""
+        labels = {"node-role.kubernetes.io/worker": ""} if WORKER in host.roles else {}
+        labels.update(self.spec.specs[host.name].labels)
+        taints = _by_key_and_effect(Kubeadm(self.model).taints(host))
+        ours, ours_before = sorted([*labels, *taints]), node.annotations.get(MANAGED, "").split()
+
+        changed_labels = {
+            key: labels.get(key)  # None removes it
+            for key in [*ours_before, *labels]
+            if node.labels.get(key) != labels.get(key)
+        }
+        metadata = given(
+            labels=changed_labels, annotations=ours != ours_before and {MANAGED: " ".join(ours)}
+        )
+
+        present = _by_key_and_effect(node.taints)
+        wanted = {key: taint for key, taint in present.items() if key not in ours_before}
+        wanted.update(taints)
+        if wanted == present:
+            return given(metadata=metadata)
+        # The list is replaced whole, so the patch must fail if another has changed it meanwhile.
+        metadata["resourceVersion"] = node.resource_version
+        return {"spec": {"taints": list(wanted.values())}, "metadata": metadata}
+
+    def label_step(self) -> Step:
+        def script(c: RunContext) -> Script:
+            patch = json.dumps(self.node_patch(c.host, self.api.node(c)))
+            return self.api.kubectl("patch", "node", c.host.name, "--type", "merge", "-p", patch)
+
+        return Command(
+            "set labels and taints",
+            script,
+            lambda c: not self.node_patch(c.host, self.api.node(c)),
+            via=self.model.primary,
+            retry=RetryPolicy(6, 1),
+            timeout=180,
+            id="set-labels-and-taints",
+        )
+
+
+def _by_key_and_effect(taints: Iterable[Mapping[str, object]]) -> dict[str, Mapping[str, object]]:
+    return {f"{taint['key']}:{taint['effect']}": taint for taint in taints}
+
+
+# ==================================================================================================
+# Add-ons: kube-proxy, CoreDNS, and the file's charts and manifests
+# ==================================================================================================
+
+_PLAIN_ASSIGNMENT = re.compile(r"([\w.-]+)=(?!\{)([^,\\]*)")  # no list, index or escape
+# The cluster keeps a digest of an addon's script, so this text and KUBECTL's may not change.
+HELM_INSTALL = Script(
+    "HOME=@folder@ helm upgrade --install @name@ @folder@/chart.tgz @namespace@ "
+    "--kubeconfig /etc/kubernetes/admin.conf @options@"
+)
+WITH_OUTPUT_AND_ERRORS = Script("@script@ 2>&1")
+
+
+class KubeProxy(Component):
+    links = ("kube-ipvs0",)
+
+    def runs_on(self, host: Host) -> bool:
+        return self.spec.kubernetes.kube_proxy and is_node(host)
+
+    def needs(self) -> Needs:
+        return Needs(images=["kube-proxy"])
+
+    def configuration(self) -> dict[str, object]:
+        kubernetes = self.spec.kubernetes
+        ours: dict[str, object] = {
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
+            "kind": "KubeProxyConfiguration",
+            "mode": kubernetes.proxy_mode,
+            **given(featureGates=kubernetes.feature_gates),
+        }
+        if kubernetes.masquerade_all:
+            backend = "nftables" if kubernetes.proxy_mode == "nftables" else "iptables"
+            ours[backend] = {"masqueradeAll": True}
+        return merged(ours, kubernetes.kube_proxy_configuration)
+
+    def flags(self) -> list[str]:
+        return [f"--{name}={value}" for name, value in self.spec.kubernetes.kube_proxy_args.items()]
+
+    def settings(self) -> str:
+        image, enabled = self.model.images["kube-proxy"], self.spec.kubernetes.kube_proxy
+        return to_json([self.configuration(), self.flags(), image, enabled])
+
+    def apply_script(self, is_running: bool) -> Script:
+        daemon_set = ["daemonset", "kube-proxy", "-n", "kube-system"]
+        if not self.spec.kubernetes.kube_proxy:
+            return self.api.kubectl("delete", *daemon_set, "--ignore-not-found")
+        if not (is_running or self.flags()):
+            return init_phase("addon", "kube-proxy")
+        # Its pods read their settings once, so a digest of them makes a change roll out.
+        template = {
+            "metadata": {"annotations": {"kubexm.io/settings": digest_of(self.settings())}},
+            "spec": {"containers": [{"name": "kube-proxy", "args": self.flags()}]},
+        }
+        patch = sh(
+            PIPE,
+            producer=print_script(json.dumps({"spec": {"template": template}})),
+            consumer=self.api.kubectl("patch", *daemon_set, "--patch-file", "/dev/stdin"),
+        )
+        return sh_lines(init_phase("addon", "kube-proxy"), patch)
+
+    def apply_step(self, is_running: bool) -> Step:
+        script = self.apply_script(is_running)
+        return self.api.apply_on_change(
+            "apply kube-proxy", self.settings(), script, id="apply-kube-proxy"
+        )
+
+    def problem_on(self, host: Host, snapshot: ApiSnapshot) -> str:
+        if not self.runs_on(host):
+            return ""
+        pods = [pod for pod in snapshot.pods_by_node.get(host.name, ()) if pod.app == "kube-proxy"]
+        return max((pod.problem for pod in pods), default="no pod yet")
+
+
+class CoreDNS(Component):
+    def needs(self) -> Needs:
+        return Needs(images=["coredns"])
+
+    def steps(self) -> Steps:
+        """For one control plane."""
+        image, script = self.model.images["coredns"], init_phase("addon", "coredns")
+        return [self.api.apply_on_change("apply CoreDNS", image, script, id="apply-coredns")]
+
+    def problem(self, snapshot: ApiSnapshot) -> str:
+        if "coredns" not in snapshot.replicas:
+            return "there is no coredns Deployment in kube-system"
+        pods = [pod for pod in snapshot.pods.values() if pod.app == "kube-dns"]
+        # A pod on a dead node is replaced only after minutes, and that node is reported anyway.
+        dead_nodes = {node.name for node in snapshot.nodes.values() if node.problem}
+        stranded = [pod for pod in pods if pod.node in dead_nodes]
+        ready = [pod for pod in pods if pod.node not in dead_nodes and not pod.problem]
+        if ready and len(ready) + len(stranded) >= snapshot.replicas["coredns"]:
+            return ""
+        return "CoreDNS: " + max((pod.problem for pod in pods), default="no pod yet")
+
+    def health_step(self) -> Step:
+        def is_ready(c: RunContext) -> bool:
+            if problem := self.problem(self.api.snapshot(c)):
+                raise NotYet(problem)
+            return True
+
+        logs = self.api.kubectl(
+            "logs", "-n", "kube-system", "-l", "k8s-app=kube-dns", "--tail", "4"
+        )
+        diagnose = sh(WITH_OUTPUT_AND_ERRORS, script=logs)
+        return WaitFor(
+            "wait for CoreDNS", is_ready, 300, cost=8, diagnose=diagnose, id="wait-for-coredns"
+        )
+
+    def restart_step(self) -> Step:
+        pods = ["pods", "-n", "kube-system", "-l", "k8s-app=kube-dns"]
+        script = self.api.kubectl("delete", *pods, "--wait=false")
+        return Command("replace CoreDNS's pods", script, id="replace-coredns-s-pods")
+
+
+def chart_values(chart: Chart) -> str:
+    """Plain assignments go by file, typed as --set would, since they may hold a password."""
+    values: dict[str, object] = {}
+    for found in filter(None, map(_PLAIN_ASSIGNMENT.fullmatch, chart.values)):
+        typed = re.fullmatch(r"true|false|null|0|-?[1-9][0-9]{0,17}", found[2].lower())
+        *parents, key = found[1].split(".")
+        nested: dict[str, object] = {key: json.loads(typed[0]) if typed else found[2]}
+        for parent in reversed(parents):
+            nested = {parent: nested}
+        values = merged(values, nested)
+    return to_json(values)
+
+
+class Addons(Component):
+    """They are applied from one control plane."""
+
+    def runs_on(self, host: Host) -> bool:
+        return CONTROL_PLANE in host.roles
+
+    def needs(self) -> Needs:
+        has_charts = any(addon.charts for addon in self.spec.addons)
+        return Needs(binaries=["helm"] if has_charts else [])
+
+    def sources(self, addon: Addon) -> dict[str, Source]:
+        """Files beside the cluster file come before the bundle's copies."""
+        bundled = self.model.opened_bundle.files
+        packed = {name: bundled[name] for name in addon_locations(addon) if name in bundled}
+        return {**packed, **local_addon_files(addon, self.spec.work_dir)}
+
+    def script(self, addon: Addon) -> Script:
+        folder, lines = f"{STATE_DIR}/addons/{addon.name}", []
+        namespace = sh_command("-n", addon.namespace) if addon.namespace else NOTHING
+        if addon.namespace:
+            item = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": addon.namespace}}
+            lines.append(self.api.apply_script(item))
+        for chart in addon.charts:
+            options = self._helm_options(chart, folder)
+            lines.append(
+                sh(
+                    HELM_INSTALL,
+                    name=addon.name,
+                    folder=folder,
+                    namespace=namespace,
+                    options=options,
+                )
+            )
+        apply = ["apply", "--server-side", "--force-conflicts", namespace]
+        for index in range(len(addon.manifests)):
+            file = ["--field-manager", "kubexm", "-f", f"{folder}/{index}.yaml"]
+            lines.append(self.api.kubectl(*apply, *file, timeout=120))
+        return sh_lines(*lines)
+
+    @staticmethod
+    def _helm_options(chart: Chart, folder: str) -> list[str]:
+        options = ["--wait"] if chart.wait else []
+        if chart.values_file:
+            options += ["-f", f"{folder}/values.yaml"]
+        others = [value for value in chart.values if not _PLAIN_ASSIGNMENT.fullmatch(value)]
+        return [*options, "-f", f"{folder}/set.json", *(f"--set={value}" for value in others)]
+
+    def steps(self) -> Steps:
+        steps: list[Step | None] = []
+        if binaries := self.needs().binaries:
+            steps.append(install_binaries(self.model, "install helm", binaries, "install-helm"))
+        for addon in self.spec.addons:
+            steps += self._steps_of(addon)
+        return steps
+
+    def _steps_of(self, addon: Addon) -> Steps:
+        script, values = self.script(addon), "".join(map(chart_values, addon.charts))
+
+        def files(c: RunContext) -> dict[str, Source]:
+            found = c.cache("task").remember(addon.name, partial(self.sources, addon))
+            return {f"{STATE_DIR}/{name}": source for name, source in found.items()}
+
+        upload = Upload(
+            f"upload the addon {addon.name}",
+            files,
+            0o600,
+            id=slug(f"upload-the-addon-{addon.name}"),
+        )
+        set_values = File(f"{STATE_DIR}/addons/{addon.name}/set.json", values, 0o600)
+        apply = self.api.apply_on_change(
+            f"apply the addon {addon.name}",
+            lambda c: script + values + "".join(source.sha256 for source in files(c).values()),
+            script,
+            detach=True,
+            retry=RetryPolicy(addon.retries + 1, addon.delay, 1),
+            timeout=900,
+            id=slug(f"apply-the-addon-{addon.name}"),
+        )
+        return [upload, set_values if values else None, apply]
+
+
+# ==================================================================================================
+# Control plane: kubeadm's init and join, changed settings, and its certificates
+# ==================================================================================================
+
+BOOTSTRAP_TOKEN: Handle[tuple[Secret, str]] = Handle("bootstrap token")  # with the CA, in base64
+JOINS = ResourceConstraints(hosts_at_once=50)  # each asks the API server for a certificate
+CONTROL_PLANE_HINT = (
+    "Look for a flag or setting from the cluster file in the lines above. The whole logs are in "
+    "`journalctl -u kubelet` and under /var/log/pods on the host."
+)
+# What kubexm's own preflight has judged, or what a resumed attempt has itself left there.
+_CHECKED_ALREADY = [
+    *("NumCPU", "Mem", "Swap", "Hostname"),
+    *(f"Port-{port}" for port in (10250, 10257, 10259, 2379, 2380)),
+    "DirAvailable--etc-kubernetes-manifests",
+    "FileAvailable--etc-kubernetes-pki-ca.crt",
+    *(f"FileAvailable--etc-kubernetes-manifests-{name}.yaml" for name in CONTROL_PLANE_PODS),
+]
+# A program that rejects a flag says so in its first line, and then prints its usage.
+_LOGS_OF_STOPPED_PODS = Script("""\
+for name in etcd kube-apiserver kube-controller-manager kube-scheduler; do
+  log=$(ls -t /var/log/pods/kube-system_"$name"-*/"$name"/*.log 2>/dev/null | head -n 1)
+  [ -z "$log" ] || grep -qsF "\\"io.kubernetes.cri.container-name\\":\\"$name\\"" \\
+    /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json ||
+    { sed -n '1{/stderr . [a-z]/p}' "$log"; tail -n 3 "$log"; } |
+    cut -d' ' -f4- | sed "/./!d; s/^/$name: /"
+done""")
+CONTROL_PLANE_LOGS = sh_lines(KUBELET_ERRORS, _LOGS_OF_STOPPED_PODS)
+_LIST_STARTS = Script("""\
+systemctl show -p NRestarts kubelet
+for name in @pods@; do
+  ls /var/log/pods/kube-system_"$name"-*/"$name"/*.log 2>/dev/null || :
+done""")
+_POD_RUNS = Script('[ -n "$(container_of @pod@)" ]')
+_CONTROL_PLANE_ANSWERS = Script("@api_server@ && @controller_manager@ && @scheduler@")
+# All but the CAs is made again: a power cut may have left half a file, or the settings changed.
+_CLEAR_ATTEMPT = Script("""\
+systemctl stop kubelet
+pki=/etc/kubernetes/pki
+rm -f /etc/kubernetes/*.conf /var/lib/kubelet/pki/kubelet* \\
+  $pki/apiserver.* $pki/apiserver-kubelet-client.* $pki/front-proxy-client.*
+mkdir -p /etc/kubernetes/manifests; find /etc/kubernetes -type f -name '[!.]*' -empty -delete""")
+# Add-ons come later, once there are nodes to spread them over.
+_INIT = Script("""\
+[ -s /etc/kubernetes/pki/sa.pub ] || rm -f /etc/kubernetes/pki/sa.key
+@issue_cas@
+kubeadm init --config /etc/kubexm/kubeadm.yaml --skip-token-print @checks@""")
+_WRITE_JOIN_FILES = Script("""\
+trap 'rm -f /etc/kubexm/discovery.conf /etc/kubexm/join.yaml' EXIT
+(umask 077
+printf %s @discovery@ >/etc/kubexm/discovery.conf
+printf %s @configuration@ >/etc/kubexm/join.yaml)""")
+# Its kubelet would ask its own API server for a certificate before that is up, and then back off
+# for half a minute.
+_JOIN_CONTROL_PLANE = Script("""\
+first=/var/lib/kubelet/pki/kubelet-client-first.pem
+mkdir -p /var/lib/kubelet/pki; (umask 077; { @print_client@; } >$first)
+ln -s $first /var/lib/kubelet/pki/kubelet-client-current.pem
+kubeadm join --config /etc/kubexm/join.yaml @checks@""")
+# Its kubelet is refused until it has its certificate. It would go on backing off, and meanwhile
+# fail its first pods for want of the list of Services.
+_JOIN_WORKER = Script("""\
+kubeadm join --config /etc/kubexm/join.yaml @checks@
+systemctl restart kubelet""")
+_CREATE_TOKEN = Script("""\
+kubeadm token create --kubeconfig /etc/kubernetes/admin.conf --ttl 2h --description @description@
+base64 -w0 /etc/kubernetes/pki/ca.crt""")
+_DELETE_TOKENS = Script('names=$(@list@)\nfor name in $names; do @delete@ "$name"; done')
+_PRINTS_NOTHING = Script('printed=$(@script@); [ -z "$printed" ]')
+_VALIDATE_CONFIG = Script("""\
+kubeadm config validate --config /etc/kubexm/kubeadm.yaml
+cp /etc/kubexm/kubeadm.yaml /var/lib/kubexm/valid.yaml""")
+_CONFIG_IS_VALIDATED = Script(
+    '[ "$(cat /etc/kubexm/kubeadm.yaml)" = "$(cat /var/lib/kubexm/valid.yaml)" ]'
+)
+# As kubeadm wrote them, so that an edit by hand can be told later.
+_RECORD_MANIFESTS = Script("""\
+mkdir -p /var/lib/kubexm/applied/manifests
+cp /etc/kubernetes/manifests/*.yaml /var/lib/kubexm/applied/manifests""")
+PREVIOUS_MANIFESTS = (
+    f"{STATE_DIR}/previous"  # there while a change to the static pods is unfinished
+)
+_KEEP_PREVIOUS = Script("""\
+if [ ! -d /var/lib/kubexm/previous ]; then
+  draft=/var/lib/kubexm/.previous
+  rm -rf $draft; cp -a /etc/kubernetes/manifests $draft; : >$draft/began
+  mv $draft /var/lib/kubexm/previous
+fi""")
+_DROP_PREVIOUS = Script("rm -rf /var/lib/kubexm/previous")
+_RESTORE_PREVIOUS = Script("""\
+if [ -d /var/lib/kubexm/previous ]; then
+  cp -p /var/lib/kubexm/previous/*.yaml /etc/kubernetes/manifests
+  rm -rf /var/lib/kubexm/previous
+fi""")
+_AWAIT_CHANGED_PODS = Script("""\
+for pod in @pods@; do
+  new=/etc/kubernetes/manifests/$pod.yaml old=/var/lib/kubexm/previous/$pod.yaml
+  [ "$(cat "$new" 2>&-)" != "$(cat "$old" 2>&-)" ] || continue
+  until started_since "$pod"-@host@ /var/lib/kubexm/previous/began; do sleep 0.5; done
+done
+until { @is_healthy@; } >/dev/null 2>&1; do sleep 0.5; done""")
+# Issued aside and then moved, since the running API server reloads it at once.
+_REISSUE_SERVING_CERTIFICATE = Script("""\
+aside=/var/lib/kubexm/pki
+rm -rf $aside; mkdir $aside; cp /etc/kubernetes/pki/ca.* $aside
+sed 's|"kind": "ClusterConfiguration",|& "certificatesDir": "/var/lib/kubexm/pki",|' \\
+  /etc/kubexm/kubeadm.yaml >$aside/config
+kubeadm init phase certs apiserver --config $aside/config; sync $aside/*
+mv $aside/apiserver.* /etc/kubernetes/pki; rm -rf $aside""")
+# Restarting the kubelet ends any back-off, and has it sign itself a new server certificate.
+# Hosts have this text in renew-certificates, so it may not change.
+_RENEW_CONTROL_PLANE = Script("""\
+@renew@
+[ ! -e /etc/kubernetes/super-admin.conf ] || @renew_super_admin@
+: >/var/lib/kubexm/renewed; rm -f /var/lib/kubelet/pki/kubelet.crt \
+/var/lib/kubelet/pki/kubelet.key; systemctl restart kubelet
+for pod in @pods@; do
+  @terminate@ || :
+done
+for pod in @pods@; do
+  until started_since $pod-@host@ /var/lib/kubexm/renewed; do sleep 0.5; done
+done""")
+# Before 1.31 kubeadm insists on finding crictl, though only to pull images.
+_STAND_IN_FOR_CRICTL = Script("""\
+mkdir -p @folder@; echo '#!/bin/sh' >@folder@/crictl; chmod +x @folder@/crictl
+PATH=$PATH:@folder@""")
+_DROP_KUBEADM_BACKUPS = Script("rm -rf /etc/kubernetes/tmp/kubeadm-backup-*")  # all of etcd's data
+_STOP_PODS_GRACEFULLY = Script("""\
+trap 'systemctl start kubelet' EXIT; systemctl stop kubelet
+for pod in @pods@; do
+  @terminate@ || :
+  for _ in $(seq 120); do [ -n "$(container_of "$pod"-@host@)" ] || break; sleep 0.25; done
+done""")
+# The kubelet may be dead already, so the containers are ended directly.
+_KILL_PODS_AND_ETCD = Script("""\
+for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
+for pod in @pods@; do
+  rm -f /etc/kubernetes/manifests/"$pod".yaml
+  @kill@ || :
+done""")
+
+
+def stop_when_crashing(c: RunContext) -> None:
+    """kubeadm would wait four minutes for a program that keeps dying."""
+    is_new: dict[tuple[str, str], bool] = c.memory.setdefault("starts", {})  # since the step began
+    for entry in c.runner.run(sh(_LIST_STARTS, pods=CONTROL_PLANE_PODS)).split():
+        starts = [("the kubelet", entry)]
+        # A log is numbered by its start, and those before it may be gone before we look.
+        if log := re.fullmatch(r"(.*/([^/]+)/)(\d+)\.log", entry):
+            starts = [(log[2], f"{log[1]}{number}") for number in range(int(log[3]) + 1)]
+        for start in starts:
+            is_new.setdefault(start, "attempt" in c.memory)
+    for name, count in Counter(name for (name, _), new in is_new.items() if new).items():
+        runs = with_pod_functions(sh(_POD_RUNS, pod=f"{name}-{c.host.name}"))
+        if count > 3 or (count == 3 and name != "etcd" and not c.runner.succeeds(runs)):
+            raise KubexmError(f"{name} keeps crashing")
+
+
+def watched_command(
+    name: str,
+    script: Lazy[Script],
+    unless: Script | None = None,
+    undo: Script = NOTHING,
+    guard: Action | None = None,
+    **options: Unpack[StepOptions],
+) -> Command:
+    """A long command that starts or restarts Kubernetes programs on its host."""
+    options.setdefault("cost", 20)
+    options.update({"diagnose": CONTROL_PLANE_LOGS, "hint": CONTROL_PLANE_HINT})
+    return Command(
+        name, script, unless, undo, detach=True, watch=stop_when_crashing, guard=guard, **options
+    )
+
+
+def manifest_drift(written: str, present: str, flags: Mapping[str, str]) -> list[str]:
+    """Lines that somebody added to a static pod, which writing it anew would lose."""
+    known = {line.strip() for line in written.splitlines()}
+    known.update(f"- --{flag}={value}" for flag, value in flags.items())
+    return [line for line in map(str.strip, present.splitlines()) if line and line not in known]
+
+
+class ControlPlane(Component):
+    """The API server, the controller manager and the scheduler, as kubeadm runs them.
+
+    Its configuration holds that of etcd, the kubelet and kube-proxy, and the flags of all `peers`.
+    """
+
+    def __init__(
+        self,
+        model: ClusterModel,
+        etcd: Etcd,
+        kubelet: Kubelet,
+        kube_proxy: KubeProxy,
+        peers: Sequence[Component],
+    ) -> None:
+        super().__init__(model)
+        self.etcd, self.kubelet, self.kube_proxy, self.peers = etcd, kubelet, kube_proxy, peers
+        self.kubeadm, self.endpoint = Kubeadm(model), model.spec.control_plane_endpoint
+
+    def runs_on(self, host: Host) -> bool:
+        return CONTROL_PLANE in host.roles
+
+    def needs(self) -> Needs:
+        return Needs(binaries=["kubectl"], images=CONTROL_PLANE_IMAGES)
+
+    def ports(self) -> list[Port]:
+        return [Port(self.endpoint.bind_port, [CONTROL_PLANE, WORKER]), Port(10257), Port(10259)]
+
+    def shared_keys(self) -> Sequence[str]:
+        return CLUSTER_KEY_FILES
+
+    def install_step(self) -> Step:
+        return install_binaries(self.model, "install kubectl", ["kubectl"], "install-kubectl")
+
+    # The configuration.
+
+    def flags(self) -> dict[str, dict[str, str]]:
+        """What is added to kubeadm's own, for each program."""
+        kubernetes = self.spec.kubernetes
+        api_server = {}
+        for peer in self.peers:
+            api_server.update(peer.api_server_flags())
+        flags = {
+            "kube-apiserver": {**api_server, **kubernetes.apiserver_args},
+            "kube-controller-manager": {
+                "node-cidr-mask-size": str(kubernetes.node_cidr_mask_size),
+                **kubernetes.controller_manager_args,
+            },
+            "kube-scheduler": dict(kubernetes.scheduler_args),
+        }
+        gates = [f"{name}={str(on).lower()}" for name, on in kubernetes.feature_gates.items()]
+        if gates:
+            for own in flags.values():
+                own["feature-gates"] = ",".join(filter(None, [*gates, own.get("feature-gates")]))
+        return flags
+
+    def certificate_names(self) -> list[str]:
+        names = {"localhost", "127.0.0.1", self.endpoint.domain, self.endpoint.address}
+        for host in self.model.control_planes:
+            names.update((host.name, host.address))
+        names.update(self.spec.kubernetes.apiserver_cert_extra_sans)
+        return sorted(names - {""})
+
+    def cluster_configuration(self) -> dict[str, object]:
+        kubernetes, network, images = self.spec.kubernetes, self.spec.network, self.model.images
+        args = {name: self.kubeadm.extra_args(flags) for name, flags in self.flags().items()}
+        without_proxy = self.model.minor >= 31 and not kubernetes.kube_proxy
+        return self.kubeadm.document(
+            "ClusterConfiguration",
+            kubernetesVersion=self.model.version,
+            clusterName=kubernetes.cluster_name or self.spec.name,
+            controlPlaneEndpoint=f"{self.endpoint.domain}:{self.endpoint.port}",
+            imageRepository=image_meta(images["kube-apiserver"])["imageRepository"],
+            networking={
+                "podSubnet": str(network.kube_pods_cidr),
+                "serviceSubnet": str(network.kube_service_cidr),
+                "dnsDomain": kubernetes.dns_domain,
+            },
+            etcd=self.etcd.kubeadm_section(),
+            dns=image_meta(images["coredns"]),
+            apiServer={"certSANs": self.certificate_names(), **args["kube-apiserver"]},
+            controllerManager=args["kube-controller-manager"],
+            scheduler=args["kube-scheduler"],
+            **self.kubeadm.certificate_validity(),
+            **given(proxy=without_proxy and {"disabled": True}),
+        )
+
+    def kubeadm_config(self, host: Host, facts: Facts) -> str:
+        return yaml_documents(
+            self.kubeadm.init_configuration(host),
+            self.cluster_configuration(),
+            self.kubelet.configuration(),
+            self.kube_proxy.configuration(),
+        )
+
+    def files(self) -> list[HostFile]:
+        return [HostFile(KUBEADM_CONFIG, self.kubeadm_config)]
+
+    def validate_step(self) -> Step:
+        return Command(
+            "validate kubeadm's configuration",
+            _VALIDATE_CONFIG,
+            lambda c: KUBEADM_CONFIG not in would_change(c) and _CONFIG_IS_VALIDATED,
+            hint="Check kubernetes.kubeletConfiguration and kubernetes.kubeProxyConfiguration.",
+            id="validate-it",
+        )
+
+    def uploaded_settings(self) -> str:
+        return to_json([self.cluster_configuration(), self.kubelet.configuration()])
+
+    def is_uploaded(self, snapshot: ApiSnapshot) -> bool:
+        return snapshot.markers.get("store-the-settings") == digest_of(self.uploaded_settings())
+
+    def upload_config_step(self, by_init: bool) -> Step:
+        """Joining hosts read their settings from the cluster."""
+        upload = [init_phase("upload-config", part) for part in ("kubeadm", "kubelet")]
+        return self.api.apply_on_change(
+            "upload kubeadm's configuration",
+            self.uploaded_settings(),
+            NOTHING if by_init else sh_lines(*upload),
+            id="store-the-settings",
+        )
+
+    def markers(self) -> dict[str, str]:
+        """What its certificate and its static pods are made from, by the marker of each."""
+        etcd, image = self.etcd.kubeadm_section(), self.model.images["kube-apiserver"]
+        return {
+            "names": " ".join(self.certificate_names()),
+            "stacked-etcd": to_json(etcd.get("local")),
+            "control-plane": to_json([self.flags(), etcd.get("external"), image]),
+        }
+
+    def _write_markers(self, *names: str) -> Script:
+        markers = self.markers()
+        return sh_lines(_RECORD_MANIFESTS, *(write_marker(name, markers[name]) for name in names))
+
+    # Health.
+
+    def health(self) -> Script:
+        def healthz(name: str, port: str) -> Script:
+            flags = self.flags()[name]
+            address = flags.get("bind-address", "0.0.0.0").replace("0.0.0.0", "127.0.0.1")
+            server = f"https://{address}:{flags.get('secure-port', port)}"
+            options = ["--server", server, "--insecure-skip-tls-verify"]
+            return self.api.kubectl(*options, "get", "--raw", "/healthz", timeout=3)
+
+        return sh(
+            _CONTROL_PLANE_ANSWERS,
+            api_server=self.api.readyz(),
+            controller_manager=healthz("kube-controller-manager", "10257"),
+            scheduler=healthz("kube-scheduler", "10259"),
+        )
+
+    def health_step(self) -> Step:
+        return WaitFor(
+            "wait for the control plane",
+            self.health(),
+            diagnose=CONTROL_PLANE_LOGS,
+            hint=CONTROL_PLANE_HINT,
+            id="wait-for-the-control-plane",
+        )
+
+    # Init and join.
+
+    def _waived_checks(self) -> list[str]:
+        old_cgroups = self.spec.kubernetes.kubelet_configuration.get("failCgroupV1") is False
+        return ["SystemVerification"] if old_cgroups or "cgroups" in self.spec.waive else []
+
+    def _check_options(self, is_running: bool, *skipped: str) -> list[str]:
+        ignored = [
+            *_CHECKED_ALREADY,
+            f"Port-{self.endpoint.bind_port}",
+            "DirAvailable-" + self.spec.etcd.data_dir.replace("/", "-"),
+            *self._waived_checks(),
+        ]
+        if is_running:
+            ignored.append("ExternalEtcdVersion")  # it fails if one member is down
+        if self.model.minor < 31 or self.spec.global_.skip_preflight:  # before 1.31: needs crictl
+            skipped = (*skipped, "preflight")
+        return [
+            "--ignore-preflight-errors",
+            ",".join(ignored),
+            f"--skip-phases={','.join(skipped)}",
+        ]
+
+    def _write_join_markers(self, host: Host) -> Script:
+        return sh_lines(
+            self._write_markers(*self.markers()) if self.runs_on(host) else None,
+            write_marker("kubelet", self.kubelet.settings()),
+            sh_command("sync", "-f", KUBERNETES_DIR, "/var/lib/kubelet"),
+            write_marker("joined"),
+        )
+
+    def init_script(self, host: Host) -> Script:
+        cas = {"ca": "ca", "front-proxy-ca": "front-proxy-ca", **self.etcd.made_by_init}
+        init = sh(
+            _INIT,
+            issue_cas=issue_certs_script(KUBEADM_CONFIG, cas),
+            checks=self._check_options(False, "addon", "show-join-command"),
+        )
+        return sh_lines(
+            write_marker("founder"), _CLEAR_ATTEMPT, init, self._write_join_markers(host)
+        )
+
+    def init_step(self) -> Step:
+        return watched_command(
+            "kubeadm init", lambda c: self.init_script(c.host), id="kubeadm-init"
+        )
+
+    def join_script(self, host: Host, token: Secret, ca: str, is_running: bool) -> Script:
+        """A half-joined stacked member may count towards the quorum, so its pod is left running."""
+        server = f"https://{self.endpoint.domain}:{self.endpoint.port}"
+        cluster = {"server": server, "certificate-authority-data": ca}
+        files = sh(
+            _WRITE_JOIN_FILES,
+            discovery=kubeconfig_text("join", {"join": cluster}, {"token": token.reveal()}),
+            configuration=yaml_documents(self.kubeadm.join_configuration(host, token.reveal())),
+        )
+        join = sh(
+            _JOIN_CONTROL_PLANE if self.runs_on(host) else _JOIN_WORKER,
+            print_client=sh(PRINT_KUBELET_CLIENT, node=host.name),
+            checks=self._check_options(is_running),
+        )
+        return sh_lines(_CLEAR_ATTEMPT, files, join, self._write_join_markers(host))
+
+    def join_steps(self, is_running: bool) -> Steps:
+        """For a worker too. `is_running` is whether the cluster was there before this run."""
+        delete = Call(
+            "delete a stale Node",
+            self._delete_stale_node,
+            lambda c: c.host.name not in self.api.snapshot(c).nodes,
+            via=self.model.primary,
+            needs=[BOOTSTRAP_TOKEN],
+            id="clear-an-earlier-attempt",
+        )
+        join = watched_command(
+            "kubeadm join",
+            lambda c: self.join_script(c.host, *c.get(BOOTSTRAP_TOKEN), is_running=is_running),
+            cost=10,
+            limits=JOINS,
+            id="kubeadm-join",
+        )
+        return [delete, join]
+
+    def _delete_stale_node(self, c: RunContext) -> None:
+        """kubeadm refuses a name that is still registered, as after a power cut or a reinstall."""
+        address = self.api.node(c).address
+        if address not in ("", c.host.address):
+            raise KubexmError(
+                f"the cluster has a node of this name at {address}; take that one out with "
+                "remove-node, or choose another name"
+            )
+        c.runner_on(c.host).run(sh_command("systemctl", "stop", "kubelet"))
+        c.runner.run(self.api.kubectl("delete", "node", c.host.name, "--ignore-not-found"))
+
+    def create_token_step(self) -> Step:
+        def create(c: RunContext) -> tuple[Secret, str]:
+            script = sh(_CREATE_TOKEN, description=TOKEN_DESCRIPTION)
+            token, ca = c.runner.run(script, "kubeadm token create").split()
+            return Secret(token), ca
+
+        return Call(
+            "create a bootstrap token",
+            create,
+            gives=BOOTSTRAP_TOKEN,
+            retry=RetryPolicy(5, 2),
+            id="make-a-join-token",
+        )
+
+    def delete_tokens_step(self) -> Step:
+        """Also those of a run that was killed."""
+        description = base64.b64encode(TOKEN_DESCRIPTION.encode()).decode()
+        names = f'jsonpath={{.items[?(@.data.description=="{description}")].metadata.name}}'
+        tokens = ["--field-selector", "type=bootstrap.kubernetes.io/token"]
+        listing = self.api.kubectl("get", "secrets", "-n", "kube-system", *tokens, "-o", names)
+        delete = self.api.kubectl("delete", "secret", "-n", "kube-system", "--ignore-not-found")
+        return Command(
+            "delete the bootstrap tokens",
+            sh(_DELETE_TOKENS, list=listing, delete=delete),
+            sh(_PRINTS_NOTHING, script=listing),
+            retry=RetryPolicy(5, 2),
+            id="revoke-the-join-tokens",
+        )
+
+    def admin_kubeconfig(self, admin_conf: str) -> str:
+        """For this machine, which does not know the endpoint's name, so it names addresses.
+
+        Beside the first context there is one for each control plane, for the day that one is lost.
+        """
+        admin, endpoint, name = parse_yaml(admin_conf)[0], self.endpoint, self.spec.name
+
+        def entry(address: str, port: int) -> dict[str, str]:
+            server = {"server": f"https://{address}:{port}", "tls-server-name": endpoint.domain}
+            return {**admin["clusters"][0]["cluster"], **server}
+
+        def direct(host: Host) -> dict[str, str]:
+            address = host.login.address
+            return entry(address if is_ipv4(address) else host.address, endpoint.bind_port)
+
+        shared = endpoint.address or (endpoint.domain if endpoint.external_dns else "")
+        clusters = {name: entry(shared, endpoint.port) if shared else direct(self.model.primary)}
+        for host in self.model.control_planes:
+            clusters[f"{name}@{host.name}"] = direct(host)
+        return kubeconfig_text(f"{name}-admin", clusters, admin["users"][0]["user"])
+
+    # Changed settings.
+
+    def refuse_drift(self, c: RunContext) -> None:
+        if c.runner.succeeds(sh_command("test", "-d", PREVIOUS_MANIFESTS)):
+            return  # a change of ours is unfinished, and the manifests differ for that reason
+        edits = []
+        for name, flags in {**self.flags(), "etcd": self.spec.etcd.extra_args}.items():
+            if written := c.runner.read(f"{APPLIED}/manifests/{name}.yaml"):
+                present = c.runner.read(f"{MANIFESTS}/{name}.yaml") or ""
+                edits += [
+                    f"{name}.yaml: {line}" for line in manifest_drift(written, present, flags)
+                ]
+        if edits:
+            fix = (
+                "Put them in the cluster file (kubernetes.apiserverArgs and the like), or undo them"
+            )
+            raise KubexmError(
+                "\n".join([f"{MANIFESTS} has edits that this would erase:", *edits, fix])
+            )
+
+    def reconfigure_steps(self) -> Steps:
+        certificate = run_on_change(
+            "update the API server's certificate",
+            self.markers()["names"],
+            _REISSUE_SERVING_CERTIFICATE,
+            marker="names",
+            detach=True,
+            id="update-the-api-server-s-certificate",
+        )
+
+        def guard_etcd(c: RunContext) -> None:
+            self.refuse_drift(c)
+            self.etcd.guard_static_pods(c)
+
+        etcd = self._regenerate_static_pods(
+            "apply etcd's settings",
+            init_phase("etcd", "local"),
+            marker="stacked-etcd",
+            guard=guard_etcd,
+            id="apply-etcd-s-settings",
+        )
+        own = self._regenerate_static_pods(
+            "apply the control plane's settings",
+            init_phase("control-plane", "all"),
+            marker="control-plane",
+            guard=self.refuse_drift,
+            id="apply-the-control-plane-s-settings",
+        )
+        return [certificate, etcd if self.etcd.static_pods else None, own]
+
+    def _regenerate_static_pods(
+        self, name: str, phase: Script, marker: str, guard: Action, id: str
+    ) -> Step:
+        """Have kubeadm write them anew, and wait for those that changed to be replaced."""
+
+        def script(c: RunContext) -> Script:
+            pods, health = CONTROL_PLANE_PODS, self.health()
+            wait = sh(_AWAIT_CHANGED_PODS, pods=pods, host=c.host.name, is_healthy=health)
+            record = self._write_markers(marker)
+            return with_pod_functions(sh_lines(_KEEP_PREVIOUS, phase, wait, record, _DROP_PREVIOUS))
+
+        is_current = has_marker(marker, self.markers()[marker])
+        return watched_command(
+            name, script, is_current, undo=_RESTORE_PREVIOUS, guard=guard, timeout=300, id=id
+        )
+
+    # Certificates.
+
+    def renew_script(self, host: Host) -> Script:
+        names = ["apiserver", "apiserver-kubelet-client", "front-proxy-client"]
+        names += ["admin.conf", "controller-manager.conf", "scheduler.conf"]
+        renew = sh(
+            _RENEW_CONTROL_PLANE,
+            renew=renew_certs_script(KUBEADM_CONFIG, names),
+            renew_super_admin=renew_certs_script(KUBEADM_CONFIG, ["super-admin.conf"]),
+            pods=CONTROL_PLANE_IMAGES,
+            terminate=signal_each_pod(host, "TERM"),
+            host=host.name,
+        )
+        return with_pod_functions(renew)
+
+    def renew_step(self) -> Step:
+        return watched_command(
+            "renew and restart the control plane",
+            lambda c: self.renew_script(c.host),
+            timeout=300,
+            id="renew-and-restart-the-control-plane",
+        )
+
+    def new_certificate_step(self) -> Step:
+        """Trusting nothing but the file itself succeeds only if that very certificate is served."""
+        serves_it = self.api.readyz("--certificate-authority", f"{PKI}/apiserver.crt")
+        name = "check the API server's new certificate"
+        return WaitFor(name, serves_it, id="see-it-serve-the-new-one")
+
+    # Upgrade and restore.
+
+    def upgrade_script(self, scratch: str, first: bool) -> Script:
+        """kubeadm reads the uploaded settings, so the first host gives those the new tags."""
+        version = self.model.version
+        # Health has been checked already, in a way that lets an upgrade resume.
+        ignored = ["CreateJob", "ControlPlaneNodesReady", *self._waived_checks()]
+        if not self.spec.registry.private_registry:
+            ignored.append("ImagePull")
+        action = ["apply", version, "--yes"] if first else ["node"]
+        return sh_lines(
+            _KEEP_PREVIOUS,
+            sh(_STAND_IN_FOR_CRICTL, folder=f"{scratch}/path") if self.model.minor < 31 else None,
+            init_phase("upload-config", "kubeadm") if first else None,
+            sh_command(
+                "kubeadm", "upgrade", *action, "--ignore-preflight-errors", ",".join(ignored)
+            ),
+            _DROP_KUBEADM_BACKUPS,
+            self._write_markers("control-plane", "stacked-etcd"),
+            _DROP_PREVIOUS,
+            write_marker("kubeadm-upgrade", version),
+        )
+
+    def stop_for_new_kubelet_step(self) -> Step:
+        """Left to that kubelet, an API server would be killed before any balancer dropped it."""
+
+        def script(c: RunContext) -> Script:
+            pods, terminate = CONTROL_PLANE_PODS, signal_each_pod(c.host, "TERM")
+            stop = sh(_STOP_PODS_GRACEFULLY, pods=pods, terminate=terminate, host=c.host.name)
+            return with_pod_functions(stop)
+
+        return run_on_change(
+            "stop the static pods for the new kubelet",
+            self.model.version,
+            script,
+            marker="kubelet-upgrade",
+            detach=True,
+            guard=self.etcd.guard_static_pods,
+            timeout=300,
+            id="hand-the-control-plane-to-the-new-kubelet",
+        )
+
+    def mirror_pods_are_current(self, c: RunContext) -> bool:
+        """A kubelet of another minor may give the static pods new IDs, and then replaces them some
+        seconds after the node is Ready. The next host must not be touched before that."""
+        listing = self.api.kubectl("get", "--raw", f"/api/v1/nodes/{c.host.name}/proxy/pods")
+        reply = c.runner.attempt(listing, "list the kubelet's pods")
+        if reply.status:
+            raise NotYet(last_lines(reply.stderr, 1))
+        pods = map(Pod.from_json, json.loads(reply.stdout)["items"] or ())
+        hashes = {pod.name: pod.config_hash for pod in pods}
+        for program in (*CONTROL_PLANE_IMAGES, *self.etcd.static_pods):
+            name = f"{program}-{c.host.name}"
+            mirror = self.api.snapshot(c).pods.get(name)
+            if not mirror or mirror.config_hash != hashes.get(name):
+                raise NotYet(f"the kubelet has not taken over {name}")
+            if mirror.problem:
+                raise NotYet(f"{name}: {mirror.problem}")
+        return True
+
+    def kill_script(self, host: Host) -> Script:
+        kill = signal_each_pod(host, "KILL")
+        return with_pod_functions(sh(_KILL_PODS_AND_ETCD, pods=CONTROL_PLANE_PODS, kill=kill))
+
+
+# ==================================================================================================
+# Timers: snapshots and certificate renewal, which hosts do by themselves
+# ==================================================================================================
+
+_REMOVE_TIMER = Script("systemctl -q disable --now @unit@; rm /etc/systemd/system/@unit@")
+SNAPSHOT_ETCD = Script("""\
+# Takes a snapshot, proves it, and only then removes the oldest of those that it took itself.
+set -e; umask 077
+mkdir -p @folder@; draft=@folder@/.draft; list=@folder@/.kubexm-snapshots
+trap 'rm -f $draft $draft.part' EXIT
+@etcdctl@ $draft
+etcdutl snapshot status $draft; sync $draft
+name=@folder@/snapshot-$(date -u +%Y%m%dT%H%M%S.%NZ).db
+echo $name >>$list; mv $draft $name
+for old in $(head -n -@keep@ $list); do
+  case $old in @folder@/snapshot-*.db) rm -f "$old" ;; esac
+done
+tail -n @keep@ $list >$list.new; mv $list.new $list
+""")
+RENEW_CERTIFICATES = Script("""\
+# Renews this host's certificates once any has fewer than 90 days left.
+set -e
+table=$(@list_dates@)
+echo "$table" | grep -vE '^(ca|etcd-ca|front-proxy-ca) ' | \
+grep -qE 'UTC +(<invalid>|[0-9]+[hms]|[1-8]?[0-9]d) ' || [ -e /var/lib/kubexm/renewing ] || exit 0
+: >/var/lib/kubexm/renewing
+@renew_etcd@
+@renew_control_plane@
+rm /var/lib/kubexm/renewing
+""")
+
+
+class Timer(Component):
+    """A script that systemd runs from time to time. One that is not wanted is removed."""
+
+    name: ClassVar[str]
+    description: ClassVar[str]
+    path: ClassVar[str]
+
+    def is_wanted(self) -> bool:
+        raise NotImplementedError
+
+    def script(self, host: Host, facts: Facts) -> str:
+        raise NotImplementedError
+
+    def schedule(self, host: Host) -> list[str]:
+        raise NotImplementedError
+
+    def service_unit(self) -> str:
+        return (
+            f"[Unit]\nDescription={self.description}\n\n"
+            "[Service]\nType=oneshot\nTimeoutStartSec=900\n"
+            f"Environment=PATH={BIN}:/usr/sbin:/usr/bin:/sbin:/bin\n"
+            f"ExecStart=/bin/sh {self.path}\n"
+        )
+
+    def timer_unit(self, host: Host, facts: Facts) -> str:
+        install = ["[Install]", "WantedBy=timers.target"]
+        return "\n".join(["[Timer]", *self.schedule(host), "", *install, ""])
+
+    def files(self) -> list[HostFile]:
+        return [
+            HostFile(self.path, self.script),
+            HostFile(f"{UNITS}/{self.name}.service", self.service_unit()),
+            HostFile(f"{UNITS}/{self.name}.timer", self.timer_unit),
+        ]
+
+    def steps(self) -> Steps:
+        unit = f"{self.name}.timer"
+        if self.is_wanted():
+            return [*super().steps(), Service(unit, [f"{UNITS}/{unit}"])]
+        remove = Command(
+            f"remove the timer {self.name}",
+            sh(_REMOVE_TIMER, unit=unit),
+            sh_command("test", "!", "-e", f"{UNITS}/{unit}"),
+            id=f"remove-the-timer-{self.name}",
+        )
+        return [remove]
+
+
+class SnapshotTimer(Timer):
+    name = "kubexm-snapshot"
+    description = "Take an etcd snapshot"
+    path = f"{KUBEXM_DIR}/snapshot-etcd"
+
+    def __init__(self, model: ClusterModel, etcd: Etcd) -> None:
+        super().__init__(model)
+        self.etcd = etcd
+        self.minutes = model.spec.etcd.backup_period_hours * 60 or model.spec.etcd.backup_period
+
+    def runs_on(self, host: Host) -> bool:
+        return self.etcd.runs_on(host)
+
+    def is_wanted(self) -> bool:
+        return bool(self.minutes)
+
+    def script(self, host: Host, facts: Facts) -> str:
+        return sh(
+            SNAPSHOT_ETCD,
+            folder=self.spec.etcd.backup_dir,
+            keep=self.spec.etcd.keep_backup_number,
+            etcdctl=self.etcd.etcdctl_on(host, "snapshot", "save"),
+        )
+
+    def schedule(self, host: Host) -> list[str]:
+        return [f"OnActiveSec={min(self.minutes, 60)}min", f"OnUnitActiveSec={self.minutes}min"]
+
+
+class RenewalTimer(Timer):
+    name = "kubexm-renew"
+    description = "Renew Kubernetes certificates"
+    path = f"{KUBEXM_DIR}/renew-certificates"
+
+    def __init__(self, model: ClusterModel, control_plane: ControlPlane) -> None:
+        super().__init__(model)
+        self.control_plane, self.etcd = control_plane, control_plane.etcd
+
+    def runs_on(self, host: Host) -> bool:
+        return self.control_plane.runs_on(host) or self.etcd.runs_on(host)
+
+    def is_wanted(self) -> bool:
+        return self.spec.kubernetes.auto_renew_certs
+
+    def script(self, host: Host, facts: Facts) -> str:
+        is_control_plane = self.control_plane.runs_on(host)
+        configs = unique([*([KUBEADM_CONFIG] if is_control_plane else []), self.etcd.pki_config])
+        check = ["kubeadm", "certs", "check-expiration", "--config"]
+        return sh(
+            RENEW_CERTIFICATES,
+            list_dates=sh_lines(*(sh_command(*check, path) for path in configs), separator="; "),
+            renew_etcd=self.etcd.renew_script(host),
+            renew_control_plane=self.control_plane.renew_script(host)
+            if is_control_plane
+            else NOTHING,
+        )
+
+    def schedule(self, host: Host) -> list[str]:
+        """Each host has its own hour, and catches up at a random time after it has been down."""
+        hour = unique([*self.model.control_planes, *self.model.etcd_hosts]).index(host) % 24
+        return [f"OnCalendar=*-*-* {hour:02}:00", "RandomizedDelaySec=45min", "Persistent=true"]
+
+
+# ==================================================================================================
+# Installation: the components that the file chooses, and what a command is to change
+# ==================================================================================================
+
+# The only place where these three settings decide anything.
+ETCD_TYPES: dict[str, type[Etcd]] = {
+    "kubexm": SystemdEtcd,
+    "kubeadm": StackedEtcd,
+    "external": ExternalEtcd,
+}
+LOAD_BALANCERS: dict[str, type[LoadBalancer]] = {
+    "": HAProxyWhenNeeded,
+    "haproxy": HAProxy,
+    "kube-vip": KubeVip,
+    "external": ExternalBalancer,
+}
+POD_NETWORKS: dict[str, type[PodNetwork]] = {
+    "bridge": Bridge,
+    "calico": Calico,
+    "flannel": Flannel,
+    "none": NoNetwork,
+}
+Part = TypeVar("Part", bound=Component)
+
+
+@dataclass(frozen=True)
+class OperationOptions:
+    """What the command line asks for, beyond the file. Arguments arrive by their names."""
+
+    node: str = ""  # to remove
+    drain_timeout: float = 300
+    force_drain: bool = False
+    max_unavailable: int = 1
+    archive: Path = Path()  # the backup to write, or to restore
+    snapshot: Path | None = None
+
+
+@dataclass(frozen=True)
+class Changes:
+    """What a command intends, whatever the hosts have reported."""
+
+    init: Sequence[Host] = ()  # these run kubeadm init
+    join: Sequence[Host] = ()
+    new_etcd_members: Sequence[Host] = ()
+    remove: str = ""  # a node's name
+    leaving: Host | None = None  # that node, if the file lists it
+    restores: bool = False  # the keys and etcd's data come from a backup
+    backup: Backup | None = None  # that backup, which a dry run does not open
+
+
+class Installation:
+    """The config of every Task."""
+
+    def __init__(
+        self,
+        model: ClusterModel,
+        changes: Changes | None = None,
+        options: OperationOptions | None = None,
+    ) -> None:
+        spec = model.spec
+        self.model, self.spec, self.api = model, spec, KubernetesApi(model)
+        self.changes, self.options = changes or Changes(), options or OperationOptions()
+        self.network = POD_NETWORKS[spec.network.plugin](model)
+        self.balancer = LOAD_BALANCERS[spec.control_plane_endpoint.balancer](model)
+        self.etcd = ETCD_TYPES[spec.etcd.type](model)
+        self.runtime, self.kubelet = Containerd(model), Kubelet(model)
+        self.kube_proxy, self.dns = KubeProxy(model), CoreDNS(model)
+        self.names, self.addons = NameResolution(model), Addons(model)
+        host_os = [SystemPackages(model), Kernel(model), Clock(model)]
+        peers = [
+            Kubeadm(model),
+            *([] if spec.system.skip_configure_os else host_os),
+            self.names,
+            # In the order of their fixed settings in a host's record.
+            self.network,
+            self.balancer,
+            self.etcd,
+            self.runtime,
+            self.kubelet,
+            self.kube_proxy,
+            self.dns,
+            self.addons,
+            SnapshotTimer(model, self.etcd),
+        ]
+        self.control_plane = ControlPlane(model, self.etcd, self.kubelet, self.kube_proxy, peers)
+        self.components = [self.control_plane, *peers, RenewalTimer(model, self.control_plane)]
+
+    def find(self, kind: type[Part]) -> Part | None:
+        return next((each for each in self.components if isinstance(each, kind)), None)
+
+    def on(self, host: Host) -> list[Component]:
+        return [each for each in self.components if each.runs_on(host)]
+
+    # What the components say together.
+
+    def needs(self, host: Host | None = None) -> Needs:
+        """Those of one host, or all that any host may come to have."""
+        each = [part.needs() for part in (self.on(host) if host else self.components)]
+        return Needs(
+            binaries=[name for needs in each for name in needs.binaries],
+            cni_plugins=[name for needs in each for name in needs.cni_plugins],
+            images=[name for needs in each for name in needs.images],
+            manifests=[name for needs in each for name in needs.manifests],
+        )
+
+    def ports(self, host: Host) -> list[Port]:
+        return [port for each in self.on(host) for port in each.ports()]
+
+    def data_dirs(self, host: Host) -> list[str]:
+        return [folder for each in self.on(host) for folder in each.data_dirs()]
+
+    def links(self) -> list[str]:
+        """Every network's, since the file may have changed."""
+        others = [network(self.model) for network in POD_NETWORKS.values()]
+        return unique(link for each in [*self.components, *others] for link in each.links)
+
+    def shared_keys(self) -> list[str]:
+        return [path for each in self.components for path in each.shared_keys()]
+
+    @cached_property
+    def fixed_settings(self) -> dict[str, object]:
+        settings = {}
+        for each in self.components:
+            settings.update(each.fixed_settings())
+        return settings
+
+    @property
+    def has_network(self) -> bool:
+        return self.network.carries_traffic or bool(self.spec.addons)
+
+    def host_record(self, host: Host, upgrading_from: Installed | None = None) -> str:
+        record = HostRecord(
+            self.spec.name,
+            self.model.id,
+            Installed(self.model.version, self.model.images),
+            self.fixed_settings,
+            host.name,
+            host.address,
+            host.roles & {CONTROL_PLANE, WORKER, ETCD},
+            upgrading_from,
+        )
+        return to_json(record.to_json())
+
+    def unsafe_changes(self) -> list[str]:
+        """Differences between the file and the hosts that no command can apply."""
+        owners = {key: each for each in self.components for key in each.fixed_settings()}
+        problems = []
+        for host in self.spec.hosts:
+            state = self.model.state(host)
+            if not (state.record and state.in_cluster):
+                continue
+            for key, wanted in self.fixed_settings.items():
+                was = state.record.fixed.get(key, wanted)
+                if was != wanted and not owners[key].may_change(key, was):
+                    problems.append(
+                        f"spec.{key} is {was} in the cluster and cannot become {wanted}; "
+                        "set it back, or delete the cluster first"
+                    )
+            problems += _identity_changes(host, state.record, state.joined)
+        return unique(problems)
+
+    # The hosts, by what is to become of them.
+
+    @property
+    def is_running(self) -> bool:
+        """The cluster was there before this run, and stays."""
+        return not self.changes.init
+
+    @cached_property
+    def _arriving(self) -> set[Host]:
+        return {*self.changes.init, *self.changes.join}
+
+    def new_nodes(self) -> list[Host]:
+        return [host for host in self.spec.hosts if host in self._arriving]
+
+    def is_serving(self, host: Host) -> bool:
+        return self.model.state(host).joined and host not in self._arriving
+
+    def serving_nodes(self, *roles: str) -> list[Host]:
+        return list(filter(self.is_serving, self.spec.having(*(roles or (CONTROL_PLANE, WORKER)))))
+
+    def joining(self, control_planes: bool) -> list[Host]:
+        return [
+            host for host in self.changes.join if (CONTROL_PLANE in host.roles) == control_planes
+        ]
+
+    def existing_etcd_members(self) -> list[Host]:
+        members = filter(self.etcd.has_member_on, self.spec.having(ETCD))
+        return [host for host in members if host not in self.changes.new_etcd_members]
+
+
+def _identity_changes(host: Host, record: HostRecord, joined: bool) -> Iterator[str]:
+    again = "remove-node takes it out, and create adds it anew"
+    if (record.name, record.address) != (host.name, host.address):
+        yield (
+            f"{host.name} ({host.address}) joined as {record.name} ({record.address}); "
+            f"set it back. To change it, {again}"
+        )
+    lost = {CONTROL_PLANE, ETCD} & (record.roles - host.roles)
+    promoted = CONTROL_PLANE in host.roles - record.roles
+    if joined and (promoted or not is_node(host)):
+        lost.add(WORKER)
+    if lost:
+        yield f"{host.name} cannot give up the role {min(lost)} in place; {again}"
+
+
+PlanContext = TaskContext[Installation]
+
+
+def component_task(
+    kind: type[Part], *, id: str
+) -> Callable[[Callable[[Part, PlanContext, FragmentBuilder], None]], Task[Installation]]:
+    """For a Task that is planned only in a cluster that has a component of this class."""
+
+    def decorate(
+        declare: Callable[[Part, PlanContext, FragmentBuilder], None],
+    ) -> Task[Installation]:
+        def with_component(c: PlanContext, plan: FragmentBuilder) -> None:
+            if component := c.config.find(kind):
+                declare(component, c, plan)
+
+        return Task(id, with_component)
+
+    return decorate
+
+
+def hosts_of(component: Component, c: PlanContext) -> list[Host]:
+    return list(filter(component.runs_on, c.hosts()))
+
+
+def install_component(kind: type[Component], *, id: str) -> Task[Installation]:
+    """A Task that runs a component's steps on all its hosts, for one whose changes stop nothing."""
+
+    @component_task(kind, id=id)
+    def install(component: Component, c: PlanContext, plan: FragmentBuilder) -> None:
+        plan.each_host(hosts_of(component, c), *component.steps(), component.health_step())
+
+    return install
+
+
+def node_hosts(c: PlanContext) -> list[Host]:
+    return c.hosts(CONTROL_PLANE, WORKER)
+
+
+# ==================================================================================================
 # Bundle building: the pipelines that fill a bundle, and that load a registry from one
 # ==================================================================================================
 
@@ -6204,7 +10484,7 @@ RELEASES = {
         "containerd",
         _on_github("containerd/containerd", "containerd-static-{v}-linux-{a}.tar.gz"),
         "{file}.sha256sum",
-        [name for name in CONTAINERD_PROGRAMS if name != "runc"],
+        [name for name in CONTAINERD_BINARIES if name != "runc"],
     ),
     "runc": Release(
         "runc", _on_github("opencontainers/runc", "runc.{a}"), "runc.sha256sum", ["runc"]
@@ -6226,10 +10506,6 @@ RELEASES = {
         "helm", "https://get.helm.sh/helm-v{v}-linux-{a}.tar.gz", "{file}.sha256sum", ["helm"]
     ),
 }
-NETWORK_MANIFESTS = {
-    "calico": "https://raw.githubusercontent.com/projectcalico/calico/v{v}/manifests/calico.yaml",
-    "flannel": _on_github("flannel-io/flannel", "kube-flannel.yml"),
-}
 # Any Python must be able to parse this, to say what is wrong before kubexm.py is a SyntaxError.
 ZIPAPP_MAIN = b"""\
 import sys
@@ -6245,7 +10521,7 @@ sys.exit(kubexm.main())
 
 
 @dataclass
-class Order:
+class BundleSpec:
     """What one bundle is to hold."""
 
     cluster: Cluster
@@ -6253,64 +10529,54 @@ class Order:
     architectures: Sequence[str]
     cache: Path
 
+    @cached_property
+    def install(self) -> Installation:
+        return Installation(make_model(self.cluster, {}, None, self.version))
+
+    @property
+    def network(self) -> ManifestNetwork | None:
+        return self.install.find(ManifestNetwork)
+
     @property
     def releases(self) -> dict[str, Release]:
-        charts = any(addon.charts for addon in self.cluster.addons)
-        return {name: each for name, each in RELEASES.items() if charts or name != "helm"}
+        """etcd's too where it is external, and the CNI plugins where there is no network yet."""
+        needs_helm = "helm" in self.install.needs().binaries
+        return {name: each for name, each in RELEASES.items() if needs_helm or name != "helm"}
 
     @property
     def versions(self) -> dict[str, str]:
         used = [each.component for each in self.releases.values()]
-        used += NETWORK_MANIFESTS.keys() & {self.cluster.network.plugin}
-        return {
-            **{name: self.cluster.version_of(name, self.version) for name in used},
-            "kubernetes": self.version,
-        }
+        if self.network:
+            used.append(self.network.name)
+        versions = {name: self.cluster.version_of(name, self.version) for name in used}
+        return {**versions, "kubernetes": self.version}
 
     @property
     def images(self) -> list[str]:
         """All but those that manifests name."""
-        balancer = self.cluster.control_plane_endpoint.balancer
-        needed = {
-            "etcd": self.cluster.etcd.type == "kubeadm",
-            "kube-vip": balancer == "kube-vip",
-            "haproxy": balancer not in ("external", "kube-vip"),
-        }  # a cluster may grow
-        ours = [
-            image
-            for name, image in upstream_images(self.cluster, self.version).items()
-            if needed.get(name, True)
-        ]
+        needed, known = self.install.needs().images, upstream_images(self.cluster, self.version)
+        ours = [image for name, image in known.items() if name in needed]
         return unique(map(full_image_name, [*ours, *self.cluster.artifacts.images]))
 
     @property
     def folder(self) -> Path:
-        """Named after the order, so that builds of different ones cannot disturb each other."""
-        addons = [
-            (
-                addon_locations(addon),
-                [(each.repo, each.name, each.version) for each in addon.charts],
-            )
-            for addon in self.cluster.addons
-        ]
-        wishes = (
-            self.versions,
-            sorted(self.architectures),
-            self.images,
-            addons,
-            self.cluster.artifacts.packages,
-            __file__,
-        )
-        return self.cache / "orders" / f"{self.version}-{digest_of(repr(wishes))[:16]}"
+        """Named after what it holds, so that builds of different ones cannot disturb each other."""
+        addons = []
+        for addon in self.cluster.addons:
+            charts = [(chart.repo, chart.name, chart.version) for chart in addon.charts]
+            addons.append((addon_locations(addon), charts))
+        architectures, packages = sorted(self.architectures), self.cluster.artifacts.packages
+        contents = (self.versions, architectures, self.images, addons, packages, __file__)
+        return self.cache / "orders" / f"{self.version}-{digest_of(repr(contents))[:16]}"
 
 
 def _side_by_side(prefix: str, host: Host, steps: Iterable[Step]) -> ExecutionFragment:
     """A FragmentBuilder would chain these, since they are all on one host."""
-    nodes = [
-        ExecutionNode(f"{prefix}.{name}" + (f".{number}" if number > 1 else ""), step, [host])
-        for name, alike in group_by(steps, lambda step: slug(step.name)).items()
-        for number, step in enumerate(alike, 1)
-    ]
+    nodes = []
+    for id, alike in group_by(steps, lambda step: step.id).items():
+        for number, step in enumerate(alike, 1):
+            suffix = f".{number}" if number > 1 else ""
+            nodes.append(ExecutionNode(f"{prefix}.{id}{suffix}", step, [host]))
     return ExecutionFragment(nodes, [node.id for node in nodes], [node.id for node in nodes])
 
 
@@ -6345,37 +10611,42 @@ def _only_the_network_is_retried() -> Iterator[None]:
         ) from None
 
 
-def _placed(c: StepContext[Order]) -> set[str]:
-    """The names that this run has put in the order's folder."""
+def _placed(c: StepContext[BundleSpec]) -> set[str]:
+    """The names that this run has put in the bundle's folder."""
     return c.cache("pipeline").remember("placed", set)
 
 
 class _Gather(Step):
-    """Put files in the order's folder. `files` finds them in the cache, or brings them there.
+    """Put files in the bundle's folder. `files` finds them in the cache, or brings them there.
 
     With `expands` they are manifests, and the images that they name are pulled next.
     """
 
     def __init__(
-        self, name: str, files: Callable[[Store], Mapping[str, Source]], expands: bool = False
+        self,
+        name: str,
+        files: Callable[[Store], Mapping[str, Source]],
+        id: str,
+        expands: bool = False,
     ) -> None:
+        cost = 2 if expands else 1
         super().__init__(
-            name, retry=TRANSFER_RETRY, limits=_TRANSFERS, expands=expands, cost=2 if expands else 1
+            name, id=slug(id), retry=TRANSFER_RETRY, limits=_TRANSFERS, expands=expands, cost=cost
         )
         self.files = files
 
-    def run(self, c: StepContext[Order]) -> ExecutionFragment | None:
-        order, images = c.config, []
+    def run(self, c: StepContext[BundleSpec]) -> ExecutionFragment | None:
+        wanted, images = c.config, []
         with _only_the_network_is_retried():
-            store = Store(order.cache, Web(c, order.cluster.registry, order.cluster.artifacts))
+            store = Store(wanted.cache, Web(c, wanted.cluster.registry, wanted.cluster.artifacts))
             for name, source in self.files(store).items():
-                store.link(source, order.folder / name)
+                store.link(source, wanted.folder / name)
                 _placed(c).add(name)
                 if self.expands:
                     text = decode_text(read_limited(source.path))
                     images += manifest_images(manifest_documents(text, name))
-        further = [image for image in unique(images) if image not in order.images]
-        return _side_by_side("images", c.host, _pulls(order, further)) if further else None
+        further = [image for image in unique(images) if image not in wanted.images]
+        return _side_by_side("images", c.host, _pulls(wanted, further)) if further else None
 
 
 def _programs(release: Release, version: str, arch: str, store: Store) -> dict[str, Source]:
@@ -6411,19 +10682,19 @@ def _image(image: str, arch: str, store: Store) -> dict[str, Source]:
     return {f"{arch}/images/{label}-{digest_of(image)[:8]}.tar": archive}
 
 
-def _pulls(order: Order, images: Sequence[str]) -> list[Step]:
+def _pulls(wanted: BundleSpec, images: Sequence[str]) -> list[Step]:
     return [
-        _Gather(f"pull {image} for {arch}", partial(_image, image, arch))
-        for arch in order.architectures
-        for image in images
+        _Gather(
+            f"pull {image} for {arch}", partial(_image, image, arch), f"pull-{image}-for-{arch}"
+        )
+        for arch, image in itertools.product(wanted.architectures, images)
     ]
 
 
-def _network_manifest(order: Order, store: Store) -> dict[str, Source]:
-    plugin = order.cluster.network.plugin
-    source = store.fetch(NETWORK_MANIFESTS[plugin].format(v=order.versions[plugin].lstrip("v")))
-    network_manifest(order.cluster, decode_text(read_limited(source.path)))  # fail on this side
-    return {f"manifests/{plugin}.yaml": source}
+def _network_manifest(network: ManifestNetwork, version: str, store: Store) -> dict[str, Source]:
+    source = store.fetch(network.url.format(v=version.lstrip("v")))
+    network.documents(decode_text(read_limited(source.path)))  # so that it fails on this side
+    return {network.manifest: source}
 
 
 def _addon_file(addon: Addon, name: str, store: Store) -> dict[str, Source]:
@@ -6469,32 +10740,39 @@ def write_zipapp(out: IO[bytes]) -> None:
             archive.writestr(header, content.replace(b"\r\n", b"\n"))
 
 
-def _gather_programs(order: Order) -> Iterator[Step]:
-    yield _Gather("copy kubexm.pyz", lambda store: {"kubexm.pyz": store.keep(write_zipapp)})
-    for arch in order.architectures:
-        for name, release in order.releases.items():
-            version = order.versions[release.component]
-            yield _Gather(f"download {name} for {arch}", partial(_programs, release, version, arch))
-    for system, folder in order.cluster.artifacts.packages.items():
-        if system.partition("/")[0] in order.architectures:
-            yield _Gather(f"copy the packages for {system}", partial(_packages, system, folder))
+def _gather_binaries(wanted: BundleSpec) -> Iterator[Step]:
+    def itself(store: Store) -> dict[str, Source]:
+        return {"kubexm.pyz": store.keep(write_zipapp)}
 
-
-def _gather_manifests(order: Order) -> Iterator[Step]:
-    if order.cluster.network.plugin in NETWORK_MANIFESTS:
-        yield _Gather(
-            f"download the {order.cluster.network.plugin} manifest",
-            partial(_network_manifest, order),
-            expands=True,
-        )
-    for addon in order.cluster.addons:
-        for name in addon_locations(addon):
+    yield _Gather("copy kubexm.pyz", itself, "copy-kubexm-pyz")
+    for arch in wanted.architectures:
+        for name, release in wanted.releases.items():
+            files = partial(_programs, release, wanted.versions[release.component], arch)
+            yield _Gather(f"download {name} for {arch}", files, f"download-{name}-for-{arch}")
+    for system, folder in wanted.cluster.artifacts.packages.items():
+        if system.partition("/")[0] in wanted.architectures:
+            files = partial(_packages, system, folder)
             yield _Gather(
-                f"get {name}", partial(_addon_file, addon, name), expands=Path(name).stem.isdigit()
+                f"copy the packages for {system}", files, f"copy-the-packages-for-{system}"
             )
 
 
-def _sweep(c: StepContext[Order]) -> None:
+def _gather_manifests(wanted: BundleSpec) -> Iterator[Step]:
+    if network := wanted.network:
+        name, files = (
+            network.name,
+            partial(_network_manifest, network, wanted.versions[network.name]),
+        )
+        yield _Gather(f"download the {name} manifest", files, f"download-the-{name}-manifest", True)
+    for addon in wanted.cluster.addons:
+        for name in addon_locations(addon):
+            is_manifest = Path(name).stem.isdigit()
+            yield _Gather(
+                f"get {name}", partial(_addon_file, addon, name), f"get-{name}", is_manifest
+            )
+
+
+def _sweep(c: StepContext[BundleSpec]) -> None:
     """An edited manifest or a folder of packages may ask for less than it did the last time."""
     folder, placed = c.config.folder, _placed(c)
     for path in list(folder.rglob("*")):
@@ -6508,14 +10786,16 @@ def _sweep(c: StepContext[Order]) -> None:
                 shutil.rmtree(draft)
 
 
-BUILD_BUNDLE: Pipeline[Order] = Pipeline(
+BUILD_BUNDLE: Pipeline[BundleSpec] = Pipeline(
     "bundle build",
-    Module("programs", _LocalTask("programs", _gather_programs)),
+    Module("programs", _LocalTask("programs", _gather_binaries)),
     Module("manifests", _LocalTask("manifests", _gather_manifests)),
-    Module("images", _LocalTask("images", lambda order: _pulls(order, order.images))),
+    Module("images", _LocalTask("images", lambda wanted: _pulls(wanted, wanted.images))),
     Module(
         "finish",
-        _LocalTask("finish", lambda _: [Call("remove stale files", _sweep)]),
+        _LocalTask(
+            "finish", lambda _: [Call("remove stale files", _sweep, id="remove-stale-files")]
+        ),
         needs=["programs", "manifests", "images"],
     ),
 )
@@ -6525,7 +10805,9 @@ class _Push(Step):
     """One image, in every architecture that the bundle has of it."""
 
     def __init__(self, target: str, images: Mapping[str, Image]) -> None:
-        super().__init__(f"push {target}", retry=TRANSFER_RETRY, limits=_TRANSFERS)
+        super().__init__(
+            f"push {target}", id=slug(f"push-{target}"), retry=TRANSFER_RETRY, limits=_TRANSFERS
+        )
         self.target, self.images = target, images
 
     def _repository(self, c: StepContext[tuple[Cluster, Bundle]]) -> Repository:
@@ -6612,3493 +10894,781 @@ PUSH_BUNDLE: Pipeline[tuple[Cluster, Bundle]] = Pipeline(
 
 
 # ==================================================================================================
-# Site: the file, the bundle and what the hosts say, as one view for the recipes
+# Create: the Tasks that bring hosts and the cluster in line with the file
 # ==================================================================================================
 
-RECORD_FORMAT = 1
-BIN = "/usr/local/bin"
-UNITS = "/etc/systemd/system"
-OURS = "/etc/kubexm"
-KUBE = "/etc/kubernetes"
-PKI = f"{KUBE}/pki"
-MANIFESTS = f"{KUBE}/manifests"
-ADMIN_CONF = f"{KUBE}/admin.conf"
-RECORD = f"{STATE_DIR}/cluster.json"
-APPLIED = f"{STATE_DIR}/applied"  # what each setting was when it last took effect on this host
-LOCK = "/run/kubexm.lock"
-
-
-def state_probes(cluster: Cluster) -> dict[str, str]:
-    marks = {
-        "joined": f"-e {APPLIED}/joined -a -s {KUBE}/kubelet.conf",
-        "founder": f"-e {APPLIED}/founder",
-        "etcd-ca": f"-s {PKI}/etcd/ca.crt -a -s {PKI}/etcd/ca.key",
-        "etcd-member": f"-e {APPLIED}/etcd-member -a -d {cluster.etcd.data_dir}/member/wal",
-        "haproxy": f"-e {MANIFESTS}/haproxy.yaml",
-        "deleting": f"-e {APPLIED}/deleting",
-        "restoring": f"-e {APPLIED}/restoring",
-    }
-    return {
-        "record": f"cat {RECORD}",
-        "marks": "; ".join(f"[ ! \\( {test} \\) ] || echo {name}" for name, test in marks.items()),
-        "authorities": f"sha256sum {PKI}/ca.crt {PKI}/etcd/ca.crt",
-        "serving": f"[ -s {ADMIN_CONF} ] && {kubectl(cluster, 'get --raw /readyz', 3)}",
-    }
-
-
-def kubectl(cluster: Cluster, arguments: str, timeout: int = 30) -> str:
-    """A command for a control plane, against its own API server."""
-    return (
-        f"kubectl --kubeconfig {ADMIN_CONF} --cache-dir {STATE_DIR}/cache "
-        f"--server https://127.0.0.1:{cluster.control_plane_endpoint.bind_port} "
-        f"--request-timeout {timeout}s {arguments}"
-    )
-
-
-def is_whole_record(record: Any) -> bool:
-    def has(mapping: Any, **kinds: type) -> bool:
-        return isinstance(mapping, dict) and all(
-            isinstance(mapping.get(key), kind) for key, kind in kinds.items()
-        )
-
-    return (
-        has(record, name=str, id=str, version=str, images=dict, fixed=dict, host=dict)
-        and has(record["host"], name=str, address=str, roles=list)
-        and has(record.get("upgradingFrom", record), version=str, images=dict)
-        and len(version_tuple(record["version"])) == 3
-    )
-
-
-@dataclass(frozen=True)
-class HostState:
-    """How far a host has come, by its own records."""
-
-    record: Mapping[str, Any] = field(default_factory=dict)
-    marks: frozenset[str] = frozenset()
-    authorities: Mapping[str, str] = field(default_factory=dict)  # digests by path
-
-    @classmethod
-    def read(cls, name: str, probes: Mapping[str, str]) -> HostState:
-        try:
-            record = json.loads(probes["record"] or "{}")
-            if record and record["format"] > RECORD_FORMAT:
-                raise InputError(f"{name} is managed by a newer kubexm; use that one")
-            if record and not is_whole_record(record):
-                raise ValueError
-        except (ValueError, KeyError, TypeError):
-            raise KubexmError(
-                f"{name}: {RECORD} is damaged; copy it from another host of the "
-                "cluster and correct its `host` part"
-            ) from None
-        marks = [*probes["marks"].split(), *(["serving"] if probes["serving"] == "ok" else [])]
-        sums = map(str.split, probes["authorities"].splitlines())
-        digests = {path: digest for digest, path in sums if digest != digest_of("")}
-        return cls(record, frozenset(marks), digests) if record else cls()
-
-
-@dataclass
-class Request:
-    """What the command line asks for, beyond the file."""
-
-    node: str = ""  # to remove
-    leaving: Sequence[Host] = ()  # that node, if the file lists it
-    drain_timeout: float = 300
-    force_drain: bool = False
-    max_unavailable: int = 1
-    archive: Path = Path()  # the backup to write, or to restore
-    backup: Any = None  # that backup, opened
-
-
-@dataclass
-class Site:
-    """The config that every recipe plans and runs with."""
-
-    cluster: Cluster
-    states: Mapping[str, HostState]  # of the hosts that answered
-    id: str
-    version: str
-    images: Mapping[str, str]  # by short name
-    bundle: Bundle | None = None  # a dry run has none, so only lazy values may use it
-    request: Request = field(default_factory=Request)
-    restoring: bool = False
-
-    def has(self, host: Host, mark: str) -> bool:
-        return host.name in self.states and mark in self.states[host.name].marks
-
-    def marked(self, mark: str, *roles: str) -> list[Host]:
-        hosts = self.cluster.having(*roles) if roles else self.cluster.hosts
-        return [host for host in hosts if self.has(host, mark)]
-
-    def takes_part(self, host: Host) -> bool:
-        return self.has(host, "joined") or self.has(host, "etcd-member")
-
-    def lacking(self, mark: str, *roles: str) -> list[Host]:
-        return [
-            host
-            for host in self.cluster.having(*roles)
-            if host.name in self.states and not self.has(host, mark)
-        ]
-
-    @cached_property
-    def founded(self) -> bool:
-        return bool(self.marked("joined", PLANE))
-
-    @cached_property
-    def upgrading(self) -> bool:
-        """An upgrade was begun and has not finished."""
-        return any("upgradingFrom" in state.record for state in self.states.values())
-
-    @cached_property
-    def founders(self) -> list[Host]:
-        """Those that run kubeadm init. On restored data all do, and so keep their Nodes."""
-        if self.founded:
-            return []
-        return self.planes if self.restoring else [self.leader]
-
-    @cached_property
-    def leader(self) -> Host:
-        """The control plane to work through, chosen by evidence and not by the file's order."""
-        planes = [host for host in self.planes if host.name in self.states] or self.planes
-        return max(
-            planes,
-            key=lambda host: [
-                self.has(host, "joined"),
-                self.has(host, "serving"),
-                not self.founded and self.has(host, "founder"),
-                self.has(host, "etcd-ca"),
-            ],
-        )
-
-    @cached_property
-    def planes(self) -> list[Host]:
-        """By name, so that reordering the file changes no setting."""
-        return sorted(self.cluster.having(PLANE), key=lambda host: host.name)
-
-    @cached_property
-    def members(self) -> list[Host]:
-        return sorted(self.cluster.having(ETCD), key=lambda host: host.name)
-
-    @cached_property
-    def has_workers(self) -> bool:
-        return bool(self.cluster.having(WORKER))
-
-    @property
-    def minor(self) -> int:
-        return version_tuple(self.version)[1]
-
-    @property
-    def files(self) -> Bundle:
-        assert self.bundle
-        return self.bundle
-
-    def kubectl(self, arguments: str, timeout: int = 30) -> str:
-        return kubectl(self.cluster, arguments, timeout)
-
-    def runs_haproxy(self, host: Host) -> bool:
-        balancer = self.cluster.control_plane_endpoint.balancer
-        by_default = not balancer and (len(self.planes) > 1 or self.has(host, "haproxy"))
-        return (
-            PLANE not in host.roles
-            and WORKER in host.roles
-            and (balancer == "haproxy" or by_default)
-        )
-
-
-Planning = TaskContext[Site]
-Running = StepContext[Site]
-
-
-def is_node(host: Host) -> bool:
-    """It runs a kubelet, as a host that is only an etcd member does not."""
-    return PLANE in host.roles or WORKER in host.roles
-
-
-def node_hosts(c: Planning) -> list[Host]:
-    return c.hosts(PLANE, WORKER)
-
-
-def fixed_settings(cluster: Cluster) -> dict[str, Any]:
-    """What cannot change under a running cluster, by its key in the file."""
-    network, endpoint, etcd = cluster.network, cluster.control_plane_endpoint, cluster.etcd
-    return {
-        "network.kubePodsCIDR": str(network.kube_pods_cidr),
-        "network.kubeServiceCIDR": str(network.kube_service_cidr),
-        "network.plugin": network.plugin,
-        "kubernetes.dnsDomain": cluster.kubernetes.dns_domain,
-        "kubernetes.nodeCidrMaskSize": cluster.kubernetes.node_cidr_mask_size,
-        "controlPlaneEndpoint.domain": endpoint.domain,
-        "controlPlaneEndpoint.port": endpoint.port,
-        "etcd.type": etcd.type,
-        "etcd.port": etcd.port,
-        "etcd.peerPort": etcd.peer_port,
-        "etcd.dataDir": etcd.data_dir,
-        "registry.containerdDataDir": cluster.registry.containerd_data_dir,
-    }
-
-
-def host_record(c: Running, **extra: Any) -> str:
-    site = c.config
-    return to_json(
-        {
-            "format": RECORD_FORMAT,
-            "name": site.cluster.name,
-            "id": site.id,
-            "version": site.version,
-            "images": site.images,
-            "fixed": fixed_settings(site.cluster),
-            "host": {
-                "name": c.host.name,
-                "address": c.host.address,
-                "roles": sorted(c.host.roles & {PLANE, WORKER, ETCD}),
-            },
-            **extra,
-        }
-    )
-
-
-def read_states(runtime: Runtime[Cluster]) -> dict[str, HostState]:
-    """Each answering host's state. A host of another cluster stops everything."""
-    cluster = runtime.config
-    states = {
-        host.name: HostState.read(host.name, runtime.connected[host.name].facts.probes)
-        for host in cluster.hosts
-        if host.name in runtime.connected
-    }
-    owned = {name: state for name, state in states.items() if state.record}
-    for name, state in owned.items():
-        if state.record["name"] != cluster.name:
-            raise InputError(
-                f"{name} belongs to the cluster {state.record['name']}, not to "
-                f"{cluster.name}; take it out of the file, or correct metadata.name"
-            )
-    identities = [{name: state.record["id"] for name, state in owned.items()}]
-    identities += [
-        {
-            name: state.authorities[path]
-            for name, state in owned.items()
-            if path in state.authorities
-        }
-        for path in (f"{PKI}/ca.crt", f"{PKI}/etcd/ca.crt")
-    ]
-    for identity in identities:
-        groups = group_by(identity, identity.__getitem__)
-        if len(groups) > 1:
-            raise InputError(
-                "the file mixes hosts of different clusters: "
-                + "; ".join(map(name_some, groups.values()))
-                + ". List only one's"
-            )
-    return states
-
-
-def assumed_states(cluster: Cluster, running: str) -> dict[str, HostState]:
-    """For a dry run: a healthy cluster of the `running` version, or else fresh hosts."""
-    marks = {
-        WORKER: ["joined"],
-        PLANE: ["joined", "serving", "etcd-ca"],
-        ETCD: ["etcd-member", "etcd-ca"],
-    }
-    return {
-        host.name: HostState(
-            {
-                "name": cluster.name,
-                "id": "",
-                "version": running,
-                "images": {},
-                "fixed": {},
-                "host": {"name": host.name, "address": host.address, "roles": host.roles},
-            },
-            frozenset(mark for role in host.roles for mark in marks.get(role, ())),
-        )
-        if running
-        else HostState()
-        for host in cluster.hosts
-    }
-
-
-def make_site(
-    cluster: Cluster,
-    states: Mapping[str, HostState],
-    bundle: Bundle | None = None,
-    version: str = "",
-) -> Site:
-    """Without a bundle, the version and the images are those that the hosts recorded."""
-    known = sorted(
-        (state for state in states.values() if state.record),
-        key=lambda state: ("joined" in state.marks, "serving" in state.marks),
-    )
-    record = known[-1].record if known else {}
-    version = (
-        version
-        or (bundle and bundle.version)
-        or record.get("version")
-        or cluster.kubernetes.version
-        or DEFAULT_VERSIONS["kubernetes"]
-    )
-    images = {
-        name: private_image_name(cluster.registry, bundle.find_image(usual) if bundle else usual)
-        for name, usual in upstream_images(cluster, version).items()
-    }
-    if not bundle and record.get("version") == version:
-        images.update(record["images"])
-    return Site(cluster, states, record.get("id") or secrets.token_hex(8), version, images, bundle)
-
-
-def unsafe_changes(site: Site) -> list[str]:
-    """Differences between the file and the hosts that no command can apply."""
-    problems = []
-    for host in filter(site.takes_part, site.cluster.hosts):
-        record = site.states[host.name].record
-        for key, wanted in fixed_settings(site.cluster).items():
-            was = record["fixed"].get(key, wanted)
-            if (
-                was != wanted
-                and (key, was) != ("network.plugin", "none")
-                and (site.founded or key.startswith("etcd."))
-            ):
-                problems.append(
-                    f"spec.{key} is {was} in the cluster and cannot become {wanted}; "
-                    "set it back, or delete the cluster first"
-                )
-        was, again = record["host"], "remove-node takes it out, and create adds it anew"
-        if (was["name"], was["address"]) != (host.name, host.address):
-            problems.append(
-                f"{host.name} ({host.address}) joined as {was['name']} "
-                f"({was['address']}); set it back. To change it, {again}"
-            )
-        lost = {PLANE, ETCD} & set(was["roles"]) - host.roles
-        promoted = PLANE in host.roles and PLANE not in was["roles"]
-        if site.has(host, "joined") and (promoted or not is_node(host)):
-            lost.add(WORKER)
-        if lost:
-            problems.append(f"{host.name} cannot give up the role {min(lost)} in place; {again}")
-    return unique(problems)
-
-
-@dataclass(frozen=True)
-class View:
-    """What the API server says, each kind by name. Pods are those of kube-system."""
-
-    nodes: Mapping[str, Any]
-    pods: Mapping[str, Any]
-    deployments: Mapping[str, Any]
-    marks: Mapping[str, str]  # digests of what has been applied to the cluster as a whole
-
-    @classmethod
-    def fetch(cls, site: Site, runner: Runner) -> View:
-        command = site.kubectl("get nodes,pods,deployments,configmaps -n kube-system -o json", 20)
-        kinds: dict[str, dict[str, Any]] = defaultdict(dict)
-        for item in json.loads(runner.run(command, "read the nodes and system pods"))["items"]:
-            kinds[item["kind"]][item["metadata"]["name"]] = item
-        return cls(
-            kinds["Node"],
-            kinds["Pod"],
-            kinds["Deployment"],
-            kinds["ConfigMap"].get("kubexm", {}).get("data", {}),
-        )
-
-    @cached_property
-    def pods_by_node(self) -> dict[str, list[Any]]:
-        return group_by(self.pods.values(), lambda pod: pod["spec"].get("nodeName", ""))
-
-
-def look(c: Running) -> View:
-    """One recent answer serves every host's job, and an API server that is away is waited for."""
-    site = c.config
-
-    def fetch() -> View | CommandError:
-        try:
-            return View.fetch(site, c.runner_on(site.leader))
-        except CommandError as error:
-            return error
-
-    view = c.cache("pipeline").remember("view", fetch, 0.5 + len(site.states) / 100)
-    if isinstance(view, CommandError):
-        raise NotYet(f"the API server on {site.leader.name} does not answer: {view}")
-    return view
-
-
-def node_of(c: Running) -> Any:
-    node = look(c).nodes.get(c.host.name)
-    if not node:
-        raise NotYet("the node has not registered")
-    return node
-
-
-def not_ready(item: Any) -> str:
-    """Why a node or a pod is not Ready, or nothing if it is."""
-    status = item.get("status", {})
-    conditions = status.get("conditions", ())
-    ready: Any = next((each for each in conditions if each["type"] == "Ready"), {})
-    if ready.get("status") == "True" and not item["metadata"].get("deletionTimestamp"):
-        return ""
-    waiting = [each["state"].get("waiting", {}) for each in status.get("containerStatuses", ())]
-    causes = [
-        f"{each.get('reason', '')} {each.get('message', '')}".strip()
-        for each in [*waiting, ready, *conditions]
-    ]
-    return next(filter(None, causes), "not ready")
-
-
-def node_address(node: Any) -> str:
-    return str(
-        next(
-            (
-                each["address"]
-                for each in node["status"].get("addresses", ())
-                if each["type"] == "InternalIP"
-            ),
-            "",
-        )
-    )
-
-
-def once_in_cluster(
-    site: Site, name: str, content: Lazy[str], script: Lazy[str], **options: Any
-) -> Command:
-    """A command that runs when `content` differs from the last time, whichever host ran it."""
-    key = slug(name)
-
-    def with_mark(c: Running) -> str:
-        mark = {
-            "apiVersion": "v1",
-            "kind": "ConfigMap",
-            "metadata": {"name": "kubexm", "namespace": "kube-system"},
-            "data": {key: digest_of(value_of(content, c))},
-        }
-        return f"{value_of(script, c)}\n{applying(site, mark, f'kubexm-{key}')}"
-
-    return Command(
-        name,
-        with_mark,
-        lambda c: look(c).marks.get(key) == digest_of(value_of(content, c)),
-        **{"retry": RetryPolicy(3, 2), "timeout": 300, **options},
-    )
-
-
-def applying(site: Site, item: Any, manager: str = "kubexm") -> str:
-    apply = f"apply --server-side --force-conflicts --validate=false --field-manager {manager} -f -"
-    return f"{printing(json.dumps(item))} | {site.kubectl(apply, 120)}"
-
-
-def marking(name: str, content: str = "") -> str:
-    """A script that notes on the host that something has taken effect."""
-    return (
-        f"mkdir -p {APPLIED}; echo {digest_of(content)} >{APPLIED}/.{name}; "
-        f"sync {APPLIED}/.{name}; mv {APPLIED}/.{name} {APPLIED}/{name}"
-    )
-
-
-def is_marked(name: str, content: str = "") -> str:
-    return f'[ "$(cat {APPLIED}/{name} 2>/dev/null)" = {digest_of(content)} ]'
-
-
-def once_on_host(
-    name: str, content: Lazy[str], script: Lazy[str], key: str = "", **options: Any
-) -> Command:
-    """A command that runs when `content` differs from the last time on this host."""
-    key = key or slug(name)
-    return Command(
-        name,
-        lambda c: f"{value_of(script, c)}\n{marking(key, value_of(content, c))}",
-        lambda c: is_marked(key, value_of(content, c)),
-        **options,
-    )
-
-
-def bundled(c: Running, folder: str, destination: str, *names: str) -> dict[str, Source]:
-    """Files of the bundle for this host, by their paths on it. With no bundle, it keeps its own."""
-    found = c.config.bundle.folder(f"{c.facts.arch}/{folder}") if c.config.bundle else {}
-    return {
-        f"{destination}/{posixpath.basename(name)}": source
-        for name, source in found.items()
-        if not names or posixpath.basename(name) in names
-    }
-
-
-def programs(name: str, *names: str) -> Upload:
-    return Upload(name, lambda c: bundled(c, "bin", BIN, *names), 0o755)
-
-
-def by_tenths(hosts: Sequence[Host]) -> Rolling:
-    """For restarts on running nodes, so that a bad setting stops at the first few."""
-    return Rolling(max(1, len(hosts) // 10))
-
-
-def unit_file(description: str, service: Sequence[str], after: str = "") -> str:
-    return "\n".join(
-        [
-            "[Unit]",
-            f"Description={description}",
-            "Wants=network-online.target",
-            f"After=network-online.target {after}".strip(),
-            "StartLimitIntervalSec=0",
-            "",
-            "[Service]",
-            *service,
-            "",
-            "[Install]",
-            "WantedBy=multi-user.target",
-            "",
-        ]
-    )
-
-
-def exec_start(program: str, flags: Mapping[str, str], *more: str) -> str:
-    """Each flag stays one literal word, whatever systemd would otherwise expand in it."""
-    words = (
-        '"'
-        + re.sub(r'["\\]', r"\\\g<0>", f"--{name}={value}").replace("%", "%%").replace("$", "$$")
-        + '"'
-        for name, value in flags.items()
-    )
-    return " \\\n  ".join([f"ExecStart={program}", *more, *words])
-
-
-def listens_on(port: int) -> str:
-    return f"grep -qs ':{port:04X} [0-9A-F]*:0000 0A ' /proc/net/tcp /proc/net/tcp6"
-
-
-def read_files(paths: Sequence[str]) -> str:
-    return "\n".join(f"echo '==> {path}'; cat {path}" for path in paths)
-
-
-def split_files(text: str) -> dict[str, str]:
-    parts = re.split(r"^==> (\S+)\n", text, flags=re.MULTILINE)
-    return dict(zip(parts[1::2], parts[2::2]))
-
-
-def share_files(
-    plan: FragmentBuilder, what: str, source: Host, targets: Sequence[Host], paths: Sequence[str]
-) -> None:
-    """Copy keys between hosts through this machine's memory, never its disk."""
-    handle: Handle[dict[str, str]] = Handle(what)
-    if targets:
-        plan.each_host([source], Fetch(f"read the {what}", read_files(paths), handle, split_files))
-        plan.each_host(
-            targets,
-            Call(f"copy the {what}", lambda c: write_keys(c, c.get(handle)), needs=[handle]),
-        )
-
-
-def write_keys(c: Running, files: Mapping[str, str]) -> None:
-    for path, content in files.items():
-        c.runner.write(path, content, 0o644 if path.endswith((".crt", ".pub")) else 0o600)
-
-
-# ==================================================================================================
-# Recipes for the host: ownership, the system's settings, names, hooks
-# ==================================================================================================
-
-HOSTS_SCRIPT, ENDPOINT_FILE = f"{OURS}/sync-hosts", f"{OURS}/endpoint"
-RESOLV_CONF = f"{OURS}/resolv.conf"
 # A folder is ours to delete only if it was missing or empty when we came.
-_OWN_TREES = """\
-for tree in {trees}; do
+_OWN_FOLDERS = Script("""\
+for tree in @trees@; do
   if noted "tree $tree" || noted "contents $tree" || noted "kept $tree"; then continue; fi
-  {on_change}
-  if [ ! -e "$tree" ]; then own_folder "${{tree%/*}}"; note "tree $tree"
+  @if_unrecorded@
+  if [ ! -e "$tree" ]; then own_folder "${tree%/*}"; note "tree $tree"
   elif find "$tree/" ! -type d | grep -q .; then note "kept $tree"
   else note "contents $tree"; fi
-done"""
-_SYNC_HOSTS = f"""\
-# Keeps kubexm's block in /etc/hosts, also after cloud-init has rewritten that file, and in the
-# copies that host-network pods took when they started. With "check", fails if anything differs.
-set -e
-block=$(echo '# BEGIN kubexm'; cat {ENDPOINT_FILE} {OURS}/hosts; echo '# END kubexm')
-range='/^# BEGIN kubexm$/,/^# END kubexm$/'
-for file in /etc/hosts /var/lib/kubelet/pods/*/etc-hosts; do
-  current=$(sed -n "${{range}}p" "$file" 2>/dev/null) || :
-  [ "$file" = /etc/hosts ] || [ -n "$current" ] || continue
-  [ "$current" != "$block" ] || continue
-  [ "$1" != check ] || exit 1
-  case $current in
-    '' | *'# END kubexm') ;;
-    *) echo "$file has lost its '# END kubexm' line; put it back" >&2; exit 1 ;;
-  esac
-  rest=$(sed "${{range}}d" "$file")
-  cp -p "$file" "$file.kubexm"
-  printf '%s\\n%s\\n' "$rest" "$block" >"$file.kubexm"
-  sync "$file.kubexm"
-  # A file that is mounted somewhere can only be rewritten in place.
-  if [ "$file" != /etc/hosts ] || [ -L "$file" ] || ! mv "$file.kubexm" "$file" 2>/dev/null; then
-    cat "$file.kubexm" >"$file"; rm "$file.kubexm"
-  fi
-done
-"""
-_MODULE_EVIDENCE = {
-    "overlay": "grep -qw overlay /proc/filesystems",
-    "br_netfilter": "[ -e /proc/sys/net/bridge ]",
-    "ip_vs": "[ -e /proc/net/ip_vs ]",
-}
-_BUNDLED_PACKAGES = {
-    "apt-get": """\
-set --
-for deb in ./*.deb; do
-  have=$(dpkg-query -Wf '${db:Status-Status} ${Version}' "$(dpkg-deb -f "$deb" Package)" 2>&1) || :
-  case $have in installed*)
-    dpkg --compare-versions "${have#* }" lt "$(dpkg-deb -f "$deb" Version)" || continue ;;
-  esac
-  set -- "$@" "$deb"
-done
-export DEBIAN_FRONTEND=noninteractive; dpkg --configure -a
-apt-get -qy -oDPkg::Lock::Timeout=120 -oDir::Etc::SourceList=/dev/null -oDir::Etc::SourceParts=- \\
-  -oAPT::Sandbox::User=root --no-remove --no-install-recommends install "$@"
-""",
-    "dnf": "dnf -y --disablerepo='*' install ./*.rpm",
-    "yum": "yum -y --disablerepo='*' localinstall ./*.rpm",
-    "zypper": "zypper -n --disable-repositories install --allow-unsigned-rpm ./*.rpm",
-}
-# Programs that a node needs, and the package that has each for apt and for the others.
-NODE_PACKAGES = {
-    "ip": ("iproute2", "iproute"),
-    "iptables": ("iptables", "iptables"),
-    "mount": ("mount", "util-linux"),
-    "losetup": ("mount", "util-linux"),
-    "nsenter": ("util-linux", "util-linux"),
-    "setsid": ("util-linux", "util-linux"),
-    "find": ("findutils", "findutils"),
-    "sed": ("sed", "sed"),
-    "grep": ("grep", "grep"),
-    "conntrack": ("conntrack", "conntrack-tools"),
-}
-HOST_PROBES = {
-    "programs": f"for p in {' '.join(NODE_PACKAGES)} chronyd; do ! command -v $p >/dev/null "
-    "|| echo $p; done",
-    "mtu": "grep -H . /sys/class/net/*/mtu",
-    "timesyncd": "ls /lib/systemd/systemd-timesyncd /usr/lib/systemd/systemd-timesyncd",
-    "resolvers": "grep -H '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf",
-}
+done""")
+_KUBE_PROXY_LOGS = Script("tail -qn 3 /var/log/pods/kube-system_kube-proxy*/*/*.log")
 
 
-def owned_trees(c: Running) -> str:
-    cluster = c.config.cluster
-    trees = [OURS, KUBE, *([cluster.etcd.data_dir] if ETCD in c.host.roles else [])]
-    if is_node(c.host):
-        trees += [
-            cluster.registry.containerd_data_dir,
-            "/etc/containerd",
-            "/run/containerd",
-            "/opt/containerd",
-            "/opt/cni/bin",
-            "/etc/cni/net.d",
-            "/var/lib/cni",
-            "/run/cni",
-            "/var/lib/kubelet",
-            "/var/log/pods",
-            "/var/log/containers",
-            "/usr/libexec/kubernetes",
-        ]
-        trees += {
-            "calico": ["/var/lib/calico", "/run/calico", "/var/log/calico"],
-            "flannel": ["/run/flannel"],
-        }.get(cluster.network.plugin, [])
-    return shell_words(trees)
-
-
-def claim_steps() -> list[Step]:
-    return [
-        File(RECORD, host_record, name="record the cluster's identity"),
-        Command(
-            "record the folders that it will own",
-            lambda c: _OWN_TREES.format(trees=owned_trees(c), on_change=""),
-            lambda c: _OWN_TREES.format(trees=owned_trees(c), on_change="exit 1"),
-        ),
-    ]
-
-
-@task()
-def claim_hosts(c: Planning, plan: FragmentBuilder) -> None:
-    """Ownership is recorded before any change, so that a half-made host is never a stranger's."""
-    plan.each_host(c.hosts(), *claim_steps())
-
-
-@task(required=lambda c: c.failures)
-def report_dead_hosts(c: Planning, plan: FragmentBuilder) -> None:
+@task(id="report-dead-hosts")
+def report_unreachable_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
     """They are left out of all other work, and this step fails for them with the reason."""
-    plan.each_host(
-        [host for host in c.all_hosts if host.name in c.failures], Command("reach the host", "true")
+    unreachable = [host for host in c.all_hosts if host.name in c.failures]
+    plan.each_host(unreachable, Command("reach the host", sh_command("true"), id="reach-the-host"))
+
+
+def record_steps(install: Installation) -> Steps:
+    """Ownership is recorded before any change, so that a half-made host is always known as ours."""
+    identity = File(
+        RECORD,
+        lambda c: install.host_record(c.host),
+        name="record the cluster's identity",
+        id="record-the-cluster-s-identity",
     )
-
-
-def bundled_packages(bundle: Bundle | None, facts: Facts) -> dict[str, Source]:
-    for version in (facts.os_version, facts.os_version.partition(".")[0]):
-        if bundle and (found := bundle.folder(f"{facts.arch}/packages/{facts.os}-{version}")):
-            return {posixpath.basename(name): source for name, source in found.items()}
-    return {}
-
-
-def missing_programs(site: Site, host: Host, facts: Facts) -> list[str]:
-    needed = set(NODE_PACKAGES if is_node(host) else ("setsid", "find", "sed", "grep"))
-    if site.minor >= 32:
-        needed.discard("conntrack")
-    return sorted(needed - set(facts.probes.get("programs", "").split()))
-
-
-def wanted_packages(c: Running) -> list[str]:
-    system, manager = c.config.cluster.system, c.facts.package_manager
-    names = []
-    for program in missing_programs(c.config, c.host, c.facts):
-        for_apt, for_others = NODE_PACKAGES[program]
-        as_for_apt = manager == "apt-get" or (program, manager) == ("ip", "zypper")
-        names.append(for_apt if as_for_apt else for_others)
-    if system.ntp_servers and not uses_timesyncd(c.config, c.host, c.facts):
-        names.append("chrony")
-    return unique([*names, *(system.debs if manager == "apt-get" else system.rpms)])
-
-
-def configures_os(c: Planning) -> bool:
-    return not c.config.cluster.system.skip_configure_os
-
-
-@task(required=configures_os)
-def install_packages(c: Planning, plan: FragmentBuilder) -> None:
-    def files(c: Running) -> dict[str, Source]:
-        found = bundled_packages(c.config.bundle, c.facts)
-        folder = digest_of("".join(source.sha256 for source in found.values()))[:12]
-        return {f"{STATE_DIR}/packages/{folder}/{name}": source for name, source in found.items()}
-
-    def folder(c: Running) -> str:
-        return posixpath.dirname(next(iter(files(c))))
-
-    plan.each_host(
-        [
-            host
-            for host in c.hosts()
-            if bundled_packages(c.config.bundle, c.facts[host.name])
-            and c.facts[host.name].package_manager
-        ],
-        Upload("upload the bundled packages", files),
-        once_on_host(
-            "install the bundled packages",
-            folder,
-            lambda c: f"cd {folder(c)}\n" + _BUNDLED_PACKAGES[c.facts.package_manager],
-            detach=True,
-            hint="Add the packages that these depend on to the bundle.",
-        ),
+    folders = Command(
+        "record the folders that it will own",
+        lambda c: sh(_OWN_FOLDERS, trees=install.data_dirs(c.host), if_unrecorded=NOTHING),
+        lambda c: sh(_OWN_FOLDERS, trees=install.data_dirs(c.host), if_unrecorded=["exit", "1"]),
+        id="record-the-folders-that-it-will-own",
     )
-    plan.each_host(c.hosts(), Packages(wanted_packages))
+    return [identity, folders]
 
 
-def keeps_swap(cluster: Cluster) -> bool:
-    return cluster.kubernetes.kubelet_configuration.get("failSwapOn") is False
+@task(id="claim-hosts")
+def record_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host(c.hosts(), *record_steps(c.config))
 
 
-def kernel_steps(cluster: Cluster) -> list[Step]:
-    modules = unique(
-        [
-            "overlay",
-            "br_netfilter",
-            *(["ip_vs"] if cluster.kubernetes.proxy_mode == "ipvs" else []),
-            *cluster.system.modules,
-        ]
-    )
-    # A feature may be built in, where modprobe fails; so look for the feature first.
-    present = {
-        name: _MODULE_EVIDENCE.get(name) or f"[ -d /sys/module/{name.replace('-', '_')} ]"
-        for name in modules
-    }
-    sysctls = {
-        "net.ipv4.ip_forward": "1",
-        "net.bridge.bridge-nf-call-iptables": "1",
-        **cluster.system.sysctl_params,
-    }
-    knobs = {
-        "/proc/sys/" + key.replace(".", "/"): quote(" ".join(value.split()))
-        for key, value in sysctls.items()
-    }
-    is_set = {
-        path: f"""[ "$(tr -s '\\t' ' ' <{path})" = {value} ]""" for path, value in knobs.items()
-    }
-    return [
-        File(
-            "/etc/modules-load.d/kubexm.conf",
-            "".join(f"{name}\n" for name in modules),
-            name="list kernel modules for boot",
-        ),
-        Command(
-            "load kernel modules",
-            "\n".join(f"{test} || modprobe {name}" for name, test in present.items()),
-            "\n".join(present.values()),
-        ),
-        # Named to sort last, after a hardening file that turns forwarding off.
-        File(
-            "/etc/sysctl.d/zz-kubexm.conf",
-            "".join(f"{key} = {value}\n" for key, value in sysctls.items()),
-            name="list sysctls for boot",
-        ),
-        Command(
-            "set sysctls",
-            "\n".join(
-                f'{is_set[path]} || {{ note "sysctl {path} $(cat {path})"; '
-                f"printf '%s\\n' {value} >{path}; }}"
-                for path, value in knobs.items()
-            ),
-            "\n".join(is_set.values()),
-        ),
-    ]
+def hooks_task(moment: str, id: str, after: Sequence[Barrier] = ()) -> Task[Installation]:
+    """`moment` is a field of SystemSpec. It is part of each hook's marker."""
+
+    def declare(c: PlanContext, plan: FragmentBuilder) -> None:
+        for hook in getattr(c.config.spec.system, moment):
+            plan.each_host(c.hosts(*hook.roles), *hook_steps(hook, moment), after=after)
+
+    return Task(id, declare)
 
 
-@task(required=configures_os)
-def configure_kernel(c: Planning, plan: FragmentBuilder) -> None:
-    """Swap stays off after a reboot through the kubelet's unit, so /etc/fstab is never edited."""
-    swap = Command(
-        "turn swap off",
-        "note 'swap on'; swapoff -a",
-        "! grep -q '^/' /proc/swaps",
-        hint="To keep swap, set kubernetes.kubeletConfiguration.failSwapOn to false.",
-    )
-    plan.each_host(
-        node_hosts(c),
-        None if keeps_swap(c.config.cluster) else swap,
-        *kernel_steps(c.config.cluster),
-    )
+run_pre_install_hooks = hooks_task("pre_install", id="pre-install-hooks")
+run_post_cluster_install_hooks = hooks_task("post_cluster_install", id="post-cluster-install-hooks")
+configure_kernel = install_component(Kernel, id="configure-kernel")
+install_kubeadm = install_component(Kubeadm, id="install-kubeadm")
+schedule_snapshots = install_component(SnapshotTimer, id="schedule-snapshots")
 
 
-def serves_time(site: Site, host: Host) -> bool:
-    return not {host.name, host.address}.isdisjoint(site.cluster.system.ntp_servers)
-
-
-def uses_timesyncd(site: Site, host: Host, facts: Facts) -> bool:
-    return (
-        bool(facts.probes.get("timesyncd"))
-        and not serves_time(site, host)
-        and "chronyd" not in facts.probes["programs"].split()
-    )
-
-
-def time_servers(c: Running) -> list[str]:
-    addresses = {host.name: host.address for host in c.config.cluster.hosts}
-    named = (addresses.get(name, name) for name in c.config.cluster.system.ntp_servers)
-    return [server for server in named if server != c.host.address]
-
-
-def chrony_conf(c: Running) -> str:
-    lines = [
-        *(f"server {name} iburst" for name in time_servers(c)),
-        "driftfile /var/lib/chrony/drift",
-        "makestep 1 3",
-        "rtcsync",
-    ]
-    if serves_time(c.config, c.host):
-        lines += ["local stratum 10", *(f"allow {host.address}" for host in c.config.cluster.hosts)]
-    return "\n".join(lines) + "\n"
-
-
-@task(required=configures_os)
-def configure_time(c: Planning, plan: FragmentBuilder) -> None:
-    system = c.config.cluster.system
-    if system.timezone:
-        zone = f"/usr/share/zoneinfo/{system.timezone}"
-        plan.each_host(
-            c.hosts(),
-            Command(
-                "set the time zone",
-                f"ls {zone}; own_file /etc/localtime; ln -sfn {zone} /etc/localtime",
-                f"[ /etc/localtime -ef {zone} ]",
-                hint="Check system.timezone, and that tzdata is there.",
-            ),
-        )
-
-    def daemon(host: Host) -> str:
+@component_task(SystemPackages, id="install-packages")
+def install_packages(packages: SystemPackages, c: PlanContext, plan: FragmentBuilder) -> None:
+    def has_bundled(host: Host) -> bool:
         facts = c.facts[host.name]
-        if uses_timesyncd(c.config, host, facts):
-            return "systemd-timesyncd"
-        return "chrony" if facts.package_manager == "apt-get" else "chronyd"
+        return bool(facts.package_manager and packages.bundled(facts))
 
-    configs: dict[str, tuple[str, Lazy[str]]] = {
-        "systemd-timesyncd": (
-            "/etc/systemd/timesyncd.conf.d/kubexm.conf",
-            lambda c: f"[Time]\nNTP={' '.join(time_servers(c))}\n",
-        ),
-        "chrony": ("/etc/chrony/chrony.conf", chrony_conf),
-        "chronyd": ("/etc/chrony.conf", chrony_conf),
-    }
-    for unit, hosts in group_by(c.hosts() if system.ntp_servers else [], daemon).items():
-        plan.each_host(hosts, File(*configs[unit]), Service(unit, [configs[unit][0]]))
+    plan.each_host(filter(has_bundled, c.hosts()), *packages.bundled_steps())
+    plan.each_host(c.hosts(), *packages.steps())
 
 
-def endpoint_line(c: Running, joining: bool = False) -> str:
-    """Where the endpoint's name leads on this host: in the end, or while it is `joining`."""
-    site, host = c.config, c.host
-    endpoint = site.cluster.control_plane_endpoint
-    if endpoint.balancer == "external" and (
-        PLANE not in host.roles or endpoint.port != endpoint.bind_port
-    ):
-        address = endpoint.address
-    elif joining and host not in site.founders:
-        address = site.leader.address
-    elif PLANE in host.roles:
-        address = host.address
-    elif site.runs_haproxy(host):
-        address = "127.0.0.1"
-    else:
-        address = endpoint.address or site.planes[0].address
-    return f"{address} {endpoint.domain}\n" if address else ""
+@component_task(Clock, id="configure-time")
+def configure_time(clock: Clock, c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host(c.hosts(), clock.zone_step())
+    by_daemon = group_by(c.hosts(), lambda host: clock.daemon(host, c.facts[host.name]))
+    for daemon, hosts in by_daemon.items():
+        if daemon:
+            plan.each_host(hosts, *clock.daemon_steps(daemon))
 
 
-def sync_hosts_file() -> Command:
-    return Command(
-        "update /etc/hosts",
-        f"note 'block /etc/hosts'; sh {HOSTS_SCRIPT}",
-        lambda c: (
-            not would_change(c) & {ENDPOINT_FILE, f"{OURS}/hosts"} and f"sh {HOSTS_SCRIPT} check"
-        ),
-    )
+@task(id="configure-names")
+def configure_names(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+    plan.each_host(install.new_nodes(), install.balancer.first_endpoint_step(install.changes.init))
+    plan.each_host(node_hosts(c), *install.names.steps())
 
 
-def resolver_step(c: Running) -> tuple[str, str]:
-    """How to make the pods' resolver file, and how to tell that it is made.
-
-    A loopback resolver would send CoreDNS round in a circle, and with none it does not start.
-    """
-    listed = re.findall(r"^(\S+):nameserver\s+([\w.:]+)", c.facts.probes["resolvers"], re.MULTILINE)
-    looping = [each for each in listed if each[1].startswith("127.") or each[1] == "::1"]
-    for path, _ in listed:
-        if path not in dict(looping):
-            return f"ln -sfn {path} {RESOLV_CONF}", f'[ "$(readlink {RESOLV_CONF})" = {path} ]'
-    servers = [each[1] for each in listed if each not in looping] or [c.host.address]
-    lines = "\n".join(f"nameserver {server}" for server in unique(servers))
-    return (
-        f"rm -f {RESOLV_CONF}; echo '{lines}' >{RESOLV_CONF}",
-        f"[ ! -L {RESOLV_CONF} ]; [ \"$(cat {RESOLV_CONF})\" = '{lines}' ]",
-    )
+@task(id="install-containerd")
+def install_containerd(c: PlanContext, plan: FragmentBuilder) -> None:
+    runtime, serving = c.config.runtime, c.config.serving_nodes()
+    plan.each_host(node_hosts(c), runtime.install_step(), *runtime.steps())
+    plan.each_host(c.config.new_nodes(), runtime.service())
+    node_maintenance(plan, serving, [runtime.service()], slots=a_tenth_of(serving))
 
 
-@task()
-def configure_names(c: Planning, plan: FragmentBuilder) -> None:
-    site = c.config
-    names = "".join(sorted(f"{host.address} {host.name}\n" for host in site.cluster.hosts))
-    plan.each_host(
-        site.lacking("joined", PLANE, WORKER),
-        File(
-            ENDPOINT_FILE, partial(endpoint_line, joining=True), name="map the endpoint for joining"
-        ),
-    )
-    plan.each_host(
-        node_hosts(c),
-        File(HOSTS_SCRIPT, _SYNC_HOSTS),
-        File(f"{OURS}/hosts", names, name="list the hosts' names"),
-        sync_hosts_file(),
-        Command(
-            "choose the pods' resolver",
-            lambda c: resolver_step(c)[0],
-            lambda c: resolver_step(c)[1],
-        ),
-    )
-
-
-def hook_steps(hook: Hook, key: str) -> list[Step | None]:
-    """A hook runs once on a host, and again if its script or its materials change."""
-    folder = f"{STATE_DIR}/hooks/{digest_of(key + hook.bash)[:12]}"
-
-    def materials(c: Running) -> dict[str, Source]:
-        def read() -> dict[str, Source]:
-            files = {path.name: Source.of(path) for path in hook.materials if not path.is_dir()}
-            files.update(
-                (f"{path.name}/{name}", source.hashed())
-                for path in hook.materials
-                if path.is_dir()
-                for name, source in folder_members(path).items()
-            )
-            return {f"{folder}/{name}": source for name, source in files.items()}
-
-        return c.cache("task").remember(folder, read)
-
-    name = f"run the hook {hook.name or digest_of(hook.bash)[:6]}"
-    return [
-        Upload("upload a hook's materials", materials, 0o755) if hook.materials else None,
-        once_on_host(
-            name,
-            lambda c: "".join(each.sha256 for each in materials(c).values()),
-            f"mkdir -p {folder}; cd {folder}; {printing(hook.bash)} >.hook\n"
-            '"$(command -v bash || echo sh)" .hook',
-            key=f"hook-{posixpath.basename(folder)}",
-            detach=True,
-            timeout=3600,
-        ),
-    ]
-
-
-def hooks(key: str, after: Sequence[Task[Site]] = ()) -> Task[Site]:
-    def declare(c: Planning, plan: FragmentBuilder) -> None:
-        for hook in getattr(c.config.cluster.system, key):
-            plan.each_host(c.hosts(*hook.roles), *hook_steps(hook, key), after=after)
-
-    return Task(slug(f"{key} hooks"), declare)
-
-
-# ==================================================================================================
-# Recipes for the container runtime: containerd, registries, images
-# ==================================================================================================
-
-CONTAINERD_CONFIG, REGISTRY_HOSTS = "/etc/containerd/config.toml", "/etc/containerd/certs.d"
-CONTAINERD_UNIT = f"{UNITS}/containerd.service"
-TASKS = "/run/containerd/io.containerd.runtime.v2.task/k8s.io"
-RUNC_ROOT = "/run/containerd/runc/k8s.io"
-CTR = "ctr -n k8s.io"
-PINNED = "io.cri-containerd.pinned"
-CAP_SYS_RESOURCE = 1 << 24
-
-
-def toml(tables: Mapping[str, Mapping[str, Any]]) -> str:
-    """JSON's strings, numbers, booleans and lists are TOML's too."""
-    return "\n".join(
-        (name and f"[{name}]\n")
-        + "".join(
-            f"{key} = {json.dumps(value, ensure_ascii=False)}\n" for key, value in table.items()
-        )
-        for name, table in tables.items()
-    )
-
-
-def containerd_config(c: Running) -> str:
-    """Version 2, which 1.7 reads as it is and 2.x migrates when it starts."""
-    cri, registry = 'plugins."io.containerd.grpc.v1.cri"', c.config.cluster.registry
-    return toml(
-        {
-            "": {"version": 2, "root": registry.containerd_data_dir},
-            cri: {
-                "sandbox_image": c.config.images["pause"],
-                # In a container without this capability, no pod could start otherwise.
-                "restrict_oom_score_adj": not c.facts.capabilities & CAP_SYS_RESOURCE,
-            },
-            f"{cri}.cni": {"bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d"},
-            f"{cri}.containerd.runtimes.runc": {"runtime_type": "io.containerd.runc.v2"},
-            f"{cri}.containerd.runtimes.runc.options": {
-                "SystemdCgroup": True,
-                "BinaryName": f"{BIN}/runc",
-            },
-            f"{cri}.registry": {"config_path": REGISTRY_HOSTS},
-            **{
-                f'{cri}.registry.configs."{registry_server(host)}".auth': {
-                    "username": auth.username,
-                    "password": auth.password.reveal(),
-                }
-                for host, auth in registry.auths.items()
-                if auth.password
-            },
-        }
-    )
-
-
-def registry_files(registry: Registry) -> Iterator[File]:
-    """A hosts.toml for each registry that needs more than HTTPS with a public CA, and one that
-    finds pushed images under their upstream names."""
-    insecure = unique(re.sub(r"^\w+://|/.*", "", name) for name in registry.insecure_registries)
-
-    def trust(host: str) -> dict[str, Any]:
-        auth = registry.auths.get(host, RegistryAuth())
-        return {
-            **({"ca": f"{REGISTRY_HOSTS}/{host}/ca.crt"} if auth.ca_file else {}),
-            **({"skip_verify": True} if auth.skip_tls_verify or host in insecure else {}),
-        }
-
-    mirrored = ["docker.io"] if registry.registry_mirrors else []
-    for host in unique([*registry.auths, *insecure, *mirrored]):
-        auth = registry.auths.get(host, RegistryAuth())
-        served = registry_server(host)
-        urls = [
-            *(registry.registry_mirrors if host == "docker.io" else []),
-            *([] if auth.plain_http else [f"https://{served}"]),
-            *([f"http://{served}"] if auth.plain_http or host in insecure else []),
-        ]
-        if auth.ca_file:
-            yield File(
-                f"{REGISTRY_HOSTS}/{host}/ca.crt",
-                local_text(auth.ca_file),
-                name=f"trust the CA of {host}",
-            )
-        tables = {"": {"server": urls[-1], **trust(host)}}
-        for url in urls:
-            tables[f'host."{url}"'] = {
-                "capabilities": ["pull", "resolve"],
-                **trust(host if served in url else url.split("/")[2]),
-            }
-        yield File(
-            f"{REGISTRY_HOSTS}/{host}/hosts.toml",
-            toml(tables),
-            name=f"configure the registry {host}",
-        )
-    if registry.private_registry and not registry.namespace_override:
-        host, slash, path = registry.private_registry.partition("/")
-        plain = registry.auths.get(host, RegistryAuth()).plain_http
-        mirror = f'host."{"http" if plain else "https"}://{host}/v2{slash}{path}"'
-        yield File(
-            f"{REGISTRY_HOSTS}/_default/hosts.toml",
-            toml(
-                {
-                    mirror: {
-                        "capabilities": ["pull", "resolve"],
-                        "override_path": True,
-                        **trust(host),
-                    }
-                }
-            ),
-            name="look for every image in the private registry first",
-        )
-
-
-def local_text(path: Path) -> Callable[[Running], str]:
-    return lambda _: decode_text(read_limited(path))
-
-
-def containerd_steps(site: Site) -> list[Step]:
-    """Restarting containerd leaves its containers running."""
-    unit = unit_file(
-        "containerd",
-        [
-            "Type=notify",
-            f"ExecStart={BIN}/containerd",
-            "Delegate=yes",
-            "KillMode=process",
-            "Restart=always",
-            "RestartSec=2",
-            "LimitNOFILE=1048576",
-            "LimitNPROC=infinity",
-            "TasksMax=infinity",
-            "OOMScoreAdjust=-999",
-        ],
-        "local-fs.target",
-    )
-    files = list(registry_files(site.cluster.registry))
-    stale = f"""\
-for file in {REGISTRY_HOSTS}/*/*; do [ -e "$file" ] && noted "file $file" || continue
-  case ' {" ".join(each.path for each in files)} ' in *" $file "*) ;; *) %s ;; esac
-done"""
-    return [
-        *files,
-        Command("forget unlisted registries", stale % 'rm "$file"', stale % "exit 1"),
-        File(CONTAINERD_CONFIG, containerd_config, 0o600, "configure containerd"),
-        File(CONTAINERD_UNIT, unit),
-        Service(
-            "containerd",
-            [CONTAINERD_CONFIG, CONTAINERD_UNIT, f"{BIN}/containerd"],
-            hint="If the program does not start at all, bundle a static build of it.",
-        ),
-    ]
-
-
-@task()
-def install_containerd(c: Planning, plan: FragmentBuilder) -> None:
-    *files, service = containerd_steps(c.config)
-    running = [host for host in node_hosts(c) if c.config.has(host, "joined")]
-    plan.each_host(
-        node_hosts(c), programs("install containerd and runc", *CONTAINERD_PROGRAMS), *files
-    )
-    plan.each_host(c.config.lacking("joined", PLANE, WORKER), service)
-    plan.each_host(running, service, rolling=by_tenths(running))
-
-
-def needed_images(site: Site, host: Host) -> list[str]:
-    """Short names of kubexm's own images that this host's roles need."""
-    cluster, is_plane = site.cluster, PLANE in host.roles
-    needs = {
-        "pause": True,
-        "coredns": True,
-        "kube-proxy": cluster.kubernetes.kube_proxy,
-        **dict.fromkeys(PLANE_IMAGES, is_plane),
-        "haproxy": site.runs_haproxy(host),
-        "etcd": is_plane and cluster.etcd.type == "kubeadm",
-        "kube-vip": is_plane and cluster.control_plane_endpoint.balancer == "kube-vip",
-    }
-    return [name for name, needed in needs.items() if needed]
-
-
-def images_for(c: Running, first: bool) -> list[Image]:
+def images_to_import(install: Installation, first: bool, host: Host, facts: Facts) -> list[Image]:
     """The host's images: `first` those that it needs to join, then the rest of the bundle's."""
-    site = c.config
-    needed = {site.images[name] for name in needed_images(site, c.host)}
-    unneeded = (
-        set(site.images.values())
-        - needed
-        - set(map(full_image_name, site.cluster.artifacts.images))
+    model = install.model
+    needed = {model.images[name] for name in install.needs(host).images}
+    needed.update(map(full_image_name, install.spec.artifacts.images))
+    unneeded = set(model.images.values()) - needed
+    early = {model.images[name] for name in (*CONTROL_PLANE_PODS, "pause")}
+    bundled = model.bundle.images[facts.arch] if model.bundle else []
+    wanted = [image for image in bundled if image.name not in unneeded]
+    return [image for image in wanted if (image.name in early) == first]
+
+
+@task(id="import-first-images")
+def import_first_images(c: PlanContext, plan: FragmentBuilder) -> None:
+    step = c.config.runtime.import_step(
+        "import the images for joining",
+        partial(images_to_import, c.config, True),
+        id="import-the-images-for-joining",
     )
-    early = {site.images[name] for name in (*PLANE_PODS, "pause")}
-    return [
-        image
-        for image in (site.bundle.images[c.facts.arch] if site.bundle else ())
-        if image.name not in unneeded and (image.name in early) == first
-    ]
+    plan.each_host(node_hosts(c), step)
 
 
-def pinned_images(c: Running) -> dict[str, str]:
-    rows = map(str.split, c.runner.run(f"{CTR} images ls").splitlines())
-    return {row[0]: row[2] for row in rows if row and f"{PINNED}=pinned" in row[-1]}
-
-
-def import_step(name: str, first: bool) -> Call:
-    """Images are pinned, or the kubelet would delete unused ones that it cannot pull again."""
-
-    def all_there(c: Running) -> bool:
-        pinned = pinned_images(c)
-        c.memory["lacking"] = [
-            image
-            for image in images_for(c, first)
-            if pinned.get(image.name) != image.descriptor["digest"]
-        ]
-        return not c.memory["lacking"]
-
-    def load(c: Running) -> None:
-        for archive, images in group_by(c.memory["lacking"], lambda image: image.archive).items():
-            c.runner.pipe(
-                c.config.files.files[archive],
-                "\n".join(
-                    [
-                        f"{CTR} images import --local - >/dev/null",
-                        *(
-                            f"{CTR} images label {quote(image.name)} {PINNED}=pinned"
-                            for image in images
-                        ),
-                    ]
-                ),
-            )
-
-    return Call(name, load, all_there, limits=UPLOADS, cost=6, timeout=3600)
-
-
-def imports_images(c: Planning) -> bool:
-    return not c.config.cluster.registry.private_registry
-
-
-@task(required=imports_images)
-def import_first_images(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(node_hosts(c), import_step("import the images for joining", True))
-
-
-@task()
-def import_other_images(c: Planning, plan: FragmentBuilder) -> None:
-    plugins = Upload("install the CNI plugins", lambda c: bundled(c, "cni", "/opt/cni/bin"), 0o755)
-    plan.each_host(
-        node_hosts(c),
-        plugins,
-        import_step("import the other images", False) if imports_images(c) else None,
+@task(id="import-other-images")
+def import_other_images(c: PlanContext, plan: FragmentBuilder) -> None:
+    step = c.config.runtime.import_step(
+        "import the other images",
+        partial(images_to_import, c.config, False),
+        id="import-the-other-images",
     )
+    plan.each_host(node_hosts(c), c.config.network.plugins_step(), step)
 
 
-# ==================================================================================================
-# Recipes for kubeadm: its configuration, in the version that each Kubernetes needs
-# ==================================================================================================
+@task(id="install-kubelet")
+def install_kubelet(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+    plan.each_host(c.hosts(CONTROL_PLANE), install.control_plane.install_step())
+    plan.each_host(node_hosts(c), install.kubelet.install_step())
+    plan.each_host(install.new_nodes(), *install.kubelet.before_join_steps())
 
-KUBEADM_CONFIG, ETCD_PKI_CONFIG = f"{OURS}/kubeadm.yaml", f"{OURS}/etcd-pki.yaml"
-TOKEN_NOTE = "made by kubexm"
-PLANE_TAINT = {"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}
 
-
-def merged(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
-    result = dict(base)
-    for key, value in over.items():
-        both_nest = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if both_nest else value
-    return result
-
-
-def given(**values: Any) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value}
-
-
-def documents(*items: Mapping[str, Any]) -> str:
-    return "---\n".join(map(to_json, items))
-
-
-def kubeadm_object(site: Site, kind: str, **body: Any) -> dict[str, Any]:
-    version = "v1beta4" if site.minor >= 31 else "v1beta3"
-    return {"apiVersion": f"kubeadm.k8s.io/{version}", "kind": kind, **body}
-
-
-def extra_args(site: Site, flags: Mapping[str, str]) -> dict[str, Any]:
-    listed = [{"name": name, "value": value} for name, value in sorted(flags.items())]
-    return given(extraArgs=listed if site.minor >= 31 else dict(sorted(flags.items())))
-
-
-def component_flags(site: Site) -> dict[str, dict[str, str]]:
-    """The flags that the file adds to each control-plane program."""
-    kubernetes = site.cluster.kubernetes
-    gates = ",".join(f"{name}={str(on).lower()}" for name, on in kubernetes.feature_gates.items())
-    flags = {
-        # It fails its health check for longer than haproxy takes to notice, and then stops without
-        # lingering for open watches.
-        "kube-apiserver": {
-            "shutdown-delay-duration": "5s",
-            "shutdown-send-retry-after": "true",
-            **kubernetes.apiserver_args,
-        },
-        "kube-controller-manager": {
-            "node-cidr-mask-size": str(kubernetes.node_cidr_mask_size),
-            **kubernetes.controller_manager_args,
-        },
-        "kube-scheduler": dict(kubernetes.scheduler_args),
-    }
-    for each in flags.values() if gates else ():
-        each["feature-gates"] = ",".join(filter(None, [gates, each.get("feature-gates")]))
-    return flags
-
-
-def image_meta(image: str) -> dict[str, str]:
-    """Pinned to the bundle's, since the tags that kubeadm asks for change between patches."""
-    repository, tag = split_image(image)
-    return {"imageRepository": repository.rpartition("/")[0], "imageTag": tag}
-
-
-def client_url(site: Site, host: Host) -> str:
-    return f"https://{host.address}:{site.cluster.etcd.port}"
-
-
-def etcd_section(site: Site) -> dict[str, Any]:
-    etcd = site.cluster.etcd
-    if etcd.type == "kubeadm":
-        return {
-            "local": {
-                **image_meta(site.images["etcd"]),
-                "dataDir": etcd.data_dir,
-                **extra_args(site, etcd.extra_args),
-            }
-        }
-    if etcd.type == "kubexm":
-        return {
-            "external": {
-                "endpoints": [client_url(site, host) for host in site.members],
-                "caFile": f"{PKI}/etcd/ca.crt",
-                "certFile": f"{PKI}/apiserver-etcd-client.crt",
-                "keyFile": f"{PKI}/apiserver-etcd-client.key",
-            }
-        }
-    return {
-        "external": {
-            "endpoints": etcd.external.endpoints,
-            **{key: path for key, (path, _) in external_etcd_files(etcd).items()},
-        }
-    }
-
-
-def external_etcd_files(etcd: Etcd) -> dict[str, tuple[str, Path]]:
-    """Each file's place on a control plane, and on this machine."""
-    files = {
-        "caFile": ("ca.crt", etcd.external.ca_file),
-        "certFile": ("client.crt", etcd.external.cert_file),
-        "keyFile": ("client.key", etcd.external.key_file),
-    }
-    return {
-        key: (f"{PKI}/external-etcd/{name}", path)
-        for key, (name, path) in files.items()
-        if path and etcd.type == "external"
-    }
-
-
-def certificate_names(site: Site) -> list[str]:
-    endpoint = site.cluster.control_plane_endpoint
-    names = {
-        "localhost",
-        "127.0.0.1",
-        endpoint.domain,
-        endpoint.address,
-        *(name for host in site.planes for name in (host.name, host.address)),
-        *site.cluster.kubernetes.apiserver_cert_extra_sans,
-    }
-    return sorted(names - {""})
-
-
-def certificate_validity(site: Site) -> dict[str, Any]:
-    seconds = site.cluster.kubernetes.certificate_validity
-    return given(certificateValidityPeriod=seconds and site.minor >= 31 and f"{seconds:.0f}s")
-
-
-def cluster_configuration(site: Site) -> dict[str, Any]:
-    cluster, flags = site.cluster, component_flags(site)
-    endpoint, network = cluster.control_plane_endpoint, cluster.network
-    without_proxy = site.minor >= 31 and not cluster.kubernetes.kube_proxy
-    return kubeadm_object(
-        site,
-        "ClusterConfiguration",
-        kubernetesVersion=site.version,
-        clusterName=cluster.kubernetes.cluster_name or cluster.name,
-        controlPlaneEndpoint=f"{endpoint.domain}:{endpoint.port}",
-        imageRepository=image_meta(site.images["kube-apiserver"])["imageRepository"],
-        networking={
-            "podSubnet": str(network.kube_pods_cidr),
-            "serviceSubnet": str(network.kube_service_cidr),
-            "dnsDomain": cluster.kubernetes.dns_domain,
-        },
-        etcd=etcd_section(site),
-        dns=image_meta(site.images["coredns"]),
-        apiServer={
-            "certSANs": certificate_names(site),
-            **extra_args(site, flags["kube-apiserver"]),
-        },
-        controllerManager=extra_args(site, flags["kube-controller-manager"]),
-        scheduler=extra_args(site, flags["kube-scheduler"]),
-        **certificate_validity(site),
-        **given(proxy=without_proxy and {"disabled": True}),
-    )
-
-
-def kubelet_configuration(site: Site) -> dict[str, Any]:
-    kubernetes = site.cluster.kubernetes
-    return merged(
-        {
-            "apiVersion": "kubelet.config.k8s.io/v1beta1",
-            "kind": "KubeletConfiguration",
-            "cgroupDriver": "systemd",
-            "resolvConf": RESOLV_CONF,
-            **given(
-                maxPods=kubernetes.max_pods,
-                podPidsLimit=kubernetes.pod_pids_limit,
-                featureGates=kubernetes.feature_gates,
-            ),
-        },
-        kubernetes.kubelet_configuration,
-    )
-
-
-def proxy_configuration(site: Site) -> dict[str, Any]:
-    kubernetes = site.cluster.kubernetes
-    masquerade = {
-        "nftables" if kubernetes.proxy_mode == "nftables" else "iptables": kubernetes.masquerade_all
-        and {"masqueradeAll": True}
-    }
-    return merged(
-        {
-            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1",
-            "kind": "KubeProxyConfiguration",
-            "mode": kubernetes.proxy_mode,
-            **given(featureGates=kubernetes.feature_gates, **masquerade),
-        },
-        kubernetes.kube_proxy_configuration,
-    )
-
-
-def node_taints(site: Site, host: Host) -> list[dict[str, str]]:
-    """A control plane takes workloads if it is a worker too, or if there is no worker."""
-    own = [
-        given(key=taint.key, value=taint.value, effect=taint.effect)
-        for taint in site.cluster.specs[host.name].taints
-    ]
-    return [*([PLANE_TAINT] if WORKER not in host.roles and site.has_workers else []), *own]
-
-
-def node_registration(site: Site, host: Host) -> dict[str, Any]:
-    """kubeadm pulls nothing: the images are there, or the kubelet pulls them with our logins."""
-    return {
-        "name": host.name,
-        "criSocket": "unix:///run/containerd/containerd.sock",
-        "taints": node_taints(site, host),
-        "imagePullPolicy": "Never",
-    }
-
-
-def api_endpoint(site: Site, host: Host) -> dict[str, Any]:
-    return {
-        "localAPIEndpoint": {
-            "advertiseAddress": host.address,
-            "bindPort": site.cluster.control_plane_endpoint.bind_port,
-        }
-    }
-
-
-def init_configuration(site: Site, host: Host) -> dict[str, Any]:
-    return kubeadm_object(
-        site,
-        "InitConfiguration",
-        **api_endpoint(site, host),
-        nodeRegistration=node_registration(site, host),
-        bootstrapTokens=[{"description": TOKEN_NOTE, "ttl": "10m"}],
-    )
-
-
-def kubeadm_config(site: Site, host: Host) -> str:
-    return documents(
-        init_configuration(site, host),
-        cluster_configuration(site),
-        kubelet_configuration(site),
-        proxy_configuration(site),
-    )
-
-
-def etcd_pki_config(site: Site, host: Host) -> str:
-    """To kubeadm, etcd under systemd is external. This has it issue the certificates anyway."""
-    return documents(
-        init_configuration(site, host),
-        kubeadm_object(
-            site,
-            "ClusterConfiguration",
-            kubernetesVersion=site.version,
-            etcd={"local": {"dataDir": site.cluster.etcd.data_dir}},
-            **certificate_validity(site),
-        ),
-    )
-
-
-def join_config(site: Site, host: Host, token: str) -> str:
-    return documents(
-        kubeadm_object(
-            site,
-            "JoinConfiguration",
-            nodeRegistration=node_registration(site, host),
-            discovery={
-                "file": {"kubeConfigPath": f"{OURS}/discovery.conf"},
-                "tlsBootstrapToken": token,
-            },
-            **given(controlPlane=PLANE in host.roles and api_endpoint(site, host)),
-        )
-    )
-
-
-def kubeadm_config_step() -> File:
-    return File(KUBEADM_CONFIG, lambda c: kubeadm_config(c.config, c.host))
-
-
-def issuing(config: str, certificates: Mapping[str, str]) -> str:
-    """A script that makes each missing certificate, given as kubeadm's name and the file's."""
-    return "\n".join(
-        f"[ -s {PKI}/{file}.crt -a -s {PKI}/{file}.key ] || "
-        f"{{ rm -f {PKI}/{file}.crt {PKI}/{file}.key; "
-        f"kubeadm init phase certs {name} --config {config}; "
-        f"sync {PKI}/{file}.crt {PKI}/{file}.key; }}"
-        for name, file in certificates.items()
-    )
-
-
-def issue_step(name: str, config: str, certificates: Mapping[str, str]) -> Command:
-    return Command(
-        name,
-        issuing(config, certificates),
-        "\n".join(
-            f"[ -s {PKI}/{file}.crt -a -s {PKI}/{file}.key ]" for file in certificates.values()
-        ),
-        detach=True,
-        cost=2,
-    )
-
-
-@task()
-def install_kubeadm(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(), programs("install kubeadm", "kubeadm"))
-
-
-# ==================================================================================================
-# Recipes for etcd: under systemd, and the membership of either kind
-# ==================================================================================================
-
-ETCD_UNIT, ETCD_BOOTSTRAP = f"{UNITS}/etcd.service", f"{OURS}/etcd-bootstrap.env"
-ETCD_TOOLS = ("etcdctl", "etcdutl")
-ETCD_PROGRAMS = ("etcd", *ETCD_TOOLS)
-ETCD_AUTHORITY = (f"{PKI}/etcd/ca.key", f"{PKI}/etcd/ca.crt")
-ETCD_CERTIFICATES = {
-    "etcd-server": "etcd/server",
-    "etcd-peer": "etcd/peer",
-    "etcd-healthcheck-client": "etcd/healthcheck-client",
-}
-ETCD_CLIENT_CERTIFICATE = {"apiserver-etcd-client": "apiserver-etcd-client"}
-ETCD_JOURNAL = "journalctl -u etcd -n 8 --no-pager -o cat"
-
-
-def etcd_programs(cluster: Cluster) -> Sequence[str]:
-    """What a member's host needs. A stacked member runs from an image."""
-    return ETCD_PROGRAMS if cluster.etcd.type == "kubexm" else ETCD_TOOLS
-
-
-def peer_url(site: Site, address: str) -> str:
-    return f"https://{address}:{site.cluster.etcd.peer_port}"
-
-
-def etcdctl(urls: Iterable[str], arguments: str, ca: str = "ca") -> str:
-    return (
-        f"etcdctl --cacert {PKI}/etcd/{ca}.crt --cert {PKI}/etcd/healthcheck-client.crt "
-        f"--key {PKI}/etcd/healthcheck-client.key --dial-timeout 2s "
-        f"--endpoints {quote(','.join(urls))} {arguments}"
-    )
-
-
-def etcd_is_healthy(c: Running) -> str:
-    return etcdctl([client_url(c.config, c.host)], "endpoint health --command-timeout 2s")
-
-
-def await_etcd() -> WaitFor:
-    return WaitFor(
-        "wait for etcd",
-        etcd_is_healthy,
-        120,
-        diagnose=ETCD_JOURNAL,
-        hint="Most members must be up and reach each other on the peer port. A member "
-        "that was removed while it was down must be cleaned with remove-node.",
-    )
-
-
-def etcd_unit(c: Running) -> str:
-    site, etcd = c.config, c.config.cluster.etcd
-    flags = {
-        "name": c.host.name,
-        "data-dir": etcd.data_dir,
-        "listen-client-urls": f"{client_url(site, c.host)},https://127.0.0.1:{etcd.port}",
-        "advertise-client-urls": client_url(site, c.host),
-        "listen-peer-urls": peer_url(site, c.host.address),
-        "initial-advertise-peer-urls": peer_url(site, c.host.address),
-    }
-    for prefix, name in (("", "server"), ("peer-", "peer")):
-        flags.update(
-            {
-                f"{prefix}client-cert-auth": "true",
-                f"{prefix}trusted-ca-file": f"{PKI}/etcd/ca.crt",
-                f"{prefix}cert-file": f"{PKI}/etcd/{name}.crt",
-                f"{prefix}key-file": f"{PKI}/etcd/{name}.key",
-            }
-        )
-    # The first members are listed in a file of their own, so that growth changes no unit.
-    return unit_file(
-        "etcd",
-        [
-            "Type=notify",
-            f"EnvironmentFile={ETCD_BOOTSTRAP}",
-            exec_start(f"{BIN}/etcd", {**flags, **etcd.extra_args}),
-            "Restart=always",
-            "RestartSec=2",
-            "TimeoutStartSec=0",
-            "LimitNOFILE=65536",
-        ],
-        "local-fs.target",
-    )
-
-
-def etcd_bootstrap(site: Site, peers: Mapping[str, str], state: str) -> str:
-    return (
-        f"ETCD_INITIAL_CLUSTER={','.join(f'{name}={url}' for name, url in peers.items())}\n"
-        f"ETCD_INITIAL_CLUSTER_STATE={state}\nETCD_INITIAL_CLUSTER_TOKEN={site.id}\n"
-    )
-
-
-def first_peers(site: Site) -> dict[str, str]:
-    return {host.name: peer_url(site, host.address) for host in site.members}
-
-
-def etcd_service(**options: Any) -> Service:
-    """Never waited for by systemd, to which a member is not ready before there is a quorum."""
-    return Service("etcd", [ETCD_UNIT, f"{BIN}/etcd"], wait=False, **options)
-
-
-@dataclass(frozen=True)
-class Member:
-    id: str
-    name: str  # empty until it has started once
-    peer_url: str
-    client_url: str
-    learner: bool
-
-
-def settled_members(site: Site) -> list[Host]:
-    """The hosts that hold etcd's data, and its client."""
-    mark = "etcd-member" if site.cluster.etcd.type == "kubexm" else "joined"
-    return site.marked(mark, ETCD) or [host for host in [site.leader] if ETCD in host.roles]
-
-
-def ask_etcd(site: Site, runner: Runner, arguments: str) -> str:
-    """Membership changes are refused for some seconds after another, so failure means waiting."""
-    try:
-        return runner.run(
-            etcdctl((client_url(site, host) for host in settled_members(site)), arguments)
-        )
-    except CommandError as error:
-        raise NotYet(f"etcd says: {last_lines(error.reply.stderr, 1)}") from None
-
-
-def list_members(site: Site, runner: Runner) -> list[Member]:
-    listing = json.loads(ask_etcd(site, runner, "member list -w json"))
-    return [
-        Member(
-            f"{each['ID']:x}",
-            each.get("name", ""),
-            each["peerURLs"][0],
-            each.get("clientURLs", [""])[0],
-            each.get("isLearner", False),
-        )
-        for each in listing["members"]
-    ]
-
-
-def healthy_members(members: Sequence[Member], runner: Runner) -> list[Member]:
-    urls = [member.client_url for member in members if member.client_url]
-    reply = runner.attempt(etcdctl(urls, "endpoint health --command-timeout 3s -w json"))
-    healthy = {each["endpoint"] for each in json.loads(reply.stdout or "[]") if each["health"]}
-    return [member for member in members if member.client_url in healthy]
-
-
-def own_member(c: Running) -> Member | None:
-    url = peer_url(c.config, c.host.address)
-    return next((each for each in list_members(c.config, c.runner) if each.peer_url == url), None)
-
-
-def spare_quorum(c: Running) -> None:
-    """Refuse to stop this member if the others could not carry on. With two, they never could."""
-    voters = [member for member in list_members(c.config, c.runner) if not member.learner]
-    others = [member for member in healthy_members(voters, c.runner) if member.name != c.host.name]
-    if len(voters) > 2 and len(others) <= len(voters) // 2:
-        raise KubexmError(
-            f"restarting it would cost etcd its quorum: only {len(others)} of the "
-            f"other {len(voters) - 1} members are healthy. "
-            "Repair or remove those first"
-        )
-
-
-def drop_wiped_member(c: Running) -> None:
-    """A member that once ran here and has lost its data can only come back as a new one."""
-    member = own_member(c)
-    data = f"{c.config.cluster.etcd.data_dir}/member/wal"
-    if member and member.name and not c.runner_on(c.host).succeeds(f"[ -d {data} ]"):
-        ask_etcd(c.config, c.runner, f"member remove {member.id}")
-
-
-def add_learner(c: Running) -> None:
-    site, url = c.config, peer_url(c.config, c.host.address)
-    drop_wiped_member(c)
-    if not own_member(c):
-        # Data from a membership that has ended would keep it from starting.
-        data = f"{site.cluster.etcd.data_dir}/member"
-        c.runner.run(
-            f"systemctl stop etcd 2>/dev/null || :; "
-            f"[ ! -d {data} ] || mv {data} {data}.removed-$(date +%s)"
-        )
-        ask_etcd(site, c.runner, f"member add {c.host.name} --learner --peer-urls {url}")
-    peers = {
-        c.host.name if member.peer_url == url else member.name or member.id: member.peer_url
-        for member in list_members(site, c.runner)
-    }
-    if c.host.name not in peers:
-        raise NotYet("the new member is not listed yet")
-    c.runner.write(ETCD_BOOTSTRAP, etcd_bootstrap(site, peers, "existing"))
-
-
-def promote_learner(c: Running) -> None:
-    member = own_member(c)
-    if member and member.learner:
-        ask_etcd(c.config, c.runner, f"member promote {member.id}")
-
-
-def note_member() -> Command:
-    """Should it ever find its data gone, it must then refuse to start, not found a new cluster."""
-    return once_on_host(
-        "note the member",
-        "",
-        f"sed -i 's/STATE=new$/STATE=existing/' {ETCD_BOOTSTRAP}; sync {ETCD_BOOTSTRAP}",
-        "etcd-member",
-    )
-
-
-def etcd_under_systemd(c: Planning) -> bool:
-    return c.config.cluster.etcd.type == "kubexm"
-
-
-def etcd_has_formed(c: Planning) -> bool:
-    return bool(c.config.marked("etcd-member"))
-
-
-def etcd_pki_step() -> File:
-    return File(ETCD_PKI_CONFIG, lambda c: etcd_pki_config(c.config, c.host))
-
-
-@task(required=etcd_under_systemd)
-def issue_etcd_certificates(c: Planning, plan: FragmentBuilder) -> None:
+@component_task(SystemdEtcd, id="issue-etcd-certificates")
+def issue_etcd_certificates(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
     """Every control plane and member keeps the CA's key, so that any of them can be lost."""
-    site = c.config
-    holders = site.marked("etcd-ca", PLANE, ETCD)
-    source = holders[0] if holders else site.leader
-    plan.each_host(c.hosts(PLANE, ETCD), etcd_pki_step())
-    if not holders and not site.founded:
-        plan.each_host(
-            [source], issue_step("create the etcd CA", ETCD_PKI_CONFIG, {"etcd-ca": "etcd/ca"})
-        )
-    share_files(
-        plan,
-        "etcd CA",
-        source,
-        [host for host in site.lacking("etcd-ca", PLANE, ETCD) if host is not source],
-        ETCD_AUTHORITY,
-    )
-    plan.each_host(
-        c.hosts(ETCD),
-        issue_step("issue the member's certificates", ETCD_PKI_CONFIG, ETCD_CERTIFICATES),
-    )
-    plan.each_host(
-        c.hosts(PLANE),
-        issue_step(
-            "issue the API server's etcd certificate", ETCD_PKI_CONFIG, ETCD_CLIENT_CERTIFICATE
-        ),
-    )
+    install, hosts = c.config, c.hosts(CONTROL_PLANE, ETCD)
+    plan.each_host(hosts, *etcd.pki_steps())
+    if not install.changes.restores:
+        holders = [host for host in hosts if install.model.state(host).has_etcd_ca]
+        source = holders[0] if holders else install.model.primary
+        if not holders and not install.is_running:
+            plan.each_host([source], etcd.create_ca_step())
+        lacking = [host for host in hosts if host not in holders and host is not source]
+        copy_keys(plan, "etcd CA", ETCD_CA_FILES, source, lacking, id="the-etcd-ca")
+    plan.each_host(c.hosts(ETCD), etcd.member_certificates_step())
+    plan.each_host(c.hosts(CONTROL_PLANE), etcd.client_certificate_step())
 
 
-@task()
-def install_etcd_client(c: Planning, plan: FragmentBuilder) -> None:
-    """kubeadm runs stacked etcd itself, and external etcd needs only its certificates."""
-    etcd = c.config.cluster.etcd
-    if etcd.type == "kubeadm":
-        plan.each_host(c.hosts(ETCD), programs("install etcdctl", *ETCD_TOOLS))
-    plan.each_host(
-        c.hosts(PLANE),
-        *(
-            File(path, local_text(local), 0o600)
-            for path, local in external_etcd_files(etcd).values()
-        ),
-    )
+@task(id="install-etcd-client")
+def install_etcd_client(c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host(c.hosts(CONTROL_PLANE), *c.config.etcd.client_steps())
 
 
-@task(required=etcd_under_systemd)
-def install_etcd(c: Planning, plan: FragmentBuilder) -> None:
-    """A running member keeps its program, which only `upgrade` replaces."""
-    plan.each_host(
-        c.config.lacking("etcd-member", ETCD),
-        programs("install etcd", *ETCD_PROGRAMS),
-        File(ETCD_UNIT, etcd_unit),
-    )
+@component_task(SystemdEtcd, id="install-etcd")
+def install_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    """A running member keeps its binary, which only `upgrade` replaces."""
+    plan.each_host(c.config.changes.new_etcd_members, *etcd.install_steps())
 
 
-@task(required=lambda c: etcd_under_systemd(c) and not etcd_has_formed(c) and not c.config.founded)
-def bootstrap_etcd(c: Planning, plan: FragmentBuilder) -> None:
+@component_task(SystemdEtcd, id="bootstrap-etcd")
+def bootstrap_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
     """Start all members together: none reports ready before there is a quorum."""
-    plan.each_host(
-        c.hosts(ETCD),
-        File(ETCD_BOOTSTRAP, etcd_bootstrap(c.config, first_peers(c.config), "new")),
-        etcd_service(),
-        await_etcd(),
-        note_member(),
+    if not c.config.existing_etcd_members() and not c.config.is_running:
+        plan.each_host(c.hosts(ETCD), *etcd.bootstrap_steps())
+
+
+@component_task(SystemdEtcd, id="grow-etcd")
+def add_etcd_members(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    if existing := c.config.existing_etcd_members():
+        started = plan.each_host(existing, etcd.start_step())
+        new = c.config.changes.new_etcd_members
+        node_maintenance(plan, new, etcd.add_member_steps(), slots=1, after=started)
+
+
+@component_task(SystemdEtcd, id="reconfigure-etcd")
+def reconfigure_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    node_maintenance(
+        plan,
+        c.config.existing_etcd_members(),
+        etcd.steps(),
+        health=[etcd.health_step()],
+        slots=1,
+        after=[add_etcd_members],
     )
 
 
-@task(required=lambda c: etcd_under_systemd(c) and etcd_has_formed(c))
-def grow_etcd(c: Planning, plan: FragmentBuilder) -> None:
-    """New members come one at a time, as learners, which cannot cost the others their quorum."""
-    site = c.config
-    started = plan.each_host(
-        site.marked("etcd-member", ETCD),
-        Command(
-            "start stopped members",
-            "systemctl --no-block start etcd",
-            "systemctl is-active etcd | grep -q '^activ'",
-        ),
-    )
-    plan.each_host(
-        site.lacking("etcd-member", ETCD),
-        Call("add as a learner", add_learner, timeout=120),
-        etcd_service(),
-        Call("promote the learner", promote_learner, timeout=300, diagnose=ETCD_JOURNAL),
-        await_etcd(),
-        note_member(),
-        after=started,
-        rolling=Rolling(),
-    )
-
-
-@task(required=etcd_under_systemd)
-def reconfigure_etcd(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        c.config.marked("etcd-member", ETCD),
-        File(ETCD_UNIT, etcd_unit),
-        etcd_service(guard=spare_quorum),
-        await_etcd(),
-        after=[grow_etcd],
-        rolling=Rolling(),
-    )
-
-
-# ==================================================================================================
-# Recipes for the control plane: founding, joining and changed settings
-# ==================================================================================================
-
-KUBELET_UNIT = f"{UNITS}/kubelet.service"
-KUBELET_PKI = "/var/lib/kubelet/pki"
-KUBELET_CLIENT = f"{KUBELET_PKI}/kubelet-client-current.pem"
-KUBELET_SETTINGS = f"{OURS}/kubelet-configuration.json"
-AUTHORITIES = [
-    f"{PKI}/{name}"
-    for name in ("ca.key", "ca.crt", "sa.key", "sa.pub", "front-proxy-ca.key", "front-proxy-ca.crt")
-]
-JOIN_TICKET: Handle[tuple[Secret, str]] = Handle("join token")  # with the CA, in base64
-KUBELET_JOURNAL = "journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[0-9]' | tail -n 3"
-# A program that rejects a flag says so in its first line, and then prints its usage.
-PLANE_EVIDENCE = f"""{KUBELET_JOURNAL}
-for name in etcd {" ".join(PLANE_IMAGES)}; do
-  log=$(ls -t /var/log/pods/kube-system_$name-*/$name/*.log 2>/dev/null | head -n 1)
-  [ -z "$log" ] || grep -qsF "\\"io.kubernetes.cri.container-name\\":\\"$name\\"" \\
-    {TASKS}/*/config.json || {{ sed -n '1{{/stderr . [a-z]/p}}' "$log"; tail -n 3 "$log"; }} |
-    cut -d' ' -f4- | sed "/./!d; s/^/$name: /"
-done"""
-PLANE_HINT = (
-    "Look for a flag or setting from the cluster file in the lines above. The whole logs "
-    "are in `journalctl -u kubelet` and under /var/log/pods on the host."
-)
-# What kubexm's own preflight has judged, or what a resumed attempt has itself left there.
-_CHECKED_ALREADY = [
-    "NumCPU",
-    "Mem",
-    "Swap",
-    "Hostname",
-    "Port-10250",
-    "Port-10257",
-    "Port-10259",
-    "Port-2379",
-    "Port-2380",
-    "DirAvailable--etc-kubernetes-manifests",
-    "FileAvailable--etc-kubernetes-pki-ca.crt",
-    *(f"FileAvailable--etc-kubernetes-manifests-{name}.yaml" for name in PLANE_PODS),
-]
-# Prints the task folder of a static pod's running container.
-CONTAINER_OF = f"""container_of() {{
-  for spec in $(grep -lsF "\\"io.kubernetes.cri.sandbox-name\\":\\"$1\\"" {TASKS}/*/config.json); do
-    ! grep -qsF '"io.kubernetes.cri.container-type":"container"' $spec || echo ${{spec%/*}}
-  done
-}}
-started_since() {{ [ -n "$(find "$(container_of $1)/init.pid" -newer $2 2>/dev/null)" ]; }}
-"""
-
-
-def signalling(pod: str, signal_name: str) -> str:
-    """After CONTAINER_OF: a script that signals a static pod's container, if it runs."""
-    return (
-        f"for task in $(container_of {pod}); do "
-        f"runc --root {RUNC_ROOT} kill ${{task##*/}} {signal_name}; done"
-    )
-
-
-def kubelet_unit(c: Running) -> str:
-    cluster = c.config.cluster
-    flags = {
-        "bootstrap-kubeconfig": f"{KUBE}/bootstrap-kubelet.conf",
-        "kubeconfig": f"{KUBE}/kubelet.conf",
-        "config": "/var/lib/kubelet/config.yaml",
-        "hostname-override": c.host.name,
-        "node-ip": c.host.address,
-        **cluster.kubernetes.kubelet_args,
-    }
-    swap = (
-        []
-        if keeps_swap(cluster) or cluster.system.skip_configure_os
-        else ["ExecStartPre=-/bin/sh -c 'swapoff -a'"]
-    )
-    return unit_file(
-        "kubelet",
-        [
-            "EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env",
-            *swap,
-            f"ExecStartPre=-/bin/sh {HOSTS_SCRIPT}",
-            exec_start(f"{BIN}/kubelet", flags, "$KUBELET_KUBEADM_ARGS"),
-            "Restart=always",
-            "RestartSec=2",
-        ],
-        "containerd.service swap.target",
-    )
-
-
-def kubelet_settings(c: Running) -> str:
-    return to_json(kubelet_configuration(c.config))
-
-
-def kubelet_service(verb: str = "restart") -> Service:
-    """It restarts when the endpoint moves too, or would cling to a control plane that may die."""
-    return Service(
-        "kubelet", [KUBELET_UNIT, KUBELET_SETTINGS, ENDPOINT_FILE, f"{BIN}/kubelet"], verb=verb
-    )
-
-
-def await_kubelet(site: Site) -> WaitFor:
-    port = site.cluster.kubernetes.kubelet_configuration.get("port", 10250)
-    return WaitFor(
-        "wait for the kubelet",
-        listens_on(int(port)),
-        60,
-        diagnose=KUBELET_JOURNAL,
-        hint="Check kubernetes.kubeletArgs and kubernetes.kubeletConfiguration.",
-    )
-
-
-@task()
-def install_kubelet(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE), programs("install kubectl", "kubectl"))
-    plan.each_host(node_hosts(c), programs("install kubelet", "kubelet"))
-    plan.each_host(
-        c.config.lacking("joined", PLANE, WORKER),
-        File(KUBELET_UNIT, kubelet_unit),
-        File(KUBELET_SETTINGS, kubelet_settings),
-        kubelet_service("enable"),
-    )
-
-
-def stop_when_crashing(c: Running) -> None:
-    """kubeadm would wait four minutes for a program that keeps dying."""
-    names = " ".join(f"/var/log/pods/kube-system_{name}-*/{name}/*.log" for name in PLANE_PODS)
-    seen = c.runner.run(f"systemctl show -p NRestarts kubelet; ls {names} 2>/dev/null || :")
-    starts = c.memory.setdefault("starts", {})
-    for entry in seen.split():
-        # A log is numbered by its start, and those before it may be gone before we look.
-        log = re.fullmatch(r"(.*/)(\d+)\.log", entry)
-        for start in [f"{log[1]}{n}" for n in range(int(log[2]) + 1)] if log else [entry]:
-            starts.setdefault(start, "ticket" in c.memory)
-    counts = Counter(
-        entry.split("/")[-2] if "/" in entry else "the kubelet"
-        for entry, since_we_began in starts.items()
-        if since_we_began
-    )
-    for name, count in counts.items():
-        if count > 3 or (
-            count == 3
-            and name != "etcd"
-            and not c.runner.succeeds(
-                f'{CONTAINER_OF}[ -n "$(container_of {quote(f"{name}-{c.host.name}")})" ]'
-            )
-        ):
-            raise KubexmError(f"{name} keeps crashing")
-
-
-def plane_command(
-    name: str, script: Lazy[str], unless: Condition | None = None, **options: Any
-) -> Command:
-    """A long command that starts or restarts Kubernetes programs on its host."""
-    return Command(
-        name,
-        script,
-        unless,
-        detach=True,
-        watch=stop_when_crashing,
-        **{"diagnose": PLANE_EVIDENCE, "hint": PLANE_HINT, "cost": 20, **options},
-    )
-
-
-def waived_by_kubeadm(cluster: Cluster) -> list[str]:
-    old_cgroups = cluster.kubernetes.kubelet_configuration.get("failCgroupV1") is False
-    return ["SystemVerification"] if old_cgroups or "cgroups" in cluster.waive else []
-
-
-def kubeadm_checks(site: Site, skip: Sequence[str] = ()) -> str:
-    cluster = site.cluster
-    ignored = [
-        *_CHECKED_ALREADY,
-        f"Port-{cluster.control_plane_endpoint.bind_port}",
-        "DirAvailable-" + cluster.etcd.data_dir.replace("/", "-"),
-        *waived_by_kubeadm(cluster),
-        *(["ExternalEtcdVersion"] if site.founded else []),
-    ]  # fails if one member is down
-    if site.minor < 31 or cluster.global_.skip_preflight:  # before 1.31 they need crictl
-        skip = [*skip, "preflight"]
-    return f"--ignore-preflight-errors {','.join(ignored)} --skip-phases={','.join(skip)}"
-
-
-def plane_settings(site: Site) -> str:
-    """What the static pods are made from."""
-    configuration = cluster_configuration(site)
-    return to_json(
-        [
-            component_flags(site),
-            configuration["etcd"].get("external"),
-            site.images["kube-apiserver"],
-        ]
-    )
-
-
-def noting_plane(site: Site) -> str:
-    """Keeps the manifests as kubeadm wrote them, so that an edit by hand can be told later."""
-    return f"mkdir -p {APPLIED}/manifests; cp {MANIFESTS}/*.yaml {APPLIED}/manifests\n" + marking(
-        "control-plane", plane_settings(site)
-    )
-
-
-def noting_join(c: Running) -> str:
-    site = c.config
-    plane = [
-        noting_plane(site),
-        marking("names", " ".join(certificate_names(site))),
-        marking("stacked-etcd", to_json(etcd_section(site).get("local"))),
-    ]
-    return "\n".join(
-        [
-            *(plane if PLANE in c.host.roles else []),
-            marking("kubelet", kubelet_settings(c)),
-            f"sync -f {KUBE} /var/lib/kubelet",
-            marking("joined"),
-        ]
-    )
-
-
-# All but the CAs is made again: a power cut may have left half a file, or the settings changed.
-_CLEAR_ATTEMPT = (
-    "systemctl stop kubelet\n"
-    f"rm -f {KUBE}/*.conf {PKI}/apiserver.* {PKI}/apiserver-kubelet-client.* "
-    f"{PKI}/front-proxy-client.* /var/lib/kubelet/pki/kubelet*\n"
-    f"mkdir -p {MANIFESTS}; find {KUBE} -type f -name '[!.]*' -empty -delete"
-)
-
-
-def init_script(c: Running) -> str:
-    """Add-ons come later, once there are nodes to spread them over."""
-    authorities = {"ca": "ca", "front-proxy-ca": "front-proxy-ca"}
-    if c.config.cluster.etcd.type == "kubeadm":
-        authorities["etcd-ca"] = "etcd/ca"
-    return "\n".join(
-        [
-            marking("founder"),
-            _CLEAR_ATTEMPT,
-            f"[ -s {PKI}/sa.pub ] || rm -f {PKI}/sa.key",
-            issuing(KUBEADM_CONFIG, authorities),
-            f"kubeadm init --config {KUBEADM_CONFIG} --skip-token-print "
-            + kubeadm_checks(c.config, ["addon", "show-join-command"]),
-            noting_join(c),
-        ]
-    )
-
-
-def may_change_settings(c: Planning) -> bool:
+def may_change_settings(c: PlanContext) -> bool:
     """A dead node can be removed in the middle of an upgrade, which then owns the settings."""
-    return not (c.config.request.node and c.config.upgrading)
+    return not (c.config.changes.remove and c.config.model.upgrading)
 
 
-@task(required=may_change_settings)
-def configure_kubeadm(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        c.hosts(PLANE),
-        kubeadm_config_step(),
-        Command(
-            "validate it",
-            f"kubeadm config validate --config {KUBEADM_CONFIG}\n"
-            f"cp {KUBEADM_CONFIG} {STATE_DIR}/valid.yaml",
-            lambda c: (
-                KUBEADM_CONFIG not in would_change(c)
-                and f'[ "$(cat {KUBEADM_CONFIG})" = "$(cat {STATE_DIR}/valid.yaml)" ]'
-            ),
-            hint="Check kubernetes.kubeletConfiguration and kubernetes.kubeProxyConfiguration.",
-        ),
-    )
+@task(id="configure-kubeadm", required=may_change_settings)
+def configure_kubeadm(c: PlanContext, plan: FragmentBuilder) -> None:
+    control_plane = c.config.control_plane
+    plan.each_host(c.hosts(CONTROL_PLANE), *control_plane.steps(), control_plane.validate_step())
 
 
-def refuse_old_data(c: Running) -> None:
-    if ask_etcd(c.config, c.runner, "get /registry --prefix --keys-only --limit 1").strip():
-        raise KubexmError(
-            "etcd holds a cluster whose control planes are gone, and a new CA would "
-            "not fit it; `restore` a backup, or `delete` first"
-        )
-
-
-@task()
-def found_cluster(c: Planning, plan: FragmentBuilder) -> None:
-    site = c.config
-    if site.founders and etcd_has_formed(c) and not site.has(site.leader, "founder"):
-        plan.each_host(
-            [site.leader],
-            Call(
-                "see that etcd is empty",
-                refuse_old_data,
-                changes=False,
-                via=settled_members(site)[0],
-                timeout=120,
-            ),
-        )
-    plan.each_host(
-        site.founders, plane_command("kubeadm init", init_script), after=[bootstrap_etcd, grow_etcd]
-    )
-
-
-def plane_is_healthy(c: Running) -> str:
-    site, flags = c.config, component_flags(c.config)
-    checks = [site.kubectl("get --raw /readyz", 3)]
-    for name, port in (("kube-controller-manager", "10257"), ("kube-scheduler", "10259")):
-        bound = flags[name].get("bind-address", "0.0.0.0").replace("0.0.0.0", "127.0.0.1")
-        server = quote(f"https://{bound}:{flags[name].get('secure-port', port)}")
-        probe = f"--server {server} --insecure-skip-tls-verify get --raw /healthz"
-        checks.append(site.kubectl(probe, 3))
-    return " && ".join(checks)
-
-
-def await_plane() -> WaitFor:
-    return WaitFor(
-        "wait for the control plane", plane_is_healthy, diagnose=PLANE_EVIDENCE, hint=PLANE_HINT
-    )
-
-
-def stored_settings(site: Site) -> str:
-    return to_json([cluster_configuration(site), kubelet_configuration(site)])
-
-
-@task(required=may_change_settings)
-def publish_settings(c: Planning, plan: FragmentBuilder) -> None:
-    """Joining hosts read their settings from the cluster, so these go first."""
-    site = c.config
-    upload = "\n".join(
-        f"kubeadm init phase upload-config {part} --config {KUBEADM_CONFIG}"
-        for part in ("kubeadm", "kubelet")
-    )
-    plan.each_host(
-        [site.leader],
-        once_in_cluster(
-            site, "store the settings", stored_settings(site), upload if site.founded else ""
-        ),
-        after=[grow_etcd],
-    )
-
-
-def joiners(c: Planning) -> list[Host]:
-    site = c.config
-    return [host for host in site.lacking("joined", PLANE, WORKER) if host not in site.founders]
-
-
-def joining_planes(c: Planning) -> list[Host]:
-    return [host for host in joiners(c) if PLANE in host.roles]
-
-
-def make_ticket(c: Running) -> tuple[Secret, str]:
-    token, ca = c.runner.run(
-        f"kubeadm token create --kubeconfig {ADMIN_CONF} --ttl 2h "
-        f"--description {quote(TOKEN_NOTE)}; base64 -w0 {PKI}/ca.crt",
-        "kubeadm token create",
-    ).split()
-    return Secret(token), ca
-
-
-def clear_old_node(c: Running) -> None:
-    """kubeadm refuses a name that is still registered, as after a power cut or a reinstall."""
-    address = node_address(node_of(c))
-    if address not in ("", c.host.address):
-        raise KubexmError(
-            f"the cluster has a node of this name at {address}; take that one out "
-            "with remove-node, or choose another name"
-        )
-    c.runner_on(c.host).run("systemctl stop kubelet")
-    c.runner.run(c.config.kubectl(f"delete node {c.host.name} --ignore-not-found"))
-
-
-def kubeconfig_for(name: str, servers: Mapping[str, Any], user: Mapping[str, str]) -> str:
-    return to_json(
-        {
-            "apiVersion": "v1",
-            "kind": "Config",
-            "current-context": next(iter(servers)),
-            "clusters": [{"name": key, "cluster": server} for key, server in servers.items()],
-            "contexts": [
-                {"name": key, "context": {"cluster": key, "user": name}} for key in servers
-            ],
-            "users": [{"name": name, "user": user}],
-        }
-    )
-
-
-def issuing_kubelet_client(host: Host) -> str:
-    """For a control plane: prints a certificate and key for that host's kubelet."""
-    return (
-        f"issued=$(kubeadm kubeconfig user --config {KUBEADM_CONFIG} --org system:nodes "
-        f"--client-name system:node:{host.name})\n"
-        """for part in $(echo "$issued" | sed -n 's/.*client-.*-data: //p'); do """
-        "echo $part | base64 -d; done"
-    )
-
-
-def own_kubelet_client(host: Host) -> str:
-    """A joining control plane's kubelet would ask its own API server for one before that is up,
-    and then back off for half a minute."""
-    path = f"{KUBELET_PKI}/kubelet-client-first.pem"
-    return (
-        f"mkdir -p {KUBELET_PKI}; (umask 077; {{ {issuing_kubelet_client(host)}; }} >{path})\n"
-        f"ln -s {path} {KUBELET_CLIENT}"
-    )
-
-
-def join_script(c: Running) -> str:
-    site, (token, ca) = c.config, c.get(JOIN_TICKET)
-    endpoint = site.cluster.control_plane_endpoint
-    discovery = kubeconfig_for(
-        "join",
-        {
-            "join": {
-                "server": f"https://{endpoint.domain}:{endpoint.port}",
-                "certificate-authority-data": ca,
-            }
-        },
-        {"token": token.reveal()},
-    )
-    # A worker's kubelet is refused until it has its certificate. It would go on backing off, and
-    # meanwhile fail its first pods for want of the list of Services.
-    start_afresh = "" if PLANE in c.host.roles else "systemctl restart kubelet"
-    # A half-joined stacked member may already count towards the quorum, so it must keep running.
-    return "\n".join(
-        [
-            f"trap 'rm -f {OURS}/discovery.conf {OURS}/join.yaml' EXIT",
-            _CLEAR_ATTEMPT,
-            f"(umask 077; {printing(discovery)} >{OURS}/discovery.conf",
-            f"{printing(join_config(site, c.host, token.reveal()))} >{OURS}/join.yaml)",
-            own_kubelet_client(c.host) if PLANE in c.host.roles else "",
-            f"kubeadm join --config {OURS}/join.yaml {kubeadm_checks(site)}",
-            start_afresh,
-            noting_join(c),
-        ]
-    )
-
-
-def join_steps(site: Site) -> list[Step]:
-    return [
-        Call(
-            "clear an earlier attempt",
-            clear_old_node,
-            lambda c: c.host.name not in look(c).nodes,
-            via=site.leader,
-            needs=[JOIN_TICKET],
-        ),
-        plane_command("kubeadm join", join_script, cost=10),
-    ]
-
-
-@task(required=joiners)
-def prepare_joins(c: Planning, plan: FragmentBuilder) -> None:
-    site = c.config
-    stacked = ETCD_AUTHORITY if site.cluster.etcd.type == "kubeadm" else ()
-    plan.each_host(
-        [site.leader],
-        Call("make a join token", make_ticket, gives=JOIN_TICKET, retry=RetryPolicy(5, 2)),
-    )
-    share_files(plan, "cluster's CAs", site.leader, joining_planes(c), [*AUTHORITIES, *stacked])
-
-
-@task(required=joiners)
-def join_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    """All at once, but for stacked etcd, which admits one learner at a time."""
-    site, stacked = c.config, c.config.cluster.etcd.type == "kubeadm"
-    drop = Call("drop a wiped etcd member", drop_wiped_member, via=site.leader, timeout=120)
-    plan.each_host(
-        joining_planes(c),
-        drop if stacked else None,
-        *join_steps(site),
-        rolling=Rolling() if stacked else None,
-    )
-    plan.each_host([host for host in joiners(c) if PLANE not in host.roles], *join_steps(site))
-
-
-@task()
-def revoke_tokens(c: Planning, plan: FragmentBuilder) -> None:
-    """Also those of a run that was killed."""
-    site, note = c.config, base64.b64encode(TOKEN_NOTE.encode()).decode()
-    ours = site.kubectl(
-        "-n kube-system get secrets --field-selector type=bootstrap.kubernetes.io/token "
-        f"""-o 'jsonpath={{.items[?(@.data.description=="{note}")].metadata.name}}'"""
-    )
-    plan.each_host(
-        [site.leader],
-        Command(
-            "revoke the join tokens",
-            f"names=$({ours})\n"
-            + site.kubectl("-n kube-system delete secret --ignore-not-found $names"),
-            f'names=$({ours}); [ -z "$names" ]',
-            retry=RetryPolicy(5, 2),
-        ),
-        after_settled=[join_nodes],
-    )
-
-
-def hand_edits(c: Running) -> list[str]:
-    """Lines that somebody added to the static pods, which writing them anew would lose."""
-    wanted = {**component_flags(c.config), "etcd": c.config.cluster.etcd.extra_args}
-    edits = []
-    for name, flags in wanted.items():
-        written = c.runner.read(f"{APPLIED}/manifests/{name}.yaml")
-        known = {
-            *map(str.strip, (written or "").splitlines()),
-            *(f"- --{flag}={value}" for flag, value in flags.items()),
-        }
-        now = c.runner.read(f"{MANIFESTS}/{name}.yaml") if written else ""
-        edits += [
-            f"{name}.yaml: {line.strip()}"
-            for line in (now or "").splitlines()
-            if line.strip() and line.strip() not in known
-        ]
-    return edits
-
-
-def refuse_hand_edits(c: Running) -> None:
-    # While a change of ours is unfinished, the manifests differ for that reason.
-    edits = [] if c.runner.succeeds(f"[ -d {STATE_DIR}/previous ]") else hand_edits(c)
-    if edits:
-        raise KubexmError(
-            "\n".join(
-                [
-                    f"{MANIFESTS} has edits that this would erase:",
-                    *edits,
-                    "Put them in the cluster file (kubernetes.apiserverArgs and "
-                    "the like), or undo them",
-                ]
+def empty_etcd_step(etcd: Etcd) -> Step:
+    def refuse_old_data(c: RunContext) -> None:
+        first_key = ["get", "/registry", "--prefix", "--keys-only", "--limit", "1"]
+        if etcd.run_etcdctl(c.runner, *first_key).strip():
+            raise KubexmError(
+                "etcd holds a cluster whose control planes are gone, and a new CA would not fit "
+                "it; `restore` a backup, or `delete` first"
             )
-        )
 
-
-KEEP_PREVIOUS = (
-    f"[ -d {STATE_DIR}/previous ] || {{ rm -rf {STATE_DIR}/.previous; "
-    f"cp -a {MANIFESTS} {STATE_DIR}/.previous; : >{STATE_DIR}/.previous/began; "
-    f"mv {STATE_DIR}/.previous {STATE_DIR}/previous; }}"
-)
-DROP_PREVIOUS = f"rm -rf {STATE_DIR}/previous"
-_RESTORE_PREVIOUS = (
-    f"[ ! -d {STATE_DIR}/previous ] || "
-    f"{{ cp -p {STATE_DIR}/previous/*.yaml {MANIFESTS}; {DROP_PREVIOUS}; }}"
-)
-
-
-def rewrite_pods(
-    name: str, key: str, settings: str, phase: str, guard: Callable[[Running], None] | None = None
-) -> Command:
-    """Have kubeadm write static pods anew, and wait for those that changed to be replaced."""
-
-    def script(c: Running) -> str:
-        refuse_hand_edits(c)
-        if guard:
-            guard(c)
-        return f"""{CONTAINER_OF}{KEEP_PREVIOUS}
-kubeadm init phase {phase} --config {KUBEADM_CONFIG}
-for pod in {" ".join(PLANE_PODS)}; do
-  new={MANIFESTS}/$pod.yaml old={STATE_DIR}/previous/$pod.yaml
-  [ "$(cat $new 2>&-)" != "$(cat $old 2>&-)" ] || continue
-  until started_since $pod-{c.host.name} {STATE_DIR}/previous/began; do sleep 0.5; done
-done
-until {{ {plane_is_healthy(c)}; }} >/dev/null 2>&1; do sleep 0.5; done
-cp {MANIFESTS}/*.yaml {APPLIED}/manifests; {marking(key, settings)}; {DROP_PREVIOUS}
-"""
-
-    return plane_command(
-        name, script, is_marked(key, settings), undo=_RESTORE_PREVIOUS, timeout=300
+    return Call(
+        "check that etcd is empty",
+        refuse_old_data,
+        changes=False,
+        via=etcd.existing_hosts()[0],
+        timeout=120,
+        id="see-that-etcd-is-empty",
     )
 
 
-# Issued aside and then moved, since the running API server reloads it at once.
-_REISSUE_SERVING = f"""rm -rf {STATE_DIR}/pki; mkdir {STATE_DIR}/pki; cp {PKI}/ca.* {STATE_DIR}/pki
-sed 's|"kind": "ClusterConfiguration",|& "certificatesDir": "{STATE_DIR}/pki",|' {KUBEADM_CONFIG} \\
-  >{STATE_DIR}/pki/config
-kubeadm init phase certs apiserver --config {STATE_DIR}/pki/config; sync {STATE_DIR}/pki/*
-mv {STATE_DIR}/pki/apiserver.* {PKI}; rm -rf {STATE_DIR}/pki"""
-
-
-@task(required=may_change_settings)
-def reconfigure_planes(c: Planning, plan: FragmentBuilder) -> None:
-    """One at a time, and after any new ones have joined, which then carry the load."""
-    site, stacked = c.config, etcd_section(c.config).get("local")
+@task(id="found-cluster", required=lambda c: c.config.changes.init)
+def init_control_plane(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, primary = c.config, c.config.model.primary
+    if install.existing_etcd_members() and not install.model.state(primary).began_init:
+        plan.each_host([primary], empty_etcd_step(install.etcd))
     plan.each_host(
-        site.marked("joined", PLANE),
-        once_on_host(
-            "update the API server's certificate",
-            " ".join(certificate_names(site)),
-            _REISSUE_SERVING,
-            "names",
-            detach=True,
-        ),
-        rewrite_pods(
-            "apply etcd's settings", "stacked-etcd", to_json(stacked), "etcd local", spare_quorum
-        )
-        if stacked
-        else None,
-        rewrite_pods(
-            "apply the control plane's settings",
-            "control-plane",
-            plane_settings(site),
-            "control-plane all",
-        ),
-        await_plane(),
-        after=[publish_settings, reconfigure_etcd],
-        after_settled=[join_nodes],
-        rolling=Rolling(),
+        install.changes.init,
+        install.control_plane.init_step(),
+        after=[bootstrap_etcd, add_etcd_members.if_listed()],
     )
 
 
-# ==================================================================================================
-# Recipes for the endpoint: the balancers, and moving each node onto them
-# ==================================================================================================
+@task(id="publish-settings", required=may_change_settings)
+def upload_config(c: PlanContext, plan: FragmentBuilder) -> None:
+    step = c.config.control_plane.upload_config_step(by_init=not c.config.is_running)
+    plan.each_host([c.config.model.primary], step, after=[add_etcd_members.if_listed()])
 
-HAPROXY_CONFIG = f"{OURS}/haproxy/haproxy.cfg"  # the pod mounts its folder, to see a new file
+
+@task(id="prepare-joins", required=lambda c: c.config.changes.join)
+def prepare_joins(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, primary = c.config, c.config.model.primary
+    plan.each_host([primary], install.control_plane.create_token_step())
+    keys, joining = install.shared_keys(), install.joining(control_planes=True)
+    copy_keys(plan, "cluster's CAs", keys, primary, joining, id="the-cluster-s-cas")
 
 
-def static_pod(name: str, container: Mapping[str, Any], path: str, kind: str, **spec: Any) -> str:
-    """A pod on the host's network, which sees one `path` of the host, a File or a Directory."""
-    mount = {"name": "settings", "mountPath": path, "readOnly": True}
-    return to_json(
-        {
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": {"name": name, "namespace": "kube-system"},
-            "spec": {
-                "hostNetwork": True,
-                "priorityClassName": "system-node-critical",
-                "terminationGracePeriodSeconds": 1,
-                **spec,
-                "containers": [
-                    {
-                        "name": name,
-                        "imagePullPolicy": "IfNotPresent",
-                        **container,
-                        "volumeMounts": [mount],
-                    }
-                ],
-                "volumes": [{"name": "settings", "hostPath": {"path": path, "type": kind}}],
-            },
-        }
+@task(id="join-nodes")
+def join_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, etcd = c.config, c.config.etcd
+    join = install.control_plane.join_steps(install.is_running)
+    control_planes = install.joining(control_planes=True)
+    node_maintenance(
+        plan, control_planes, [*etcd.before_join_steps(), *join], slots=etcd.joins_at_once
+    )
+    plan.each_host(install.joining(control_planes=False), *join)
+
+
+@task(id="revoke-tokens")
+def delete_bootstrap_tokens(c: PlanContext, plan: FragmentBuilder) -> None:
+    step = c.config.control_plane.delete_tokens_step()
+    plan.each_host([c.config.model.primary], step, after_settled=[join_nodes])
+
+
+@task(id="reconfigure-planes", required=may_change_settings)
+def reconfigure_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
+    """After any new ones have joined, which then carry the load."""
+    control_plane = c.config.control_plane
+    node_maintenance(
+        plan,
+        c.config.serving_nodes(CONTROL_PLANE),
+        control_plane.reconfigure_steps(),
+        health=[control_plane.health_step()],
+        slots=1,
+        after=[upload_config, reconfigure_etcd.if_listed()],
+        after_settled=[join_nodes.if_listed()],
     )
 
 
-def haproxy_config(site: Site) -> str:
-    port = site.cluster.control_plane_endpoint.port
-    servers = "".join(f"  server {host.name} {host.address}:{port}\n" for host in site.planes)
-    return f"""\
-global
-  maxconn 1000
-  nbthread 1
-  hard-stop-after 5s
-listen kubernetes
-  bind 127.0.0.1:{port}
-  mode tcp
-  balance leastconn
-  retries 3
-  option redispatch 1
-  timeout connect 2s
-  timeout check 5s
-  timeout client 4h
-  timeout server 4h
-  option httpchk GET /readyz
-  default-server check check-ssl verify none inter 2s fastinter 1s fall 3 rise 1 \
-on-marked-down shutdown-sessions
-{servers}"""
+def slots_for_all(install: Installation, hosts: Sequence[Host]) -> int:
+    """For a chain that new and serving nodes share. Only the serving have anything to lose."""
+    return a_tenth_of(hosts) if any(map(install.is_serving, hosts)) else ALL_AT_ONCE
 
 
-def haproxy_pod(site: Site) -> str:
-    low_port = site.cluster.control_plane_endpoint.port < 1024  # the image's user cannot bind it
-    return static_pod(
-        "haproxy",
-        {
-            "image": site.images["haproxy"],
-            **given(securityContext=low_port and {"runAsUser": 0}),
-            "command": ["haproxy", "-W", "-db", "-f", HAPROXY_CONFIG],
-        },
-        posixpath.dirname(HAPROXY_CONFIG),
-        "Directory",
-    )
-
-
-def kube_vip_pod(site: Site, host: Host, facts: Facts) -> str:
-    endpoint = site.cluster.control_plane_endpoint
-    link = facts.link_with(host.address)
-    recent = version_tuple(split_image(site.images["kube-vip"])[1]) >= (0, 9)
-    variables = {
-        "address": endpoint.address,
-        "port": str(endpoint.port),
-        "vip_interface": link,
-        "vip_arp": "true",
-        "cp_enable": "true",
-        "cp_namespace": "kube-system",
-        "vip_leaderelection": "true",
-        "vip_nodename": host.name,
-        "vip_subnet" if recent else "vip_cidr": "32",
-    }
-    return static_pod(
-        "kube-vip",
-        {
-            "image": site.images["kube-vip"],
-            "args": ["manager"],
-            "env": [{"name": name, "value": value} for name, value in variables.items()],
-            "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
-        },
-        ADMIN_CONF,
-        "File",
-        hostAliases=[{"ip": "127.0.0.1", "hostnames": ["kubernetes"]}],
-    )
-
-
-@task(required=lambda c: c.config.cluster.control_plane_endpoint.balancer == "kube-vip")
-def start_kube_vip(c: Planning, plan: FragmentBuilder) -> None:
+@component_task(KubeVip, id="start-kube-vip")
+def start_kube_vip(kube_vip: KubeVip, c: PlanContext, plan: FragmentBuilder) -> None:
     """After init, which reaches its own API server by name and so needs no virtual address."""
-    site, endpoint = c.config, c.config.cluster.control_plane_endpoint
-    entry = f"'address {endpoint.address}/32'"
-    plan.each_host(
-        c.hosts(PLANE),
-        Command("record the virtual address", f"note {entry}", f"noted {entry}"),
-        File(f"{MANIFESTS}/kube-vip.yaml", lambda c: kube_vip_pod(c.config, c.host, c.facts)),
+    hosts = hosts_of(kube_vip, c)
+    node_maintenance(plan, hosts, kube_vip.steps(), slots=slots_for_all(c.config, hosts))
+    plan.each_host([c.config.model.primary], kube_vip.health_step())
+
+
+@component_task(HAProxy, id="start-haproxy")
+def start_haproxy(haproxy: HAProxy, c: PlanContext, plan: FragmentBuilder) -> None:
+    hosts, state = hosts_of(haproxy, c), c.config.model.state
+    steps, health = haproxy.steps(), haproxy.health_step()
+    plan.each_host([host for host in hosts if not state(host).has_haproxy], *steps, health)
+    relying = [host for host in hosts if state(host).has_haproxy]
+    node_maintenance(plan, relying, steps, health=[health], slots=a_tenth_of(relying))
+
+
+@task(id="map-endpoint")
+def set_endpoint_address(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, hosts = c.config, node_hosts(c)
+    plan.each_host(install.joining(control_planes=True), install.control_plane.health_step())
+    node_maintenance(
+        plan,
+        hosts,
+        [install.balancer.endpoint_step(), install.names.update_step()],
+        slots=slots_for_all(install, hosts),
+        after=[start_kube_vip.if_listed()],
     )
-    plan.each_host(
-        [site.leader],
-        WaitFor(
-            "wait for the virtual address",
-            site.kubectl(
-                f"--server https://{endpoint.address}:{endpoint.port} get --raw /readyz", 3
-            ),
-        ),
-    )
+    plan.each_host(install.serving_nodes(), install.balancer.remove_others_step())
 
 
-@task()
-def start_haproxy(c: Planning, plan: FragmentBuilder) -> None:
-    site, manifest = c.config, f"{MANIFESTS}/haproxy.yaml"
-    port = site.cluster.control_plane_endpoint.port
-    # A new list of servers is reloaded: replacing the pod would cut the node off for a while.
-    reload = once_on_host(
-        "reload haproxy",
-        haproxy_config(site),
-        lambda c: CONTAINER_OF + signalling(f"haproxy-{c.host.name}", "USR2"),
-    )
-    steps = [
-        File(HAPROXY_CONFIG, haproxy_config(site)),
-        reload,
-        File(manifest, haproxy_pod(site)),
-        WaitFor(
-            "wait for haproxy",
-            lambda c: (
-                f"{CONTAINER_OF}started_since haproxy-{c.host.name} {manifest}; {listens_on(port)}"
-            ),
-            diagnose=f"{KUBELET_JOURNAL}; tail -qn 4 /var/log/pods/*haproxy*/*/*.log",
-        ),
-    ]
-    plan.each_host(filter(site.runs_haproxy, site.lacking("haproxy", WORKER)), *steps)
-    relying = list(filter(site.runs_haproxy, site.marked("haproxy", WORKER)))
-    plan.each_host(relying, *steps, rolling=by_tenths(relying))
+@task(id="reconfigure-kubelets", required=may_change_settings)
+def reconfigure_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
+    kubelet, serving = c.config.kubelet, c.config.serving_nodes()
+    service, health = kubelet.service(), kubelet.health_step()
+    plan.each_host(c.config.new_nodes(), service, health)
+    plan.each_host(serving, *kubelet.steps(), after=[upload_config])
+    node_maintenance(plan, serving, [service], health=[health], slots=a_tenth_of(serving))
 
 
-@task()
-def map_endpoint(c: Planning, plan: FragmentBuilder) -> None:
-    site, balancer = c.config, c.config.cluster.control_plane_endpoint.balancer
-    plan.each_host(joining_planes(c), await_plane())
-    plan.each_host(
+configure_bridge = install_component(Bridge, id="configure-bridge")
+
+
+@component_task(Bridge, id="install-routes")
+def install_routes(bridge: Bridge, c: PlanContext, plan: FragmentBuilder) -> None:
+    """All at once: a reload stops nothing, and a new node is cut off until its peers have it."""
+    node_maintenance(
+        plan,
         node_hosts(c),
-        File(ENDPOINT_FILE, endpoint_line, name="map the endpoint"),
-        sync_hosts_file(),
-        after=[start_kube_vip],
-    )
-    unused = [f"{MANIFESTS}/{name}.yaml" for name in ("haproxy", "kube-vip") if balancer != name]
-    plan.each_host(
-        site.marked("joined", PLANE, WORKER) if balancer else [],
-        Command(
-            "remove unused balancers",
-            "\n".join(f'! noted "file {path}" || rm -f {path}' for path in unused),
-            "\n".join(f'[ ! -e {path} ] || ! noted "file {path}" || exit 1' for path in unused),
-        ),
+        bridge.routes_steps(leaving=c.config.changes.remove),
+        slots=ALL_AT_ONCE,
+        after_settled=[configure_bridge.if_listed()],  # a join can end before its Node exists
     )
 
 
-def refresh_kubelet_settings() -> Command:
-    return once_on_host(
-        "fetch the kubelet's settings",
-        kubelet_settings,
-        "kubeadm upgrade node phase kubelet-config",
-        "kubelet",
-        retry=RetryPolicy(5, 2),
-    )
+@component_task(ManifestNetwork, id="apply-network")
+def apply_network(network: ManifestNetwork, c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host([c.config.model.primary], *network.steps())
 
 
-@task(required=may_change_settings)
-def reconfigure_kubelets(c: Planning, plan: FragmentBuilder) -> None:
-    site, running = c.config, c.config.marked("joined", PLANE, WORKER)
-    plan.each_host(site.lacking("joined", PLANE, WORKER), kubelet_service(), await_kubelet(site))
-    plan.each_host(
-        running,
-        File(KUBELET_UNIT, kubelet_unit),
-        refresh_kubelet_settings(),
-        File(KUBELET_SETTINGS, kubelet_settings),
-        after=[publish_settings],
-    )
-    plan.each_host(running, kubelet_service(), await_kubelet(site), rolling=by_tenths(running))
+@task(id="install-kube-proxy")
+def install_kube_proxy(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+    plan.each_host([install.model.primary], install.kube_proxy.apply_step(install.is_running))
 
 
-# ==================================================================================================
-# Recipes for the network: the bridge and its routes, Calico and flannel, kube-proxy
-# ==================================================================================================
-
-ROUTES_SCRIPT, ROUTES_UNIT = f"{OURS}/routes", f"{UNITS}/kubexm-routes.service"
-ROUTE_PROTOCOL = 107  # marks our routes, so that no others are ever removed
-_ROUTES = """\
-# Routes to the other nodes' pods, and masquerading only for traffic that leaves the cluster.
-set -e
-rule() {{ table=$1; shift; iptables -w -t $table -C "$@" 2>/dev/null || \
-iptables -w -t $table -A "$@"; }}
-iptables -w -t nat -N KUBEXM-MASQUERADE 2>/dev/null || :
-rule nat KUBEXM-MASQUERADE -s {pods} ! -d {pods} -j MASQUERADE
-rule nat POSTROUTING -j KUBEXM-MASQUERADE
-iptables -w -N KUBEXM-FORWARD 2>/dev/null || :
-rule filter KUBEXM-FORWARD -s {pods} -j ACCEPT
-rule filter KUBEXM-FORWARD -d {pods} -j ACCEPT
-rule filter FORWARD -j KUBEXM-FORWARD
-wanted='{routes}'
-ip -4 route show proto {protocol} | while read -r range _; do
-  case " $wanted" in *[!0-9]"$range via"*) ;; *) ip route del "$range" proto {protocol} ;; esac
-done
-printf '%s\\n' "$wanted" | sed '/./!d; s/.*/route replace & proto {protocol}/' | ip -force -batch -
-"""
+@task(id="label-nodes")
+def label_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host(node_hosts(c), c.config.kubelet.label_step())
 
 
-def uses_bridge(c: Planning) -> bool:
-    return c.config.cluster.network.plugin == "bridge"
-
-
-def bridge_config(c: Running) -> str:
-    pod_range = node_of(c)["spec"].get("podCIDR")
-    if not pod_range:
-        raise NotYet("the controller manager has not given the node a range")
-    return to_json(
-        {
-            "cniVersion": "1.0.0",
-            "name": "kubexm",
-            "plugins": [
-                {
-                    "type": "bridge",
-                    "bridge": "cni0",
-                    "isGateway": True,
-                    "hairpinMode": True,
-                    "mtu": link_mtu(c),
-                    "ipam": {
-                        "type": "host-local",
-                        "ranges": [[{"subnet": pod_range}]],
-                        "routes": [{"dst": "0.0.0.0/0"}],
-                        "dataDir": "/run/cni/networks",
-                    },
-                },  # leases end with a reboot
-                {"type": "portmap", "capabilities": {"portMappings": True}},
-            ],
-        }
-    )
-
-
-def link_mtu(c: Running) -> int:
-    link = c.facts.link_with(c.host.address)
-    found = re.search(rf"/{re.escape(link)}/mtu:(\d+)", c.facts.probes["mtu"])
-    return int(found[1]) if found else 1500
-
-
-def routes_script(c: Running) -> str:
-    gone = (c.host.name, c.config.request.node)
-    routes = [
-        f"{node['spec']['podCIDR']} via {node_address(node)}"
-        for name, node in sorted(look(c).nodes.items())
-        if name not in gone
-        and is_ipv4(node_address(node))
-        and re.fullmatch(r"[\d./]+", node["spec"].get("podCIDR", ""))
-    ]
-    return _ROUTES.format(
-        routes="\n".join(routes),
-        protocol=ROUTE_PROTOCOL,
-        pods=c.config.cluster.network.kube_pods_cidr,
-    )
-
-
-@task(required=uses_bridge)
-def configure_bridge(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        node_hosts(c),
-        File(
-            "/etc/cni/net.d/10-kubexm.conflist",
-            bridge_config,
-            name="configure the pod bridge",
-            timeout=180,
-            cost=3,
-        ),
-    )
-
-
-@task(required=uses_bridge)
-def install_routes(c: Planning, plan: FragmentBuilder) -> None:
-    """For all who have joined. The service sets them again, as a network restart drops them."""
-    unit = unit_file(
-        "Routes to the pods of other nodes",
-        [
-            f"ExecStartPre=/bin/sh {ROUTES_SCRIPT}",
-            f"ExecStart=/bin/sh -c 'while sleep 30; do sh {ROUTES_SCRIPT}; done'",
-            f"ExecReload=/bin/sh {ROUTES_SCRIPT}",
-            "Restart=always",
-            "RestartSec=2",
-        ],
-    )
-    plan.each_host(
-        node_hosts(c),
-        File(ROUTES_SCRIPT, routes_script),
-        File(ROUTES_UNIT, unit),
-        Service("kubexm-routes", [ROUTES_SCRIPT, ROUTES_UNIT], verb="reload"),
-        after_settled=[configure_bridge],
-    )  # a join can end before its Node exists
-
-
-def network_documents(site: Site) -> list[Any]:
-    plugin = site.cluster.network.plugin
-    if plugin in ("bridge", "none"):
-        return []
-    return network_manifest(site.cluster, site.files.text(f"manifests/{plugin}.yaml"))
-
-
-@task(required=lambda c: c.config.cluster.network.plugin in ("calico", "flannel"))
-def apply_network(c: Planning, plan: FragmentBuilder) -> None:
-    site, path = c.config, f"{OURS}/network.json"
-
-    def manifest(c: Running) -> str:
-        return c.cache("task").remember(
-            "manifest",
-            lambda: json.dumps(
-                {"apiVersion": "v1", "kind": "List", "items": network_documents(site)}
-            ),
-        )
-
-    apply = site.kubectl(
-        f"apply --server-side --force-conflicts --field-manager kubexm -f {path}", 120
-    )
-    plan.each_host(
-        [site.leader],
-        File(path, manifest),
-        once_in_cluster(site, f"apply {site.cluster.network.plugin}", manifest, apply),
-    )
-
-
-@task()
-def install_kube_proxy(c: Planning, plan: FragmentBuilder) -> None:
-    site, kubernetes = c.config, c.config.cluster.kubernetes
-    flags = [f"--{name}={value}" for name, value in kubernetes.kube_proxy_args.items()]
-    settings = to_json(
-        [proxy_configuration(site), flags, site.images["kube-proxy"], kubernetes.kube_proxy]
-    )
-    # Its pods read their settings once, so a digest of them makes a change roll out.
-    patch = {
-        "spec": {
-            "template": {
-                "metadata": {"annotations": {"kubexm.io/settings": digest_of(settings)}},
-                "spec": {"containers": [{"name": "kube-proxy", "args": flags}]},
-            }
-        }
-    }
-    script = f"kubeadm init phase addon kube-proxy --config {KUBEADM_CONFIG}"
-    if not kubernetes.kube_proxy:
-        script = site.kubectl("-n kube-system delete daemonset kube-proxy --ignore-not-found")
-    elif flags or site.founded:
-        script += f"\n{printing(json.dumps(patch))} | " + site.kubectl(
-            "-n kube-system patch daemonset kube-proxy --patch-file /dev/stdin"
-        )
-    plan.each_host([site.leader], once_in_cluster(site, "apply kube-proxy", settings, script))
-
-
-# ==================================================================================================
-# Recipes for a finished cluster: labels, add-ons, DNS, health, the kubeconfig
-# ==================================================================================================
-
-MANAGED = "kubexm.io/managed"  # lists the labels and taints that came from the file
-_PLAIN_ASSIGNMENT = re.compile(r"([\w.-]+)=(?!\{)([^,\\]*)")  # no list, index or escape
-
-
-def node_patch(c: Running) -> dict[str, Any]:
-    """What brings the node in line with the file, leaving alone what others have put on it."""
-    site, node = c.config, node_of(c)
-    labels = {
-        **({"node-role.kubernetes.io/worker": ""} if WORKER in c.host.roles else {}),
-        **site.cluster.specs[c.host.name].labels,
-    }
-    taints = {f"{each['key']}:{each['effect']}": each for each in node_taints(site, c.host)}
-    managed, metadata = " ".join(sorted([*labels, *taints])), node["metadata"]
-    before = metadata.get("annotations", {}).get(MANAGED, "")
-    changes: dict[str, Any] = {
-        key: labels.get(key)
-        for key in [*before.split(), *labels]
-        if metadata["labels"].get(key) != labels.get(key)
-    }
-    now = {f"{each['key']}:{each['effect']}": each for each in node["spec"].get("taints", ())}
-    wanted = {**{key: each for key, each in now.items() if key not in before.split()}, **taints}
-    return given(
-        spec=wanted != now and {"taints": list(wanted.values())},
-        metadata=given(
-            labels=changes,
-            annotations=managed != before and {MANAGED: managed},
-            resourceVersion=wanted != now and metadata["resourceVersion"],
-        ),
-    )
-
-
-@task()
-def label_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        node_hosts(c),
-        Command(
-            "set labels and taints",
-            lambda c: c.config.kubectl(
-                f"patch node {c.host.name} --type merge -p {quote(json.dumps(node_patch(c)))}"
-            ),
-            lambda c: not node_patch(c),
-            via=c.config.leader,
-            retry=RetryPolicy(6, 1),
-            timeout=180,
-        ),
-    )
-
-
-def addon_files(site: Site, addon: Addon, scratch: Path) -> dict[str, Source]:
-    """Files beside the cluster file come before the bundle's copies."""
-    packed = {
-        name: site.files.files[name] for name in addon_locations(addon) if name in site.files.files
-    }
-    return {**packed, **local_addon_files(addon, scratch)}
-
-
-def chart_values(chart: Chart) -> str:
-    """Plain assignments go by file, typed as --set would, since they may hold a password."""
-    values: dict[str, Any] = {}
-    for found in filter(None, map(_PLAIN_ASSIGNMENT.fullmatch, chart.values)):
-        typed = re.fullmatch(r"true|false|null|0|-?[1-9][0-9]{0,17}", found[2].lower())
-        value: Any = json.loads(typed[0]) if typed else found[2]
-        for key in reversed(found[1].split(".")):
-            value = {key: value}
-        values = merged(values, value)
-    return to_json(values)
-
-
-def addon_script(site: Site, addon: Addon) -> str:
-    folder = f"{STATE_DIR}/addons/{addon.name}"
-    namespace = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": addon.namespace}}
-    where = f"-n {addon.namespace}" if addon.namespace else ""
-    lines = [applying(site, namespace)] if addon.namespace else []
-    for chart in addon.charts:
-        options = [
-            *(["--wait"] if chart.wait else []),
-            *(["-f", f"{folder}/values.yaml"] if chart.values_file else []),
-            "-f",
-            f"{folder}/set.json",
-            *(f"--set={value}" for value in chart.values if not _PLAIN_ASSIGNMENT.fullmatch(value)),
-        ]
-        lines.append(
-            f"HOME={folder} helm upgrade --install {addon.name} {folder}/chart.tgz "
-            f"{where} --kubeconfig {ADMIN_CONF} {shell_words(options)}"
-        )
-    for index in range(len(addon.manifests)):
-        lines.append(
-            site.kubectl(
-                f"apply --server-side --force-conflicts {where} "
-                f"--field-manager kubexm -f {folder}/{index}.yaml",
-                120,
-            )
-        )
-    return "\n".join(lines)
-
-
-def addon_steps(site: Site, addon: Addon) -> list[Step | None]:
-    def files(c: Running) -> dict[str, Source]:
-        found = c.cache("task").remember(addon.name, lambda: addon_files(site, addon, c.work_dir))
-        return {f"{STATE_DIR}/{name}": source for name, source in found.items()}
-
-    script = addon_script(site, addon)
-    values = "".join(map(chart_values, addon.charts))
-    return [
-        Upload(f"upload the addon {addon.name}", files, 0o600),
-        File(f"{STATE_DIR}/addons/{addon.name}/set.json", values, 0o600) if values else None,
-        once_in_cluster(
-            site,
-            f"apply the addon {addon.name}",
-            lambda c: script + values + "".join(each.sha256 for each in files(c).values()),
-            script,
-            retry=RetryPolicy(addon.retries + 1, addon.delay, 1),
-            detach=True,
-            timeout=900,
-        ),
-    ]
-
-
-@task()
-def install_addons(c: Planning, plan: FragmentBuilder) -> None:
+@task(id="install-addons")
+def install_addons(c: PlanContext, plan: FragmentBuilder) -> None:
     """Before the wait for Ready, since one of them may be the network."""
-    site = c.config
-    charts = any(addon.charts for addon in site.cluster.addons)
-    plan.each_host(
-        [site.leader],
-        programs("install helm", "helm") if charts else None,
-        *(step for addon in site.cluster.addons for step in addon_steps(site, addon)),
-        after_settled=[label_nodes],
-    )
+    plan.each_host([c.config.model.primary], *c.config.addons.steps(), after_settled=[label_nodes])
 
 
-def has_network(site: Site) -> bool:
-    return site.cluster.network.plugin != "none" or bool(site.cluster.addons)
-
-
-def node_is_ready(c: Running, before_addons: bool = False) -> bool:
-    site, node = c.config, node_of(c)
-    problem = not_ready(node)
-    networked = site.cluster.network.plugin != "none" if before_addons else has_network(site)
-    if problem and (networked or "NetworkPluginNotReady" not in problem):
+def node_is_ready(install: Installation, has_network: bool, c: RunContext) -> bool:
+    problem = install.api.node(c).problem
+    if problem and (has_network or "NetworkPluginNotReady" not in problem):
         raise NotYet(problem)
-    proxies = [
-        pod
-        for pod in look(c).pods_by_node.get(c.host.name, ())
-        if pod["metadata"].get("labels", {}).get("k8s-app") == "kube-proxy"
-    ]
-    if site.cluster.kubernetes.kube_proxy and (not proxies or any(map(not_ready, proxies))):
-        raise NotYet("kube-proxy: " + (max(map(not_ready, proxies)) if proxies else "no pod yet"))
+    if problem := install.kube_proxy.problem_on(c.host, install.api.snapshot(c)):
+        raise NotYet(f"kube-proxy: {problem}")
     return True
 
 
-def await_node(before_addons: bool = False) -> WaitFor:
-    condition = partial(node_is_ready, before_addons=before_addons)
+def node_ready_step(install: Installation, has_network: bool) -> Step:
     return WaitFor(
         "wait for Ready and kube-proxy",
-        condition,
+        partial(node_is_ready, install, has_network),
         300,
         cost=5,
-        diagnose=(f"{KUBELET_JOURNAL}; tail -qn 3 /var/log/pods/kube-system_kube-proxy*/*/*.log"),
+        diagnose=sh_lines(KUBELET_ERRORS, _KUBE_PROXY_LOGS),
         hint="Most often the network plugin has not started; `kubectl get pods -A` shows why.",
+        id="wait-for-ready-and-kube-proxy",
     )
 
 
-@task()
-def await_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(node_hosts(c), await_node())
+@task(id="await-nodes")
+def wait_for_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host(node_hosts(c), node_ready_step(c.config, c.config.has_network))
 
 
-def dns_is_ready(c: Running) -> bool:
-    view = look(c)
-    deployment = view.deployments.get("coredns")
-    if not deployment:
-        raise NotYet("there is no coredns Deployment in kube-system")
-    pods = [
-        pod
-        for pod in view.pods.values()
-        if pod["metadata"].get("labels", {}).get("k8s-app") == "kube-dns"
-    ]
-    # A pod on a dead node is replaced only after minutes, and that node is reported anyway.
-    stranded = [
-        pod
-        for pod in pods
-        if pod["spec"].get("nodeName") in view.nodes
-        and not_ready(view.nodes[pod["spec"]["nodeName"]])
-    ]
-    ready = [pod for pod in pods if pod not in stranded and not not_ready(pod)]
-    if not ready or len(ready) + len(stranded) < deployment["spec"]["replicas"]:
-        raise NotYet("CoreDNS: " + max(map(not_ready, pods), default="no pod yet"))
-    return True
-
-
-@task()
-def install_dns(c: Planning, plan: FragmentBuilder) -> None:
+@task(id="install-dns")
+def install_dns(c: PlanContext, plan: FragmentBuilder) -> None:
     """Once the nodes are up: its two pods then land on different ones, and their first connection
     is not lost for half a minute because kube-proxy had yet to write its rules."""
-    site = c.config
-    up = plan.each_host(
-        node_hosts(c), await_node(before_addons=True), after=[install_kube_proxy, apply_network]
-    )
-    plan.each_host(
-        [site.leader],
-        once_in_cluster(
-            site,
-            "apply CoreDNS",
-            site.images["coredns"],
-            f"kubeadm init phase addon coredns --config {KUBEADM_CONFIG}",
-        ),
-        after_settled=up,
-    )
+    install = c.config
+    ready = node_ready_step(install, install.network.carries_traffic)  # the addons come later
+    up = plan.each_host(node_hosts(c), ready, after=[install_kube_proxy, apply_network])
+    plan.each_host([install.model.primary], *install.dns.steps(), after_settled=up)
 
 
-@task(required=lambda c: has_network(c.config))
-def await_dns(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        [c.config.leader],
-        WaitFor(
-            "wait for CoreDNS",
-            dns_is_ready,
-            300,
-            cost=8,
-            diagnose=c.config.kubectl("-n kube-system logs -l k8s-app=kube-dns --tail 4 2>&1"),
-        ),
-    )
+@task(id="await-dns", required=lambda c: c.config.has_network)
+def wait_for_dns(c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host([c.config.model.primary], c.config.dns.health_step())
 
 
-def report_strays(c: Running) -> None:
-    listed = c.config.cluster.specs
-    for name in sorted(look(c).nodes.keys() - listed.keys()):
-        c.notice(
-            f"{name} is in the cluster but not in the file. It was left alone; "
-            f"`remove-node {name}` takes it out"
-        )
-    if not has_network(c.config):
-        c.notice("the nodes have registered; they become Ready once you install a network")
+run_post_install_hooks = hooks_task("post_install", id="post-install-hooks", after=[wait_for_dns])
 
 
-@task()
-def compare_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        [c.config.leader],
-        Call("look for unlisted nodes", report_strays, changes=False, timeout=180),
-    )
+@component_task(RenewalTimer, id="schedule-renewal")
+def schedule_renewal(timer: RenewalTimer, c: PlanContext, plan: FragmentBuilder) -> None:
+    if timer.is_wanted() or c.config.is_running:  # or there is none to remove
+        plan.each_host(hosts_of(timer, c), *timer.steps())
 
 
-def bastion_kubeconfig(site: Site, runner: Runner) -> str:
-    """It names addresses, since this machine does not know the endpoint's name.
+@task(id="compare-nodes")
+def report_unlisted_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
 
-    Beside the first context there is one for each control plane, for the day that one is lost.
-    """
-    cluster, endpoint = site.cluster, site.cluster.control_plane_endpoint
-    admin = parse_yaml(runner.run(f"cat {ADMIN_CONF}", f"read {ADMIN_CONF}"))[0]
+    def report(c: RunContext) -> None:
+        for name in sorted(install.api.snapshot(c).nodes.keys() - install.spec.specs.keys()):
+            c.notice(
+                f"{name} is in the cluster but not in the file. It was left alone; "
+                f"`remove-node {name}` takes it out"
+            )
+        if not install.has_network:
+            c.notice("the nodes have registered; they become Ready once you install a network")
 
-    def server(address: str, port: int) -> dict[str, str]:
-        return {
-            **admin["clusters"][0]["cluster"],
-            "server": f"https://{address}:{port}",
-            "tls-server-name": endpoint.domain,
-        }
-
-    def direct(host: Host) -> dict[str, str]:
-        address = host.login.address
-        return server(address if is_ipv4(address) else host.address, endpoint.bind_port)
-
-    shared = endpoint.address or (endpoint.external_dns and endpoint.domain)
-    return kubeconfig_for(
-        f"{cluster.name}-admin",
-        {
-            cluster.name: server(shared, endpoint.port) if shared else direct(site.leader),
-            **{f"{cluster.name}@{host.name}": direct(host) for host in site.planes},
-        },
-        admin["users"][0]["user"],
-    )
+    name, id = "look for unlisted nodes", "look-for-unlisted-nodes"
+    plan.each_host([install.model.primary], Call(name, report, changes=False, timeout=180, id=id))
 
 
-@task()
-def save_kubeconfig(c: Planning, plan: FragmentBuilder) -> None:
-    path = c.work_dir / "kubeconfig"
+@task(id="save-kubeconfig")
+def save_kubeconfig(c: PlanContext, plan: FragmentBuilder) -> None:
+    control_plane, path = c.config.control_plane, c.work_dir / "kubeconfig"
 
-    def is_current(c: Running) -> bool:
-        c.memory["text"] = bastion_kubeconfig(c.config, c.runner)
+    def is_current(c: RunContext) -> bool:
+        admin_conf = c.runner.run(sh_command("cat", ADMIN_CONF), f"read {ADMIN_CONF}")
+        c.memory["text"] = control_plane.admin_kubeconfig(admin_conf)
         return path.exists() and path.read_bytes() == to_bytes(c.memory["text"])
 
-    plan.each_host(
-        [c.config.leader],
-        Call("save the kubeconfig here", lambda c: save_text(path, c.memory["text"]), is_current),
+    save = Call(
+        "save the kubeconfig here",
+        lambda c: save_text(path, c.memory["text"]),
+        is_current,
+        id="save-the-kubeconfig-here",
     )
+    plan.each_host([c.config.model.primary], save)
 
 
 # ==================================================================================================
-# Recipes for removal: cleaning a host, and taking a node out
+# Reset: undoing, by its ledger, all that kubexm did to a host
 # ==================================================================================================
 
 _OUR_CHAINS = r"(?:KUBE-|KUBEXM-|CNI-HOSTPORT-|CNI-DN-|CNI-SN-|cali-|FLANNEL-)\S*"
 # What the kubelet mounts from memory or from elsewhere in its own tree. Other mounts hold data.
 _KUBELET_MOUNTS = re.compile(
     r"/run/containerd/.*|/var/lib/kubelet/pods/[^/]+/(volume-subpaths/.*|"
-    r"volumes/kubernetes\.io~(secret|projected|configmap|downward-api|"
-    r"empty-dir)/[^/]+)"
+    r"volumes/kubernetes\.io~(secret|projected|configmap|downward-api|empty-dir)/[^/]+)"
 )
 # Through runc, since containerd may be what is broken.
-_STOP_CONTAINERS = f"""\
+_STOP_CONTAINERS = Script("""\
 for unit in kubelet kubexm-routes containerd; do
   ! noted "unit $unit" || systemctl stop $unit 2>/dev/null || :
 done
-noted 'unit containerd' && [ -x {BIN}/runc ] || exit 0
-for space in $(grep -sho 'netns/cni-[0-9a-f-]*' {TASKS}/*/config.json); do
-  note "netns ${{space#*/}}"
+{ noted 'unit containerd' && [ -x /usr/local/bin/runc ]; } || exit 0
+tasks=/run/containerd/io.containerd.runtime.v2.task/k8s.io root=/run/containerd/runc/k8s.io
+grep -sho 'netns/cni-[0-9a-f-]*' $tasks/*/config.json | while read -r space; do
+  note "netns ${space#*/}"
 done
-for task in $(ls {RUNC_ROOT} 2>/dev/null); do runc --root {RUNC_ROOT} delete --force $task; done
-for process in $(find /proc/[0-9]*/exe -lname '{BIN}/containerd-shim-runc-v2*' 2>/dev/null); do
-  process=${{process%/exe}}
-  ! grep -qszx k8s.io $process/cmdline || kill -9 ${{process#/proc/}} || :
+for task in "$root"/*; do
+  [ ! -e "$task" ] || runc --root $root delete --force "${task##*/}"
 done
-! noted 'unit kubelet' || systemctl stop kubepods.slice 2>/dev/null || :
-"""
-_REMOVE_LINKS = f"""\
-ip route flush proto {ROUTE_PROTOCOL} 2>/dev/null || :
+shim='/usr/local/bin/containerd-shim-runc-v2*'
+find /proc/[0-9]*/exe -lname "$shim" 2>/dev/null | while read -r process; do
+  process=${process%/exe}
+  ! grep -qszx k8s.io "$process/cmdline" || kill -9 "${process#/proc/}" || :
+done
+! noted 'unit kubelet' || systemctl stop kubepods.slice 2>/dev/null || :""")
+_REMOVE_NETWORK = Script("""\
+ip route flush proto 107 2>/dev/null || :
 ! noted 'tree /var/lib/calico' || ip route flush proto bird 2>/dev/null || :
-for link in cni0 kube-ipvs0 flannel.1 flannel-wg vxlan.calico; do \
-ip link del $link 2>/dev/null || :; done
+for link in @links@; do ip link del "$link" 2>/dev/null || :; done
 for family in ip ip6; do nft delete table $family kube-proxy 2>/dev/null || :; done
-"""
+for space in @namespaces@; do ip netns del "$space" 2>/dev/null || :; done""")
+_REAL_FOLDER = Script("[ ! -d @path@ ] || readlink -f @path@")
+_UNMOUNT = Script("umount @path@ || umount -l @path@")
+_EMPTY_FOLDER = Script("""\
+find @path@ -mindepth 1 \\( @spared@ \\) -prune -o ! -type d -exec rm -f {} +
+find @path@ -mindepth 1 \\( @spared@ \\) -prune -o -type d -print0 |
+  sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty""")
+_IF_POSSIBLE = Script("@command@ 2>/dev/null || :")
+# By the kind of the ledger's entry.
+_UNDO = {
+    "file": Script("rm -f @subject@"),
+    "replaced": Script("""\
+original="$STATE/original"@subject@
+if [ -e "$original" ] || [ -L "$original" ]; then
+  cp -a --remove-destination "$original" @subject@
+fi"""),
+    "tree": Script("rmdir @subject@ 2>/dev/null || :"),
+    "folder": Script("rmdir @subject@ 2>/dev/null || :"),
+    "block": Script("""\
+if grep -qx '# END kubexm' @subject@; then
+  rest=$(sed '/^# BEGIN kubexm$/,/^# END kubexm$/d' @subject@); printf '%s\\n' "$rest" >@subject@
+fi"""),
+    "sysctl": Script("""entry=@subject@; printf '%s\\n' "${entry#* }" >"${entry%% *}" || :"""),
+    "swap": Script("swapon -a || :"),
+    "address": Script("ip -4 address flush to @subject@ || :"),
+}
+_REMOVE_RECORDS = Script("""\
+find /var/lib/kubexm -mindepth 1 -maxdepth 1 ! -name applied ! -name cluster.json -exec rm -rf {} +
+rm -rf /var/lib/kubexm/cluster.json /var/lib/kubexm""")
 
 
-def read_ledger(c: Running) -> list[tuple[str, str]]:
-    lines = (c.runner.read(f"{STATE_DIR}/ledger") or "").splitlines()
-    return [(kind, subject) for kind, _, subject in (line.partition(" ") for line in lines)]
+class Ledger:
+    """What kubexm put on a host, in order: each entry's kind and subject."""
+
+    def __init__(self, text: str) -> None:
+        parts = (line.partition(" ") for line in text.splitlines())
+        self.entries = [(kind, subject) for kind, _, subject in parts]
+
+    @classmethod
+    def read(cls, runner: Runner) -> Ledger:
+        return cls(runner.read(f"{STATE_DIR}/ledger") or "")
+
+    def subjects(self, *kinds: str) -> list[str]:
+        return [subject for kind, subject in self.entries if kind in kinds]
+
+    def own_units(self) -> list[str]:
+        """Those whose unit files kubexm wrote. The others it only configured."""
+        files = {path for path in self.subjects("file", "replaced") if path.startswith(UNITS)}
+        written = set(map(posixpath.basename, files))
+        return [unit for unit in self.subjects("unit") if written & {unit, f"{unit}.service"}]
+
+    def undo_script(self) -> Script:
+        """For once our units have stopped and our folders have been emptied."""
+        emptied = tuple(f"{tree}/" for tree in [*self.subjects("tree", "contents"), STATE_DIR])
+        lines = []
+        for kind, subject in reversed(self.entries):
+            is_gone = kind != "tree" and f"{subject}/".startswith(emptied)
+            if kind in _UNDO and not is_gone:
+                lines.append(sh(_UNDO[kind], subject=subject))
+        lines.append(sh_command("systemctl", "daemon-reload"))
+        for unit in self.subjects("unit"):
+            verb = "reset-failed" if unit in self.own_units() else "try-restart"
+            lines.append(sh(_IF_POSSIBLE, command=["systemctl", verb, unit]))
+        return sh_lines(*lines)
 
 
 def rule_removals(saved: str) -> str:
     """From iptables-save's output, input for iptables-restore that removes only our chains."""
+    jump_to_ours = re.compile(rf' -[jg] {_OUR_CHAINS}( |$)|--comment "cali:')
     script = []
     for table, body in re.findall(r"^\*(\w+)\n(.*?)^COMMIT", saved, re.MULTILINE | re.DOTALL):
         chains = re.findall(rf"^:({_OUR_CHAINS}) ", body, re.MULTILINE)
-        ours = re.compile(rf' -[jg] {_OUR_CHAINS}( |$)|--comment "cali:')
-        jumps = [
-            "-D" + line[2:]
-            for line in body.splitlines()
-            if line.startswith("-A ") and line.split()[1] not in chains and ours.search(line)
-        ]
-        if chains or jumps:
-            script += [
-                f"*{table}",
-                *jumps,
-                *(f"-F {chain}" for chain in chains),
-                *(f"-X {chain}" for chain in chains),
-                "COMMIT",
-            ]
+        rules = [line for line in body.splitlines() if line.startswith("-A ")]
+        theirs = [rule for rule in rules if rule.split()[1] not in chains]
+        removals = ["-D" + rule[2:] for rule in theirs if jump_to_ours.search(rule)]
+        removals += [f"-F {chain}" for chain in chains]
+        removals += [f"-X {chain}" for chain in chains]
+        if removals:
+            script += [f"*{table}", *removals, "COMMIT"]
     return "".join(f"{line}\n" for line in script)
 
 
-def remove_network(c: Running) -> None:
-    ledger = read_ledger(c)
-    if ("unit", "kubelet") not in ledger:
+def remove_network(links: Sequence[str], c: RunContext) -> None:
+    ledger = Ledger.read(c.runner)
+    if "kubelet" not in ledger.subjects("unit"):
         return
-    c.runner.run(
-        _REMOVE_LINKS
-        + "".join(
-            f"ip netns del {quote(name)} 2>/dev/null || :\n"
-            for kind, name in ledger
-            if kind == "netns"
-        )
-    )
-    for tool in (
-        f"{family}tables{backend}"
-        for family in ("ip", "ip6")
-        for backend in ("", "-nft", "-legacy")
-    ):
-        if removals := rule_removals(c.runner.attempt(f"{tool}-save").stdout):
-            c.runner.run(f"{printing(removals)} | {tool}-restore --noflush")
+    c.runner.run(sh(_REMOVE_NETWORK, links=links, namespaces=ledger.subjects("netns")))
+    for family, backend in itertools.product(("ip", "ip6"), ("", "-nft", "-legacy")):
+        tool = f"{family}tables{backend}"
+        if removals := rule_removals(c.runner.attempt(sh_command(f"{tool}-save")).stdout):
+            restore = [f"{tool}-restore", "--noflush"]
+            c.runner.run(sh(PIPE, producer=print_script(removals), consumer=restore))
 
 
-def mounts_below(c: Running, tree: str) -> list[str]:
-    table = c.runner.run("cat /proc/self/mountinfo", "read the mount table")
-    points = (
-        re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), line.split()[4])
-        for line in table.splitlines()
-    )
+def mounts_below(runner: Runner, tree: str) -> list[str]:
+    table = runner.run(sh_command("cat", "/proc/self/mountinfo"), "read the mount table")
+    escaped = [line.split()[4] for line in table.splitlines()]
+    points = [re.sub(r"\\([0-7]{3})", lambda code: chr(int(code[1], 8)), each) for each in escaped]
     return sorted((point for point in points if point.startswith(tree + "/")), reverse=True)
 
 
-def empty_tree(c: Running, tree: str) -> None:
+def empty_tree(c: RunContext, tree: str) -> None:
     """Never across a mount, bind mounts included: whatever stays mounted is stepped around."""
-    real = c.runner.run(f"[ ! -d {quote(tree)} ] || readlink -f {quote(tree)}").strip()
+    real = c.runner.run(sh(_REAL_FOLDER, path=tree)).strip()
     if not real:
         return
-    for point in mounts_below(c, real):
+    for point in mounts_below(c.runner, real):
         if _KUBELET_MOUNTS.fullmatch(tree + point[len(real) :]):
-            c.runner.attempt(f"umount {quote(point)} || umount -l {quote(point)}")
-    kept = unique(mounts_below(c, real))
+            c.runner.attempt(sh(_UNMOUNT, path=point))
+    kept = unique(mounts_below(c.runner, real))
     for point in kept:
         c.notice(f"{c.host.name}: {point} is a mounted volume, and was left as it is")
-    spared = " -o ".join(
-        "-path " + quote(re.sub(r"[][*?\\]", r"\\\g<0>", point))
-        for point in [*kept, f"{real}/lost+found"]
-    )
-    walk = f"find {quote(real)} -mindepth 1 \\( {spared} \\) -prune -o"
-    c.runner.run(
-        f"{walk} ! -type d -exec rm -f {{}} +\n"
-        f"{walk} -type d -print0 | sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty"
-    )
+    spared = []
+    for point in [*kept, f"{real}/lost+found"]:
+        spared += ["-o", "-path", re.sub(r"[][*?\\]", r"\\\g<0>", point)]
+    c.runner.run(sh(_EMPTY_FOLDER, path=real, spared=spared[1:]))
 
 
-_UNDO = {
-    "file": "rm -f {0}",
-    "replaced": '[ ! -e "$STATE/original"{0} -a ! -L "$STATE/original"{0} ] || '
-    'cp -a --remove-destination "$STATE/original"{0} {0}',
-    "tree": "rmdir {0} 2>/dev/null || :",
-    "folder": "rmdir {0} 2>/dev/null || :",
-    "block": "if grep -qx '# END kubexm' {0}; then "
-    "rest=$(sed '/^# BEGIN kubexm$/,/^# END kubexm$/d' {0}); "
-    "printf '%s\\n' \"$rest\" >{0}; fi",
-    "sysctl": 'entry={0}; printf \'%s\\n\' "${{entry#* }}" >"${{entry%% *}}" || :',
-    "swap": "swapon -a || :",
-    "address": "ip -4 address flush to {0} || :",
-}
-
-
-def undo_ledger(c: Running) -> None:
+def undo_ledger(c: RunContext) -> None:
     """Units that kubexm made go. Those that it only configured restart with their old files."""
-    ledger = read_ledger(c)
-    written = {
-        posixpath.basename(path)
-        for kind, path in ledger
-        if kind in ("file", "replaced") and path.startswith(UNITS)
-    }
-    units = [name for kind, name in ledger if kind == "unit"]
-    ours = [name for name in units if not written.isdisjoint((name, f"{name}.service"))]
+    ledger, disable = Ledger.read(c.runner), ["systemctl", "-q", "disable", "--now"]
     c.runner.run(
-        "".join(f"systemctl -q disable --now {quote(name)} 2>/dev/null || :\n" for name in ours)
+        sh_lines(*(sh(_IF_POSSIBLE, command=[*disable, unit]) for unit in ledger.own_units()))
     )
-    trees = [path for kind, path in ledger if kind in ("tree", "contents")]
-    for tree in trees:
+    for tree in ledger.subjects("tree", "contents"):
         empty_tree(c, tree)
-    for path in (path for kind, path in ledger if kind == "kept"):
+    for path in ledger.subjects("kept"):
         c.notice(f"{c.host.name}: {path} held files before kubexm came, and was not emptied")
-    inside = tuple(f"{tree}/" for tree in [*trees, STATE_DIR])
-    c.runner.run(
-        "\n".join(
-            [
-                *(
-                    _UNDO[kind].format(quote(subject))
-                    for kind, subject in reversed(ledger)
-                    if kind in _UNDO
-                    and not f"{subject}/".startswith(inside if kind != "tree" else ())
-                ),
-                "systemctl daemon-reload",
-                *(
-                    f"systemctl reset-failed {quote(name)} 2>/dev/null || :"
-                    if name in ours
-                    else f"systemctl try-restart {quote(name)} || :"
-                    for name in units
-                ),
-            ]
-        )
-    )
+    c.runner.run(ledger.undo_script())
 
 
-def cleaning_steps() -> list[Step]:
+def reset_steps(install: Installation) -> Steps:
     """The record goes last, so that an interrupted run finds the host still ours."""
     return [
         Command(
-            "stop the node's containers", f"{marking('deleting')}\n{_STOP_CONTAINERS}", timeout=300
+            "stop the node's containers",
+            sh_lines(write_marker("deleting"), _STOP_CONTAINERS),
+            timeout=300,
+            id="stop-the-node-s-containers",
         ),
-        Call("remove the cluster's links, routes and rules", remove_network),
-        Call("remove what was added and restore what was replaced", undo_ledger),
-        Command(
-            "remove the records",
-            f"find {STATE_DIR} -mindepth 1 -maxdepth 1 ! -name applied "
-            f"! -name cluster.json -exec rm -rf {{}} +; rm -rf {RECORD} {STATE_DIR}",
+        Call(
+            "remove the cluster's links, routes and rules",
+            partial(remove_network, install.links()),
+            id="remove-the-cluster-s-links-routes-and-rules",
         ),
+        Call(
+            "remove what was added and restore what was replaced",
+            undo_ledger,
+            id="remove-what-was-added-and-restore-what-was-replaced",
+        ),
+        Command("remove the records", _REMOVE_RECORDS, id="remove-the-records"),
     ]
 
 
-def owned_hosts(c: Planning) -> list[Host]:
-    return [
-        host
-        for host in c.hosts()
-        if host.name in c.config.states and c.config.states[host.name].record
-    ]
+# ==================================================================================================
+# Removal: the Tasks that delete a cluster, or take one node out
+# ==================================================================================================
 
 
-@task()
-def clean_hosts(c: Planning, plan: FragmentBuilder) -> None:
-    cleaned = plan.each_host(owned_hosts(c), *cleaning_steps())
+def recorded_hosts(model: ClusterModel) -> list[Host]:
+    return [host for host in model.spec.hosts if model.state(host).record]
+
+
+@task(id="clean-hosts")
+def reset_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
+    reset = plan.each_host(recorded_hosts(c.config.model), *reset_steps(c.config))
     kubeconfig = c.work_dir / "kubeconfig"
     remove = Call(
         "remove the kubeconfig here",
         lambda _: kubeconfig.unlink(),
         lambda _: not kubeconfig.exists(),
+        id="remove-the-kubeconfig-here",
     )
-    plan.each_host([c.control_node], remove, after=cleaned)
+    plan.each_host([c.control_node], remove, after=reset)
 
 
-def leaving_member(c: Running) -> tuple[Member | None, list[Member]]:
-    """The leaving node's etcd member, by its exact name or peer URL, and all members."""
-    site, name = c.config, c.config.request.node
-    if site.cluster.etcd.type == "external":
-        return None, []
-    members = list_members(site, c.runner_on(settled_members(site)[0]))
-    urls = [peer_url(site, host.address) for host in site.request.leaving]
-    leaving = (each for each in members if each.name == name or each.peer_url in urls)
-    return next(leaving, None), members
+class Removal:
+    """What is asked of the cluster about the node that leaves it."""
 
+    def __init__(self, install: Installation) -> None:
+        self.install, self.api, self.etcd = install, install.api, install.etcd
+        self.name, self.host = install.changes.remove, install.changes.leaving
 
-def check_removal(c: Running) -> None:
-    site, name = c.config, c.config.request.node
-    member, members = leaving_member(c)
-    if member and not member.learner:
-        rest = [each for each in members if each is not member and not each.learner]
-        healthy = healthy_members(rest, c.runner_on(settled_members(site)[0]))
-        if len(healthy) <= len(rest) // 2:
-            down = name_some(each.name or each.peer_url for each in rest if each not in healthy)
-            raise KubexmError(
-                f"etcd's quorum needs {name}: only {len(healthy)} of the other "
-                f"{len(rest)} members are healthy. First repair or remove {down}"
-            )
-    if not member and name not in look(c).nodes and not site.request.leaving:
-        raise KubexmError(
-            f"neither the cluster nor the file has a node {name}" + suggest(name, look(c).nodes)
+    def _on_etcd(self, c: RunContext) -> Runner:
+        return c.runner_on(self.etcd.existing_hosts()[0])
+
+    def _member_among(self, members: Sequence[Member]) -> Member | None:
+        """By its exact name or peer URL."""
+        url = self.etcd.peer_url(self.host) if self.host else None
+        return next(
+            (each for each in members if self.name == each.name or url == each.peer_url), None
         )
 
+    def member(self, c: RunContext) -> Member | None:
+        return self._member_among(self.etcd.members(self._on_etcd(c)))
 
-def draining(site: Site, name: str, options: str) -> str:
-    """kubectl repeats itself while it waits, so only its distinct complaints are kept."""
-    drain = site.kubectl(
-        f"drain {name} --ignore-daemonsets --delete-emptydir-data {options} "
-        f"--timeout {site.request.drain_timeout:.0f}s",
-        0,
+    def check(self, c: RunContext) -> None:
+        members = self.etcd.members(self._on_etcd(c))
+        member = self._member_among(members)
+        if member and not member.learner:
+            rest = [each for each in members if each is not member and not each.learner]
+            healthy = self.etcd.healthy(rest, self._on_etcd(c))
+            if len(healthy) <= len(rest) // 2:
+                down = name_some(each.title for each in rest if each not in healthy)
+                raise KubexmError(
+                    f"etcd's quorum needs {self.name}: only {len(healthy)} of the other "
+                    f"{len(rest)} members are healthy. First repair or remove {down}"
+                )
+        if not member and self.node_is_gone(c) and not self.host:
+            near = suggest(self.name, self.api.snapshot(c).nodes)
+            raise KubexmError(f"neither the cluster nor the file has a node {self.name}{near}")
+
+    def node_is_gone(self, c: RunContext) -> bool:
+        return self.name not in self.api.snapshot(c).nodes
+
+    def drain_script(self, c: RunContext) -> Script:
+        options = ["--force"]
+        if self.api.snapshot(c).nodes[self.name].problem:
+            # Pods on a dead node never confirm that they have gone, and no budget protects them.
+            options += ["--disable-eviction", "--skip-wait-for-delete-timeout", "1"]
+        elif self.name not in self.install.model.states:  # it cannot be reached
+            options += ["--skip-wait-for-delete-timeout", "30"]
+        return self.api.drain_script(self.name, self.install.options.drain_timeout, *options)
+
+    def remove_member(self, c: RunContext) -> None:
+        if member := self.member(c):
+            self.etcd.run_etcdctl(self._on_etcd(c), "member", "remove", member.id)
+
+
+@task(id="evacuate-node")
+def drain_node(c: PlanContext, plan: FragmentBuilder) -> None:
+    removal = Removal(c.config)
+    check = Call(
+        "check the quorum", removal.check, changes=False, timeout=30, id="check-the-quorum"
     )
-    return (
-        f'said=$({drain} 2>&1) || {{ printf "%s\\n" "$said" | grep -iE "error|cannot" '
-        "| sort -u | tail -n 10 >&2; exit 1; }"
+    drain = Command(
+        f"drain {removal.name}",
+        removal.drain_script,
+        removal.node_is_gone,
+        timeout=c.config.options.drain_timeout + 60,
+        hint=DRAIN_HINT,
+        id=slug(f"drain-{removal.name}"),
     )
+    plan.each_host([c.config.model.primary], check, drain)
 
 
-DRAIN_HINT = (
-    "The pods named above would not leave. Relax their disruption budget or add "
-    "replicas, then run the same command again."
-)
-
-
-def drain_leaving_node(c: Running) -> str:
-    site, name = c.config, c.config.request.node
-    # Pods on a dead node never confirm that they have gone, and no budget protects them.
-    if not_ready(look(c).nodes[name]):
-        return draining(site, name, "--force --disable-eviction --skip-wait-for-delete-timeout 1")
-    if name not in site.states:  # it cannot be reached
-        return draining(site, name, "--force --skip-wait-for-delete-timeout 30")
-    return draining(site, name, "--force")
-
-
-def remove_member(c: Running) -> None:
-    member, _ = leaving_member(c)
-    if member:
-        ask_etcd(c.config, c.runner_on(settled_members(c.config)[0]), f"member remove {member.id}")
-
-
-def node_is_gone(c: Running) -> bool:
-    return c.config.request.node not in look(c).nodes
-
-
-@task()
-def evacuate_node(c: Planning, plan: FragmentBuilder) -> None:
-    site = c.config
-    plan.each_host(
-        [site.leader],
-        Call("check the quorum", check_removal, changes=False, timeout=30),
-        Command(
-            f"drain {site.request.node}",
-            drain_leaving_node,
-            node_is_gone,
-            timeout=site.request.drain_timeout + 60,
-            hint=DRAIN_HINT,
-        ),
-    )
-
-
-@task()
-def await_evacuation(c: Planning, plan: FragmentBuilder) -> None:
+@task(id="await-evacuation")
+def wait_for_drain(c: PlanContext, plan: FragmentBuilder) -> None:
     """Nothing changes on the other hosts unless the removal may go ahead."""
-    plan.each_host(c.hosts(), WaitFor("wait for the drain", lambda _: True), after=[evacuate_node])
+    step = WaitFor("wait for the drain", lambda _: True, id="wait-for-the-drain")
+    plan.each_host(c.hosts(), step, after=[drain_node])
 
 
-@task()
-def retire_node(c: Planning, plan: FragmentBuilder) -> None:
-    """The Node goes last: until then, an interrupted removal can be told from a mistyped name."""
-    site = c.config
-    removed = plan.each_host(
-        [site.leader],
-        Call(
-            "remove its etcd member", remove_member, lambda c: not leaving_member(c)[0], timeout=120
-        ),
-        after_settled=[map_endpoint],
+@task(id="retire-node")
+def remove_member_and_reset(c: PlanContext, plan: FragmentBuilder) -> None:
+    removal, model = Removal(c.config), c.config.model
+    remove = Call(
+        "remove its etcd member",
+        removal.remove_member,
+        lambda c: not removal.member(c),
+        timeout=120,
+        id="remove-its-etcd-member",
     )
-    reachable = [
-        host
-        for host in site.request.leaving
-        if host.name in site.states and site.states[host.name].record
-    ]
-    plan.each_host(reachable, *cleaning_steps(), after=removed)
+    removed = plan.each_host([model.primary], remove, after_settled=[set_endpoint_address])
+    if removal.host and model.state(removal.host).record:
+        plan.each_host([removal.host], *reset_steps(c.config), after=removed)
 
 
-@task()
-def delete_node(c: Planning, plan: FragmentBuilder) -> None:
-    site = c.config
-    plan.each_host(
-        [site.leader],
-        Command(
-            f"delete the Node {site.request.node}",
-            site.kubectl(f"delete node {site.request.node} --ignore-not-found"),
-            node_is_gone,
-            retry=RetryPolicy(5, 2),
-        ),
-        after=[retire_node],
+@task(id="delete-node")
+def delete_node(c: PlanContext, plan: FragmentBuilder) -> None:
+    """It goes last: until then, an interrupted removal can be told from a mistyped name."""
+    removal = Removal(c.config)
+    delete = Command(
+        f"delete the Node {removal.name}",
+        c.config.api.kubectl("delete", "node", removal.name, "--ignore-not-found"),
+        removal.node_is_gone,
+        retry=RetryPolicy(5, 2),
+        id=slug(f"delete-the-node-{removal.name}"),
     )
+    plan.each_host([c.config.model.primary], delete, after=[remove_member_and_reset])
 
 
 # ==================================================================================================
-# Recipes for certificates: reading their dates, and renewing them
+# Certificates: reading their dates, and the Tasks that renew them
 # ==================================================================================================
 
-RENEW_SCRIPT = f"{OURS}/renew-certificates"
-CERTIFICATE_PROBE = f"""\
-first() {{ sed -n '/BEGIN CERT/,${{/END CERT/q; /-----/!p}}' | tr -d '\\n'; echo; }}
-for file in {PKI}/*.crt {PKI}/*/*.crt {KUBELET_CLIENT} {KUBELET_PKI}/kubelet.crt; do
-  [ ! -s $file ] || {{ printf '%s ' $file; first <$file; }}
+CERTIFICATE_PROBE = Script("""\
+first() { sed -n '/BEGIN CERT/,${/END CERT/q; /-----/!p}' | tr -d '\\n'; echo; }
+for file in /etc/kubernetes/pki/*.crt /etc/kubernetes/pki/*/*.crt \\
+  /var/lib/kubelet/pki/kubelet-client-current.pem /var/lib/kubelet/pki/kubelet.crt; do
+  [ ! -s "$file" ] || { printf '%s ' "$file"; first <"$file"; }
 done
-for file in $(grep -ls client-certificate-data {KUBE}/*.conf); do
-  printf '%s ' $file; sed -n 's/.*client-certificate-data: //p' $file | base64 -d | first
-done"""
+grep -ls client-certificate-data /etc/kubernetes/*.conf | while read -r file; do
+  printf '%s ' "$file"; sed -n 's/.*client-certificate-data: //p' "$file" | base64 -d | first
+done""")
 # DER for the two times of a certificate's validity, each with a year of two digits or of four.
 _VALIDITY = re.compile(rb"(?:\x17\x0d|\x18\x0f\d\d)\d{12}Z(?:\x17\x0d(\d{12})|\x18\x0f(\d{14}))Z")
-# Fewer than 90 days left, in kubeadm's table.
-_DUE = r"UTC +(<invalid>|[0-9]+[hms]|[1-8]?[0-9]d) "
 
 
 def expiry_dates(facts: Facts) -> dict[str, datetime]:
@@ -10116,292 +11686,122 @@ def days_left(date: datetime) -> int:
     return (date - datetime.now(timezone.utc)).days
 
 
-def renewing(config: str, names: Iterable[str]) -> str:
-    return "\n".join(f"kubeadm certs renew {name} --config {config}" for name in names)
-
-
-def etcd_renewal(c: Running) -> str:
-    """etcd reads its certificates anew for each connection, so it needs no restart."""
-    kind = c.config.cluster.etcd.type
-    names = [
-        *(ETCD_CERTIFICATES if ETCD in c.host.roles else ()),
-        *(ETCD_CLIENT_CERTIFICATE if PLANE in c.host.roles and kind != "external" else ()),
-    ]
-    return renewing(ETCD_PKI_CONFIG if kind == "kubexm" else KUBEADM_CONFIG, names)
-
-
-def plane_renewal(c: Running) -> str:
-    """Restarting the kubelet ends any back-off, and has it sign itself a new server certificate."""
-    began = f"{STATE_DIR}/renewed"
-    return f"""{CONTAINER_OF}{
-        renewing(
-            KUBEADM_CONFIG,
-            (
-                "apiserver",
-                "apiserver-kubelet-client",
-                "front-proxy-client",
-                "admin.conf",
-                "controller-manager.conf",
-                "scheduler.conf",
-            ),
-        )
-    }
-[ ! -e {KUBE}/super-admin.conf ] || {renewing(KUBEADM_CONFIG, ["super-admin.conf"])}
-: >{began}; rm -f {KUBELET_PKI}/kubelet.crt {KUBELET_PKI}/kubelet.key; systemctl restart kubelet
-for pod in {" ".join(PLANE_IMAGES)}; do
-  {signalling(f"$pod-{c.host.name}", "TERM")} || :
-done
-for pod in {" ".join(PLANE_IMAGES)}; do
-  until started_since $pod-{c.host.name} {began}; do sleep 0.5; done
-done"""
-
-
-def serves_new_certificate(c: Running) -> str:
-    """Trusting nothing but the file itself succeeds only if that very certificate is served."""
-    return c.config.kubectl(f"--certificate-authority {PKI}/apiserver.crt get --raw /readyz", 3)
-
-
-def reissue_kubelet_client(c: Running) -> None:
-    """A kubelet renews its own certificate, but not once that has expired."""
-    issued = c.runner_on(c.config.leader).run(
-        issuing_kubelet_client(c.host), "issue a kubelet's certificate"
-    )
-    path = f"{KUBELET_PKI}/kubelet-client-{time.strftime('%Y-%m-%d-%H-%M-%S')}.pem"
-    c.runner.write(path, issued, 0o600)
-    c.runner.run(
-        f"ln -sf {path} {KUBELET_CLIENT}; rm -f {KUBELET_PKI}/kubelet.crt "
-        f"{KUBELET_PKI}/kubelet.key; systemctl restart kubelet"
-    )
-
-
-@task()
-def renew_etcd_certificates(c: Planning, plan: FragmentBuilder) -> None:
+@task(id="renew-etcd-certificates")
+def renew_etcd_certificates(c: PlanContext, plan: FragmentBuilder) -> None:
     """On all members together, since expired ones have no quorum until most are renewed."""
-    site = c.config
-    plan.each_host(c.hosts(PLANE), kubeadm_config_step())
-    if site.cluster.etcd.type != "external":
-        plan.each_host(
-            c.hosts(PLANE, ETCD),
-            etcd_pki_step() if etcd_under_systemd(c) else None,
-            Command("renew etcd's certificates", etcd_renewal, detach=True),
+    etcd = c.config.etcd
+    plan.each_host(c.hosts(CONTROL_PLANE), *c.config.control_plane.steps())
+    if etcd.managed:
+        renew = Command(
+            "renew etcd's certificates",
+            lambda c: etcd.renew_script(c.host),
+            detach=True,
+            id="renew-etcd-s-certificates",
         )
+        plan.each_host(c.hosts(CONTROL_PLANE, ETCD), *etcd.pki_steps(), renew)
 
 
-@task()
-def renew_kubelet_certificates(c: Planning, plan: FragmentBuilder) -> None:
+@task(id="renew-kubelet-certificates")
+def renew_kubelet_certificates(c: PlanContext, plan: FragmentBuilder) -> None:
     """Before the control planes, whose programs only a working kubelet can restart."""
-    plan.each_host(
-        c.config.marked("joined", PLANE, WORKER),
-        Call("renew the kubelet's certificates", reissue_kubelet_client),
-        await_kubelet(c.config),
+    kubelet = c.config.kubelet
+    node_maintenance(
+        plan,
+        c.config.serving_nodes(),
+        [kubelet.renew_step()],
+        health=[kubelet.health_step()],
+        slots=ALL_AT_ONCE,  # no setting changes, and containers keep running
         after=[renew_etcd_certificates],
     )
 
 
-@task()
-def renew_plane_certificates(c: Planning, plan: FragmentBuilder) -> None:
-    served = plan.each_host(
-        c.hosts(ETCD),
-        WaitFor(
-            "see etcd serve the new one",
-            lambda c: etcdctl([client_url(c.config, c.host)], "endpoint health", "server"),
-            diagnose=ETCD_JOURNAL,
-        ),
-        after=[renew_etcd_certificates],
+@task(id="renew-plane-certificates")
+def renew_control_plane_certificates(c: PlanContext, plan: FragmentBuilder) -> None:
+    etcd, control_plane = c.config.etcd, c.config.control_plane
+    check = WaitFor(
+        "check etcd's new certificate",
+        lambda c: etcd.etcdctl_on(c.host, "endpoint", "health", trusted="server"),
+        diagnose=ETCD_JOURNAL,
+        id="see-etcd-serve-the-new-one",
     )
-    plan.each_host(
-        c.config.marked("joined", PLANE),
-        plane_command("renew and restart the control plane", plane_renewal, timeout=300),
-        await_plane(),
-        WaitFor("see it serve the new one", serves_new_certificate),
-        after=served,
-        rolling=Rolling(),
-    )
-
-
-def renewal_script(c: Running) -> str:
-    configs = [
-        *([KUBEADM_CONFIG] if PLANE in c.host.roles else []),
-        *([ETCD_PKI_CONFIG] if c.config.cluster.etcd.type == "kubexm" else []),
-    ]
-    listing = "; ".join(f"kubeadm certs check-expiration --config {path}" for path in configs)
-    unfinished = f"{STATE_DIR}/renewing"
-    return "\n".join(
-        [
-            "# Renews this host's certificates once any has fewer than 90 days left.",
-            "set -e",
-            f"table=$({listing})",
-            f"""echo "$table" | grep -vE '^(ca|etcd-ca|front-proxy-ca) ' | grep -qE '{_DUE}' """
-            f"|| [ -e {unfinished} ] || exit 0",
-            f": >{unfinished}",
-            etcd_renewal(c),
-            plane_renewal(c) if PLANE in c.host.roles else "",
-            f"rm {unfinished}",
-            "",
-        ]
-    )
-
-
-def timer_steps(
-    name: str, description: str, script: File, schedule: Lazy[str], wanted: bool
-) -> list[Step]:
-    """A script that systemd runs from time to time, or the end of one that is no longer wanted."""
-    timer = f"{UNITS}/{name}.timer"
-    if not wanted:
-        stop = f"systemctl -q disable --now {name}.timer; rm {timer}"
-        return [Command(f"remove the timer {name}", stop, f"[ ! -e {timer} ]")]
-    return [
-        script,
-        File(
-            f"{UNITS}/{name}.service",
-            f"[Unit]\nDescription={description}\n\n"
-            "[Service]\nType=oneshot\nTimeoutStartSec=900\n"
-            f"Environment=PATH={BIN}:/usr/sbin:/usr/bin:/sbin:/bin\n"
-            f"ExecStart=/bin/sh {script.path}\n",
-        ),
-        File(
-            timer,
-            lambda c: f"[Timer]\n{value_of(schedule, c)}\n\n[Install]\nWantedBy=timers.target\n",
-        ),
-        Service(f"{name}.timer", [timer]),
-    ]
-
-
-@task()
-def schedule_renewal(c: Planning, plan: FragmentBuilder) -> None:
-    """Each host has its own hour, and catches up at a random time after it has been down."""
-    site = c.config
-    hours = {host: index % 24 for index, host in enumerate(unique([*site.planes, *site.members]))}
-    wanted = site.cluster.kubernetes.auto_renew_certs
-    plan.each_host(
-        c.hosts(PLANE, ETCD) if wanted or site.founded else [],
-        *timer_steps(
-            "kubexm-renew",
-            "Renew Kubernetes certificates",
-            File(RENEW_SCRIPT, renewal_script),
-            lambda c: (
-                f"OnCalendar=*-*-* {hours[c.host]:02}:00\nRandomizedDelaySec=45min\nPersistent=true"
-            ),
-            wanted,
-        ),
+    checked = plan.each_host(c.hosts(ETCD), check, after=[renew_etcd_certificates])
+    node_maintenance(
+        plan,
+        c.config.serving_nodes(CONTROL_PLANE),
+        [control_plane.renew_step()],
+        health=[control_plane.health_step(), control_plane.new_certificate_step()],
+        slots=1,
+        after=checked,
     )
 
 
 # ==================================================================================================
-# Recipes for backups: taking them, and restoring from them
+# Backup: the Tasks that take one, and that restore from one
 # ==================================================================================================
 
-BACKUP_FORMAT = 1
-BACKUP_INDEX, SNAPSHOT = "backup.json", "snapshot.db"
-BACKED_UP = [*AUTHORITIES, *ETCD_AUTHORITY]
 HOST_SNAPSHOT = f"{STATE_DIR}/{SNAPSHOT}"
-_SNAPSHOT_SCRIPT = """\
-# Takes a snapshot, proves it, and only then removes the oldest of those that it took itself.
-set -e; umask 077
-mkdir -p {folder}; draft={folder}/.draft; list={folder}/.kubexm-snapshots
-trap 'rm -f $draft $draft.part' EXIT
-{save}
-etcdutl snapshot status $draft; sync $draft
-name={folder}/snapshot-$(date -u +%Y%m%dT%H%M%S.%NZ).db
-echo $name >>$list; mv $draft $name
-for old in $(head -n -{keep} $list); do
-  case $old in {folder}/snapshot-*.db) rm -f "$old" ;; esac
-done
-tail -n {keep} $list >$list.new; mv $list.new $list
-"""
+RESTORED_REVISION: Handle[int] = Handle("revision to restore at")
+_SAVE_SNAPSHOT = Script("@save@ >&2\netcdutl snapshot status /var/lib/kubexm/snapshot.db -w json")
+_UNPACK_SNAPSHOT = Script("""\
+snapshot=/var/lib/kubexm/snapshot.db revision=@revision@
+rm -rf @data@/restored; mkdir -p @data@; chmod 700 @data@
+taken_at=$(etcdutl snapshot status $snapshot | cut -d, -f2)
+etcdutl snapshot restore $snapshot --data-dir @data@/restored --name @name@ \\
+  --initial-cluster @peers@ --initial-cluster-token @token@ \\
+  --initial-advertise-peer-urls @peer_url@ --mark-compacted \\
+  --bump-revision $((revision - taken_at))
+rm $snapshot""")
+_SWAP_DATA = Script("""\
+[ -d @data@/restored/member ] || exit 0
+[ ! -d @data@/member ] || mv @data@/member @aside@
+mv @data@/restored/member @data@; rmdir @data@/restored""")
+_FORGET_UPGRADE = Script("rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/previous")
 
 
-def is_whole_snapshot(snapshot: Source) -> bool:
-    body = snapshot.size - 32  # etcd ends a snapshot with the SHA-256 of the rest
-    return body > 0 and (
-        snapshot.part(0, body).hashed().sha256 == snapshot.part(body, 32).read().hex()
-    )
-
-
-class Backup:
-    """An archive that has been read through and found whole."""
-
-    def __init__(self, path: Path) -> None:
-        try:
-            self.files = tar_members(Source(path.absolute(), 0, path.stat().st_size), str(path))
-            self.index = json.loads(
-                self.files[BACKUP_INDEX].part(0, min(self.files[BACKUP_INDEX].size, CHUNK)).read()
-            )
-            if self.index["format"] > BACKUP_FORMAT:
-                raise InputError(f"{path} has format {self.index['format']}; use a newer kubexm")
-            self.record, self.revision = self.index["cluster"], int(self.index["revision"])
-            if not is_whole_record(self.record):
-                raise ValueError
-            for name in unique([SNAPSHOT, *(each[1:] for each in BACKED_UP), *self.index["files"]]):
-                self.files[name] = self.files[name].hashed()
-                if self.files[name].sha256 != self.index["files"][name]:
-                    raise InputError(f"{path}: {name} is corrupt (wrong SHA-256); use another copy")
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}") from None
-        except (KeyError, TypeError, ValueError, RecursionError):
-            raise InputError(f"{path} is not a whole backup made by `kubexm backup`") from None
-
-    def keys(self) -> dict[str, str]:
-        return {path: self.files[path[1:]].read().decode() for path in BACKED_UP}
-
-    def use_snapshot(self, path: Path) -> None:
-        """Take the data from one of the timer's snapshots. Its cluster shows by the CA in it."""
-        if not path.is_file() or not is_whole_snapshot(snapshot := Source.of(path)):
-            raise InputError(f"{path} is not a whole etcd snapshot; use another")
-        ca, tail = self.files[f"{PKI[1:]}/ca.crt"].read().strip(), b""
-        for chunk in snapshot.chunks():
-            if ca in tail + chunk:
-                self.files[SNAPSHOT] = snapshot
-                return
-            tail = chunk[-len(ca) :]
-        raise InputError(f"{path} is a snapshot of another cluster than the backup's")
-
-
-def saving_snapshot(c: Running, path: str) -> str:
-    return etcdctl([client_url(c.config, c.host)], f"snapshot save {path}")
-
-
-def fetch_snapshot(c: Running, out: IO[bytes]) -> int:
+def fetch_snapshot(etcd: Etcd, c: RunContext, out: IO[bytes]) -> int:
     """From the first member that can serve one. Return its revision."""
-    site = c.config
-    for host in settled_members(site):
+    for host in etcd.existing_hosts():
         runner = c.runner_on(host)
-        if runner.succeeds(etcdctl([client_url(site, host)], "endpoint health")):
+        if runner.succeeds(etcd.etcdctl_on(host, "endpoint", "health")):
             try:
-                status = runner.run(
-                    f"{saving_snapshot(replace(c, host=host), HOST_SNAPSHOT)} >&2\n"
-                    f"etcdutl snapshot status {HOST_SNAPSHOT} -w json"
-                )
+                save = etcd.etcdctl_on(host, "snapshot", "save", HOST_SNAPSHOT)
+                status = runner.run(sh(_SAVE_SNAPSHOT, save=save))
                 runner.download(HOST_SNAPSHOT, out)
             finally:
-                runner.attempt(f"rm -f {HOST_SNAPSHOT} {HOST_SNAPSHOT}.part")
+                runner.attempt(sh_command("rm", "-f", HOST_SNAPSHOT, f"{HOST_SNAPSHOT}.part"))
             return int(json.loads(status)["revision"])
     raise KubexmError("no etcd member is healthy, so there is nothing sound to back up")
 
 
-def write_backup(c: Running, output: Path) -> None:
-    """`output` is replaced only by an archive that has been read back whole."""
-    texts = split_files(c.runner.run(read_files([*BACKED_UP, KUBEADM_CONFIG]), "read the CAs"))
-    files: dict[str, bytes | Source] = {path[1:]: to_bytes(text) for path, text in texts.items()}
+def write_archive(install: Installation, c: RunContext, scratch: Path) -> Path:
+    script = print_files_script([*install.shared_keys(), KUBEADM_CONFIG])
+    texts = split_files(c.runner.run(script, "read the CAs"))
+    with replacing(scratch / SNAPSHOT) as out:
+        revision = fetch_snapshot(install.etcd, c, out)
+    snapshot = Source.of(scratch / SNAPSHOT)
+    if not is_whole_snapshot(snapshot):
+        raise KubexmError("the snapshot arrived damaged; run the command again")
+    record = install.model.state(c.host).record
+    assert record
     digests = {path[1:]: digest_of(text) for path, text in texts.items()}
+    index = {
+        "format": BACKUP_FORMAT,
+        "created": datetime.now(timezone.utc).isoformat(),
+        "cluster": record.to_json(),
+        "revision": revision,
+        "files": {**digests, SNAPSHOT: snapshot.sha256},
+    }
+    files = [(path[1:], to_bytes(text)) for path, text in texts.items()]
+    with replacing(scratch / "archive") as out:
+        write_tar(out, [(BACKUP_INDEX, to_bytes(to_json(index))), *files, (SNAPSHOT, snapshot)])
+    return scratch / "archive"
+
+
+def write_backup(install: Installation, output: Path, c: RunContext) -> None:
+    """`output` is replaced only by an archive that has been read back whole."""
     try:
         with tempfile.TemporaryDirectory(dir=output.parent, prefix=".kubexm-") as scratch:
-            with replacing(Path(scratch, SNAPSHOT)) as out:
-                revision = fetch_snapshot(c, out)
-            snapshot = files[SNAPSHOT] = Source.of(Path(scratch, SNAPSHOT))
-            if not is_whole_snapshot(snapshot):
-                raise KubexmError("the snapshot arrived damaged; run the command again")
-            index = {
-                "format": BACKUP_FORMAT,
-                "created": datetime.now(timezone.utc).isoformat(),
-                "cluster": c.config.states[c.host.name].record,
-                "revision": revision,
-                "files": {**digests, SNAPSHOT: snapshot.sha256},
-            }
-            with replacing(Path(scratch, "archive")) as out:
-                write_tar(out, [(BACKUP_INDEX, to_bytes(to_json(index))), *files.items()])
-            Backup(Path(scratch, "archive"))
-            os.replace(Path(scratch, "archive"), output)
+            os.replace(Backup(write_archive(install, c, Path(scratch))).path, output)
     except OSError as error:
         raise KubexmError(
             f"cannot write {output}: {error.strerror}; any earlier file of that name is untouched"
@@ -10409,577 +11809,481 @@ def write_backup(c: Running, output: Path) -> None:
     c.notice(f"the backup is {output}; it holds the cluster's keys, so keep it safe")
 
 
-@task()
-def take_backup(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        [c.config.leader],
-        Call(
-            "save etcd, the CAs and the settings",
-            lambda c: write_backup(c, c.config.request.archive),
-            timeout=3600,
-        ),
+@task(id="take-backup")
+def take_backup(c: PlanContext, plan: FragmentBuilder) -> None:
+    save = Call(
+        "save etcd, the CAs and the settings",
+        partial(write_backup, c.config, c.config.options.archive),
+        timeout=3600,
+        id="save-etcd-the-cas-and-the-settings",
     )
+    plan.each_host([c.config.model.primary], save)
 
 
-@task()
-def schedule_snapshots(c: Planning, plan: FragmentBuilder) -> None:
-    etcd = c.config.cluster.etcd
-    minutes = etcd.backup_period_hours * 60 or etcd.backup_period
-    script = File(
-        f"{OURS}/snapshot-etcd",
-        lambda c: _SNAPSHOT_SCRIPT.format(
-            folder=etcd.backup_dir, keep=etcd.keep_backup_number, save=saving_snapshot(c, "$draft")
-        ),
-    )
-    plan.each_host(
-        c.hosts(ETCD),
-        *timer_steps(
-            "kubexm-snapshot",
-            "Take an etcd snapshot",
-            script,
-            f"OnActiveSec={min(minutes, 60)}min\nOnUnitActiveSec={minutes}min",
-            bool(minutes),
-        ),
-    )
+def opened_backup(install: Installation) -> Backup:
+    assert install.changes.backup
+    return install.changes.backup
 
 
-RESTORED_REVISION: Handle[int] = Handle("revision to restore at")
-
-
-def next_revision(c: Running) -> int:
+def next_revision(backup: Backup) -> int:
     """Above any that a client has seen, also after earlier restores, so every watch starts anew."""
-    return max(int(c.config.request.backup.revision) + 10**9, int(time.time()) * 10**4)
+    return max(backup.revision + 10**9, int(time.time()) * 10**4)
 
 
-def unpacking_snapshot(c: Running) -> str:
-    site, data = c.config, c.config.cluster.etcd.data_dir
-    peers = ",".join(f"{name}={url}" for name, url in first_peers(site).items())
-    revision = c.get(RESTORED_REVISION)
-    return (
-        f"rm -rf {data}/restored; mkdir -p {data}; chmod 700 {data}\n"
-        f"taken_at=$(etcdutl snapshot status {HOST_SNAPSHOT} | cut -d, -f2)\n"
-        f"etcdutl snapshot restore {HOST_SNAPSHOT} --data-dir {data}/restored "
-        f"--name {c.host.name} --initial-cluster {peers} "
-        f"--initial-cluster-token {site.id}-{revision} "
-        f"--initial-advertise-peer-urls {peer_url(site, c.host.address)} --mark-compacted "
-        f"--bump-revision $(({revision} - taken_at))\n"
-        f"rm {HOST_SNAPSHOT}"
+def unpack_script(etcd: Etcd, host: Host, revision: int) -> Script:
+    return sh(
+        _UNPACK_SNAPSHOT,
+        data=etcd.spec.etcd.data_dir,
+        name=host.name,
+        peers=initial_cluster(etcd.initial_peers()),
+        token=f"{etcd.model.id}-{revision}",
+        peer_url=etcd.peer_url(host),
+        revision=revision,
     )
 
 
-def stopping_plane(c: Running) -> str:
-    """The kubelet may be dead already, so the containers are ended directly."""
-    return f"""{CONTAINER_OF}\
-for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
-for pod in {" ".join(PLANE_PODS)}; do
-  rm -f {MANIFESTS}/$pod.yaml
-  {signalling(f"$pod-{c.host.name}", "KILL")} || :
-done"""
+@task(id="claim-new-hosts")
+def record_fresh_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
+    fresh = [host for host in c.hosts() if not c.config.model.state(host).record]
+    plan.each_host(fresh, *record_steps(c.config))
 
 
-def swapping_data(c: Running) -> str:
-    data = c.config.cluster.etcd.data_dir
-    aside = f"{data}/member.before-{c.get(RESTORED_REVISION)}"
-    c.notice(f"etcd's earlier data, where there was any, is kept in {aside}")
-    return (
-        f"[ -d {data}/restored/member ] || exit 0\n"
-        f"[ ! -d {data}/member ] || mv {data}/member {aside}\n"
-        f"mv {data}/restored/member {data}; rmdir {data}/restored"
-    )
-
-
-@task()
-def claim_new_hosts(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        [host for host in c.hosts() if not c.config.states[host.name].record], *claim_steps()
-    )
-
-
-@task()
-def begin_restore(c: Planning, plan: FragmentBuilder) -> None:
-    """What an upgrade noted on the hosts is no longer so after this."""
-    plan.each_host(
-        c.hosts(),
-        Command(
-            "note the restore",
-            f"{marking('restoring')}\nrm -rf {APPLIED}/*-upgrade {STATE_DIR}/previous",
-        ),
-        after=[prove_snapshot],
-    )
-
-
-@task()
-def prove_snapshot(c: Planning, plan: FragmentBuilder) -> None:
+@task(id="prove-snapshot")
+def unpack_snapshot(c: PlanContext, plan: FragmentBuilder) -> None:
     """Every member unpacks it beside its live data, before anything stops."""
+    install = c.config
+    choose = Call(
+        "choose the revision",
+        lambda _: next_revision(opened_backup(install)),
+        changes=False,
+        gives=RESTORED_REVISION,
+        id="choose-the-revision",
+    )
+    etcdutl = install_binaries(install.model, "install etcdutl", ["etcdutl"], "install-etcdutl")
+    upload = Upload(
+        "upload the snapshot",
+        lambda _: {HOST_SNAPSHOT: opened_backup(install).files[SNAPSHOT]},
+        0o600,
+        id="upload-the-snapshot",
+    )
+    unpack = Command(
+        "unpack the snapshot",
+        lambda c: unpack_script(install.etcd, c.host, c.get(RESTORED_REVISION)),
+        needs=[RESTORED_REVISION],
+        timeout=3600,
+        id="unpack-the-snapshot",
+    )
+    plan.each_host([c.control_node], choose)
+    plan.each_host(c.hosts(ETCD), etcdutl, upload, unpack)
+
+
+@task(id="begin-restore")
+def begin_restore(c: PlanContext, plan: FragmentBuilder) -> None:
+    """What an upgrade recorded on the hosts is no longer so after this."""
+    script = sh_lines(write_marker("restoring"), _FORGET_UPGRADE)
+    step = Command("record the restore", script, id="note-the-restore")
+    plan.each_host(c.hosts(), step, after=[unpack_snapshot])
+
+
+@task(id="replace-data")
+def replace_etcd_data(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, data = c.config, c.config.spec.etcd.data_dir
+
+    def swap_script(c: RunContext) -> Script:
+        aside = f"{data}/member.before-{c.get(RESTORED_REVISION)}"
+        c.notice(f"etcd's earlier data, where there was any, is kept in {aside}")
+        return sh(_SWAP_DATA, data=data, aside=aside)
+
+    def write_cas(c: RunContext) -> None:
+        keys = opened_backup(install).keys()
+        paths = BACKUP_KEY_FILES if CONTROL_PLANE in c.host.roles else ETCD_CA_FILES
+        write_keys(c.runner, {path: keys[path] for path in paths})
+
+    stop = Command(
+        "stop the control plane and etcd",
+        lambda c: install.control_plane.kill_script(c.host),
+        id="stop-the-control-plane-and-etcd",
+    )
+    swap = Command("replace etcd's data", swap_script, id="swap-the-data-in")
+    stopped = plan.each_host(c.hosts(CONTROL_PLANE, ETCD), stop)
+    plan.each_host(c.hosts(ETCD), swap, after=stopped)
     plan.each_host(
-        [c.control_node],
-        Call("choose the revision", next_revision, changes=False, gives=RESTORED_REVISION),
-    )
-    plan.each_host(
-        c.hosts(ETCD),
-        programs("install etcdutl", "etcdutl"),
-        Upload(
-            "upload the snapshot",
-            lambda c: {HOST_SNAPSHOT: c.config.request.backup.files[SNAPSHOT]},
-            0o600,
-        ),
-        Command("unpack the snapshot", unpacking_snapshot, needs=[RESTORED_REVISION], timeout=3600),
+        c.hosts(CONTROL_PLANE, ETCD), Call("write the CAs", write_cas, id="write-the-cas")
     )
 
 
-@task()
-def replace_data(c: Planning, plan: FragmentBuilder) -> None:
-    def write_authorities(c: Running) -> None:
-        keys = c.config.request.backup.keys()
-        write_keys(
-            c,
-            {path: keys[path] for path in (BACKED_UP if PLANE in c.host.roles else ETCD_AUTHORITY)},
-        )
-
-    stopped = plan.each_host(
-        c.hosts(PLANE, ETCD), Command("stop the control plane and etcd", stopping_plane)
-    )
-    plan.each_host(c.hosts(ETCD), Command("swap the data in", swapping_data), after=stopped)
-    plan.each_host(c.hosts(PLANE, ETCD), Call("write the CAs", write_authorities))
-
-
-def holds_restored_data(c: Running) -> bool:
-    command = etcdctl([client_url(c.config, c.host)], "endpoint status -w json")
-    status = json.loads(c.runner.run(command))
-    if status[0]["Status"]["header"]["revision"] < c.get(RESTORED_REVISION):
-        raise KubexmError("etcd is not serving the restored data")
-    return True
-
-
-@task()
-def wake_nodes(c: Planning, plan: FragmentBuilder) -> None:
+@task(id="wake-nodes")
+def restart_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
     """A node that joined after the backup has to register again, and may get another range."""
-    site = c.config
-    plan.each_host(
-        c.hosts(ETCD),
-        Call("see the restored data served", holds_restored_data, changes=False),
-        after=[found_cluster],
-    )
-    plan.each_host(
-        site.marked("joined", WORKER),
-        Command("restart the kubelet", "systemctl restart kubelet"),
-        after=[found_cluster],
-    )
+    etcd = c.config.etcd
 
-
-@task(required=uses_bridge)
-def drop_stale_bridge(c: Planning, plan: FragmentBuilder) -> None:
-    def fits(c: Running) -> str:
-        gateway = ipaddress.IPv4Network(node_of(c)["spec"]["podCIDR"])[1]
-        return (
-            f"[ ! -e /sys/class/net/cni0 ] || ip -o -4 address show cni0 | grep -qF ' {gateway}/'"
+    def check_revision(c: RunContext) -> None:
+        status = json.loads(
+            c.runner.run(etcd.etcdctl_on(c.host, "endpoint", "status", "-w", "json"))
         )
+        if status[0]["Status"]["header"]["revision"] < c.get(RESTORED_REVISION):
+            raise KubexmError("etcd is not serving the restored data")
 
-    plan.each_host(
-        node_hosts(c), Command("drop a bridge of another range", "ip link del cni0", fits)
+    check = Call(
+        "check that etcd serves the restored data",
+        check_revision,
+        changes=False,
+        id="see-the-restored-data-served",
     )
+    script = sh_command("systemctl", "restart", "kubelet")
+    restart = Command("restart the kubelet", script, id="restart-the-kubelet")
+    plan.each_host(c.hosts(ETCD), check, after=[init_control_plane])
+    workers = c.config.serving_nodes(WORKER)
+    node_maintenance(plan, workers, [restart], slots=ALL_AT_ONCE, after=[init_control_plane])
 
 
-@task()
-def finish_restore(c: Planning, plan: FragmentBuilder) -> None:
-    site = c.config
+@component_task(Bridge, id="drop-stale-bridge")
+def remove_stale_bridge(bridge: Bridge, c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host(node_hosts(c), bridge.remove_stale_step())
+
+
+@task(id="finish-restore")
+def finish_restore(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, script = c.config, sh_command("rm", "-f", f"{APPLIED}/restoring")
+    done = Command("record the restore as done", script, id="note-the-restore-as-done")
     plan.each_host(
-        [site.leader],
-        Command(
-            "replace CoreDNS's pods",
-            site.kubectl("-n kube-system delete pods -l k8s-app=kube-dns --wait=false"),
-        ),
-        after_settled=[await_nodes],
+        [install.model.primary], install.dns.restart_step(), after_settled=[wait_for_nodes]
     )
-    plan.each_host(c.hosts(), Command("note the restore as done", f"rm -f {APPLIED}/restoring"))
+    plan.each_host(c.hosts(), done)
 
 
 # ==================================================================================================
-# Recipes for upgrading: staging first, then etcd, the control planes and the nodes
+# Upgrade: the Tasks that stage binaries, and then move etcd, the control planes and the nodes
 # ==================================================================================================
 
-NODE_PROGRAMS = ("kubelet", *CONTAINERD_PROGRAMS)
-_IN_HAND = f"{APPLIED}/node-upgrade"  # holds "cordoned" if the operator had done so before us
-# The last patch of a minor that etcd must have run before it moves to the next minor.
-_ETCD_STEPPING_STONES = {(3, 5): 32, (3, 6): 11}
+NODE_BINARIES = ("kubelet", *CONTAINERD_BINARIES)
+# The patch of each minor that etcd must have run before it moves to the next minor.
+ETCD_MIN_PATCH_FOR_UPGRADE = {(3, 5): 32, (3, 6): 11}
+_ANY_EXISTS = Script('(for file in @paths@; do [ ! -e "$file" ] || exit 0; done; exit 1)')
+_NOT = Script("! @condition@")
+_INSTALL_STAGED = Script("""\
+for name in @names@; do
+  [ -e @folder@/"$name" ] || continue
+  own_file /usr/local/bin/"$name"; mv @folder@/"$name" /usr/local/bin
+done""")
+_PRINT_VERSION = Script("[ ! -e @path@ ] || @path@ @arguments@")
+_REMOVE_STAGING_DIRS = Script("rm -rf /usr/local/bin/.kubexm-*")
 
 
-def running_version(record: Mapping[str, Any]) -> str:
-    return str(record.get("upgradingFrom", record)["version"])
-
-
-def changes_version(site: Site) -> bool:
+def changes_version(model: ClusterModel) -> bool:
     """An upgrade may also bring only a new containerd or etcd."""
-    return any(running_version(state.record) != site.version for state in site.states.values())
-
-
-def stage(c: Running) -> str:
-    """Beside the programs, so that moving them in is instant. Each bundle has its own folder."""
-    digests = "".join(source.sha256 for source in bundled(c, "bin", "").values())
-    return f"{BIN}/.kubexm-{digest_of(digests)[:12]}"
-
-
-def programs_to_stage(c: Running) -> dict[str, Source]:
-    cluster, roles = c.config.cluster, c.host.roles
-    names = [
-        "kubeadm",
-        *(NODE_PROGRAMS if is_node(c.host) else ()),
-        *(["kubectl"] if PLANE in roles else ()),
-        *(etcd_programs(cluster) if ETCD in roles else ()),
-    ]
-    outdated = Upload("", bundled(c, "bin", BIN, *names), 0o755).outdated(c)
-    return {f"{stage(c)}/{posixpath.basename(path)}": source for path, source in outdated.items()}
-
-
-def any_staged(c: Running, names: Sequence[str]) -> str:
-    return " || ".join(f"[ -e {stage(c)}/{name} ]" for name in names)
-
-
-def move_in(name: str, *names: str) -> Command:
-    return Command(
-        name,
-        lambda c: "\n".join(
-            f"[ ! -e {stage(c)}/{each} ] || {{ own_file {BIN}/{each}; mv {stage(c)}/{each} {BIN}; }}"
-            for each in names
-        ),
-        lambda c: f"! {{ {any_staged(c, names)}; }}",
-    )
-
-
-def check_staged_programs(c: Running) -> None:
-    def version(folder: str, name: str, flag: str = "--version") -> tuple[int, ...]:
-        path = f"{folder}/{name}"
-        return version_tuple(c.runner.run(f"[ ! -e {path} ] || {path} {flag}"))
-
-    for name, flag in (("kubeadm", "version -o short"), ("kubelet", "--version")):
-        if version(stage(c), name, flag) not in ((), version_tuple(c.config.version)):
-            raise KubexmError(f"the bundle's {name} is not {c.config.version}; build it again")
-    version(stage(c), "containerd")  # fails if it cannot run on this host
-    if new := version(stage(c), "etcd"):
-        check_etcd_step(version(BIN, "etcd"), new)
+    return any(record.running.version != model.version for record in model.records)
 
 
 def check_etcd_step(old: tuple[int, ...], new: tuple[int, ...]) -> None:
-    stone = _ETCD_STEPPING_STONES.get((old[0], old[1]), 0)
-    if new[:2] != old[:2] and (new[:2] != (old[0], old[1] + 1) or old[2] < stone):
+    least_patch = ETCD_MIN_PATCH_FOR_UPGRADE.get((old[0], old[1]), 0)
+    if new[:2] != old[:2] and (new[:2] != (old[0], old[1] + 1) or old[2] < least_patch):
         was, wanted = (".".join(map(str, each)) for each in (old, new))
         raise KubexmError(
-            f"etcd cannot go from {was} to {wanted}. It moves up one minor at a "
-            f"time, and from {old[0]}.{old[1]}.{stone} or later; "
-            "set artifacts.versions.etcd"
+            f"etcd cannot go from {was} to {wanted}. It moves up one minor at a time, and from "
+            f"{old[0]}.{old[1]}.{least_patch} or later; set artifacts.versions.etcd"
         )
 
 
-def check_health(c: Running) -> None:
+class Staging:
+    """New binaries wait beside the old, so that moving them in is instant.
+
+    Nothing that runs is replaced early: a reboot must not start a kubelet that is too new.
+    """
+
+    def __init__(self, install: Installation) -> None:
+        self.install, self.model = install, install.model
+
+    def folder(self, facts: Facts) -> str:
+        """Each bundle has its own."""
+        binaries = bundled_files(self.model, f"{facts.arch}/bin", BIN).values()
+        return f"{BIN}/.kubexm-{digest_of(''.join(each.sha256 for each in binaries))[:12]}"
+
+    def files(self, c: RunContext) -> dict[str, Source]:
+        for_addons = self.install.addons.needs().binaries  # which are left to the next create
+        names = [name for name in self.install.needs(c.host).binaries if name not in for_addons]
+        wanted = bundled_files(self.model, f"{c.facts.arch}/bin", BIN, names)
+        outdated, folder = outdated_files(c, wanted, 0o755), self.folder(c.facts)
+        return {f"{folder}/{posixpath.basename(path)}": each for path, each in outdated.items()}
+
+    def check(self, c: RunContext) -> None:
+        def version(folder: str, name: str, *arguments: str) -> tuple[int, ...]:
+            script = sh(
+                _PRINT_VERSION, path=f"{folder}/{name}", arguments=arguments or ["--version"]
+            )
+            return version_tuple(c.runner.run(script))
+
+        staged, wanted = self.folder(c.facts), self.model.version
+        found = {
+            "kubeadm": version(staged, "kubeadm", "version", "-o", "short"),
+            "kubelet": version(staged, "kubelet"),
+        }
+        for name, number in found.items():
+            if number not in ((), version_tuple(wanted)):
+                raise KubexmError(f"the bundle's {name} is not {wanted}; build it again")
+        version(staged, "containerd")  # fails if it cannot run on this host
+        if new := version(staged, "etcd"):
+            check_etcd_step(version(BIN, "etcd"), new)
+
+    def has_any(self, names: Sequence[str], c: RunContext) -> Script:
+        folder = self.folder(c.facts)
+        return sh(_ANY_EXISTS, paths=[f"{folder}/{name}" for name in names])
+
+    def install_step(self, name: str, names: Sequence[str], id: str) -> Step:
+        return Command(
+            name,
+            lambda c: sh(_INSTALL_STAGED, names=names, folder=self.folder(c.facts)),
+            lambda c: sh(_NOT, condition=self.has_any(names, c)),
+            id=id,
+        )
+
+
+def check_health(install: Installation, c: RunContext) -> None:
     """A resumed upgrade may find the node that it was working on still down."""
-    site = c.config
-    for name, node in look(c).nodes.items():
-        kubelet = version_tuple(node["status"]["nodeInfo"]["kubeletVersion"])
-        if kubelet[1] < site.minor - 3 or kubelet[1] > site.minor:
+    model, etcd = install.model, install.etcd
+    for node in install.api.snapshot(c).nodes.values():
+        minor = version_tuple(node.kubelet_version)[1]
+        if not model.minor - 3 <= minor <= model.minor:
             raise KubexmError(
-                f"the kubelet of {name} is 1.{kubelet[1]}, out of the range that "
-                f"{site.version} supports; upgrade or remove that node first"
+                f"the kubelet of {node.name} is 1.{minor}, out of the range that {model.version} "
+                "supports; upgrade or remove that node first"
             )
-        if not_ready(node) and has_network(site) and not site.upgrading:
-            raise KubexmError(f"{name} is not Ready ({not_ready(node)}); repair or remove it first")
-    if site.cluster.etcd.type != "external" and not site.upgrading:
-        runner = c.runner_on(settled_members(site)[0])
-        members = list_members(site, runner)
-        healthy = healthy_members(members, runner)
-        if down := [each.name or each.peer_url for each in members if each not in healthy]:
+        if node.problem and install.has_network and not model.upgrading:
             raise KubexmError(
-                f"etcd on {name_some(down)} is not healthy; repair or remove it first"
+                f"{node.name} is not Ready ({node.problem}); repair or remove it first"
             )
+    if not model.upgrading:
+        runner = c.runner_on(etcd.existing_hosts()[0])
+        members = etcd.members(runner)
+        healthy = etcd.healthy(members, runner)
+        if down := name_some(each.title for each in members if each not in healthy):
+            raise KubexmError(f"etcd on {down} is not healthy; repair or remove it first")
 
 
-@task()
-def check_cluster(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        [c.config.leader],
-        Call("check the cluster's health", check_health, changes=False, timeout=120),
+@task(id="check-cluster")
+def check_cluster(c: PlanContext, plan: FragmentBuilder) -> None:
+    health = Call(
+        "check the cluster's health",
+        partial(check_health, c.config),
+        changes=False,
+        timeout=120,
+        id="check-the-cluster-s-health",
     )
-    plan.each_host(c.hosts(PLANE), Call("look for edits by hand", refuse_hand_edits, changes=False))
-
-
-@task()
-def stage_programs(c: Planning, plan: FragmentBuilder) -> None:
-    """Nothing that runs is replaced yet: a reboot now must not start a kubelet that is too new."""
-    plan.each_host(
-        c.hosts(),
-        Upload("stage the new programs", programs_to_stage, 0o755),
-        Call("try them", check_staged_programs, changes=False),
-        after=[check_cluster],
+    drift = Call(
+        "look for edits by hand",
+        c.config.control_plane.refuse_drift,
+        changes=False,
+        id="look-for-edits-by-hand",
     )
+    plan.each_host([c.config.model.primary], health)
+    plan.each_host(c.hosts(CONTROL_PLANE), drift)
 
 
-@task()
-def begin_upgrade(c: Planning, plan: FragmentBuilder) -> None:
+@task(id="stage-programs")
+def stage_binaries(c: PlanContext, plan: FragmentBuilder) -> None:
+    staging = Staging(c.config)
+    upload = Upload("upload the new binaries", staging.files, 0o755, id="stage-the-new-programs")
+    check = Call("check the new binaries", staging.check, changes=False, id="try-them")
+    plan.each_host(c.hosts(), upload, check, after=[check_cluster])
+
+
+def running_on(model: ClusterModel, host: Host) -> Installed:
+    record = model.state(host).record
+    assert record  # an upgrade is refused for a host that is not in the cluster
+    return record.running
+
+
+@task(id="begin-upgrade")
+def begin_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
     """From here until the end, the hosts' records make `create` point to `upgrade`."""
-    site, leader = c.config, c.config.leader
+    install, model = c.config, c.config.model
 
-    def record(c: Running) -> str:
-        was = site.states[c.host.name].record
-        return host_record(
-            c,
-            upgradingFrom=was.get("upgradingFrom")
-            or {"version": was["version"], "images": was["images"]},
+    def back_up(c: RunContext) -> None:
+        if install.etcd.managed:
+            now = time.strftime("%Y%m%d-%H%M%S")
+            write_backup(install, c.work_dir / f"before-{model.version}-{now}.tar", c)
+        else:
+            c.notice("etcd is external, so no backup was taken")
+
+    backup = Call(
+        "take a backup", back_up, lambda _: model.upgrading, timeout=3600, id="take-a-backup"
+    )
+    record = File(
+        RECORD,
+        lambda c: install.host_record(c.host, upgrading_from=running_on(model, c.host)),
+        name="record the upgrade",
+        id="record-the-upgrade",
+    )
+    tools = Staging(install).install_step(
+        "install the new tools", ["kubeadm", "kubectl", *ETCD_TOOLS], id="install-the-new-tools"
+    )
+    staged = [stage_binaries, import_first_images, import_other_images]
+    saved = plan.each_host([model.primary], backup, after=staged)
+    plan.each_host(c.hosts(), record, tools, after=saved)
+
+
+@component_task(SystemdEtcd, id="upgrade-etcd")
+def upgrade_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    staging = Staging(c.config)
+    binary = staging.install_step("install the new etcd", ["etcd"], id="install-the-new-etcd")
+    plan.each_host(c.hosts(CONTROL_PLANE, ETCD), *etcd.pki_steps())
+    node_maintenance(
+        plan,
+        c.hosts(ETCD),
+        [binary, *etcd.steps()],
+        health=[etcd.health_step()],
+        slots=1,
+        after=[begin_upgrade],
+    )
+
+
+@task(id="upgrade-planes", required=lambda c: changes_version(c.config.model))
+def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, control_plane, version = c.config, c.config.control_plane, c.config.model.version
+    guard, health = install.etcd.guard_static_pods, [control_plane.health_step()]
+
+    def script(first: bool, c: RunContext) -> Script:
+        return control_plane.upgrade_script(Staging(install).folder(c.facts), first)
+
+    def options(id: str) -> StepOptions:
+        return StepOptions(
+            id=id,
+            timeout=900,
+            retry=RetryPolicy(),
+            diagnose=CONTROL_PLANE_LOGS,
+            hint=CONTROL_PLANE_HINT,
         )
 
-    def back_up(c: Running) -> None:
-        if site.cluster.etcd.type == "external":
-            c.notice("etcd is external, so no backup was taken")
-        else:
-            now = time.strftime("%Y%m%d-%H%M%S")
-            write_backup(c, c.work_dir / f"before-{site.version}-{now}.tar")
-
-    saved = plan.each_host(
-        [leader],
-        Call("take a backup", back_up, lambda _: site.upgrading, timeout=3600),
-        after=[stage_programs, import_first_images, import_other_images],
-    )
-    plan.each_host(
-        c.hosts(),
-        File(RECORD, record, name="record the upgrade"),
-        move_in("install the new tools", "kubeadm", "kubectl", *ETCD_TOOLS),
-        after=saved,
-    )
-
-
-@task(required=etcd_under_systemd)
-def upgrade_etcd(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(PLANE, ETCD), etcd_pki_step())
-    plan.each_host(
-        c.hosts(ETCD),
-        move_in("install the new etcd", "etcd"),
-        File(ETCD_UNIT, etcd_unit),
-        etcd_service(guard=spare_quorum),
-        await_etcd(),
-        after=[begin_upgrade],
-        rolling=Rolling(),
-    )
-
-
-def upgrading_plane(c: Running, first: bool) -> str:
-    """kubeadm reads the stored settings, so the first host gives those the new images' tags."""
-    site = c.config
-    if site.cluster.etcd.type == "kubeadm":
-        spare_quorum(c)
-    # Health has been checked already, in a way that lets an upgrade resume.
-    ignored = [
-        "CreateJob",
-        "ControlPlaneNodesReady",
-        *waived_by_kubeadm(site.cluster),
-        *([] if site.cluster.registry.private_registry else ["ImagePull"]),
-    ]
-    # Before 1.31 kubeadm insists on finding crictl, though only to pull images.
-    crictl = (
-        f"mkdir -p {stage(c)}/path; echo '#!/bin/sh' >{stage(c)}/path/crictl; "
-        f"chmod +x {stage(c)}/path/crictl; PATH=$PATH:{stage(c)}/path"
-    )
-    return "\n".join(
-        [
-            KEEP_PREVIOUS,
-            crictl if site.minor < 31 else "",
-            f"kubeadm init phase upload-config kubeadm --config {KUBEADM_CONFIG}" if first else "",
-            f"kubeadm upgrade {f'apply {site.version} --yes' if first else 'node'} "
-            f"--ignore-preflight-errors {','.join(ignored)}",
-            f"rm -rf {KUBE}/tmp/kubeadm-backup-*",  # a copy of etcd's data, at every upgrade
-            noting_plane(site),
-            marking("stacked-etcd", to_json(etcd_section(site).get("local"))),
-            DROP_PREVIOUS,
-            marking("kubeadm-upgrade", site.version),
-        ]
-    )
-
-
-@task(required=lambda c: changes_version(c.config))
-def upgrade_planes(c: Planning, plan: FragmentBuilder) -> None:
-    site = c.config
-    long: dict[str, Any] = {
-        "detach": True,
-        "timeout": 900,
-        "retry": RetryPolicy(),
-        "diagnose": PLANE_EVIDENCE,
-        "hint": PLANE_HINT,
-    }
-    apply = once_in_cluster(
-        site, "kubeadm upgrade apply", site.version, partial(upgrading_plane, first=True), **long
-    )
-    first = plan.each_host(
-        [site.leader], apply, await_plane(), after=[begin_upgrade, upgrade_etcd, configure_kubeadm]
+    apply = install.api.apply_on_change(
+        "kubeadm upgrade apply",
+        version,
+        partial(script, True),
+        detach=True,
+        guard=guard,
+        **options("kubeadm-upgrade-apply"),
     )
     follow = Command(
         "kubeadm upgrade node",
-        partial(upgrading_plane, first=False),
-        is_marked("kubeadm-upgrade", site.version),
-        **long,
-    )
-    plan.each_host(c.hosts(PLANE), follow, await_plane(), after=first, rolling=Rolling())
-
-
-def node_is_in_hand(c: Running) -> bool:
-    return c.runner_on(c.host).succeeds(f"[ -e {_IN_HAND} ]")
-
-
-def taking_in_hand(c: Running) -> str:
-    return f"echo {'cordoned' if node_of(c)['spec'].get('unschedulable') else ''} >{_IN_HAND}"
-
-
-def uncordoning(c: Running) -> str:
-    cordoned = "cordoned" in (c.runner_on(c.host).read(_IN_HAND) or "")
-    return "" if cordoned else c.config.kubectl(f"uncordon {c.host.name}")
-
-
-def runs_new_kubelet(c: Running) -> bool:
-    found = node_of(c)["status"]["nodeInfo"]["kubeletVersion"]
-    if version_tuple(found) != version_tuple(c.config.version):
-        raise NotYet(f"the node still reports {found}")
-    return node_is_ready(c)
-
-
-def handing_over(c: Running) -> str:
-    """Left to the new kubelet, an API server would be killed before any balancer had dropped it."""
-    if c.config.cluster.etcd.type == "kubeadm":
-        spare_quorum(c)
-    return f"""{CONTAINER_OF}trap 'systemctl start kubelet' EXIT; systemctl stop kubelet
-for pod in {" ".join(PLANE_PODS)}; do
-  {signalling(f"$pod-{c.host.name}", "TERM")} || :
-  for _ in $(seq 120); do [ -n "$(container_of $pod-{c.host.name})" ] || break; sleep 0.25; done
-done"""
-
-
-def has_adopted_plane(c: Running) -> bool:
-    """A kubelet of another minor may give the static pods new IDs, and then replaces them some
-    seconds after the node is Ready. The next host must not be touched before that."""
-
-    def identity(pod: Any) -> str:
-        return str(pod["metadata"].get("annotations", {}).get("kubernetes.io/config.hash"))
-
-    reply = c.runner.attempt(
-        c.config.kubectl(f"get --raw /api/v1/nodes/{c.host.name}/proxy/pods"),
-        "list the kubelet's pods",
-    )
-    if reply.status:
-        raise NotYet(last_lines(reply.stderr, 1))
-    own = {pod["metadata"]["name"]: pod for pod in json.loads(reply.stdout)["items"] or ()}
-    stacked = c.config.cluster.etcd.type == "kubeadm"
-    for name in (f"{pod}-{c.host.name}" for pod in (PLANE_PODS if stacked else PLANE_IMAGES)):
-        mirror = look(c).pods.get(name)
-        if not (name in own and mirror and identity(mirror) == identity(own[name])):
-            raise NotYet(f"the kubelet has not taken over {name}")
-        if problem := not_ready(mirror):
-            raise NotYet(f"{name}: {problem}")
-    return True
-
-
-def plane_takeover_steps(site: Site) -> list[Step | None]:
-    hand_over = once_on_host(
-        "hand the control plane to the new kubelet",
-        site.version,
-        handing_over,
-        "kubelet-upgrade",
+        partial(script, False),
+        has_marker("kubeadm-upgrade", version),
         detach=True,
-        timeout=300,
+        guard=guard,
+        **options("kubeadm-upgrade-node"),
+    )
+    ready = [begin_upgrade, upgrade_etcd, configure_kubeadm]
+    first = node_maintenance(
+        plan, [install.model.primary], [apply], health=health, slots=1, after=ready
+    )
+    node_maintenance(plan, c.hosts(CONTROL_PLANE), [follow], health=health, slots=1, after=first)
+
+
+def upgrade_drain(install: Installation) -> Drain:
+    """A node is drained only if it has binaries to change and its pods have a place to go."""
+    schedulable = install.spec.having(WORKER) or install.model.control_planes
+    return Drain(
+        install.api,
+        has_work=partial(Staging(install).has_any, NODE_BINARIES),
+        timeout=install.options.drain_timeout,
+        force=install.options.force_drain,
+        evicts=len(schedulable) > 1,
+    )
+
+
+def node_upgrade_steps(install: Installation) -> Steps:
+    runtime, kubelet = install.runtime, install.kubelet
+    settings = run_on_change(
+        "upgrade the kubelet's configuration",
+        install.model.version,
+        sh_command("kubeadm", "upgrade", "node"),
+        marker="kubeadm-upgrade",
+        retry=RetryPolicy(3, 2),
+        id="upgrade-the-kubelet-s-settings",
+    )
+    binaries = Staging(install).install_step(
+        "install the new kubelet and containerd",
+        NODE_BINARIES,
+        id="install-the-new-kubelet-and-containerd",
     )
     return [
-        hand_over if changes_version(site) and len(site.planes) > 2 else None,
-        WaitFor("wait for its static pods", has_adopted_plane, 300, diagnose=PLANE_EVIDENCE),
-        await_plane(),
+        settings if changes_version(install.model) else None,
+        binaries,
+        *runtime.steps(),
+        runtime.service(),
+        *kubelet.steps(),
+        kubelet.service(),
+        kubelet.health_step(),
     ]
 
 
-def node_upgrade_steps(site: Site, after_restart: Sequence[Step | None] = ()) -> list[Step | None]:
-    """A node is drained only if it has programs to change and its pods have a place to go."""
-    force = "--force" if site.request.force_drain else ""
-    drain = Command(
-        "drain the node",
-        lambda c: draining(site, c.host.name, force),
-        lambda c: not node_is_in_hand(c),
-        undo=uncordoning,
-        via=site.leader,
-        timeout=site.request.drain_timeout + 60,
-        hint=f"{DRAIN_HINT} --force-drain also deletes pods that no controller would bring back.",
+def new_version_step(install: Installation) -> Step:
+    def runs_new_kubelet(c: RunContext) -> bool:
+        found = install.api.node(c).kubelet_version
+        if version_tuple(found) != version_tuple(install.model.version):
+            raise NotYet(f"the node still reports {found}")
+        return node_is_ready(install, install.has_network, c)
+
+    name, id = "wait for the new version", "wait-for-the-new-version"
+    return WaitFor(name, runs_new_kubelet, 300, diagnose=KUBELET_ERRORS, id=id)
+
+
+@task(id="upgrade-plane-nodes")
+def upgrade_control_plane_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, control_plane = c.config, c.config.control_plane
+    steps = list(node_upgrade_steps(install))
+    if changes_version(install.model) and len(install.model.control_planes) > 2:
+        steps.append(control_plane.stop_for_new_kubelet_step())
+    static_pods = WaitFor(
+        "wait for its static pods",
+        control_plane.mirror_pods_are_current,
+        300,
+        diagnose=CONTROL_PLANE_LOGS,
+        id="wait-for-its-static-pods",
     )
-    return [
-        Command(
-            "take the node in hand",
-            taking_in_hand,
-            lambda c: f"[ -e {_IN_HAND} ] || ! {{ {any_staged(c, NODE_PROGRAMS)}; }}",
-        ),
-        drain if len(site.cluster.having(WORKER) or site.planes) > 1 else None,
-        once_on_host(
-            "upgrade the kubelet's settings",
-            site.version,
-            "kubeadm upgrade node",
-            "kubeadm-upgrade",
-            retry=RetryPolicy(3, 2),
-        )
-        if changes_version(site)
-        else None,
-        move_in("install the new kubelet and containerd", *NODE_PROGRAMS),
-        *containerd_steps(site),
-        File(KUBELET_UNIT, kubelet_unit),
-        refresh_kubelet_settings(),
-        File(KUBELET_SETTINGS, kubelet_settings),
-        kubelet_service(),
-        await_kubelet(site),
-        *after_restart,
-        WaitFor("wait for the new version", runs_new_kubelet, 300, diagnose=KUBELET_JOURNAL),
-        Command(
-            "uncordon the node",
-            uncordoning,
-            lambda c: not node_is_in_hand(c),
-            via=site.leader,
-            retry=RetryPolicy(5, 2),
-        ),
-        Command("note the node as done", f"rm {_IN_HAND}", lambda c: not node_is_in_hand(c)),
-    ]
-
-
-@task()
-def upgrade_plane_nodes(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        c.hosts(PLANE),
-        *node_upgrade_steps(c.config, plane_takeover_steps(c.config)),
-        after=[upgrade_etcd, upgrade_planes, publish_settings],
-        rolling=Rolling(),
+    node_maintenance(
+        plan,
+        c.hosts(CONTROL_PLANE),
+        steps,
+        health=[static_pods, control_plane.health_step(), new_version_step(install)],
+        drain=upgrade_drain(install),
+        slots=1,
+        after=[upgrade_etcd, upgrade_control_planes, upload_config],
     )
 
 
-@task()
-def upgrade_workers(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        [host for host in c.hosts(WORKER) if PLANE not in host.roles],
-        *node_upgrade_steps(c.config),
-        after=[upgrade_plane_nodes],
-        rolling=Rolling(c.config.request.max_unavailable, halts=True),
+@task(id="upgrade-workers")
+def upgrade_workers(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+    node_maintenance(
+        plan,
+        [host for host in c.hosts(WORKER) if CONTROL_PLANE not in host.roles],
+        node_upgrade_steps(install),
+        health=[new_version_step(install)],
+        drain=upgrade_drain(install),
+        slots=install.options.max_unavailable,
+        halts=True,
+        after=[upgrade_control_plane_nodes],
     )
 
 
-def tidying_upgrade(c: Running) -> str:
-    """Images that were replaced lose their pin, so that the kubelet may collect them."""
-    site, was = c.config, c.config.states[c.host.name].record
-    replaced = set(was.get("upgradingFrom", was)["images"].values()) - set(site.images.values())
-    return "\n".join(
-        [
-            f"rm -rf {BIN}/.kubexm-*",
-            *(
-                f"{CTR} images label {quote(name)} {PINNED}= >/dev/null 2>&1 || :"
-                for name in sorted(replaced)
-                if is_node(c.host)
-            ),
-        ]
-    )
+@task(id="finish-upgrade")
+def finish_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, model = c.config, c.config.model
 
+    def release_script(c: RunContext) -> Script:
+        """Images that were replaced lose their pin, so that the kubelet may collect them."""
+        replaced = set(running_on(model, c.host).images.values()) - set(model.images.values())
+        unpin = install.runtime.unpin_script(sorted(replaced))
+        return sh_lines(_REMOVE_STAGING_DIRS, unpin if install.runtime.runs_on(c.host) else None)
 
-@task()
-def finish_upgrade(c: Planning, plan: FragmentBuilder) -> None:
-    plan.each_host(
-        c.hosts(),
-        Command("release the old images", tidying_upgrade),
-        File(RECORD, host_record, name="record the new version"),
-        after=[upgrade_plane_nodes, upgrade_workers, await_dns],
+    release = Command("unpin the old images", release_script, id="release-the-old-images")
+    record = File(
+        RECORD,
+        lambda c: install.host_record(c.host),
+        name="record the new version",
+        id="record-the-new-version",
     )
+    upgraded = [upgrade_control_plane_nodes, upgrade_workers, wait_for_dns]
+    plan.each_host(c.hosts(), release, record, after=upgraded)
 
 
 # ==================================================================================================
@@ -10987,31 +12291,37 @@ def finish_upgrade(c: Planning, plan: FragmentBuilder) -> None:
 # ==================================================================================================
 
 PREFLIGHT_PROBES = {
-    "disk": "df -Pk /var/lib | tail -n 1",
-    "swap": "grep '^/' /proc/swaps",
-    "forwarding": "cat /proc/sys/net/ipv4/ip_forward",
-    "listening": "grep -h ':0000 0A ' /proc/net/tcp /proc/net/tcp6",
-    "selinux": "cat /sys/fs/selinux/enforce",
-    "names": "sed '/^# BEGIN kubexm$/,/^# END kubexm$/d; s/#.*//' /etc/hosts",
-    "sources": "grep -rqsE '^(deb |URIs:|baseurl|mirrorlist|metalink)' /etc/apt/sources.list* "
-    "/etc/yum.repos.d /etc/zypp/repos.d && echo yes",
+    "disk": Script("df -Pk /var/lib | tail -n 1"),
+    "swap": Script("grep '^/' /proc/swaps"),
+    "forwarding": Script("cat /proc/sys/net/ipv4/ip_forward"),
+    "listening": Script("grep -h ':0000 0A ' /proc/net/tcp /proc/net/tcp6"),
+    "selinux": Script("cat /sys/fs/selinux/enforce"),
+    "names": Script("sed '/^# BEGIN kubexm$/,/^# END kubexm$/d; s/#.*//' /etc/hosts"),
+    "sources": Script("""\
+grep -rqsE '^(deb |URIs:|baseurl|mirrorlist|metalink)' \\
+  /etc/apt/sources.list* /etc/yum.repos.d /etc/zypp/repos.d && echo yes"""),
 }
+_LIST_EXISTING_INSTALL = Script("""\
+ls -d /etc/kubernetes/*.conf /etc/kubernetes/manifests/* /etc/kubernetes/pki/* @etcd_data@/[!l]* \\
+  /etc/rancher /var/lib/k0s /etc/cni/net.d/*.conf*
+for unit in containerd docker crio kubelet etcd; do
+  ! systemctl -q is-active $unit || echo $unit.service
+done""")
 MAX_CLOCK_SKEW = 30
-_CONNECT = """\
-if command -v bash >/dev/null; then try() { timeout 3 bash -c ": </dev/tcp/$1/$2"; }
-elif command -v nc >/dev/null; then try() { timeout 3 nc -z $1 $2; }
-else echo none; exit; fi
-"""
+CONNECTIONS_AT_ONCE = 50
+# A port that nothing listens on looks blocked, so systemd's own tool listens for a moment.
+_LISTEN = Script("""\
+setsid timeout @seconds@ systemd-socket-activate -a @sockets@ true >/dev/null 2>&1 &
+until @is_listening@; do kill -0 $!; sleep 0.02; done; echo $!""")
+_DEFINE_CONNECT = Script("""\
+if command -v bash >/dev/null; then connect() { timeout 3 bash -c ": </dev/tcp/$1/$2"; }
+elif command -v nc >/dev/null; then connect() { timeout 3 nc -z "$1" "$2"; }
+else echo none; exit; fi""")
+_NAME_IF_BLOCKED = Script("{ connect @address@ @port@ 2>/dev/null || echo @name@:@port@; } &")
 
 
-def preflight_probes(cluster: Cluster) -> dict[str, str]:
-    foreign = (
-        f"ls -d {KUBE}/*.conf {MANIFESTS}/* {PKI}/* {cluster.etcd.data_dir}/[!l]* "
-        "/etc/rancher /var/lib/k0s /etc/cni/net.d/*.conf*; "
-        "for unit in containerd docker crio kubelet etcd; "
-        "do ! systemctl -q is-active $unit || echo $unit.service; done"
-    )
-    return {**PREFLIGHT_PROBES, "foreign": foreign}
+def preflight_probes(spec: Cluster) -> dict[str, Script]:
+    return {**PREFLIGHT_PROBES, "foreign": sh(_LIST_EXISTING_INSTALL, etcd_data=spec.etcd.data_dir)}
 
 
 @dataclass(frozen=True)
@@ -11023,119 +12333,96 @@ class Finding:
     fatal: bool = True
 
 
-Findings = Iterator[Union["tuple[str, str, str]", "tuple[str, str, str, bool]"]]
-
-
-def check_size(site: Site, host: Host, facts: Facts) -> Findings:
-    cpus, memory = (2, 1700) if PLANE in host.roles else (1, 900)
+def check_size(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    found, bundle = partial(Finding, host.name), install.model.bundle
+    cpus, memory = (2, 1700) if CONTROL_PLANE in host.roles else (1, 900)
     if facts.cpus < cpus:
-        yield "cpu", f"has {plural(facts.cpus, 'CPU')}", f"give it {cpus}"
+        yield found("cpu", f"has {plural(facts.cpus, 'CPU')}", f"give it {cpus}")
     if facts.memory_mb < memory:
-        yield "memory", f"has {facts.memory_mb} MiB", f"give it {memory} MiB or more"
+        yield found("memory", f"has {facts.memory_mb} MiB", f"give it {memory} MiB or more")
     available = re.search(r"(\d+)\s+\d+%", facts.probes["disk"])
-    if available and not site.states[host.name].record:
-        free = int(available[1]) * 1024
-        needed = 4 * 2**30
-        if site.bundle:  # images are kept both packed and unpacked
-            needed = 2**30 + 3 * sum(each.size for each in site.bundle.folder(facts.arch).values())
+    if available and not install.model.state(host).record:
+        free, needed = int(available[1]) * 1024, 4 * 2**30
+        if bundle:  # images are kept both packed and unpacked
+            needed = 2**30 + 3 * sum(each.size for each in bundle.folder(facts.arch).values())
         if free < needed:
-            yield "disk", f"/var/lib has {size_text(free)} free", f"free {size_text(needed)}"
+            yield found("disk", f"/var/lib has {size_text(free)} free", f"free {size_text(needed)}")
 
 
-def check_system(site: Site, host: Host, facts: Facts) -> Findings:
-    cluster, skips = site.cluster, site.cluster.system.skip_configure_os
+def check_programs(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    found, packages = partial(Finding, host.name), SystemPackages(install.model)
     if not facts.systemd:
-        yield "systemd", "does not run systemd", "use a distribution that does"
-    if missing := missing_programs(site, host, facts):
-        fillable = not skips and (facts.probes["sources"] or bundled_packages(site.bundle, facts))
-        yield (
-            "programs",
-            f"lacks {', '.join(missing)}",
-            "create installs them"
-            if fillable
-            else "install them, or put their packages in the bundle",
-            not fillable,
-        )
+        yield found("systemd", "does not run systemd", "use a distribution that does")
+    if missing := packages.missing_programs(host, facts):
+        problem = f"lacks {', '.join(missing)}"
+        has_source = facts.probes["sources"] or packages.bundled(facts)
+        if has_source and not install.spec.system.skip_configure_os:
+            yield found("programs", problem, "create installs them", fatal=False)
+        else:
+            yield found("programs", problem, "install them, or put their packages in the bundle")
+
+
+def check_kernel(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
     if not is_node(host):
         return
+    found, spec, model = partial(Finding, host.name), install.spec, install.model
     if lacking := {"cpu", "cpuset", "memory", "pids"} - facts.cgroup_controllers:
-        yield (
+        problem = f"lacks the controllers {', '.join(sorted(lacking))}"
+        yield found("cgroups", problem, "enable them on the kernel's command line")
+    allows_v1 = spec.kubernetes.kubelet_configuration.get("failCgroupV1") is False
+    if facts.cgroup_version == 1 and model.minor >= 35 and not allows_v1:
+        yield found(
             "cgroups",
-            f"lacks the controllers {', '.join(sorted(lacking))}",
-            "enable them on the kernel's command line",
+            f"has cgroup v1, which {model.version} refuses",
+            "boot with systemd.unified_cgroup_hierarchy=1, or set "
+            "kubeletConfiguration.failCgroupV1 false",
         )
-    if (
-        facts.cgroup_version == 1
-        and site.minor >= 35
-        and cluster.kubernetes.kubelet_configuration.get("failCgroupV1") is not False
-    ):
-        yield (
-            "cgroups",
-            f"has cgroup v1, which {site.version} refuses",
-            "boot with "
-            "systemd.unified_cgroup_hierarchy=1, or set kubeletConfiguration.failCgroupV1 false",
-        )
-    if skips and facts.probes["swap"] and not keeps_swap(cluster):
-        yield "swap", "has swap on", "turn it off, or drop system.skipConfigureOS"
-    if skips and facts.probes["forwarding"] != "1":
-        yield "forwarding", "does not forward packets", "set net.ipv4.ip_forward to 1"
+    if spec.system.skip_configure_os:
+        if facts.probes["swap"] and not keeps_swap(spec):
+            yield found("swap", "has swap on", "turn it off, or drop system.skipConfigureOS")
+        if facts.probes["forwarding"] != "1":
+            yield found("forwarding", "does not forward packets", "set net.ipv4.ip_forward to 1")
     if facts.probes["selinux"] == "1":
-        yield (
-            "selinux",
-            "enforces SELinux, which kubexm leaves on and has not been tried with",
-            "if pods fail, look for denials in the audit log",
-            False,
-        )
+        problem = "enforces SELinux, which kubexm leaves on and has not been tried with"
+        yield found("selinux", problem, "if pods fail, look for denials in the audit log", False)
 
 
-def check_addresses(site: Site, host: Host, facts: Facts) -> Findings:
-    cluster = site.cluster
-    own = {each.ip: each.network for each in map(ipaddress.IPv4Interface, facts.addresses)}
+def own_networks(facts: Facts) -> dict[ipaddress.IPv4Address, ipaddress.IPv4Network]:
+    return {each.ip: each.network for each in map(ipaddress.IPv4Interface, facts.addresses)}
+
+
+def check_addresses(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    found, own = partial(Finding, host.name), own_networks(facts)
     network = own.get(ipaddress.IPv4Address(host.address))
     if own and not network:
         has = name_some(str(address) for address in own if not address.is_loopback)
-        yield "address", f"does not have {host.address}", f"set internalAddress to one of {has}"
+        yield found(
+            "address", f"does not have {host.address}", f"set internalAddress to one of {has}"
+        )
     if not is_node(host):
         return
-    if (
-        network
-        and cluster.network.plugin == "bridge"
-        and ipaddress.IPv4Address(site.leader.address) not in network
-    ):
-        yield (
-            "subnet",
-            f"is on {network}, and {site.leader.name} is not",
-            "the bridge network needs one subnet; use calico or flannel",
-        )
-    domain = cluster.control_plane_endpoint.domain
-    if domain in facts.probes["names"].split() and not cluster.control_plane_endpoint.external_dns:
-        yield "address", f"/etc/hosts already has {domain}", "remove that line"
+    primary, endpoint = install.model.primary, install.spec.control_plane_endpoint
+    is_apart = network and ipaddress.IPv4Address(primary.address) not in network
+    if is_apart and install.network.needs_one_subnet:
+        fix = "the bridge network needs one subnet; use calico or flannel"
+        yield found("subnet", f"is on {network}, and {primary.name} is not", fix)
+    if endpoint.domain in facts.probes["names"].split() and not endpoint.external_dns:
+        yield found("address", f"/etc/hosts already has {endpoint.domain}", "remove that line")
+
+
+def check_routes(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    if not is_node(host) or install.model.state(host).record:
+        return
+    network, attached = install.spec.network, own_networks(facts).values()
+    ranges = {"kubePodsCIDR": network.kube_pods_cidr, "kubeServiceCIDR": network.kube_service_cidr}
     routes = re.findall(r"^(\d[\d./]+) ", "\n".join(facts.routes), re.MULTILINE)
-    for key, wanted in (
-        ("kubePodsCIDR", cluster.network.kube_pods_cidr),
-        ("kubeServiceCIDR", cluster.network.kube_service_cidr),
-    ):
-        for route in map(ipaddress.IPv4Network, [] if site.has(host, "joined") else routes):
+    for key, wanted in ranges.items():
+        for route in map(ipaddress.IPv4Network, routes):
             # A wide route through a gateway is like a default route: ours simply go before it.
-            local = route in own.values() or route.prefixlen >= wanted.prefixlen
-            if route.overlaps(wanted) and local and not site.states[host.name].record:
-                yield (
-                    "ranges",
-                    f"its route {route} overlaps {wanted}",
-                    f"choose another network.{key}",
-                )
-
-
-def own_ports(site: Site, host: Host) -> list[int]:
-    cluster = site.cluster
-    ports = [10250] if is_node(host) else []
-    if PLANE in host.roles:
-        ports += [cluster.control_plane_endpoint.bind_port, 10257, 10259]
-    elif site.runs_haproxy(host):
-        ports.append(cluster.control_plane_endpoint.bind_port)
-    if ETCD in host.roles:
-        ports += [cluster.etcd.port, cluster.etcd.peer_port]
-    return ports
+            is_local = route in attached or route.prefixlen >= wanted.prefixlen
+            if is_local and route.overlaps(wanted):
+                problem = f"its route {route} overlaps {wanted}"
+                yield Finding(host.name, "ranges", problem, f"choose another network.{key}")
 
 
 def ports_in_use(facts: Facts) -> set[int]:
@@ -11143,94 +12430,76 @@ def ports_in_use(facts: Facts) -> set[int]:
     return {int(port, 16) for port in ports}
 
 
-def check_strangers(site: Site, host: Host, facts: Facts) -> Findings:
-    if site.states[host.name].record:
+def check_existing_install(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    if install.model.state(host).record:
         return
-    if taken := sorted(ports_in_use(facts).intersection(own_ports(site, host))):
-        yield (
-            "ports",
-            f"something listens on {name_some(map(str, taken))}",
-            "stop it (see `ss -ltnp`)",
-        )
-    if found := facts.probes["foreign"].split():
-        yield (
-            "foreign",
-            f"has another cluster or runtime: {name_some(found, 3)}",
-            "remove that with the tool that installed it",
-        )
+    found = partial(Finding, host.name)
+    if taken := sorted(ports_in_use(facts) & {port.number for port in install.ports(host)}):
+        problem = f"something listens on {name_some(map(str, taken))}"
+        yield found("ports", problem, "stop it (see `ss -ltnp`)")
+    if traces := facts.probes["foreign"].split():
+        problem = f"has another cluster or runtime: {name_some(traces, 3)}"
+        yield found("foreign", problem, "remove that with the tool that installed it")
 
 
-def bundle_gaps(site: Site, host: Host, arch: str) -> list[str]:
-    cluster, names = site.cluster, ["bin/kubeadm"]
-    if is_node(host):
-        names += [f"bin/{name}" for name in NODE_PROGRAMS]
-        names += [f"cni/{name}" for name in BRIDGE_PLUGINS if cluster.network.plugin != "none"]
-    if PLANE in host.roles:
-        names.append("bin/kubectl")
-        if any(addon.charts for addon in cluster.addons):
-            names.append("bin/helm")
-    if ETCD in host.roles:
-        names += [f"bin/{name}" for name in etcd_programs(cluster)]
-    gaps = [f"{arch}/{name}" for name in names if f"{arch}/{name}" not in site.files.files]
-    if is_node(host) and not cluster.registry.private_registry:
-        present = {image.name for image in site.files.images.get(arch, ())}
-        gaps += [
-            f"the image {site.images[name]} for {arch}"
-            for name in needed_images(site, host)
-            if site.images[name] not in present
-        ]
+HOST_CHECKS = (
+    check_size,
+    check_programs,
+    check_kernel,
+    check_addresses,
+    check_routes,
+    check_existing_install,
+)
+
+
+def missing_manifests(install: Installation) -> list[str]:
+    """The network's and the addons' files, which serve every architecture."""
+    bundled = install.model.opened_bundle.files
+    missing = [name for name in install.needs().manifests if name not in bundled]
+    for addon in install.spec.addons:
+        present = install.addons.sources(addon)
+        missing += [name for name in addon_locations(addon) if name not in present]
+    return missing
+
+
+def workload_images(install: Installation) -> list[str]:
+    """Those that manifests and the file name. A chart's are known only once helm renders it."""
+    documents = install.network.bundled_documents()
+    for addon in install.spec.addons:
+        for name, source in install.addons.sources(addon).items():
+            if re.search(r"/\d+\.yaml$", name):
+                documents += manifest_documents(decode_text(source.read()), name)
+    return [*manifest_images(documents), *install.spec.artifacts.images]
+
+
+def bundle_gaps(
+    install: Installation, host: Host, arch: str, workloads: Sequence[str]
+) -> list[str]:
+    bundle, needs = install.model.opened_bundle, install.needs(host)
+    if arch not in bundle.images:
+        return [f"the folder {arch}"]
+    files = [f"{arch}/bin/{name}" for name in needs.binaries]
+    files += [f"{arch}/cni/{name}" for name in needs.cni_plugins]
+    gaps = [name for name in files if name not in bundle.files]
+    if is_node(host) and not install.spec.registry.private_registry:
+        present = {image.name for image in bundle.images[arch]}
+        lacking = [install.model.images[name] for name in needs.images]
+        lacking = [name for name in lacking if name not in present]
+        lacking += [name for name in workloads if full_image_name(name) not in present]
+        gaps += [f"the image {name} for {arch}" for name in lacking]
     return gaps
 
 
-def addon_images(site: Site) -> Iterator[str]:
-    """Those that manifests name. A chart's are known only once helm has rendered it."""
-    for addon in site.cluster.addons:
-        for name, source in addon_files(site, addon, site.cluster.work_dir).items():
-            if re.search(r"/\d+\.yaml$", name):
-                yield from manifest_images(manifest_documents(decode_text(source.read()), name))
-
-
-def check_bundle(site: Site, facts: Mapping[str, Facts]) -> Iterator[Finding]:
-    cluster, plugin = site.cluster, site.cluster.network.plugin
-    fix = f"add it to {site.files.path}, or build that anew with `bundle build`"
-    shared = [
-        name
-        for addon in cluster.addons
-        for name in addon_locations(addon)
-        if name not in addon_files(site, addon, cluster.work_dir)
-    ]
-    if plugin in ("calico", "flannel") and f"manifests/{plugin}.yaml" not in site.files.files:
-        shared.append(f"manifests/{plugin}.yaml")
-    images = (
-        []
-        if shared
-        else [
-            *manifest_images(network_documents(site)),
-            *addon_images(site),
-            *cluster.artifacts.images,
-        ]
-    )
-    for host in filter(lambda host: host.name in facts, cluster.hosts):
-        arch, declared = facts[host.name].arch, cluster.specs[host.name].arch
+def check_bundle(install: Installation, facts: Mapping[str, Facts]) -> Iterator[Finding]:
+    fix = f"add it to {install.model.opened_bundle.path}, or build that anew with `bundle build`"
+    manifests = missing_manifests(install)
+    workloads = [] if manifests else workload_images(install)
+    for host in install.model.answering():
+        arch, declared = facts[host.name].arch, install.spec.specs[host.name].arch
         if declared not in ("", arch):
-            yield Finding(
-                host.name,
-                "bundle",
-                f"is {arch}, where the file says {declared}",
-                f"correct its arch; {arch} is used",
-                False,
-            )
-        gaps = [f"the folder {arch}"]
-        if arch in site.files.images:
-            gaps = bundle_gaps(site, host, arch)
-        if not cluster.registry.private_registry:
-            present = {image.name for image in site.files.images.get(arch, ())}
-            gaps += [
-                f"the image {name} for {arch}"
-                for name in images
-                if is_node(host) and full_image_name(name) not in present
-            ]
-        for gap in unique([*gaps, *shared]):
+            problem = f"is {arch}, where the file says {declared}"
+            yield Finding(host.name, "bundle", problem, f"correct its arch; {arch} is used", False)
+        for gap in unique([*bundle_gaps(install, host, arch, workloads), *manifests]):
             yield Finding(host.name, "bundle", f"the bundle lacks {gap}", fix)
 
 
@@ -11239,118 +12508,119 @@ def check_peers(facts: Mapping[str, Facts]) -> Iterator[Finding]:
     first: dict[str, str] = {}
     for name, each in facts.items():
         if abs(skew := each.clock_offset - middle) > MAX_CLOCK_SKEW:
+            problem = f"its clock is {skew:+.0f} s from the others'"
             yield Finding(
-                name,
-                "clock",
-                f"its clock is {skew:+.0f} s from the others'",
-                "set it, or new certificates may not be valid yet",
+                name, "clock", problem, "set it, or new certificates may not be valid yet"
             )
         for twin in {first.setdefault(identity, name) for identity in each.machine_ids} - {name}:
             yield Finding(
                 name,
                 "clones",
                 f"has the same machine ID or product UUID as {twin}",
-                "remove /etc/machine-id and run systemd-machine-id-setup, or give the "
-                "virtual machine a new UUID",
+                "remove /etc/machine-id and run systemd-machine-id-setup, or give the virtual "
+                "machine a new UUID",
             )
 
 
-def paths_to_probe(site: Site, source: Host) -> list[tuple[Host, int]]:
-    """The connections that `source` will make, where either end is new."""
-    cluster = site.cluster
-    paths = [
-        (host, cluster.control_plane_endpoint.bind_port) for host in site.planes if is_node(source)
-    ]
-    etcd_ports = ((cluster.etcd.port, {PLANE, ETCD}), (cluster.etcd.peer_port, {ETCD}))
-    paths += [
-        (host, port) for host in site.members for port, users in etcd_ports if source.roles & users
-    ]
-    if source is site.leader:
-        paths += [(host, 10250) for host in cluster.having(PLANE, WORKER)]
-    return [
-        (host, port)
-        for host, port in paths
-        if host is not source
-        and host.name in site.states
-        and not (site.has(host, "joined") and site.has(source, "joined"))
-        and not (site.has(host, "etcd-member") and site.states[source.name].record)
-    ]
+Target = Tuple[Host, int]
 
 
-def check_paths(runtime: Runtime[Site], facts: Mapping[str, Facts]) -> Iterator[Finding]:
-    """A port that nothing listens on looks blocked, so systemd's own tool listens for a moment."""
-    site = runtime.config
-    paths = {host: paths_to_probe(site, host) for host in site.cluster.hosts if host.name in facts}
-    idle: dict[Host, set[int]] = defaultdict(set)
-    for target, port in itertools.chain(*paths.values()):
-        if port not in ports_in_use(facts[target.name]):
-            idle[target].add(port)
+def paths_to_probe(install: Installation) -> dict[Host, list[Target]]:
+    """By their source: the connections that hosts will make, where either end is new."""
+    model = install.model
+    members = {host for host in install.existing_etcd_members() if model.state(host).etcd_member}
+    clients = {role: model.answering(role) for role in (CONTROL_PLANE, WORKER, ETCD)}
 
-    def listen(host: Host) -> str:
-        sockets = " ".join(f"-l {host.address}:{port}" for port in idle[host])
-        return (
-            runtime.runner(host)
-            .attempt(
-                f"setsid timeout {15 + len(paths) // 5} systemd-socket-activate -a {sockets} true "
-                ">/dev/null 2>&1 &\n"
-                f"until {' && '.join(map(listens_on, idle[host]))}; do kill -0 $!; sleep 0.02; done; "
-                "echo $!"
-            )
-            .stdout.strip()
-        )
+    def is_in_use(source: Host, target: Host) -> bool:
+        if install.is_serving(source) and install.is_serving(target):
+            return True
+        return target in members and bool(model.state(source).record)
 
-    def probe(host: Host) -> list[str]:
-        script = _CONNECT
-        for index, (target, port) in enumerate(paths[host]):
-            if listeners.get(target.name, True):
-                script += (
-                    f"{{ try {target.address} {port} 2>/dev/null "
-                    f"|| echo {target.name}:{port}; }} &\n"
-                )
-            script += "wait\n" if index % 50 == 49 else ""
-        return runtime.runner(host).attempt(script + "wait").stdout.split()
+    paths = defaultdict(list)
+    for target in model.answering():
+        for port in install.ports(target):
+            for source in unique(host for role in port.clients for host in clients[role]):
+                if source is not target and not is_in_use(source, target):
+                    paths[source].append((target, port.number))
+    return paths
 
-    listeners = runtime.on_each(list(idle), listen)
-    blocked = runtime.on_each([host for host in paths if paths[host]], probe)
-    runtime.on_each(
-        [host for host in idle if listeners[host.name]],
-        lambda host: runtime.runner(host).attempt(f"kill {listeners[host.name]}"),
-    )
+
+def listen_script(host: Host, ports: Sequence[int], seconds: int) -> Script:
+    """It prints the listener's process ID."""
+    sockets = [word for port in ports for word in ("-l", f"{host.address}:{port}")]
+    is_listening = sh_lines(*map(listens_on, ports), separator=" && ")
+    return sh(_LISTEN, seconds=seconds, sockets=sockets, is_listening=is_listening)
+
+
+def connect_script(targets: Sequence[Target]) -> Script:
+    """It prints each target that is blocked, or "none" if the host has no tool to try them with."""
+    lines = [_DEFINE_CONNECT]
+    for number, (host, port) in enumerate(targets, 1):
+        lines.append(sh(_NAME_IF_BLOCKED, address=host.address, port=port, name=host.name))
+        if number % CONNECTIONS_AT_ONCE == 0:
+            lines.append(sh_command("wait"))
+    return sh_lines(*lines, sh_command("wait"))
+
+
+@contextlib.contextmanager
+def listeners(
+    runtime: Runtime[Installation], targets: Iterable[Target], facts: Mapping[str, Facts]
+) -> Iterator[set[Host]]:
+    """Have something listen on each idle target. It gives the hosts on which that failed."""
+    idle: dict[Host, list[int]] = defaultdict(list)
+    for host, port in unique(targets):
+        if port not in ports_in_use(facts[host.name]):
+            idle[host].append(port)
+
+    def start(host: Host) -> str:
+        script = listen_script(host, idle[host], seconds=15 + len(facts) // 5)
+        return runtime.runner(host).attempt(script).stdout.strip()
+
+    def stop(host: Host) -> None:
+        runtime.runner(host).attempt(sh_command("kill", process_ids[host.name]))
+
+    process_ids = runtime.on_each(list(idle), start)
+    yield {host for host in idle if not process_ids[host.name]}
+    runtime.on_each([host for host in idle if process_ids[host.name]], stop)
+
+
+def check_firewalls(
+    runtime: Runtime[Installation], facts: Mapping[str, Facts]
+) -> Iterator[Finding]:
+    paths = paths_to_probe(runtime.config)
+    sources = [host for host in runtime.config.spec.hosts if host in paths]
+    with listeners(runtime, itertools.chain(*paths.values()), facts) as deaf:
+
+        def probe(source: Host) -> list[str]:
+            targets = [target for target in paths[source] if target[0] not in deaf]
+            return runtime.runner(source).attempt(connect_script(targets)).stdout.split()
+
+        blocked = runtime.on_each(sources, probe)
     for name, targets in blocked.items():
         if targets == ["none"]:
             yield Finding(
-                name, "firewall", "was not probed", "install bash or nc to have it so", fatal=False
+                name, "firewall", "was not probed", "install bash or nc to have it so", False
             )
         elif targets:
-            yield Finding(
-                name,
-                "firewall",
-                f"cannot connect to {name_some(sorted(targets))}",
-                "open these TCP ports between the hosts",
-            )
+            problem = f"cannot connect to {name_some(sorted(targets))}"
+            yield Finding(name, "firewall", problem, "open these TCP ports between the hosts")
 
 
-def preflight(runtime: Runtime[Site]) -> list[Finding]:
+def preflight(runtime: Runtime[Installation]) -> list[Finding]:
     """It changes nothing. A waived check still shows what it found, as a warning."""
-    site, cluster = runtime.config, runtime.config.cluster
-    facts = {name: runtime.connected[name].facts for name in site.states}
-    findings = list(check_bundle(site, facts)) if site.bundle else []
-    if facts and not cluster.global_.skip_preflight:
-        findings += [
-            Finding(host.name, *found)
-            for host in cluster.hosts
-            if host.name in facts
-            for check in (check_size, check_system, check_addresses, check_strangers)
-            for found in check(site, host, facts[host.name])
-        ]
+    install, spec, model = runtime.config, runtime.config.spec, runtime.config.model
+    facts = {name: runtime.connected[name].facts for name in model.states}
+    findings = list(check_bundle(install, facts)) if model.bundle else []
+    if facts and not spec.global_.skip_preflight:
+        for host in model.answering():
+            for check in HOST_CHECKS:
+                findings += check(install, host, facts[host.name])
         findings += check_peers(facts)
         # A wrong address is not a host of ours, and is never probed.
-        if "firewall" not in cluster.waive and all(each.check != "address" for each in findings):
-            findings += check_paths(runtime, facts)
+        if "firewall" not in spec.waive and all(each.check != "address" for each in findings):
+            findings += check_firewalls(runtime, facts)
     return [
-        replace(each, fatal=False, fix=f"waived; {each.fix}")
-        if each.check in cluster.waive
-        else each
+        replace(each, fatal=False, fix=f"waived; {each.fix}") if each.check in spec.waive else each
         for each in findings
     ]
 
@@ -11360,531 +12630,253 @@ def preflight(runtime: Runtime[Site]) -> list[Finding]:
 # ==================================================================================================
 
 
-def certificate_status(runtime: Runtime[Site]) -> list[dict[str, Any]]:
-    return [
-        {
-            "host": name,
-            "path": path,
-            "expires": date.strftime("%Y-%m-%dT%H:%M:%SZ"),
-            "daysLeft": days_left(date),
-        }
-        for name in runtime.config.states
-        for path, date in expiry_dates(runtime.connected[name].facts).items()
-    ]
+class CertificateStatus(TypedDict):
+    host: str
+    path: str
+    expires: str
+    daysLeft: int
 
 
-def etcd_status(runtime: Runtime[Site]) -> list[dict[str, Any]]:
-    site = runtime.config
-    if site.cluster.etcd.type == "external":
-        return []
+class MemberStatus(TypedDict):
+    name: str
+    id: str | None
+    healthy: bool
+    leader: bool
+    learner: bool
+    version: str | None
+
+
+class NodeStatus(TypedDict):
+    """None stands for what does not apply, or is not known."""
+
+    name: str
+    address: str
+    roles: list[str]
+    reachable: bool | None
+    error: str | None
+    ready: bool | None
+    kubelet: str | None
+    runtime: str | None
+    api: bool | None
+    certificateDaysLeft: int | None
+
+
+class ClusterStatus(TypedDict):
+    name: str
+    version: str | None
+    healthy: bool
+    nodes: list[NodeStatus]
+    etcd: list[MemberStatus]
+    differences: list[str]
+
+
+def certificate_status(runtime: Runtime[Installation]) -> list[CertificateStatus]:
+    found = []
+    for name in runtime.config.model.states:
+        for path, date in expiry_dates(runtime.connected[name].facts).items():
+            expires = date.strftime("%Y-%m-%dT%H:%M:%SZ")
+            found.append(
+                CertificateStatus(host=name, path=path, expires=expires, daysLeft=days_left(date))
+            )
+    return found
+
+
+def etcd_status(runtime: Runtime[Installation]) -> list[MemberStatus]:
+    etcd = runtime.config.etcd
     try:
-        runner = runtime.runner(settled_members(site)[0])
-        members = list_members(site, runner)
+        runner = runtime.runner(etcd.existing_hosts()[0])
+        members = etcd.members(runner)
     except KubexmError:  # without a quorum not even the list is to be had
         return [
-            {
-                "name": host.name,
-                "id": None,
-                "healthy": False,
-                "leader": False,
-                "learner": False,
-                "version": None,
-            }
-            for host in site.members
+            MemberStatus(
+                name=host.name, id=None, healthy=False, leader=False, learner=False, version=None
+            )
+            for host in etcd.model.etcd_hosts
         ]
-    healthy = healthy_members(members, runner)
-    urls = [each.client_url for each in healthy]
-    reply = runner.attempt(etcdctl(urls, "endpoint status -w json"))
-    said = {each["Endpoint"]: each["Status"] for each in json.loads(reply.stdout or "[]") or ()}
+    healthy, said = etcd.healthy(members, runner), {}
+    if healthy:
+        script = etcdctl((each.client_url for each in healthy), "endpoint", "status", "-w", "json")
+        answers = json.loads(runner.attempt(script).stdout or "[]") or ()
+        said = {each["Endpoint"]: each["Status"] for each in answers}
     leaders = {f"{each.get('leader', 0):x}" for each in said.values()}
     return [
-        {
-            "name": each.name or each.peer_url,
-            "id": each.id,
-            "healthy": each in healthy,
-            "leader": each.id in leaders,
-            "learner": each.learner,
-            "version": said.get(each.client_url, {}).get("version"),
-        }
-        for each in sorted(members, key=lambda member: member.name)
+        MemberStatus(
+            name=member.title,
+            id=member.id,
+            healthy=member in healthy,
+            leader=member.id in leaders,
+            learner=member.learner,
+            version=said.get(member.client_url, {}).get("version"),
+        )
+        for member in sorted(members, key=lambda member: member.name)
     ]
 
 
-def differences(site: Site, view: View | None, etcd: Sequence[Mapping[str, Any]]) -> list[str]:
-    found = unsafe_changes(site)
-    if site.upgrading:
+def differences(
+    install: Installation, snapshot: ApiSnapshot | None, etcd: Sequence[MemberStatus]
+) -> list[str]:
+    model, found = install.model, install.unsafe_changes()
+    if not model.records:
+        return ["no host that answered belongs to this cluster"]
+    if model.upgrading:
         found.append("an upgrade is unfinished; run upgrade again")
-    wanted = site.cluster.kubernetes.version
-    if wanted and wanted != site.version:
-        found.append(f"the file says {wanted}, and the cluster is {site.version}")
-    listed = {host.name for host in site.cluster.having(PLANE, WORKER)}
-    if view:
-        found += [
-            f"{name} is in the file but has not joined" for name in sorted(listed - set(view.nodes))
-        ]
-        found += [
-            f"{name} is in the cluster but not in the file"
-            for name in sorted(set(view.nodes) - listed)
-        ]
-        if view.marks.get("store-the-settings") != digest_of(stored_settings(site)):
+    wanted = install.spec.kubernetes.version
+    if wanted and wanted != model.version:
+        found.append(f"the file says {wanted}, and the cluster is {model.version}")
+    if snapshot:
+        listed = {host.name for host in install.spec.having(CONTROL_PLANE, WORKER)}
+        for name in sorted(listed - snapshot.nodes.keys()):
+            found.append(f"{name} is in the file but has not joined")
+        for name in sorted(snapshot.nodes.keys() - listed):
+            found.append(f"{name} is in the cluster but not in the file")
+        if not install.control_plane.is_uploaded(snapshot):
             found.append(
                 "the file's Kubernetes settings are not the cluster's; `create --check` shows them"
             )
-    members = {each["name"] for each in etcd} ^ {host.name for host in site.members}
-    return found + [
-        f"the file and etcd disagree on whether {name} is a member" for name in sorted(members)
-    ]
+    for name in sorted({each["name"] for each in etcd} ^ {host.name for host in model.etcd_hosts}):
+        found.append(f"the file and etcd disagree on whether {name} is a member")
+    return found
 
 
-def node_status(runtime: Runtime[Site], name: str, view: View | None) -> dict[str, Any]:
-    site = runtime.config
-    host = next((host for host in site.cluster.hosts if host.name == name), None)
-    node = view.nodes.get(name) if view else None
-    info = node["status"]["nodeInfo"] if node else {}
-    dates = expiry_dates(runtime.connected[name].facts) if name in site.states else {}
-    return {
-        "name": name,
-        "address": host.address if host else node_address(node),
-        "roles": sorted(host.roles) if host else [],
-        "reachable": name in site.states if host else None,
-        "error": str(runtime.failures.get(name, "")) or None,
-        "ready": bool(node and not not_ready(node)) if not host or is_node(host) else None,
-        "kubelet": info.get("kubeletVersion"),
-        "runtime": info.get("containerRuntimeVersion"),
-        "api": site.has(host, "serving") if host and PLANE in host.roles else None,
-        "certificateDaysLeft": min(map(days_left, dates.values()), default=None),
-    }
-
-
-def cluster_status(runtime: Runtime[Site]) -> dict[str, Any]:
-    site, view = runtime.config, None
-    if site.has(site.leader, "serving"):
-        with contextlib.suppress(KubexmError):
-            view = View.fetch(site, runtime.runner(site.leader))
-    names = unique([*(host.name for host in site.cluster.hosts), *(view.nodes if view else ())])
-    nodes, etcd = [node_status(runtime, name, view) for name in names], etcd_status(runtime)
-    healthy = all(each["healthy"] for each in etcd) and not any(
-        False in (each["reachable"], each["ready"], each["api"])
-        or (each["certificateDaysLeft"] or 0) < 0
-        for each in nodes
+def node_status(
+    runtime: Runtime[Installation], name: str, host: Host | None, node: Node | None
+) -> NodeStatus:
+    """For a host of the file, a node of the cluster, or one that is both."""
+    model, known = runtime.config.model, node or Node(name, problem="not registered")
+    dates = expiry_dates(runtime.connected[name].facts) if name in model.states else {}
+    return NodeStatus(
+        name=name,
+        address=host.address if host else known.address,
+        roles=sorted(host.roles) if host else [],
+        reachable=name in model.states if host else None,
+        error=str(runtime.failures.get(name, "")) or None,
+        ready=not known.problem if not host or is_node(host) else None,
+        kubelet=node.kubelet_version if node else None,
+        runtime=node.runtime_version if node else None,
+        api=model.state(host).api_ready if host and CONTROL_PLANE in host.roles else None,
+        certificateDaysLeft=min(map(days_left, dates.values()), default=None),
     )
-    founded = any(state.record for state in site.states.values())
-    return {
-        "name": site.cluster.name,
-        "version": site.version if founded else None,
-        "healthy": healthy,
-        "nodes": nodes,
-        "etcd": etcd,
-        "differences": differences(site, view, etcd)
-        if founded
-        else ["no host that answered belongs to this cluster"],
-    }
+
+
+def is_healthy(node: NodeStatus) -> bool:
+    has_expired = (node["certificateDaysLeft"] or 0) < 0
+    return False not in (node["reachable"], node["ready"], node["api"]) and not has_expired
+
+
+def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
+    install, model, snapshot = runtime.config, runtime.config.model, None
+    if model.state(model.primary).api_ready:
+        with contextlib.suppress(KubexmError):
+            snapshot = install.api.fetch(runtime.runner(model.primary))
+    listed = {host.name: host for host in install.spec.hosts}
+    registered = snapshot.nodes if snapshot else {}
+    nodes = [
+        node_status(runtime, name, listed.get(name), registered.get(name))
+        for name in unique([*listed, *registered])
+    ]
+    etcd = etcd_status(runtime)
+    return ClusterStatus(
+        name=install.spec.name,
+        version=model.version if model.records else None,
+        healthy=all(each["healthy"] for each in etcd) and all(map(is_healthy, nodes)),
+        nodes=nodes,
+        etcd=etcd,
+        differences=differences(install, snapshot, etcd),
+    )
 
 
 # ==================================================================================================
-# Pipelines: each command as its Modules, and what must hold before it starts
+# Arguments: the flags that commands share
 # ==================================================================================================
 
-CREATE = Pipeline(
-    "create",
-    Module("claim", report_dead_hosts, claim_hosts, hooks("pre_install")),
-    Module(
-        "host", install_packages, configure_kernel, configure_time, configure_names, needs=["claim"]
-    ),
-    Module("kubeadm", install_kubeadm, configure_kubeadm, needs=["claim"]),
-    Module(
-        "etcd",
-        issue_etcd_certificates,
-        install_etcd_client,
-        install_etcd,
-        bootstrap_etcd,
-        grow_etcd,
-        reconfigure_etcd,
-        needs=["kubeadm"],
-    ),
-    Module("runtime", install_containerd, import_first_images, needs=["host"]),
-    Module("kubelet", install_kubelet, needs=["host"]),
-    Module(
-        "control plane",
-        found_cluster,
-        publish_settings,
-        prepare_joins,
-        needs=["etcd", "runtime", "kubelet"],
-    ),
-    Module("images", import_other_images, needs=["runtime"]),
-    Module("join", join_nodes, needs=["control plane", "images"]),
-    Module("network", configure_bridge, install_routes, needs=["join"]),
-    Module("services", install_kube_proxy, apply_network, needs=["join"]),
-    Module("dns", install_dns, needs=["services", "network"]),
-    Module(
-        "endpoint",
-        start_kube_vip,
-        start_haproxy,
-        map_endpoint,
-        reconfigure_kubelets,
-        needs=["join"],
-    ),
-    Module("settings", reconfigure_planes, needs=["endpoint"]),
-    Module("upkeep", schedule_snapshots, schedule_renewal, revoke_tokens, needs=["join"]),
-    Module("labels", label_nodes, needs=["join"]),
-    Module(
-        "add-ons",
-        hooks("post_cluster_install"),
-        install_addons,
-        needs=["settings", "dns", "labels"],
-    ),
-    Module(
-        "verify",
-        save_kubeconfig,
-        compare_nodes,
-        await_nodes,
-        await_dns,
-        hooks("post_install", after=[await_dns]),
-        needs=["add-ons"],
-    ),
+
+class Argument:
+    """What ArgumentParser.add_argument is to be given."""
+
+    def __init__(self, *flags: str, **settings: Any) -> None:
+        self.flags, self.settings = flags, settings
+
+
+def switch(flags: str, text: str) -> Argument:
+    return Argument(*flags.split(), action="store_true", help=text)
+
+
+def positive(text: str) -> int:
+    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+FILE_FLAG = Argument(
+    "-f", "--file", type=Path, required=True, help="the cluster file, JSON or YAML"
 )
-REMOVE_NODE = Pipeline(
-    "remove-node",
-    Module("evacuate", report_dead_hosts, evacuate_node, await_evacuation),
-    Module("endpoint", configure_names, start_haproxy, map_endpoint, needs=["evacuate"]),
-    Module("retire", retire_node, needs=["endpoint"]),
-    Module(
-        "settings",
-        configure_kubeadm,
-        publish_settings,
-        reconfigure_planes,
-        reconfigure_kubelets,
-        install_routes,
-        needs=["retire"],
-    ),
-    Module("finish", delete_node, save_kubeconfig, needs=["settings"]),
+BUNDLE_FLAG = Argument(
+    "--bundle",
+    type=Path,
+    help="a folder or a tar (default: global.bundle, else bundle.tar beside the file)",
 )
-DELETE = Pipeline("delete", Module("clean", report_dead_hosts, clean_hosts))
-KUBECONFIG = Pipeline("kubeconfig", Module("kubeconfig", save_kubeconfig))
-UPGRADE = Pipeline(
-    "upgrade",
-    Module("check", check_cluster),
-    Module("stage", stage_programs, import_first_images, import_other_images, needs=["check"]),
-    Module("begin", begin_upgrade, configure_kubeadm, needs=["stage"]),
-    Module("etcd", upgrade_etcd, needs=["begin"]),
-    Module("control plane", upgrade_planes, publish_settings, needs=["etcd"]),
-    Module("nodes", upgrade_plane_nodes, upgrade_workers, needs=["control plane"]),
-    Module(
-        "services",
-        install_kube_proxy,
-        apply_network,
-        install_dns,
-        start_kube_vip,
-        start_haproxy,
-        needs=["nodes"],
-    ),
-    Module("verify", await_nodes, await_dns, save_kubeconfig, finish_upgrade, needs=["services"]),
+JSON_FLAG = switch("--json", "print the result as JSON")
+OUTPUT_FLAG = Argument(
+    "-o", "--output", type=Path, required=True, metavar="FILE", help="where to write it"
 )
-RENEW = Pipeline(
-    "certs-renew",
-    Module(
-        "renew",
-        report_dead_hosts,
-        renew_etcd_certificates,
-        renew_kubelet_certificates,
-        renew_plane_certificates,
-    ),
-    Module("verify", save_kubeconfig, await_nodes, needs=["renew"]),
+DRAIN_FLAG = Argument(
+    "--drain-timeout",
+    type=positive,
+    metavar="SECONDS",
+    help="how long a node's pods may take to leave (default: 300)",
 )
-BACKUP = Pipeline("backup", Module("backup", take_backup))
-RESTORE = Pipeline(
-    "restore",
-    Module("prove", report_dead_hosts, claim_new_hosts, hooks("pre_install"), prove_snapshot),
-    Module(
-        "host",
-        begin_restore,
-        claim_hosts,
-        install_kubeadm,
-        configure_kubeadm,
-        install_etcd_client,
-        install_etcd,
-        install_packages,
-        configure_kernel,
-        configure_time,
-        install_containerd,
-        import_first_images,
-        import_other_images,
-        needs=["prove"],
-    ),
-    Module(
-        "restore",
-        replace_data,
-        configure_names,
-        install_kubelet,
-        issue_etcd_certificates,
-        bootstrap_etcd,
-        needs=["host"],
-    ),
-    Module(
-        "control plane",
-        found_cluster,
-        wake_nodes,
-        publish_settings,
-        prepare_joins,
-        join_nodes,
-        needs=["restore"],
-    ),
-    Module(
-        "endpoint",
-        start_kube_vip,
-        start_haproxy,
-        map_endpoint,
-        reconfigure_kubelets,
-        needs=["control plane"],
-    ),
-    Module("network", configure_bridge, drop_stale_bridge, install_routes, needs=["endpoint"]),
-    Module("upkeep", schedule_snapshots, schedule_renewal, revoke_tokens, needs=["control plane"]),
-    Module(
-        "verify",
-        label_nodes,
-        save_kubeconfig,
-        compare_nodes,
-        await_nodes,
-        finish_restore,
-        await_dns,
-        needs=["network"],
-    ),
+RUN_FLAGS = (
+    FILE_FLAG,
+    switch("--dry-run", "show the plan; connect to nothing and write nothing"),
+    switch("--dot", "show the plan as a Graphviz graph (implies --dry-run)"),
+    JSON_FLAG,
+    switch("--fail-fast", "start nothing more after the first failure"),
+    switch("-v --verbose", "a line for each host, not only for each step"),
+)
+CHANGE_FLAGS = (
+    *RUN_FLAGS,
+    BUNDLE_FLAG,
+    switch("--check", "connect, change nothing, and list what would change"),
+    switch("-y --yes", "do not ask before destroying"),
 )
 
 
-def refuse(problems: Sequence[str]) -> None:
-    if problems:
-        raise InputError(
-            "\n  ".join(["nothing was changed, because:", *problems])
-            if len(problems) > 1
-            else problems[0]
-        )
+# ==================================================================================================
+# Connecting: what every command reads before it decides anything
+# ==================================================================================================
 
 
-def unfinished_work(site: Site, allowed: str = "") -> list[str]:
-    pending = {
-        "delete": site.marked("deleting"),
-        "restore": site.marked("restoring", PLANE, ETCD),
-        "upgrade": [
-            host
-            for host in site.cluster.hosts
-            if host.name in site.states and "upgradingFrom" in site.states[host.name].record
-        ],
-    }
-    remedies = {"delete": "delete or remove-node"}
-    return [
-        f"{name_some(host.name for host in hosts)}: an earlier {command} is unfinished; "
-        f"run {remedies.get(command, command)} again"
-        for command, hosts in pending.items()
-        if hosts and command not in allowed
-    ]
-
-
-def need_cluster(site: Site, runtime: Runtime[Any]) -> Site:
-    if not site.founded:
-        runtime.require(site.planes)
-        raise InputError(
-            "no control plane in the file runs this cluster; `create` makes one, and "
-            "`restore` brings one back from a backup"
-        )
-    return site
-
-
-def admit_create(site: Site, runtime: Runtime[Any]) -> Site:
-    """A cluster is founded only if no host belongs to one, and every control plane has said so."""
-    if site.marked("joined"):
-        need_cluster(site, runtime)
-    else:
-        runtime.require(site.cluster.having(PLANE, ETCD))
-    running = {site.states[host.name].record["version"] for host in site.marked("joined")}
-    others = [
-        f"the cluster runs {version}, not {site.version}; `upgrade` changes its version"
-        for version in running - {site.version}
-    ]
-    if (
-        site.cluster.kubernetes.certificate_validity
-        and site.minor < 31
-        and not site.cluster.kubernetes.version
-    ):  # with a version, the file has said so
-        runtime.recorder.emit("notice", "kubernetes.certificateValidity is ignored before v1.31")
-    refuse(unfinished_work(site) or [*others, *unsafe_changes(site)])
-    return site
-
-
-def present_hosts(site: Site) -> list[Host]:
-    """Without those that the file lists but that have yet to join."""
-    return [
-        host for host in site.cluster.hosts if host.name not in site.states or site.takes_part(host)
-    ]
-
-
-def admit_renewal(site: Site, runtime: Runtime[Any]) -> Site:
-    need_cluster(site, runtime)
-    refuse([*unfinished_work(site, "upgrade"), *unsafe_changes(site)])
-    runtime.hosts = present_hosts(site)
-    return site
-
-
-def admit_removal(site: Site, runtime: Runtime[Any]) -> Site:
-    """The rest of the pipeline sees the cluster as it will be, without the node."""
-    cluster, name = site.cluster, site.request.node
-    need_cluster(site, runtime)
-    site.request.leaving = [host for host in cluster.hosts if host.name == name]
-    staying = [host for host in present_hosts(site) if host.name != name]
-    site = replace(site, cluster=replace(cluster, hosts=staying))
-    for role in (PLANE, *([ETCD] if cluster.etcd.type != "external" else [])):
-        if not any(host.name in site.states for host in site.cluster.having(role)):
-            raise InputError(
-                f"{name} is the last working host with the role {role}; add another "
-                "first, or use `delete` to end the whole cluster"
-            )
-    refuse([*unfinished_work(site, "delete upgrade"), *unsafe_changes(site)])
-    runtime.hosts = staying
-    return site
-
-
-def admit_upgrade(site: Site, runtime: Runtime[Any]) -> Site:
-    need_cluster(site, runtime)
-    runtime.require(site.cluster.hosts)
-    problems = [
-        f"{host.name} has not joined; run `create` with the cluster's present version first"
-        for host in site.cluster.hosts
-        if not site.takes_part(host)
-    ]
-    records = [state.record for state in site.states.values() if state.record]
-    oldest = min(map(running_version, records), key=version_tuple)
-    newest = max((str(record["version"]) for record in records), key=version_tuple)
-    if version_tuple(site.version) < version_tuple(newest):
-        problems.append(
-            f"{site.version} is older than the cluster's {newest}; the only way back is `restore`"
-        )
-    elif site.minor > version_tuple(oldest)[1] + 1:
-        problems.append(
-            f"{oldest} to {site.version} skips a minor; upgrade to "
-            f"v1.{version_tuple(oldest)[1] + 1} first"
-        )
-    refuse([*problems, *unfinished_work(site, "upgrade"), *unsafe_changes(site)])
-    return site
-
-
-def admit_backup(site: Site, runtime: Runtime[Any]) -> Site:
-    if site.cluster.etcd.type == "external":
-        raise InputError("etcd is external, so its owner must back it up and restore it")
-    return need_cluster(site, runtime)
-
-
-def admit_restore(site: Site, runtime: Runtime[Any]) -> Site:
-    """Control planes and members are planned as new ones that already hold the CAs."""
-    cluster, backup = site.cluster, site.request.backup
-    if cluster.etcd.type == "external":
-        admit_backup(site, runtime)
-    runtime.require(cluster.having(PLANE, ETCD))
-    if backup:
-        refuse(
-            [
-                *backup_mismatches(site, backup),
-                *unfinished_work(site, "restore upgrade"),
-                *unsafe_changes(site),
-            ]
-        )
-        site = replace(site, id=backup.record["id"])
-    states = {
-        host.name: replace(site.states[host.name], marks=frozenset(["etcd-ca"]))
-        for host in cluster.having(PLANE, ETCD)
-    }
-    for host in site.marked("joined", ETCD):
-        if PLANE not in host.roles:
-            states[host.name] = replace(states[host.name], marks=frozenset(["etcd-ca", "joined"]))
-    return replace(site, states={**site.states, **states}, restoring=True)
-
-
-def backup_mismatches(site: Site, backup: Backup) -> list[str]:
-    made, path = backup.record, site.request.archive
-    if made["name"] != site.cluster.name or any(
-        state.record and state.record["id"] != made["id"] for state in site.states.values()
-    ):
-        return [
-            f"{path} is a backup of another cluster ({made['name']}, ID {made['id']}); to put "
-            "that one on these hosts, `delete` this one first"
-        ]
-    versions = {
-        site.version,
-        *(
-            state.record["version"]
-            for state in site.states.values()
-            if state.record and not site.bundle
-        ),
-    }
-    return [
-        *(
-            f"{path} is of {made['version']}, not {version}; name a bundle of that version"
-            for version in versions - {made["version"]}
-        ),
-        *(
-            f"spec.{key} was {made['fixed'][key]} in the backup; set it back"
-            for key, value in fixed_settings(site.cluster).items()
-            if made["fixed"].get(key, value) != value
-        ),
-    ]
-
-
-@dataclass(frozen=True)
-class Operation:
-    """A command that works on hosts. `admit` refuses it, or returns the Site to plan with."""
-
-    pipeline: Pipeline[Site]
-    admit: Callable[[Site, Runtime[Any]], Site]
-    assumes: str = "a healthy cluster, as in the file"
-    installs: bool = False  # it takes a bundle, and runs the preflight
-    destroys: bool = False  # it asks first
-    locks: bool = True
-
-
-OPERATIONS = {
-    "create": Operation(CREATE, admit_create, "fresh hosts", installs=True),
-    "remove-node": Operation(REMOVE_NODE, admit_removal, destroys=True),
-    "delete": Operation(DELETE, lambda site, _: site, destroys=True),
-    "kubeconfig": Operation(KUBECONFIG, need_cluster, locks=False),
-    "upgrade": Operation(
-        UPGRADE, admit_upgrade, "a healthy cluster, one minor behind the file", installs=True
-    ),
-    "certs renew": Operation(RENEW, admit_renewal),
-    "backup": Operation(BACKUP, admit_backup),
-    "restore": Operation(RESTORE, admit_restore, installs=True, destroys=True),
-}
-
-
-def plan_dry_run(operation: Operation, cluster: Cluster, request: Request) -> ExecutionGraph:
-    runtime = cluster.runtime_builder().offline()
-    version = cluster.kubernetes.version or DEFAULT_VERSIONS["kubernetes"]
-    behind = f"v1.{version_tuple(version)[1] - 1}.0" if operation.pipeline is UPGRADE else version
-    states = assumed_states(cluster, "" if operation.pipeline is CREATE else behind)
-    site = replace(make_site(cluster, states, None, version), request=request)
-    site = operation.admit(site, runtime)
-    return operation.pipeline.plan(runtime.with_config(site).task_context())
-
-
-def sense(
-    cluster: Cluster, recorder: Recorder, probes: Mapping[str, str], lock: bool = False
+def connect(
+    spec: Cluster, recorder: Recorder, probes: Mapping[str, str], lock: bool = False
 ) -> Runtime[Cluster]:
-    """Connect to whichever hosts answer. Each command then says which it cannot do without."""
-    wanted = {**state_probes(cluster), **HOST_PROBES, **probes}
-    runtime = cluster.runtime_builder(
-        probes=wanted, recorder=recorder, lock=LOCK if lock else ""
-    ).build(required=())
+    """To whichever hosts answer. Each command then says which it cannot do without."""
+    wanted = {**state_probes(spec), **HOST_PROBES, **probes}
+    builder = spec.runtime_builder(probes=wanted, recorder=recorder, lock=LOCK if lock else "")
+    runtime = builder.build(required=())
     with contextlib.ExitStack() as on_failure:
         on_failure.callback(runtime.close)
         if any(isinstance(error, Locked) for error in runtime.failures.values()):
-            runtime.require(cluster.hosts)
-        for host in cluster.hosts:
-            host.address = host.address or own_address(host, runtime)
+            runtime.require(spec.hosts)
+        for host in spec.hosts:
+            host.address = host.address or own_address(host, runtime.runner(host).facts)
         on_failure.pop_all()
     return runtime
 
 
-def own_address(host: Host, runtime: Runtime[Cluster]) -> str:
+@contextlib.contextmanager
+def connect_read_only(
+    spec: Cluster, probes: Mapping[str, str], bundle: Bundle | None = None
+) -> Iterator[Runtime[Installation]]:
+    """For the commands that only look, and that answer whichever hosts are down."""
+    spec.resolve_secrets()
+    with connect(spec, Recorder(), probes) as runtime:
+        model = make_model(spec, read_states(runtime), bundle)
+        model.require_readable_records()
+        yield runtime.with_config(Installation(model))
+
+
+def own_address(host: Host, facts: Facts) -> str:
     """For a local host that the file gives none: that of its default route, or else its first."""
-    facts = runtime.runner(host).facts
     links = re.findall(r"^default .*?dev (\S+)", "\n".join(facts.routes), re.MULTILINE)
     usable = [address for address in facts.addresses if not address.startswith("127.")]
     if not usable:
@@ -11892,38 +12884,633 @@ def own_address(host: Host, runtime: Runtime[Cluster]) -> str:
     return min(usable, key=lambda address: facts.addresses[address] not in links).partition("/")[0]
 
 
-def find_bundle(cluster: Cluster, named: Path | None) -> Bundle | None:
-    beside = cluster.path.parent / "bundle.tar"
-    path = named or cluster.global_.bundle or (beside if beside.exists() else None)
+def find_bundle(spec: Cluster, named: Path | None) -> Bundle | None:
+    beside = spec.path.parent / "bundle.tar"
+    path = named or spec.global_.bundle or (beside if beside.exists() else None)
     if not path:
         return None
-    bundle, wanted = Bundle(path), cluster.kubernetes.version
+    bundle, wanted = Bundle(path), spec.kubernetes.version
     if bundle.version and wanted and bundle.version != wanted:
         raise InputError(
-            f"{path} holds Kubernetes {bundle.version}, and {cluster.path} asks for "
-            f"{wanted}; correct spec.kubernetes.version, or name another bundle"
+            f"{path} holds Kubernetes {bundle.version}, and {spec.path} asks for {wanted}; "
+            "correct spec.kubernetes.version, or name another bundle"
         )
     if not (bundle.version or wanted):
         raise InputError(
-            f"{path} has no kube-apiserver image to tell its version by; add the "
-            "images, or set spec.kubernetes.version"
+            f"{path} has no kube-apiserver image to tell its version by; add the images, or set "
+            "spec.kubernetes.version"
         )
     if version_tuple(bundle.version or wanted) < OLDEST_KUBERNETES:
         raise InputError(f"{path} holds Kubernetes {bundle.version}; use v1.29.0 or later")
     return bundle
 
 
-def missing_local_files(cluster: Cluster) -> list[str]:
-    paths = [
-        *(path for _, path in external_etcd_files(cluster.etcd).values()),
-        *(auth.ca_file for auth in cluster.registry.auths.values() if auth.ca_file),
-        *(path for hook in cluster.system.hooks for path in hook.materials),
-    ]
-    return [
-        f"{cluster.path} names {path}, which cannot be read"
-        for path in paths
-        if not os.access(path, os.R_OK)
-    ]
+def missing_local_files(spec: Cluster) -> list[str]:
+    paths = Installation(make_model(spec, {})).etcd.local_files()
+    paths += [auth.ca_file for auth in spec.registry.auths.values() if auth.ca_file]
+    paths += [path for hook in spec.system.hooks for path in hook.materials]
+    unreadable = [path for path in paths if not os.access(path, os.R_OK)]
+    return [f"{spec.path} names {path}, which cannot be read" for path in unreadable]
+
+
+# ==================================================================================================
+# Operations: each command that works on hosts, with its pipeline, refusals and words
+# ==================================================================================================
+
+
+def refuse(problems: Sequence[str]) -> None:
+    if len(problems) > 1:
+        raise InputError("\n  ".join(["nothing was changed, because:", *problems]))
+    if problems:
+        raise InputError(problems[0])
+
+
+def unfinished_work(model: ClusterModel, *allowed: Unfinished) -> list[str]:
+    concerned: dict[Unfinished, tuple[list[Host], str]] = {
+        "delete": (model.spec.hosts, "delete or remove-node"),
+        "restore": (model.spec.having(CONTROL_PLANE, ETCD), "restore"),
+        "upgrade": (model.spec.hosts, "upgrade"),
+    }
+    problems = []
+    for command, (hosts, remedy) in concerned.items():
+        names = name_some(host.name for host in hosts if command in model.state(host).unfinished)
+        if names and command not in allowed:
+            problems.append(f"{names}: an earlier {command} is unfinished; run {remedy} again")
+    return problems
+
+
+def require_cluster(model: ClusterModel, runtime: Runtime[Cluster]) -> None:
+    if not model.initialized:
+        runtime.require(model.control_planes)
+        raise InputError(
+            "no control plane in the file runs this cluster; `create` makes one, and `restore` "
+            "brings one back from a backup"
+        )
+
+
+def require_managed_etcd(install: Installation) -> None:
+    if not install.etcd.managed:
+        raise InputError("etcd is external, so its owner must back it up and restore it")
+
+
+def present_hosts(model: ClusterModel) -> list[Host]:
+    """Without those that the file lists but that have yet to join."""
+    waiting = {host for host in model.answering() if not model.state(host).in_cluster}
+    return [host for host in model.spec.hosts if host not in waiting]
+
+
+@dataclass(frozen=True)
+class Question:
+    warning: str
+    answer: str  # what must be typed to go on
+
+
+class Operation:
+    """One run of one command. Its methods are called in the order in which they stand here."""
+
+    name: ClassVar[str]
+    summary: ClassVar[str]
+    pipeline: ClassVar[Pipeline[Installation]]
+    arguments: ClassVar[Sequence[Argument]] = CHANGE_FLAGS
+    assumes = "a healthy cluster, as in the file"  # in a dry run
+    installs = False  # it takes a bundle, and runs the preflight
+    locks = True
+    may_ignore_errors = False  # where a failed step is not what guards the next
+
+    def __init__(self, spec: Cluster, options: OperationOptions) -> None:
+        self.spec, self.options = spec, options
+
+    def assumed_state(self, host: Host, version: str) -> HostState:
+        """For a dry run."""
+        return HostState.assumed(self.spec, host, version)
+
+    def open_inputs(self) -> None:
+        """Read what the arguments name, before any host is contacted. A dry run does not."""
+
+    def target_version(self, bundle: Bundle | None) -> str:
+        """Empty for the bundle's, or else the cluster's."""
+        return self.spec.kubernetes.version if self.installs else ""
+
+    def needs_bundle(self, model: ClusterModel) -> bool:
+        return self.installs
+
+    def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
+        """The cluster as the pipeline is to see it."""
+        return model
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        """Raise, if it may not begin."""
+        require_cluster(install.model, runtime)
+
+    def changes(self, install: Installation) -> Changes:
+        return Changes()
+
+    def hosts(self, model: ClusterModel) -> list[Host]:
+        return model.spec.hosts
+
+    def question(self, install: Installation) -> Question | None:
+        return None
+
+    def closing_words(self, install: Installation) -> list[str]:
+        primary, endpoint = install.model.primary, self.spec.control_plane_endpoint
+        lines = [f"export KUBECONFIG={quote(str(self.spec.work_dir / 'kubeconfig'))}"]
+        if jump := primary.login.jump:
+            port, login = endpoint.bind_port, quote(f"{jump.user}@{jump.address}".lstrip("@"))
+            lines += [
+                "Behind the jump host, open a tunnel and use it:",
+                f"  ssh -N -L {port}:{primary.address}:{port} -p {jump.port or 22} {login}",
+                f"  kubectl --server https://127.0.0.1:{port} "
+                f"--tls-server-name {endpoint.domain} get nodes",
+            ]
+        return lines
+
+
+def prepare_operation(
+    operation: Operation, model: ClusterModel, runtime: Runtime[Cluster]
+) -> Runtime[Installation]:
+    """Refuse the operation, or return the runtime to plan and execute it with."""
+    model.require_readable_records()
+    model = operation.scope(model, runtime)
+    as_found = Installation(model)
+    operation.validate(as_found, runtime)
+    install = Installation(model, operation.changes(as_found), operation.options)
+    return replace(runtime.with_config(install), hosts=operation.hosts(model))
+
+
+def prepare_dry_run(operation: Operation) -> Runtime[Installation]:
+    spec = operation.spec
+    version = spec.kubernetes.version or DEFAULT_VERSIONS["kubernetes"]
+    states = {host.name: operation.assumed_state(host, version) for host in spec.hosts}
+    model = make_model(spec, states, None, version)
+    return prepare_operation(operation, model, spec.runtime_builder().offline())
+
+
+class Create(Operation):
+    name = "create"
+    summary = "build the cluster, or bring it in line with the file"
+    assumes = "fresh hosts"
+    installs = True
+    may_ignore_errors = True
+    pipeline = Pipeline(
+        "create",
+        Module("record", report_unreachable_hosts, record_hosts, run_pre_install_hooks),
+        Module(
+            "host",
+            install_packages,
+            configure_kernel,
+            configure_time,
+            configure_names,
+            needs=["record"],
+        ),
+        Module("kubeadm", install_kubeadm, configure_kubeadm, needs=["record"]),
+        Module(
+            "etcd",
+            issue_etcd_certificates,
+            install_etcd_client,
+            install_etcd,
+            bootstrap_etcd,
+            add_etcd_members,
+            reconfigure_etcd,
+            needs=["kubeadm"],
+        ),
+        Module("runtime", install_containerd, import_first_images, needs=["host"]),
+        Module("kubelet", install_kubelet, needs=["host"]),
+        Module(
+            "control plane",
+            init_control_plane,
+            upload_config,
+            prepare_joins,
+            needs=["etcd", "runtime", "kubelet"],
+        ),
+        Module("images", import_other_images, needs=["runtime"]),
+        Module("join", join_nodes, needs=["control plane", "images"]),
+        Module("network", configure_bridge, install_routes, needs=["join"]),
+        Module("services", install_kube_proxy, apply_network, needs=["join"]),
+        Module("dns", install_dns, needs=["services", "network"]),
+        Module(
+            "endpoint",
+            start_kube_vip,
+            start_haproxy,
+            set_endpoint_address,
+            reconfigure_kubelets,
+            needs=["join"],
+        ),
+        Module("settings", reconfigure_control_planes, needs=["endpoint"]),
+        Module(
+            "upkeep", schedule_snapshots, schedule_renewal, delete_bootstrap_tokens, needs=["join"]
+        ),
+        Module("labels", label_nodes, needs=["join"]),
+        Module(
+            "add-ons",
+            run_post_cluster_install_hooks,
+            install_addons,
+            needs=["settings", "dns", "labels"],
+        ),
+        Module(
+            "verify",
+            save_kubeconfig,
+            report_unlisted_nodes,
+            wait_for_nodes,
+            wait_for_dns,
+            run_post_install_hooks,
+            needs=["add-ons"],
+        ),
+    )
+
+    def assumed_state(self, host: Host, version: str) -> HostState:
+        return FRESH_HOST
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        """A cluster is begun only if no host belongs to one, and every control plane says so."""
+        model, kubernetes = install.model, self.spec.kubernetes
+        joined = [state.record for state in model.states.values() if state.joined and state.record]
+        if joined:
+            require_cluster(model, runtime)
+        else:
+            runtime.require(self.spec.having(CONTROL_PLANE, ETCD))
+        other_versions = [
+            f"the cluster runs {version}, not {model.version}; `upgrade` changes its version"
+            for version in {record.installed.version for record in joined} - {model.version}
+        ]
+        # With a version in the file, reading it has given this warning.
+        if kubernetes.certificate_validity and model.minor < 31 and not kubernetes.version:
+            runtime.recorder.emit(
+                "notice", "kubernetes.certificateValidity is ignored before v1.31"
+            )
+        refuse(unfinished_work(model) or [*other_versions, *install.unsafe_changes()])
+
+    def changes(self, install: Installation) -> Changes:
+        model = install.model
+        init = [] if model.initialized else [model.primary]
+        new = [
+            host for host in model.answering(CONTROL_PLANE, WORKER) if not model.state(host).joined
+        ]
+        members = [host for host in model.answering(ETCD) if not install.etcd.has_member_on(host)]
+        return Changes(init, [host for host in new if host not in init], members)
+
+
+class AddNodes(Create):
+    name = "add-nodes"
+    summary = "the same as create"
+
+
+class Kubeconfig(Operation):
+    name = "kubeconfig"
+    summary = "fetch a working kubeconfig into the work directory"
+    arguments = RUN_FLAGS
+    locks = False
+    pipeline = Pipeline("kubeconfig", Module("kubeconfig", save_kubeconfig))
+
+
+class RemoveNode(Operation):
+    name = "remove-node"
+    summary = "take a node out, alive or dead"
+    arguments = (
+        Argument("node", metavar="NAME", help="the node's name"),
+        *CHANGE_FLAGS,
+        DRAIN_FLAG,
+    )
+    pipeline = Pipeline(
+        "remove-node",
+        Module("drain", report_unreachable_hosts, drain_node, wait_for_drain),
+        Module("endpoint", configure_names, start_haproxy, set_endpoint_address, needs=["drain"]),
+        Module("reset", remove_member_and_reset, needs=["endpoint"]),
+        Module(
+            "settings",
+            configure_kubeadm,
+            upload_config,
+            reconfigure_control_planes,
+            reconfigure_kubelets,
+            install_routes,
+            needs=["reset"],
+        ),
+        Module("finish", delete_node, save_kubeconfig, needs=["settings"]),
+    )
+
+    def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
+        """As it will be, without the node."""
+        require_cluster(model, runtime)
+        staying = [host for host in present_hosts(model) if host.name != self.options.node]
+        return replace(model, spec=replace(self.spec, hosts=staying))
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        for role in (CONTROL_PLANE, ETCD) if install.etcd.managed else (CONTROL_PLANE,):
+            if not install.model.answering(role):
+                raise InputError(
+                    f"{self.options.node} is the last working host with the role {role}; add "
+                    "another first, or use `delete` to end the whole cluster"
+                )
+        refuse([*unfinished_work(install.model, "delete", "upgrade"), *install.unsafe_changes()])
+
+    def changes(self, install: Installation) -> Changes:
+        name = self.options.node
+        leaving = next((host for host in self.spec.hosts if host.name == name), None)
+        return Changes(remove=name, leaving=leaving)
+
+    def question(self, install: Installation) -> Question:
+        name = self.options.node
+        return Question(
+            f"This drains {name}, takes it out of {self.spec.name} and erases what kubexm put on "
+            "it.",
+            answer=name,
+        )
+
+    def closing_words(self, install: Installation) -> list[str]:
+        name, lines = self.options.node, []
+        if install.changes.leaving:
+            lines.append(f"Take {name} out of {self.spec.path}, or `create` adds it again.")
+        if name not in install.model.states:
+            lines.append(
+                f"{name} itself was not cleaned. Should it come back, list it in the file and run "
+                "remove-node again."
+            )
+        return lines
+
+
+class Delete(Operation):
+    name = "delete"
+    summary = "remove the cluster from its hosts"
+    may_ignore_errors = True
+    pipeline = Pipeline("delete", Module("reset", report_unreachable_hosts, reset_hosts))
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        """Whatever is left of a cluster may be deleted."""
+
+    def question(self, install: Installation) -> Question | None:
+        hosts = [f"  {host.name} ({host.address})" for host in recorded_hosts(install.model)]
+        warning = "\n".join(["This ends the cluster and erases its data on:", *hosts])
+        return Question(warning, answer=self.spec.name) if hosts else None
+
+    def closing_words(self, install: Installation) -> list[str]:
+        return []
+
+
+class Upgrade(Operation):
+    name = "upgrade"
+    summary = "bring the cluster to the file's version"
+    arguments = (
+        *CHANGE_FLAGS,
+        DRAIN_FLAG,
+        switch("--force-drain", "also evict pods that have no controller"),
+        Argument(
+            "--max-unavailable",
+            type=positive,
+            metavar="N",
+            help="workers to upgrade at once (default: 1)",
+        ),
+    )
+    assumes = "a healthy cluster, one minor behind the file"
+    installs = True
+    pipeline = Pipeline(
+        "upgrade",
+        Module("check", check_cluster),
+        Module("upload", stage_binaries, import_first_images, import_other_images, needs=["check"]),
+        Module("begin", begin_upgrade, configure_kubeadm, needs=["upload"]),
+        Module("etcd", upgrade_etcd, needs=["begin"]),
+        Module("control plane", upgrade_control_planes, upload_config, needs=["etcd"]),
+        Module("nodes", upgrade_control_plane_nodes, upgrade_workers, needs=["control plane"]),
+        Module(
+            "services",
+            install_kube_proxy,
+            apply_network,
+            install_dns,
+            start_kube_vip,
+            start_haproxy,
+            needs=["nodes"],
+        ),
+        Module(
+            "verify",
+            wait_for_nodes,
+            wait_for_dns,
+            save_kubeconfig,
+            finish_upgrade,
+            needs=["services"],
+        ),
+    )
+
+    def assumed_state(self, host: Host, version: str) -> HostState:
+        return super().assumed_state(host, f"v1.{version_tuple(version)[1] - 1}.0")
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        model = install.model
+        require_cluster(model, runtime)
+        runtime.require(self.spec.hosts)
+        problems = [
+            f"{host.name} has not joined; run `create` with the cluster's present version first"
+            for host in self.spec.hosts
+            if not model.state(host).in_cluster
+        ]
+        oldest = min((record.running.version for record in model.records), key=version_tuple)
+        newest = max((record.installed.version for record in model.records), key=version_tuple)
+        next_minor = version_tuple(oldest)[1] + 1
+        if version_tuple(model.version) < version_tuple(newest):
+            problems.append(
+                f"{model.version} is older than the cluster's {newest}; the only way back is "
+                "`restore`"
+            )
+        elif model.minor > next_minor:
+            problems.append(
+                f"{oldest} to {model.version} skips a minor; upgrade to v1.{next_minor} first"
+            )
+        refuse([*problems, *unfinished_work(model, "upgrade"), *install.unsafe_changes()])
+
+
+class RenewCertificates(Operation):
+    name = "certs renew"
+    summary = "renew every certificate but the CAs, even after expiry"
+    pipeline = Pipeline(
+        "certs-renew",
+        Module(
+            "renew",
+            report_unreachable_hosts,
+            renew_etcd_certificates,
+            renew_kubelet_certificates,
+            renew_control_plane_certificates,
+        ),
+        Module("verify", save_kubeconfig, wait_for_nodes, needs=["renew"]),
+    )
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        require_cluster(install.model, runtime)
+        refuse([*unfinished_work(install.model, "upgrade"), *install.unsafe_changes()])
+
+    def hosts(self, model: ClusterModel) -> list[Host]:
+        return present_hosts(model)
+
+
+class TakeBackup(Operation):
+    name = "backup"
+    summary = "save etcd, the CAs and the settings in one archive"
+    arguments = (*RUN_FLAGS, Argument(*OUTPUT_FLAG.flags, **OUTPUT_FLAG.settings, dest="archive"))
+    pipeline = Pipeline("backup", Module("backup", take_backup))
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        require_managed_etcd(install)
+        require_cluster(install.model, runtime)
+
+    def closing_words(self, install: Installation) -> list[str]:
+        return []
+
+
+class Restore(Operation):
+    name = "restore"
+    summary = "set the cluster back to a backup, on the same hosts or on fresh ones"
+    arguments = (
+        Argument("archive", type=Path, metavar="BACKUP", help="made by backup"),
+        *CHANGE_FLAGS,
+        Argument(
+            "--snapshot",
+            type=Path,
+            metavar="FILE",
+            help="take etcd's data from this later snapshot, such as the timer's",
+        ),
+    )
+    installs = True
+    pipeline = Pipeline(
+        "restore",
+        Module(
+            "unpack",
+            report_unreachable_hosts,
+            record_fresh_hosts,
+            run_pre_install_hooks,
+            unpack_snapshot,
+        ),
+        Module(
+            "host",
+            begin_restore,
+            record_hosts,
+            install_kubeadm,
+            configure_kubeadm,
+            install_etcd_client,
+            install_etcd,
+            install_packages,
+            configure_kernel,
+            configure_time,
+            install_containerd,
+            import_first_images,
+            import_other_images,
+            needs=["unpack"],
+        ),
+        Module(
+            "restore",
+            replace_etcd_data,
+            configure_names,
+            install_kubelet,
+            issue_etcd_certificates,
+            bootstrap_etcd,
+            needs=["host"],
+        ),
+        Module(
+            "control plane",
+            init_control_plane,
+            restart_kubelets,
+            upload_config,
+            prepare_joins,
+            join_nodes,
+            needs=["restore"],
+        ),
+        Module(
+            "endpoint",
+            start_kube_vip,
+            start_haproxy,
+            set_endpoint_address,
+            reconfigure_kubelets,
+            needs=["control plane"],
+        ),
+        Module(
+            "network", configure_bridge, remove_stale_bridge, install_routes, needs=["endpoint"]
+        ),
+        Module(
+            "upkeep",
+            schedule_snapshots,
+            schedule_renewal,
+            delete_bootstrap_tokens,
+            needs=["control plane"],
+        ),
+        Module(
+            "verify",
+            label_nodes,
+            save_kubeconfig,
+            report_unlisted_nodes,
+            wait_for_nodes,
+            finish_restore,
+            wait_for_dns,
+            needs=["network"],
+        ),
+    )
+    backup: Backup | None = None
+
+    def open_inputs(self) -> None:
+        self.backup = Backup(self.options.archive)
+        if self.options.snapshot:
+            self.backup.use_snapshot(self.options.snapshot)
+
+    def target_version(self, bundle: Bundle | None) -> str:
+        of_backup = self.backup.record.installed.version if self.backup and not bundle else ""
+        return super().target_version(bundle) or of_backup
+
+    def needs_bundle(self, model: ClusterModel) -> bool:
+        return not all(state.record for state in model.states.values())
+
+    def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
+        return replace(model, id=self.backup.record.cluster_id) if self.backup else model
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        require_managed_etcd(install)
+        runtime.require(self.spec.having(CONTROL_PLANE, ETCD))
+        if self.backup:
+            mismatches = self._mismatches(install, self.backup.record)
+            unfinished = unfinished_work(install.model, "restore", "upgrade")
+            refuse([*mismatches, *unfinished, *install.unsafe_changes()])
+
+    def _mismatches(self, install: Installation, saved: HostRecord) -> list[str]:
+        model, path = install.model, self.options.archive
+        other_ids = {record.cluster_id for record in model.records} - {saved.cluster_id}
+        if saved.cluster_name != self.spec.name or other_ids:
+            return [
+                f"{path} is a backup of another cluster ({saved.cluster_name}, ID "
+                f"{saved.cluster_id}); to put that one on these hosts, `delete` this one first"
+            ]
+        versions = {model.version}
+        if not model.bundle:  # so the hosts keep the binaries that they have
+            versions.update(record.installed.version for record in model.records)
+        problems = [
+            f"{path} is of {saved.installed.version}, not {version}; name a bundle of that version"
+            for version in versions - {saved.installed.version}
+        ]
+        for key, value in install.fixed_settings.items():
+            if saved.fixed.get(key, value) != value:
+                problems.append(f"spec.{key} was {saved.fixed[key]} in the backup; set it back")
+        return problems
+
+    def changes(self, install: Installation) -> Changes:
+        """On restored data every control plane runs kubeadm init, and so keeps its Node."""
+        model = install.model
+        workers = [host for host in model.answering(WORKER) if CONTROL_PLANE not in host.roles]
+        return Changes(
+            init=model.control_planes,
+            join=[host for host in workers if not model.state(host).joined],
+            new_etcd_members=model.answering(ETCD),
+            restores=True,
+            backup=self.backup,
+        )
+
+    def question(self, install: Installation) -> Question:
+        name, archive = self.spec.name, self.options.archive
+        return Question(f"This stops {name} and sets all its objects back to {archive}.", name)
+
+
+OPERATIONS: Sequence[type[Operation]] = (
+    Create,
+    AddNodes,
+    Kubeconfig,
+    RemoveNode,
+    Delete,
+    Upgrade,
+    RenewCertificates,
+    TakeBackup,
+    Restore,
+)
 
 
 # ==================================================================================================
@@ -12659,6 +14246,71 @@ def html_report(graph: ExecutionGraph, result: GraphResult) -> str:
     )
 
 
+# --- The hosts and the cluster --------------------------------------------------------------------
+
+
+def findings_table(findings: Sequence[Finding]) -> str:
+    rows = [["HOSTS", "CHECK", "RESULT", "PROBLEM", "FIX"]]
+    for same in group_by(findings, lambda each: f"{each.check} {each.problem} {each.fix}").values():
+        first, hosts = same[0], name_some((each.host for each in same), 3)
+        result = "error" if first.fatal else "warning"
+        rows.append([hosts, first.check, result, first.problem, first.fix])
+    return table(rows)
+
+
+def certificates_table(certificates: Sequence[CertificateStatus]) -> str:
+    rows = [["HOST", "CERTIFICATE", "EXPIRES", "DAYS LEFT"]]
+    for each in certificates:
+        left = "EXPIRED" if each["daysLeft"] < 0 else str(each["daysLeft"])
+        rows.append([each["host"], each["path"], each["expires"], left])
+    return table(rows)
+
+
+def _yes_or_no(value: bool | None, yes: str, no: str) -> str:
+    if value is None:
+        return "-"
+    return yes if value else no
+
+
+def _nodes_table(nodes: Sequence[NodeStatus]) -> str:
+    rows = [["NODE", "ROLES", "SSH", "READY", "API", "KUBELET", "RUNTIME", "CERT DAYS"]]
+    for node in nodes:
+        days = node["certificateDaysLeft"]
+        row = [
+            node["name"],
+            ",".join(node["roles"]) or "-",
+            _yes_or_no(node["reachable"], "ok", "DOWN"),
+            _yes_or_no(node["ready"], "yes", "NO"),
+            _yes_or_no(node["api"], "ok", "DOWN"),
+            node["kubelet"] or "-",
+            node["runtime"] or "-",
+            "-" if days is None else str(days),
+        ]
+        rows.append(row)
+    return table(rows)
+
+
+def _members_table(members: Sequence[MemberStatus]) -> str:
+    rows = [["ETCD MEMBER", "ID", "HEALTHY", "ROLE", "VERSION"]]
+    for each in members:
+        role = "leader" if each["leader"] else _yes_or_no(each["learner"], "learner", "-")
+        healthy = _yes_or_no(each["healthy"], "yes", "NO")
+        rows.append([each["name"], each["id"] or "-", healthy, role, each["version"] or "-"])
+    return table(rows) if members else ""
+
+
+def status_text(status: ClusterStatus) -> str:
+    verdict = _yes_or_no(status["healthy"], "healthy", "NOT healthy")
+    errors = [f"{node['name']}: {node['error']}" for node in status["nodes"] if node["error"]]
+    parts = [
+        f"{status['name']} {status['version'] or ''}: {verdict}",
+        _nodes_table(status["nodes"]),
+        _members_table(status["etcd"]),
+        "\n".join([*errors, *status["differences"]]),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
 # ==================================================================================================
 # CLI: arguments, questions and exit codes
 # ==================================================================================================
@@ -12698,6 +14350,18 @@ spec:
 """
 
 
+_COMPLETION = """\
+_kubexm() {
+  local words
+  case "${COMP_WORDS[*]:1:$((COMP_CWORD - 1))} " in
+@cases@
+  esac
+  case "${COMP_WORDS[COMP_CWORD-1]}" in -f|--file|-o|--output|--bundle|--cache) return ;; esac
+  COMPREPLY=($(compgen -W "$words" -- "${COMP_WORDS[COMP_CWORD]}"))
+}
+complete -o default -F _kubexm kubexm kubexm.pyz"""
+
+
 def warn(text: str) -> None:
     say(text, sys.stderr)
 
@@ -12727,12 +14391,14 @@ class Console:
         with self.terminal, self.log:
             yield self
 
-    def execute(self, runtime: Runtime[Any], graph: ExecutionGraph, check: bool = False) -> int:
+    def execute(
+        self, runtime: Runtime[T], graph: ExecutionGraph, may_ignore_errors: bool = False
+    ) -> int:
         ignore = self.cluster.global_.ignore_err
-        if ignore and graph.name not in (CREATE.name, DELETE.name):
-            ignore = False  # elsewhere a failed step is what guards the next
+        if ignore and not may_ignore_errors:
+            ignore = False
             warn(f"warning: global.ignoreErr does not apply to {graph.name}")
-        engine = Engine(fail_fast=self.args.fail_fast, check=check, ignore_errors=ignore)
+        engine = Engine(fail_fast=self.args.fail_fast, check=self.args.check, ignore_errors=ignore)
         self.result = result = engine.execute(runtime, graph)
         self.graph = self.terminal.graph or graph
         self._save()
@@ -12764,11 +14430,15 @@ class Console:
         return status
 
 
-def say_json(value: Any) -> None:
+def say_json(value: object) -> None:
     say(json.dumps(value, indent=2))
 
 
-def show_plan(args: argparse.Namespace, graph: ExecutionGraph, assumed: str) -> int:
+def dry_run(
+    args: argparse.Namespace, pipeline: Pipeline[T], runtime: Runtime[T], assumed: str
+) -> int:
+    graph = pipeline.plan(runtime.task_context())
+    Engine().execute(runtime, graph, dry_run=True)
     if args.dot:
         say(plan_dot(graph))
     elif args.json:
@@ -12779,56 +14449,17 @@ def show_plan(args: argparse.Namespace, graph: ExecutionGraph, assumed: str) -> 
     return 0
 
 
-def findings_table(findings: Sequence[Finding]) -> str:
-    groups = group_by(findings, lambda each: f"{each.check} {each.problem} {each.fix}")
-    return table(
-        [
-            ["HOSTS", "CHECK", "RESULT", "PROBLEM", "FIX"],
-            *(
-                [
-                    name_some((each.host for each in same), 3),
-                    same[0].check,
-                    "error" if same[0].fatal else "warning",
-                    same[0].problem,
-                    same[0].fix,
-                ]
-                for same in groups.values()
-            ),
-        ]
-    )
-
-
-def confirm(name: str, site: Site, runtime: Runtime[Site], yes: bool) -> None:
-    cluster, request = site.cluster, site.request
-    owned = owned_hosts(runtime.task_context())
-    what, word = {
-        "delete": (
-            "This ends the cluster and erases its data on:\n"
-            + "\n".join(f"  {host.name} ({host.address})" for host in owned),
-            cluster.name,
-        ),
-        "remove-node": (
-            f"This drains {request.node}, takes it out of {cluster.name} and erases "
-            "what kubexm put on it.",
-            request.node,
-        ),
-        "restore": (
-            f"This stops {cluster.name} and sets all its objects back to {request.archive}.",
-            cluster.name,
-        ),
-    }[name]
-    if name == "delete" and not owned:
-        return
-    warn(what)
+def confirm(question: Question, yes: bool) -> None:
+    warn(question.warning)
     if not yes:
-        warn(f"Type {word} to go on:")
-        if not sys.stdin or sys.stdin.readline().strip() != word:
+        warn(f"Type {question.answer} to go on:")
+        if not sys.stdin or sys.stdin.readline().strip() != question.answer:
             raise InputError("not confirmed, so nothing was changed; --yes skips the question")
 
 
-def obtain_bundle(console: Console, runtime: Runtime[Cluster], site: Site) -> Bundle:
+def download_bundle(console: Console, runtime: Runtime[Cluster], model: ClusterModel) -> Bundle:
     """With none at hand, fetch one for the hosts' architectures, as `bundle build` would."""
-    cluster = site.cluster
+    cluster = model.spec
     if cluster.global_.offline_mode or console.args.check:
         raise InputError(
             f"there is no bundle.tar beside {cluster.path}; name one with --bundle, "
@@ -12839,17 +14470,13 @@ def obtain_bundle(console: Console, runtime: Runtime[Cluster], site: Site) -> Bu
         f"there is no bundle.tar beside {cluster.path}, so the parts "
         "are downloaded; on a closed network, name a bundle with --bundle",
     )
-    found = {runtime.connected[name].facts.arch for name in site.states}
-    order = Order(
-        cluster,
-        cluster.kubernetes.version or site.version,
-        sorted(found & ARCHITECTURES.keys()),
-        cache_folder(console.args, cluster),
-    )
-    building = runtime.with_config(order)
+    found = {runtime.connected[name].facts.arch for name in model.states}
+    architectures, cache = sorted(found & ARCHITECTURES.keys()), cache_folder(console.args, cluster)
+    wanted = BundleSpec(cluster, model.version, architectures, cache)
+    building = runtime.with_config(wanted)
     if status := console.execute(building, BUILD_BUNDLE.plan(building.task_context())):
         raise SystemExit(console.conclude(status))
-    bundle = Bundle(order.folder)
+    bundle = Bundle(wanted.folder)
     bundle.verify(cluster.work_dir / "verified.json")
     return bundle
 
@@ -12859,95 +14486,59 @@ def cache_folder(args: argparse.Namespace, cluster: Cluster) -> Path:
 
 
 @contextlib.contextmanager
-def admitted(console: Console, name: str, request: Request) -> Iterator[Runtime[Site]]:
-    """Everything up to the first change: bundle, connections, the hosts' own account, refusals."""
-    args, cluster, operation = console.args, console.cluster, OPERATIONS[name]
-    bundle = find_bundle(cluster, args.bundle) if operation.installs else None
-    if bundle:
-        bundle.verify(cluster.work_dir / "verified.json")
-    refuse(missing_local_files(cluster) if operation.installs else [])
+def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Installation]]:
+    """Everything up to the preflight: the bundle, connections, the hosts' states, refusals."""
+    args, cluster = console.args, console.cluster
+    bundle, probes = None, {}
+    if operation.installs:
+        bundle, probes = find_bundle(cluster, args.bundle), preflight_probes(cluster)
+        if bundle:
+            bundle.verify(cluster.work_dir / "verified.json")
+        refuse(missing_local_files(cluster))
     cluster.resolve_secrets()
-    probes = preflight_probes(cluster) if operation.installs else {}
-    with sense(cluster, console.recorder, probes, operation.locks and not args.check) as runtime:
+    with connect(cluster, console.recorder, probes, operation.locks and not args.check) as runtime:
         states = read_states(runtime)
         runtime.require([] if states else cluster.hosts)
-        version = cluster.kubernetes.version if operation.installs else ""
-        site = make_site(
-            cluster,
-            states,
-            bundle,
-            version or (request.backup.record["version"] if request.backup and not bundle else ""),
+        model = make_model(cluster, states, bundle, operation.target_version(bundle))
+        if not bundle and operation.needs_bundle(model):
+            prepare_operation(operation, model, runtime)  # any refusal comes before the download
+            bundle = download_bundle(console, runtime, model)
+            model = make_model(cluster, states, bundle, model.version)
+        yield prepare_operation(operation, model, runtime)
+
+
+def require_preflight(runtime: Runtime[Installation]) -> None:
+    if findings := preflight(runtime):
+        warn(findings_table(findings))
+    if any(each.fatal for each in findings):
+        raise KubexmError(
+            "the preflight failed, and nothing was changed. To waive a check, list its name under "
+            "spec.preflight.skip"
         )
-        equipped = request.backup and all(state.record for state in states.values())
-        if operation.installs and not bundle and not equipped:
-            operation.admit(replace(site, request=request), runtime)  # before a long download
-            site = make_site(cluster, states, obtain_bundle(console, runtime, site), site.version)
-        site = operation.admit(replace(site, request=request), runtime)
-        yield runtime.with_config(site)
 
 
-def make_request(args: argparse.Namespace) -> Request:
-    return Request(
-        **{
-            each.name: getattr(args, each.name)
-            for each in fields(Request)
-            if getattr(args, each.name, None) is not None
-        }
-    )
+def operation_options(args: argparse.Namespace) -> OperationOptions:
+    known = {each.name for each in fields(OperationOptions)}
+    named = {key: value for key, value in vars(args).items() if key in known and value is not None}
+    return OperationOptions(**named)
 
 
-def run_operation(name: str, args: argparse.Namespace) -> int:
-    cluster, operation, request = open_cluster(args), OPERATIONS[name], make_request(args)
+def run_operation(kind: type[Operation], args: argparse.Namespace) -> int:
+    operation = kind(open_cluster(args), operation_options(args))
     if args.dry_run or args.dot:
-        return show_plan(args, plan_dry_run(operation, cluster, request), operation.assumes)
-    if name == "restore":
-        request.backup = Backup(request.archive)
-        if args.snapshot:
-            request.backup.use_snapshot(args.snapshot)
+        return dry_run(args, kind.pipeline, prepare_dry_run(operation), operation.assumes)
+    operation.open_inputs()
     if getattr(args, "bundle", None) and not operation.installs:
-        warn(f"warning: {name} installs nothing, so --bundle is not used")
-    with Console(args, cluster, name).listening() as console, admitted(
-        console, name, request
-    ) as runtime:
-        if operation.installs and (findings := preflight(runtime)):
-            warn(findings_table(findings))
-            if any(each.fatal for each in findings):
-                raise KubexmError(
-                    "the preflight failed, and nothing was changed. To waive a "
-                    "check, list its name under spec.preflight.skip"
-                )
-        graph = operation.pipeline.plan(runtime.task_context())
-        if operation.destroys and not args.check:
-            confirm(name, runtime.config, runtime, args.yes)
-        status = console.execute(runtime, graph, args.check)
-    return console.conclude(status, closing_words(name, runtime.config))
-
-
-def closing_words(name: str, site: Site) -> list[str]:
-    cluster, request = site.cluster, site.request
-    if name == "remove-node":
-        words = []
-        if request.leaving:
-            words.append(f"Take {request.node} out of {cluster.path}, or `create` adds it again.")
-        if not (request.leaving and request.node in site.states):
-            words.append(
-                f"{request.node} itself was not cleaned. Should it come back, "
-                "list it in the file and run remove-node again."
-            )
-        return words
-    if name in ("delete", "backup"):
-        return []
-    lines = [f"export KUBECONFIG={quote(str(cluster.work_dir / 'kubeconfig'))}"]
-    if jump := site.leader.login.jump:
-        port = cluster.control_plane_endpoint.bind_port
-        lines += [
-            "Behind the jump host, open a tunnel and use it:",
-            f"  ssh -N -L {port}:{site.leader.address}:{port} -p {jump.port or 22} "
-            + quote(f"{jump.user}@{jump.address}".lstrip("@")),
-            f"  kubectl --server https://127.0.0.1:{port} "
-            f"--tls-server-name {cluster.control_plane_endpoint.domain} get nodes",
-        ]
-    return lines
+        warn(f"warning: {kind.name} installs nothing, so --bundle is not used")
+    console = Console(args, operation.spec, kind.pipeline.name)
+    with console.listening(), connect_for(operation, console) as runtime:
+        if operation.installs:
+            require_preflight(runtime)
+        graph = kind.pipeline.plan(runtime.task_context())
+        if not args.check and (question := operation.question(runtime.config)):
+            confirm(question, args.yes)
+        status = console.execute(runtime, graph, operation.may_ignore_errors)
+    return console.conclude(status, operation.closing_words(runtime.config))
 
 
 def run_preflight(args: argparse.Namespace) -> int:
@@ -12958,34 +14549,20 @@ def run_preflight(args: argparse.Namespace) -> int:
     else:
         warn("warning: there is no bundle to check; name one with --bundle")
     refuse(missing_local_files(cluster))
-    with surveyed(cluster, preflight_probes(cluster), bundle) as runtime:
-        findings = [
-            Finding(name, "login", str(error), "") for name, error in runtime.failures.items()
-        ]
+    with connect_read_only(cluster, preflight_probes(cluster), bundle) as runtime:
+        findings = [Finding(name, "login", str(why), "") for name, why in runtime.failures.items()]
         findings += preflight(runtime)
     if args.json:
         say_json([vars(each) for each in findings])
+    elif findings:
+        say(findings_table(findings))
     else:
-        say(
-            findings_table(findings)
-            if findings
-            else f"{plural(len(cluster.hosts), 'host')} passed every check."
-        )
+        say(f"{plural(len(cluster.hosts), 'host')} passed every check.")
     return EXIT_FAILED if any(each.fatal for each in findings) else 0
 
 
-@contextlib.contextmanager
-def surveyed(
-    cluster: Cluster, probes: Mapping[str, str], bundle: Bundle | None = None
-) -> Iterator[Runtime[Site]]:
-    """For the commands that only look, and that answer whichever hosts are down."""
-    cluster.resolve_secrets()
-    with sense(cluster, Recorder(), probes) as runtime:
-        yield runtime.with_config(make_site(cluster, read_states(runtime), bundle))
-
-
 def run_status(args: argparse.Namespace) -> int:
-    with surveyed(open_cluster(args), {"certificates": CERTIFICATE_PROBE}) as runtime:
+    with connect_read_only(open_cluster(args), {"certificates": CERTIFICATE_PROBE}) as runtime:
         status = cluster_status(runtime)
     if args.json:
         say_json(status)
@@ -12994,91 +14571,23 @@ def run_status(args: argparse.Namespace) -> int:
     return 0 if status["healthy"] else EXIT_FAILED
 
 
-def status_text(status: Mapping[str, Any]) -> str:
-    def word(value: Any, yes: str, no: str) -> str:
-        if value is None:
-            return "-"
-        return yes if value else no
-
-    parts = [
-        f"{status['name']} {status['version'] or ''}: "
-        + word(status["healthy"], "healthy", "NOT healthy"),
-        table(
-            [
-                ["NODE", "ROLES", "SSH", "READY", "API", "KUBELET", "RUNTIME", "CERT DAYS"],
-                *(
-                    [
-                        each["name"],
-                        ",".join(each["roles"]) or "-",
-                        word(each["reachable"], "ok", "DOWN"),
-                        word(each["ready"], "yes", "NO"),
-                        word(each["api"], "ok", "DOWN"),
-                        each["kubelet"] or "-",
-                        each["runtime"] or "-",
-                        word(each["certificateDaysLeft"], str(each["certificateDaysLeft"]), "0"),
-                    ]
-                    for each in status["nodes"]
-                ),
-            ]
-        ),
-    ]
-    if status["etcd"]:
-        parts.append(
-            table(
-                [
-                    ["ETCD MEMBER", "ID", "HEALTHY", "ROLE", "VERSION"],
-                    *(
-                        [
-                            each["name"],
-                            each["id"] or "-",
-                            word(each["healthy"], "yes", "NO"),
-                            "leader" if each["leader"] else "learner" if each["learner"] else "-",
-                            each["version"] or "-",
-                        ]
-                        for each in status["etcd"]
-                    ),
-                ]
-            )
-        )
-    notes = [
-        *(f"{each['name']}: {each['error']}" for each in status["nodes"] if each["error"]),
-        *status["differences"],
-    ]
-    return "\n\n".join(filter(None, [*parts, "\n".join(notes)]))
-
-
 def run_certs_check(args: argparse.Namespace) -> int:
-    with surveyed(open_cluster(args), {"certificates": CERTIFICATE_PROBE}) as runtime:
+    with connect_read_only(open_cluster(args), {"certificates": CERTIFICATE_PROBE}) as runtime:
         found = certificate_status(runtime)
     for name, error in runtime.failures.items():
         warn(f"{name}: {error}")
-    due = [each for each in found if each["daysLeft"] < args.warn_days]
     if args.json:
         say_json({"certificates": found, "unreachable": list(runtime.failures)})
     else:
-        say(
-            table(
-                [
-                    ["HOST", "CERTIFICATE", "EXPIRES", "DAYS LEFT"],
-                    *(
-                        [
-                            each["host"],
-                            each["path"],
-                            each["expires"],
-                            "EXPIRED" if each["daysLeft"] < 0 else str(each["daysLeft"]),
-                        ]
-                        for each in found
-                    ),
-                ]
-            )
-        )
-    if due or not found:
+        say(certificates_table(found))
+    due = [each for each in found if each["daysLeft"] < args.warn_days]
+    if due:
         warn(
             f"{plural(len(due), 'certificate')} within {args.warn_days} days of expiry; "
             "`certs renew` renews all but the CAs"
-            if due
-            else "no host has a certificate"
         )
+    elif not found:
+        warn("no host has a certificate")
     return EXIT_FAILED if due or not found or runtime.failures else 0
 
 
@@ -13090,41 +14599,43 @@ def run_validate(args: argparse.Namespace) -> int:
     except InputError as error:  # the file may be meant for another machine
         warn(f"warning: {error}")
     say(
-        f"{cluster.path} is valid: {plural(len(cluster.having(PLANE)), 'control plane')}, "
+        f"{cluster.path} is valid: {plural(len(cluster.having(CONTROL_PLANE)), 'control plane')}, "
         f"{plural(len(cluster.having(WORKER)), 'worker')}, "
         f"{plural(len(cluster.having(ETCD)), 'etcd member')}."
     )
     return 0
 
 
-def run_init(args: argparse.Namespace) -> int:
-    addresses = args.addresses
-    refuse([f"{each!r} is not an IPv4 address" for each in addresses if not is_ipv4(each)])
-    planes = args.control_planes or (3 if len(addresses) >= 5 else 1)
-    if planes > len(addresses):
-        raise InputError(f"--control-planes {planes} needs as many addresses")
-    hosts = [
-        f"    - {{name: node{number}, address: {address}, roles: ["
-        f"{f'{PLANE}, {ETCD}' if number <= planes else WORKER}]}}"
-        for number, address in enumerate(addresses, 1)
-    ]
+def free_ranges(addresses: Sequence[str]) -> list[str]:
+    """For the pods and the Services: the first two usual ranges that hold none of the hosts."""
+    hosts = [ipaddress.IPv4Address(address) for address in addresses]
+    usual = ("10.244.0.0/16", "10.96.0.0/16", "172.28.0.0/16", "172.29.0.0/16")
     free = [
-        each
-        for each in ("10.244.0.0/16", "10.96.0.0/16", "172.28.0.0/16", "172.29.0.0/16")
-        if all(ipaddress.IPv4Address(a) not in ipaddress.IPv4Network(each) for a in addresses)
+        each for each in usual if not any(host in ipaddress.IPv4Network(each) for host in hosts)
     ]
     if len(free) < 2:
         raise InputError("these addresses overlap the usual ranges; write the file by hand")
-    pods, services = free[:2]
-    text = _STARTER.format(
+    return free[:2]
+
+
+def starter_file(name: str, user: str, addresses: Sequence[str], control_planes: int) -> str:
+    hosts = []
+    for number, address in enumerate(addresses, 1):
+        roles = f"{CONTROL_PLANE}, {ETCD}" if number <= control_planes else WORKER
+        hosts.append(f"    - {{name: node{number}, address: {address}, roles: [{roles}]}}")
+    pods, services = free_ranges(addresses)
+    return _STARTER.format(
         api_version=API_VERSION,
-        name=json.dumps(args.name),
-        user=json.dumps(args.user),
+        name=json.dumps(name),
+        user=json.dumps(user),
         hosts="\n".join(hosts),
         version=DEFAULT_VERSIONS["kubernetes"],
         pods=pods,
         services=services,
     )
+
+
+def require_valid_starter(text: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         save_text(Path(scratch, "cluster.yaml"), text)
         try:
@@ -13132,14 +14643,27 @@ def run_init(args: argparse.Namespace) -> int:
         except InputError as error:
             mistakes = re.sub(r"line \d+: ", "", str(error).partition("\n")[2])
             raise InputError(f"these arguments make no valid cluster file:\n{mistakes}") from None
-    if not args.output:
-        say(text.rstrip("\n"))
-    elif args.output.exists():
-        raise InputError(f"{args.output} exists; name another file, or remove that one")
+
+
+def save_starter(path: Path, text: str) -> None:
+    if path.exists():
+        raise InputError(f"{path} exists; name another file, or remove that one")
+    save_text(path, to_json(parse_yaml(text)[0]) if path.suffix.lower() == ".json" else text)
+    warn(f"Wrote {path}. Next: kubexm preflight -f {quote(str(path))}")
+
+
+def run_init(args: argparse.Namespace) -> int:
+    addresses = args.addresses
+    refuse([f"{each!r} is not an IPv4 address" for each in addresses if not is_ipv4(each)])
+    control_planes = args.control_planes or (3 if len(addresses) >= 5 else 1)
+    if control_planes > len(addresses):
+        raise InputError(f"--control-planes {control_planes} needs as many addresses")
+    text = starter_file(args.name, args.user, addresses, control_planes)
+    require_valid_starter(text)
+    if args.output:
+        save_starter(args.output, text)
     else:
-        is_json = args.output.suffix.lower() == ".json"
-        save_text(args.output, to_json(parse_yaml(text)[0]) if is_json else text)
-        warn(f"Wrote {args.output}. Next: kubexm preflight -f {quote(str(args.output))}")
+        say(text.rstrip("\n"))
     return 0
 
 
@@ -13153,14 +14677,9 @@ def run_local(
     """A pipeline that needs no host but this one."""
     builder = RuntimeBuilder(config, [], cluster.work_dir)
     if args.dry_run or args.dot:
-        return show_plan(
-            args,
-            pipeline.plan(builder.offline().task_context()),
-            "that nothing has been transferred yet",
-        )
-    with Console(args, cluster, pipeline.name).listening() as console, replace(
-        builder, recorder=console.recorder
-    ).build() as runtime:
+        return dry_run(args, pipeline, builder.offline(), "that nothing has been transferred yet")
+    console = Console(args, cluster, pipeline.name)
+    with console.listening(), replace(builder, recorder=console.recorder).build() as runtime:
         status = console.execute(runtime, pipeline.plan(runtime.task_context()))
     return console.conclude(status, () if status else then())
 
@@ -13172,7 +14691,7 @@ def run_bundle_build(args: argparse.Namespace) -> int:
         or cluster.artifacts.architectures
         or sorted({spec.arch or "amd64" for spec in cluster.specs.values()})
     )
-    order = Order(
+    wanted = BundleSpec(
         cluster,
         cluster.kubernetes.version or DEFAULT_VERSIONS["kubernetes"],
         unique(architectures),
@@ -13180,10 +14699,10 @@ def run_bundle_build(args: argparse.Namespace) -> int:
     )
 
     def pack() -> list[str]:
-        Bundle(order.folder).pack(args.output, order.versions)
+        Bundle(wanted.folder).pack(args.output, wanted.versions)
         return [describe_bundle(Bundle(args.output))]
 
-    return run_local(args, cluster, BUILD_BUNDLE, order, pack)
+    return run_local(args, cluster, BUILD_BUNDLE, wanted, pack)
 
 
 def run_bundle_push(args: argparse.Namespace) -> int:
@@ -13218,220 +14737,123 @@ def run_bundle_verify(args: argparse.Namespace) -> int:
     bundle = Bundle(args.path)
     bundle.verify()
     say(describe_bundle(bundle))
-    say(
-        "Every checksum matches."
-        if bundle.index
-        else f"It has no {BUNDLE_INDEX}, so only its layout was checked; `bundle pack` adds checksums."
-    )
+    if bundle.index:
+        say("Every checksum matches.")
+    else:
+        say(
+            f"It has no {BUNDLE_INDEX}, so only its layout was checked; `bundle pack` adds "
+            "checksums."
+        )
     return 0
+
+
+def completion_cases(parser: argparse.ArgumentParser, typed: str = "") -> Iterator[str]:
+    """Made from the parser, so that they cannot fall behind. The longest command comes first."""
+    offered: list[str] = []
+    for action in parser._actions:
+        offered += action.option_strings or action.choices or ()
+        if isinstance(action, argparse._SubParsersAction):
+            for name, child in action.choices.items():
+                yield from completion_cases(child, f"{typed}{name} ")
+    yield f"    '{typed}'*) words='{' '.join(offered)}' ;;"
 
 
 def run_completion(args: argparse.Namespace) -> int:
-    """One function for both shells, made from the parser so that it cannot fall behind."""
-
-    def cases(parser: argparse.ArgumentParser, words: str) -> Iterator[str]:
-        offered = []
-        for action in parser._actions:
-            offered += [
-                *action.option_strings,
-                *(action.choices if action.choices and not action.option_strings else ()),
-            ]
-            if isinstance(action, argparse._SubParsersAction):
-                for name, child in action.choices.items():
-                    yield from cases(child, f"{words}{name} ")
-        yield f"    '{words}'*) words='{' '.join(offered)}' ;;"
-
-    say(
-        "\n".join(
-            [
-                *(
-                    ["autoload -U +X compinit bashcompinit && compinit && bashcompinit"]
-                    if args.shell == "zsh"
-                    else []
-                ),
-                "_kubexm() {",
-                "  local words",
-                '  case "${COMP_WORDS[*]:1:$((COMP_CWORD - 1))} " in',
-                *cases(make_parser(), ""),
-                "  esac",
-                '  case "${COMP_WORDS[COMP_CWORD-1]}" in '
-                "-f|--file|-o|--output|--bundle|--cache) return ;; esac",
-                '  COMPREPLY=($(compgen -W "$words" -- "${COMP_WORDS[COMP_CWORD]}"))',
-                "}",
-                "complete -o default -F _kubexm kubexm kubexm.pyz",
-            ]
-        )
-    )
+    if args.shell == "zsh":
+        say("autoload -U +X compinit bashcompinit && compinit && bashcompinit")
+    say(_COMPLETION.replace("@cases@", "\n".join(completion_cases(make_parser()))))
     return 0
 
 
-def positive(text: str) -> int:
-    if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
+@dataclass(frozen=True)
+class Subcommand:
+    name: str
+    summary: str
+    run: Callable[[argparse.Namespace], int]
+    arguments: Sequence[Argument]
 
 
-def _option(*flags: str, **settings: Any) -> tuple[Sequence[str], Mapping[str, Any]]:
-    return flags, settings
-
-
-def _switch(flag: str, text: str) -> tuple[Sequence[str], Mapping[str, Any]]:
-    return _option(*flag.split(), action="store_true", help=text)
-
-
-_FILE = _option("-f", "--file", type=Path, required=True, help="the cluster file, JSON or YAML")
-_BUNDLE = _option(
-    "--bundle",
-    type=Path,
-    help="a folder or a tar (default: global.bundle, else bundle.tar beside the file)",
-)
-_JSON = _switch("--json", "print the result as JSON")
-_OUTPUT = _option(
-    "-o", "--output", type=Path, required=True, metavar="FILE", help="where to write it"
-)
-_DRAIN = _option(
-    "--drain-timeout",
-    type=positive,
-    metavar="SECONDS",
-    help="how long a node's pods may take to leave (default: 300)",
-)
-_RUNS = [
-    _FILE,
-    _switch("--dry-run", "show the plan; connect to nothing and write nothing"),
-    _switch("--dot", "show the plan as a Graphviz graph (implies --dry-run)"),
-    _JSON,
-    _switch("--fail-fast", "start nothing more after the first failure"),
-    _switch("-v --verbose", "a line for each host, not only for each step"),
+_INIT_ARGUMENTS = [
+    Argument("addresses", nargs="+", metavar="ADDRESS", help="the hosts, control planes first"),
+    Argument("--name", default="my-cluster", help="the cluster's name"),
+    Argument("--user", default="root", help="whom to log in as"),
+    Argument("--control-planes", type=positive, metavar="N", help="default: 3 from five hosts on"),
+    Argument("-o", "--output", type=Path, metavar="FILE", help="default: stdout"),
 ]
-_CHANGES = [
-    *_RUNS,
-    _BUNDLE,
-    _switch("--check", "connect, change nothing, and list what would change"),
-    _switch("-y --yes", "do not ask before destroying"),
-]
+_WARN_DAYS_FLAG = Argument(
+    "--warn-days",
+    type=int,
+    default=30,
+    metavar="N",
+    help="exit 1 if any expires sooner (default: 30)",
+)
+_ARCH_FLAG = Argument(
+    "--arch",
+    action="append",
+    choices=list(ARCHITECTURES),
+    help="may be repeated (default: the hosts' arch, else amd64)",
+)
+_CACHE_FLAG = Argument("--cache", type=Path, metavar="DIR", help="default: in the work directory")
 _GROUPS = {
     "bundle": "make, check and load the file that crosses the air gap",
     "certs": "check or renew certificates",
 }
-# Each command: what it does, its arguments, and its function unless it is one of the OPERATIONS.
-_COMMANDS: dict[str, tuple[str, Sequence[Any], Callable[[argparse.Namespace], int] | None]] = {
-    "init": (
-        "write a cluster file to start from",
-        [
-            _option(
-                "addresses", nargs="+", metavar="ADDRESS", help="the hosts, control planes first"
-            ),
-            _option("--name", default="my-cluster", help="the cluster's name"),
-            _option("--user", default="root", help="whom to log in as"),
-            _option(
-                "--control-planes", type=positive, metavar="N", help="default: 3 from five hosts on"
-            ),
-            _option("-o", "--output", type=Path, metavar="FILE", help="default: stdout"),
-        ],
-        run_init,
+SUBCOMMANDS = [
+    Subcommand("init", "write a cluster file to start from", run_init, _INIT_ARGUMENTS),
+    Subcommand("validate", "check a cluster file", run_validate, [FILE_FLAG]),
+    Subcommand(
+        "preflight",
+        "check the hosts, changing nothing",
+        run_preflight,
+        [FILE_FLAG, BUNDLE_FLAG, JSON_FLAG],
     ),
-    "validate": ("check a cluster file", [_FILE], run_validate),
-    "preflight": ("check the hosts, changing nothing", [_FILE, _BUNDLE, _JSON], run_preflight),
-    "create": ("build the cluster, or bring it in line with the file", _CHANGES, None),
-    "add-nodes": ("the same as create", _CHANGES, partial(run_operation, "create")),
-    "status": (
+    *(
+        Subcommand(kind.name, kind.summary, partial(run_operation, kind), kind.arguments)
+        for kind in OPERATIONS
+    ),
+    Subcommand(
+        "status",
         "show the cluster's health; exit 1 if it is not healthy",
-        [_FILE, _JSON],
         run_status,
+        [FILE_FLAG, JSON_FLAG],
     ),
-    "kubeconfig": ("fetch a working kubeconfig into the work directory", _RUNS, None),
-    "remove-node": (
-        "take a node out, alive or dead",
-        [_option("node", metavar="NAME", help="the node's name"), *_CHANGES, _DRAIN],
-        None,
-    ),
-    "delete": ("remove the cluster from its hosts", _CHANGES, None),
-    "upgrade": (
-        "bring the cluster to the file's version",
-        [
-            *_CHANGES,
-            _DRAIN,
-            _switch("--force-drain", "also evict pods that have no controller"),
-            _option(
-                "--max-unavailable",
-                type=positive,
-                metavar="N",
-                help="workers to upgrade at once (default: 1)",
-            ),
-        ],
-        None,
-    ),
-    "certs check": (
+    Subcommand(
+        "certs check",
         "list when each certificate expires",
-        [
-            _FILE,
-            _JSON,
-            _option(
-                "--warn-days",
-                type=int,
-                default=30,
-                metavar="N",
-                help="exit 1 if any expires sooner (default: 30)",
-            ),
-        ],
         run_certs_check,
+        [FILE_FLAG, JSON_FLAG, _WARN_DAYS_FLAG],
     ),
-    "certs renew": ("renew every certificate but the CAs, even after expiry", _CHANGES, None),
-    "backup": (
-        "save etcd, the CAs and the settings in one archive",
-        [*_RUNS, (_OUTPUT[0], {**_OUTPUT[1], "dest": "archive"})],
-        None,
-    ),
-    "restore": (
-        "set the cluster back to a backup, on the same hosts or on fresh ones",
-        [
-            _option("archive", type=Path, metavar="BACKUP", help="made by backup"),
-            *_CHANGES,
-            _option(
-                "--snapshot",
-                type=Path,
-                metavar="FILE",
-                help="take etcd's data from this later snapshot, such as the timer's",
-            ),
-        ],
-        None,
-    ),
-    "bundle build": (
+    Subcommand(
+        "bundle build",
         "download all that a cluster file needs into one tar",
-        [
-            *_RUNS,
-            _OUTPUT,
-            _option(
-                "--arch",
-                action="append",
-                choices=list(ARCHITECTURES),
-                help="may be repeated (default: the hosts' arch, else amd64)",
-            ),
-            _option("--cache", type=Path, metavar="DIR", help="default: in the work directory"),
-        ],
         run_bundle_build,
+        [*RUN_FLAGS, OUTPUT_FLAG, _ARCH_FLAG, _CACHE_FLAG],
     ),
-    "bundle pack": (
+    Subcommand(
+        "bundle pack",
         "make a tar, with checksums, of a folder in the bundle's layout",
-        [_option("folder", type=Path, metavar="DIR"), _OUTPUT],
         run_bundle_pack,
+        [Argument("folder", type=Path, metavar="DIR"), OUTPUT_FLAG],
     ),
-    "bundle verify": (
+    Subcommand(
+        "bundle verify",
         "read a bundle through and check it",
-        [_option("path", type=Path, metavar="BUNDLE")],
         run_bundle_verify,
+        [Argument("path", type=Path, metavar="BUNDLE")],
     ),
-    "bundle push": (
+    Subcommand(
+        "bundle push",
         "load a bundle's images into registry.privateRegistry",
-        [*_RUNS, _BUNDLE],
         run_bundle_push,
+        [*RUN_FLAGS, BUNDLE_FLAG],
     ),
-    "completion": (
+    Subcommand(
+        "completion",
         "print shell completion: source <(kubexm completion bash)",
-        [_option("shell", choices=["bash", "zsh"])],
         run_completion,
+        [Argument("shell", choices=["bash", "zsh"])],
     ),
-}
+]
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -13445,18 +14867,17 @@ def make_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"kubexm {__version__}")
     parser.set_defaults(check=False)
     groups = {"": parser.add_subparsers(dest="command", metavar="COMMAND", required=True)}
-    for name, (text, options, function) in _COMMANDS.items():
-        group, _, word = name.rpartition(" ")
+    for command in SUBCOMMANDS:
+        group, _, word = command.name.rpartition(" ")
         if group not in groups:
-            groups[group] = (
-                groups[""]
-                .add_parser(group, help=_GROUPS[group])
-                .add_subparsers(dest="action", metavar="ACTION", required=True)
-            )
-        command = groups[group].add_parser(word, help=text, description=text, allow_abbrev=False)
-        for flags, settings in options:
-            command.add_argument(*flags, **settings)
-        command.set_defaults(function=function or partial(run_operation, name))
+            parent = groups[""].add_parser(group, help=_GROUPS[group])
+            groups[group] = parent.add_subparsers(dest="action", metavar="ACTION", required=True)
+        child = groups[group].add_parser(
+            word, help=command.summary, description=command.summary, allow_abbrev=False
+        )
+        for argument in command.arguments:
+            child.add_argument(*argument.flags, **argument.settings)
+        child.set_defaults(function=command.run)
     return parser
 
 

@@ -7,27 +7,62 @@ import argparse
 import shlex
 import sys
 
-from kubexm import Call, Engine, File, KubexmError, Module, Pipeline, Status, load_cluster, task
+from kubexm import (
+    Call,
+    Command,
+    Engine,
+    File,
+    Handle,
+    KubexmError,
+    Module,
+    Pipeline,
+    ResourceConstraints,
+    Status,
+    load_cluster,
+    task,
+)
+
+BANNER = Handle("banner", scope="host")  # each host has its own value, and waits only for itself
 
 
 def banner_pipeline(path):
     def banner(c):
-        return f"{c.host.name} ({c.facts.arch}) belongs to the cluster {c.config.name}\n"
+        # The step's cache serves all the hosts of this one step.
+        count = c.cache("step").remember("count", lambda: len(c.config.hosts))
+        return f"{c.host.name} belongs to the cluster {c.config.name}, as one of {count}\n"
 
-    def show(c):
-        print(c.runner.run(f"cat {shlex.quote(path)}"), end="")
+    def keep_copy(c):
+        (c.host_dir / "motd").write_text(c.get(BANNER))
+        # The module's cache is shared by its Tasks, here with `compare`.
+        c.cache("module").remember("kernels", dict)[c.host.name] = c.facts.kernel
+
+    def compare(c):
+        for name, kernel in sorted(c.cache("module").get("kernels").items()):
+            remark = ", as this machine does" if kernel == c.facts.kernel else ""
+            print(f"{name} runs {kernel}{remark}")
+
+    @task(id="banner")
+    def write_banner(c, plan):
+        two_at_once = ResourceConstraints(hosts_at_once=2)
+        plan.each_host(
+            c.hosts(),
+            # File compares before it writes, so a second run changes nothing.
+            File(path, banner, name="write the banner", id="write", limits=two_at_once),
+            Command("read it back", f"cat {shlex.quote(path)}", gives=BANNER),
+            Call("keep a copy here", keep_copy, needs=[BANNER]),
+        )
 
     @task()
-    def write_banner(c, plan):
-        # File compares before it writes, so a second run changes nothing.
-        plan.each_host(c.hosts(), File(path, banner), Call("show it", show, changes=False))
+    def report(c, plan):
+        step = Call("compare the kernels", compare, changes=False)
+        plan.each_host([c.control_node], step, after=[write_banner])
 
-    return Pipeline("banner", Module("banner", write_banner))
+    return Pipeline("banner", Module("banner", write_banner, report))
 
 
-def run(builder, pipeline):
-    with builder.build() as runtime:
-        return Engine().execute(runtime, pipeline.plan(runtime.task_context()))
+def run(builder, pipeline, dry_run):
+    with builder.offline() if dry_run else builder.build() as runtime:
+        return Engine().execute(runtime, pipeline.plan(runtime.task_context()), dry_run)
 
 
 def main():
@@ -35,16 +70,14 @@ def main():
     parser.add_argument("file")
     parser.add_argument("--dry-run", action="store_true")
     args = parser.parse_args()
-    cluster, pipeline = load_cluster(args.file), banner_pipeline("/etc/motd")
-    if args.dry_run:
-        for node in pipeline.plan(cluster.runtime_builder().offline().task_context()).nodes:
-            print(f"{node.name} on {', '.join(host.name for host in node.hosts)}")
-        return 0
-    cluster.resolve_secrets()
-    result = run(cluster.runtime_builder(), pipeline)
+    cluster = load_cluster(args.file)
+    if not args.dry_run:
+        cluster.resolve_secrets()
+    result = run(cluster.runtime_builder(), banner_pipeline("/etc/motd"), args.dry_run)
     for node in result.node_results.values():
-        print(f"{node.node_name}: {node.status.value} {node.message}")
-    return 0 if result.status is Status.SUCCESS else 1
+        hosts = ", ".join(node.host_results)
+        print(f"{node.node_name}: {node.status.value} on {hosts} {node.message}".rstrip())
+    return 1 if result.status is Status.FAILED else 0
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ def saved(tmp_path):
 
 def test_format_1_opens(saved):
     backup = Backup(saved(archive()))
-    assert (backup.record["id"], backup.revision) == ("0123456789abcdef", 42)
+    assert (backup.record.cluster_id, backup.revision) == ("0123456789abcdef", 42)
     assert backup.keys() == {
         f"/{name}": data.decode() for name, data in FILES.items() if "/pki/" in name
     }

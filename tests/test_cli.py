@@ -116,7 +116,7 @@ def plan(cli, command):
 def test_help_and_version(cli):
     assert cli("--version") == (0, f"kubexm {kubexm.__version__}\n", "")
     assert "examples:" in cli("--help")[1]
-    helps = {command: cli(f"{command} --help") for command in kubexm._COMMANDS}
+    helps = {each.name: cli(f"{each.name} --help") for each in kubexm.SUBCOMMANDS}
     assert {status for status, _, _ in helps.values()} == {0}
     dry = {command for command, (_, out, _) in helps.items() if "--dry-run" in out}
     assert dry == {*DRY_RUNS, "bundle push"}
@@ -198,6 +198,17 @@ def test_every_dry_run(cli, shape):
             assert {*node["dependencies"], *node["hostDependencies"]} <= nodes.keys()
             assert node["stepName"] in text
     assert os.listdir() == ["c.json"]
+
+
+@pytest.mark.parametrize("command", DRY_RUNS)
+def test_a_dry_run_goes_through_the_engine(cli, monkeypatch, command):
+    def execute(engine, runtime, graph, dry_run=False):
+        raise kubexm.KubexmError(f"dry_run={dry_run}")
+
+    monkeypatch.setattr(kubexm.Engine, "execute", execute)
+    write_shape("small")
+    words = f"{command} {DRY_RUNS[command]} -f c.json --dry-run"
+    assert cli(words) == (1, "", "kubexm: dry_run=True\n")
 
 
 @needs("dot")
@@ -299,7 +310,7 @@ def test_the_custom_pipeline_plans_with_public_names_only():
     assert {name.name for each in imports for name in each.names} <= set(kubexm.__all__)
     command = [sys.executable, example, ROOT / "examples/cluster.json", "--dry-run"]
     out = subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(ROOT)}, text=True)
-    assert out.splitlines()[0] == "banner: write motd on node1, node2, node3"
+    assert out.splitlines()[0] == "banner: write the banner: Pending on node1, node2, node3"
 
 
 def test_the_custom_pipeline_runs_in_a_folder(tmp_path, capsys):
@@ -310,9 +321,13 @@ def test_the_custom_pipeline_runs_in_a_folder(tmp_path, capsys):
         tmp_path / "work",
         state_dir=str(tmp_path / "state"),
     )
+    banner = tmp_path / "motd"
     for skipped in (False, True):
-        result = example["run"](builder, example["banner_pipeline"](str(tmp_path / "motd")))
+        result = example["run"](builder, example["banner_pipeline"](str(banner)), dry_run=False)
         assert result.status is kubexm.Status.SUCCESS
-        assert next(iter(result.node_results.values())).host_results["here"].skipped is skipped
-        assert capsys.readouterr().out == (tmp_path / "motd").read_text()
-    assert (tmp_path / "motd").read_text().endswith("belongs to the cluster demo\n")
+        assert result.node_results["banner.write"].host_results["here"].skipped is skipped
+        assert (tmp_path / "work/hosts/here/motd").read_text() == banner.read_text()
+    assert banner.read_text().endswith("belongs to the cluster demo, as one of 3\n")
+    assert (
+        capsys.readouterr().out.count(f"here runs {os.uname().release}, as this machine does") == 2
+    )

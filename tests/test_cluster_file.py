@@ -182,9 +182,10 @@ def roles(cluster):
 
 def meaning(cluster):
     """The plan, and what its steps would write."""
-    graph = kubexm.plan_dry_run(kubexm.OPERATIONS["create"], cluster, kubexm.Request())
-    site = kubexm.make_site(cluster, kubexm.assumed_states(cluster, ""))
-    return graph.to_json(), list(yaml.safe_load_all(kubexm.kubeadm_config(site, site.leader)))
+    runtime = kubexm.prepare_dry_run(kubexm.Create(cluster, kubexm.OperationOptions()))
+    graph, install = kubexm.Create.pipeline.plan(runtime.task_context()), runtime.config
+    config = install.control_plane.kubeadm_config(install.model.primary, kubexm.Facts())
+    return graph.to_json(), list(yaml.safe_load_all(config))
 
 
 def test_defaults(load, tmp_path):

@@ -17,7 +17,7 @@ def verdict(before, *later, running=False):
     try:
         for _ in range(len(later) + 1):
             kubexm.stop_when_crashing(c)
-            c.memory["ticket"] = "begun"
+            c.memory["attempt"] = "begun"
     except kubexm.KubexmError as error:
         return str(error)
     return "starting"

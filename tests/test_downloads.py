@@ -187,7 +187,7 @@ class Site:
         return kubexm.load_cluster(write(self.folder / "cluster.json", json.dumps(document)))
 
     def order(self, *architectures):
-        return kubexm.Order(
+        return kubexm.BundleSpec(
             self.cluster(), VERSION, architectures or ["amd64"], self.folder / "cache"
         )
 
@@ -729,7 +729,7 @@ def run(pipeline, config):
     assert result.status == "Success", [each.message for each in result.node_results.values()]
 
 here = Path(sys.argv[1])
-order = k.Order(k.load_cluster(here / "cluster.json"), sys.argv[2], ["amd64"], here / "cache")
+order = k.BundleSpec(k.load_cluster(here / "cluster.json"), sys.argv[2], ["amd64"], here / "cache")
 run(k.BUILD_BUNDLE, order)
 k.Bundle(order.folder).pack(here / "bundle.tar", order.versions)
 bundle = k.Bundle(here / "bundle.tar")

@@ -452,3 +452,65 @@ def test_random_rolling_chains_finish_within_their_slots(seed, workers):
             begun.add(event.host)
             assert sum(left[host] > 0 for host in begun) <= rolling.slots
         left[event.host] -= event.kind == "finish"
+
+
+def test_a_call_that_never_returns_fails_and_frees_its_worker(monkeypatch):
+    monkeypatch.setattr(k, "OVERRUN_SECONDS", 0)
+    release = threading.Event()
+    stuck = k.Call("stuck", lambda c: release.wait(PATIENCE), timeout=0.02, cost=9)
+    try:
+        run = Run(
+            node("stuck", stuck, [A]),
+            node("next", hosts=[A], follows=["stuck"]),
+            node("other"),
+            workers=1,
+        )
+        assert not release.is_set()
+    finally:
+        release.set()
+    assert (run["stuck"], run["next"], run["other"]) == (
+        "Failed",
+        "Skipped",
+        "Success Success Success",
+    )
+    assert run.jobs("stuck")[0].message == "timed out"
+    assert run.started[0] == "stucka"
+
+
+def test_a_call_that_returns_late_fails_and_is_retried_like_any_failure():
+    step = k.Call("late", lambda c: time.sleep(0.05), timeout=0.01, retry=k.RetryPolicy(2, 0))
+    run = Run(node("1", step, [A]))
+    assert (run["1"], run.jobs("1")[0].message) == ("Failed", "timed out")
+    assert [event.text for event in run.events if event.kind == "retry"] == ["timed out"]
+
+
+def test_a_step_that_is_not_a_call_may_outlast_its_timeout():
+    class Download(k.Step):
+        def run(self, c):
+            time.sleep(0.05)
+
+    assert Run(node("1", Download("slow", timeout=0.01), [A]))["1"] == "Success"
+
+
+def test_an_error_that_asks_for_a_pause_gets_it_and_holds_no_worker_meanwhile():
+    asks = Scripted(k.KubexmError("busy", pause=PATIENCE), retry=k.RetryPolicy(2, 0), cost=9)
+    stop = fail_on("a")
+    run = Run(node("asks", asks, [A]), node("other", stop, [A]), workers=1, fail_fast=True)
+    assert (run["asks"], run["other"], asks.calls.count("run")) == ("Skipped", "Failed", 1)
+
+
+@pytest.mark.parametrize(
+    "answer, calls, skipped", [(True, 0, True), (False, 0, False), (None, 2, False)]
+)
+def test_an_ensure_of_ones_own_answers_or_leaves_it_to_precheck_and_run(answer, calls, skipped):
+    class Own(Scripted):
+        def ensure(self, c):
+            return answer
+
+    class Further(Own):
+        def run(self, c):
+            super().run(c)
+
+    for step in (Own(), Further()):
+        (job,) = Run(node("1", step, [A])).jobs("1")
+        assert (job.status.value, job.skipped, len(step.calls)) == ("Success", skipped, calls)

@@ -56,19 +56,21 @@ def validate(minor, path, text):
 @pytest.mark.parametrize("name", SPECS)
 @pytest.mark.parametrize("minor", MINORS)
 def test_kubeadm_accepts_it(tmp_path, monkeypatch, minor, name):
-    monkeypatch.setattr(kubexm, "OURS", str(tmp_path))
+    monkeypatch.setattr(kubexm, "DISCOVERY_CONF", str(tmp_path / "discovery.conf"))
     (tmp_path / "discovery.conf").touch()  # kubeadm wants it to exist
     path = tmp_path / "cluster.json"
     path.write_text(
         json.dumps({"metadata": {"name": "A"}, "spec": {**SPECS[name], "hosts": HOSTS}})
     )
     cluster = kubexm.load_cluster(path)
-    site = kubexm.make_site(cluster, kubexm.assumed_states(cluster, ""), None, f"v{minor}.1")
-    configs = [kubexm.kubeadm_config(site, site.leader)]
+    model, facts = kubexm.make_model(cluster, {}, None, f"v{minor}.1"), kubexm.Facts()
+    install = kubexm.Installation(model)
+    configs = [install.control_plane.kubeadm_config(model.primary, facts)]
     if name == "systemd":
-        configs.append(kubexm.etcd_pki_config(site, site.leader))
-    token = "abcdef.0123456789abcdef"
-    configs += [kubexm.join_config(site, host, token) for host in cluster.hosts[1:]]
+        configs.append(install.etcd.pki_configuration(model.primary, facts))
+    for host in cluster.hosts[1:]:
+        join = kubexm.Kubeadm(model).join_configuration(host, "abcdef.0123456789abcdef")
+        configs.append(json.dumps(join))
     for text in configs:
         done = validate(minor, tmp_path / "kubeadm.yaml", text)
         assert (done.returncode, done.stdout.strip()) == (0, "ok"), done.stderr

@@ -80,7 +80,8 @@ def edit(tmp_path):
                 }
             )
         )
-        return kubexm.network_manifest(kubexm.load_cluster(path), text)
+        model = kubexm.make_model(kubexm.load_cluster(path), {})
+        return kubexm.Installation(model).network.documents(text)
 
     return edited
 

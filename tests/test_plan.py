@@ -145,3 +145,35 @@ def test_graph_json():
             "y.s": {**common, "hostDependencies": ["x.s"], "expands": True},
         },
     }
+
+
+def planned(*tasks):
+    runtime = k.RuntimeBuilder(None, [k.Host("a")], Path("unused")).offline()
+    return k.Pipeline("p", k.Module("m", *tasks)).plan(runtime.task_context())
+
+
+def one_step(name, after=(), **options):
+    step = k.Command("Do it", "true", **options)
+    return k.Task(name, lambda c, plan: plan.each_host(c.hosts(), step, after=after))
+
+
+def test_waiting_for_a_task_that_is_not_listed_warns_unless_that_is_meant():
+    first = one_step("first")
+    with pytest.warns(UserWarning, match=r"second\.do-it is to run after the task first") as seen:
+        planned(one_step("second", [first]))
+    assert seen[0].filename == __file__
+    second = one_step("second", [first.if_listed()])
+    assert planned(second).nodes[0].dependencies == []
+    assert planned(first, second).nodes[1].dependencies == ["first.do-it"]
+
+
+def test_ids_are_slugs_of_names_unless_they_are_given():
+    def write_banner(c, plan):
+        plan.each_host(c.hosts(), k.File("/a/b.c", ""), k.File("/a", "", name="Say so"))
+
+    graph = planned(k.task()(write_banner), k.task(id="x")(write_banner), one_step("t", id="own"))
+    assert [node.id for node in graph.nodes] == [
+        *("write-banner.write-b-c", "write-banner.say-so", "x.write-b-c", "x.say-so", "t.own")
+    ]
+    with pytest.raises(k.KubexmError, match="is not lower-case words"):
+        k.Command("name", "true", id="../a")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from dataclasses import replace
+from dataclasses import FrozenInstanceError, replace
 from types import SimpleNamespace
 
 import pytest
@@ -31,6 +31,8 @@ PROBES = {
     "forwarding": "1",
     "programs": "\n".join(kubexm.NODE_PACKAGES),
 }
+UNJOINED = {"joined": False, "api_ready": False, "etcd_member": False, "has_etcd_ca": False}
+WITH_CA = {**UNJOINED, "has_etcd_ca": True}
 SKIPS = {"system": {"skipConfigureOS": True}}
 
 
@@ -48,7 +50,7 @@ def make(tmp_path):
     return make
 
 
-def sensed(cluster, **changes):
+def connected(cluster, **changes):
     """A runtime of healthy fresh hosts, but for the facts and probes given by host name."""
     runtime = cluster.runtime_builder().offline()
     for host in cluster.hosts:
@@ -67,9 +69,9 @@ def sensed(cluster, **changes):
 
 
 def findings(cluster, bundle=None, **changes):
-    runtime = sensed(cluster, **changes)
-    site = kubexm.make_site(cluster, kubexm.read_states(runtime), bundle)
-    return kubexm.preflight(runtime.with_config(site))
+    runtime = connected(cluster, **changes)
+    model = kubexm.make_model(cluster, kubexm.read_states(runtime), bundle)
+    return kubexm.preflight(runtime.with_config(kubexm.Installation(model)))
 
 
 def listening(port):
@@ -112,6 +114,24 @@ def test_each_check_and_its_waiver(make, spec, facts, check, said, fatal):
     assert findings(make(**spec, **{"global": {"skipPreflight": True}}), b=facts) == []
 
 
+def test_the_paths_that_are_probed_are_those_with_a_new_end(make):
+    def paths(cluster, states):
+        found = kubexm.paths_to_probe(prepare("create", cluster, states))
+        return {
+            source.name: " ".join(sorted(f"{host.name}:{port}" for host, port in targets))
+            for source, targets in found.items()
+        }
+
+    two = {"a": "master", "w": "worker"}
+    assert paths(make(two), {}) == {"a": "w:10250", "w": "a:6443"}
+    assert paths(make(two), running(make(two))) == {}
+    assert paths(make({**two, "b": "master"}), running(make(two))) == {
+        "a": "b:10250 b:2379 b:2380 b:6443",
+        "b": "a:10250 a:2379 a:2380 a:6443 w:10250",
+        "w": "b:6443",
+    }
+
+
 @pytest.mark.parametrize(
     "changes",
     [
@@ -129,13 +149,13 @@ def test_what_is_no_problem(make, changes):
 
 
 def test_gaps_in_the_bundle(make, tmp_path):
-    programs = ["kubelet", "kubectl", *kubexm.CONTAINERD_PROGRAMS, *kubexm.ETCD_PROGRAMS]
-    names = [*kubexm.PLANE_IMAGES, "kube-proxy", "pause", "coredns"]
+    programs = ["kubelet", "kubectl", *kubexm.CONTAINERD_BINARIES, *kubexm.ETCD_BINARIES]
+    images = [*kubexm.CONTROL_PLANE_IMAGES, "kube-proxy", "pause", "coredns"]
     files = {
         **FILES,
         **{f"amd64/bin/{name}": b"" for name in programs if name != "etcdutl"},
         **{f"amd64/cni/{name}": b"" for name in kubexm.BRIDGE_PLUGINS},
-        "amd64/images/all.tar": image(*(f"registry.k8s.io/{name}:v1.34.3" for name in names)),
+        "amd64/images/all.tar": image(*(f"registry.k8s.io/{name}:v1.34.3" for name in images)),
     }
     found = findings(
         make(), kubexm.Bundle(write_folder(tmp_path / "b", files)), c={"arch": "arm64"}
@@ -151,12 +171,24 @@ def test_gaps_in_the_bundle(make, tmp_path):
 
 def test_the_host_record_of_format_1_is_read_and_written(make):
     cluster = make()
-    states = kubexm.read_states(sensed(cluster, a={"record": FORMAT_1, "marks": "joined"}))
-    site = kubexm.make_site(cluster, states)
-    assert (site.id, site.version, site.founded) == ("0123456789abcdef", "v1.33.4", True)
-    site.images = {"pause": site.images["pause"]}
-    written = kubexm.host_record(SimpleNamespace(config=site, host=cluster.hosts[0]))
-    assert json.loads(written) == json.loads(FORMAT_1)
+    states = kubexm.read_states(connected(cluster, a={"record": FORMAT_1, "marks": "joined"}))
+    model = kubexm.make_model(cluster, states)
+    assert (model.id, model.version, model.initialized) == ("0123456789abcdef", "v1.33.4", True)
+    install = kubexm.Installation(replace(model, images={"pause": model.images["pause"]}))
+    assert json.loads(install.host_record(cluster.hosts[0])) == json.loads(FORMAT_1)
+
+
+def test_each_mark_becomes_its_field():
+    upgrading = {**json.loads(FORMAT_1), "upgradingFrom": {"version": "v1.32.3", "images": {}}}
+    marks = "joined founder etcd-ca etcd-member haproxy deleting restoring"
+    probes = {**PROBES, "record": json.dumps(upgrading), "marks": marks, "serving": "ok"}
+    state = HostState.read("a", probes)
+    assert all(vars(state)[name] for name in vars(state).keys() - {"damage", "ca_digests"})
+    assert state.unfinished == {"delete", "restore", "upgrade"}
+    assert (state.record.running.version, state.record.to_json()) == ("v1.32.3", upgrading)
+    assert HostState.read("a", {**probes, "record": ""}) == HostState()
+    with pytest.raises(FrozenInstanceError):
+        state.joined = False
 
 
 @pytest.mark.parametrize(
@@ -173,41 +205,49 @@ def test_the_host_record_of_format_1_is_read_and_written(make):
 def test_hosts_that_are_not_this_clusters(make, probes, said):
     ours = {"record": FORMAT_1, "authorities": f"11 {kubexm.PKI}/ca.crt"}
     with pytest.raises(KubexmError, match=said):
-        kubexm.read_states(sensed(make(), a=ours, b=probes))
+        prepare("delete", make(), kubexm.read_states(connected(make(), a=ours, b=probes)))
 
 
-def running(cluster, **marks):
-    """The states of a healthy v1.33.4, but for the marks given by host name."""
-    states = kubexm.assumed_states(cluster, "v1.33.4")
-    for name, state in states.items():
-        state.record["fixed"] = kubexm.fixed_settings(cluster)
-        if name in marks:
-            states[name] = replace(state, marks=frozenset(marks[name].split()))
+def running(cluster, **changes):
+    """The states of a healthy v1.33.4, but for the fields given by host name."""
+    fixed = kubexm.Installation(kubexm.make_model(cluster, {})).fixed_settings
+    states = {}
+    for host in cluster.hosts:
+        state = HostState.assumed(cluster, host, "v1.33.4")
+        record = replace(state.record, fixed=fixed)
+        states[host.name] = replace(state, record=record, **changes.get(host.name, {}))
     return states
 
 
-def admit(command, cluster, states, version="v1.33.4", down="", **request):
+def prepare(command, cluster, states, version="v1.33.4", down="", backup=None, **options):
     runtime = cluster.runtime_builder().offline()
     runtime.failures.update(dict.fromkeys(down, kubexm.Unreachable("no answer")))
     states = {h.name: states.get(h.name, HostState()) for h in cluster.hosts if h.name not in down}
-    site = kubexm.make_site(cluster, states, None, version)
-    site.request = kubexm.Request(**request)
-    return kubexm.OPERATIONS[command].admit(site, runtime)
+    kind = next(kind for kind in kubexm.OPERATIONS if kind.name == command)
+    operation = kind(cluster, kubexm.OperationOptions(**options))
+    operation.backup = backup
+    model = kubexm.make_model(cluster, states, None, version)
+    return kubexm.prepare_operation(operation, model, runtime).config
+
+
+def names(hosts):
+    return [host.name for host in hosts]
 
 
 @pytest.mark.parametrize(
-    ("marks", "down", "leader"),
+    ("fields", "down", "primary"),
     [
         ({}, "", "a"),
         ({}, "a", "b"),
-        ({"a": "joined", "b": ""}, "", "c"),
-        ({"a": "", "b": "etcd-ca", "c": ""}, "", "b"),
-        ({"a": "etcd-ca", "b": "etcd-ca", "c": "founder"}, "", "c"),
+        ({"a": {"api_ready": False}, "b": UNJOINED}, "", "c"),
+        ({"a": UNJOINED, "b": WITH_CA, "c": UNJOINED}, "", "b"),
+        ({"a": WITH_CA, "b": WITH_CA, "c": {**UNJOINED, "began_init": True}}, "", "c"),
     ],
 )
-def test_the_leader_is_chosen_by_evidence(make, marks, down, leader):
+def test_the_primary_is_chosen_by_evidence(make, fields, down, primary):
     cluster = make(dict(reversed(list(ROLES.items()))))
-    assert admit("delete", cluster, running(cluster, **marks), down=down).leader.name == leader
+    install = prepare("delete", cluster, running(cluster, **fields), down=down)
+    assert install.model.primary.name == primary
 
 
 @pytest.mark.parametrize(
@@ -223,70 +263,80 @@ def test_the_leader_is_chosen_by_evidence(make, marks, down, leader):
 )
 def test_changes_that_cannot_be_made(make, change, said):
     with pytest.raises(InputError, match=said):
-        admit("create", make(**change), running(make()))
+        prepare("create", make(**change), running(make()))
 
 
 def test_changes_that_can(make):
     states = running(make(network={"plugin": "none"}))
     cluster = make({**ROLES, "a": ["master", "worker"], "new": "worker"}, kubernetes={"maxPods": 9})
-    assert admit("create", cluster, states, down="c").founders == []
+    changes = prepare("create", cluster, states, down="c").changes
+    assert (changes.init, names(changes.join), changes.new_etcd_members) == ([], ["new"], [])
 
 
 @pytest.mark.parametrize(
-    ("command", "marks", "options", "said"),
+    ("command", "fields", "options", "said"),
     [
         ("create", {}, {"version": "v1.34.3"}, "`upgrade` changes its version"),
-        ("create", {"w": "joined deleting"}, {}, "w: an earlier delete is unfinished"),
-        ("create", {"a": "joined restoring"}, {}, "run restore again"),
-        ("create", dict.fromkeys("abc", ""), {}, "no control plane in the file runs"),
+        ("create", {"w": {"unfinished": {"delete"}}}, {}, "w: an earlier delete is unfinished"),
+        ("create", {"a": {"unfinished": {"restore"}}}, {}, "run restore again"),
+        ("create", dict.fromkeys("abc", UNJOINED), {}, "no control plane in the file runs"),
         ("upgrade", {}, {"version": "v1.35.0"}, "upgrade to v1.34 first"),
         ("upgrade", {}, {"version": "v1.33.3"}, "older than the cluster's v1.33.4"),
-        ("upgrade", {"w": ""}, {"version": "v1.34.3"}, "w has not joined"),
+        ("upgrade", {"w": UNJOINED}, {"version": "v1.34.3"}, "w has not joined"),
         ("remove-node", {}, {"node": "a", "down": "bc"}, "a is the last working host"),
-        ("backup", dict.fromkeys(ROLES, ""), {}, "`create` makes one"),
-        ("certs renew", dict.fromkeys(ROLES, ""), {}, "`create` makes one"),
+        ("backup", dict.fromkeys(ROLES, UNJOINED), {}, "`create` makes one"),
+        ("certs renew", dict.fromkeys(ROLES, UNJOINED), {}, "`create` makes one"),
     ],
 )
-def test_refusals(make, command, marks, options, said):
+def test_refusals(make, command, fields, options, said):
     with pytest.raises(InputError, match=said):
-        admit(command, make(), running(make(), **marks), **options)
+        prepare(command, make(), running(make(), **fields), **options)
 
 
 def test_hosts_that_a_command_cannot_do_without(make):
     cluster = make()
-    assert [host.name for host in admit("create", cluster, {}, down="w").founders] == ["a"]
+    assert names(prepare("create", cluster, {}, down="w").changes.init) == ["a"]
     for command, states, down in [
         ("create", {}, "c"),  # it may hold a cluster already
         ("upgrade", running(cluster), "w"),
         ("restore", running(cluster), "b"),
     ]:
         with pytest.raises(InitializationError, match=f"{down}: no answer"):
-            admit(command, cluster, states, down=down)
+            prepare(command, cluster, states, down=down)
 
 
-def test_an_unfinished_upgrade_admits_only_its_own_end(make):
+def test_an_unfinished_upgrade_allows_only_its_own_end(make):
     states = running(make())
-    states["a"].record.update(version="v1.34.3", upgradingFrom={"version": "v1.33.4"})
-    assert admit("upgrade", make(), states, "v1.34.3").version == "v1.34.3"
+    record, newer = states["a"].record, kubexm.Installed("v1.34.3", {})
+    record = replace(record, installed=newer, upgrading_from=record.installed)
+    states["a"] = replace(states["a"], record=record, unfinished={"upgrade"})
+    assert prepare("upgrade", make(), states, "v1.34.3").model.version == "v1.34.3"
     with pytest.raises(InputError, match="run upgrade again"):
-        admit("create", make(), states, "v1.34.3")
+        prepare("create", make(), states, "v1.34.3")
 
 
 def test_removal_plans_without_the_node_and_without_newcomers(make):
-    site = admit("remove-node", make({**ROLES, "new": "worker"}), running(make()), node="a")
-    assert ([host.name for host in site.cluster.hosts], site.leader.name) == (["b", "c", "w"], "b")
+    install = prepare("remove-node", make({**ROLES, "new": "worker"}), running(make()), node="a")
+    assert (names(install.spec.hosts), install.model.primary.name) == (["b", "c", "w"], "b")
+
+
+def test_a_restore_says_what_it_intends_and_leaves_the_states_as_reported(make):
+    cluster, states = make({**ROLES, "new": "worker"}), running(make())
+    install = prepare("restore", cluster, states)
+    assert names(install.changes.init) == names(install.changes.new_etcd_members) == list("abc")
+    assert (names(install.changes.join), names(install.serving_nodes())) == (["new"], ["w"])
+    assert install.model.states == {**states, "new": HostState()}
 
 
 def test_a_backup_must_be_of_this_cluster(make):
-    backup = SimpleNamespace(record=json.loads(FORMAT_1))
-    site = admit("restore", make(), {}, backup=backup)
-    assert (site.id, len(site.founders)) == ("0123456789abcdef", 3)
+    backup = SimpleNamespace(record=kubexm.HostRecord.from_json(json.loads(FORMAT_1)))
+    assert prepare("restore", make(), {}, backup=backup).model.id == "0123456789abcdef"
     with pytest.raises(InputError, match="a backup of another cluster"):
-        admit("restore", make(), running(make()), backup=backup)
+        prepare("restore", make(), running(make()), backup=backup)
     with pytest.raises(InputError, match=r"is of v1.33.4, not v1.34.3"):
-        admit("restore", make(), {}, "v1.34.3", backup=backup)
+        prepare("restore", make(), {}, "v1.34.3", backup=backup)
     with pytest.raises(InputError, match="was bridge in the backup"):
-        admit("restore", make(network={"plugin": "none"}), {}, backup=backup)
+        prepare("restore", make(network={"plugin": "none"}), {}, backup=backup)
 
 
 def test_only_our_firewall_rules_are_removed():

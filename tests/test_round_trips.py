@@ -74,6 +74,18 @@ def test_a_subclass_has_its_own_methods_called(runtime, tmp_path):
         def precheck(self, c):
             return False
 
+    class Never:
+        def precheck(self, c):
+            return True
+
+    class Mixed(Never, k.File):
+        pass
+
+    class Renamed(k.File):
+        pass
+
+    assert cost(runtime, Mixed(str(tmp_path / "file"), "text")) == (0, 0)
+    assert cost(runtime, Renamed(str(tmp_path / "other"), "text")) == (1, 1)
     assert cost(runtime, Kept(str(tmp_path / "file"), "text")) == (0, 0)
     assert cost(runtime, Eager("again", "true", unless="true")) == (1, 1)
 

@@ -3,7 +3,10 @@
 import io
 import json
 import os
+import queue
 import random
+import re
+import threading
 from dataclasses import replace
 from shlex import quote
 
@@ -91,6 +94,12 @@ def test_facts_and_the_work_directory(runtime, runner):
     assert runner.facts.kernel == os.uname().release and runner.facts.memory_mb > 0
     assert mode(runtime.work_dir) == 0o700 and (runtime.work_dir / "hosts/here").is_dir()
     assert runtime.runner(runtime.control_node).run("echo $STATE") == f"{runtime.work_dir}\n"
+
+
+def test_the_control_node_has_its_own_facts(runtime):
+    facts = runtime.task_context().facts[runtime.control_node.name]
+    assert (facts.kernel, facts.probes) == (os.uname().release, {})
+    assert runtime.runner(runtime.control_node).facts == facts
 
 
 def test_status_and_both_outputs_are_kept_apart(runner):
@@ -220,13 +229,90 @@ def test_command(apply, tmp_path, detach):
 
 
 @pytest.mark.parametrize("detach", [False, True])
+def test_a_retried_step_reports_its_last_attempt(apply, tmp_path, detach):
+    mark = quote(str(tmp_path / "tried"))
+    script = f"if [ -e {mark} ]; then echo second; else touch {mark}; echo first; exit 1; fi"
+    result = apply(k.Command("twice", script, retry=k.RetryPolicy(2, 0), detach=detach))
+    assert verdict(result) == "changed"
+    assert "second" in result.stdout and "first" not in result.stdout
+
+
+def test_a_retry_that_finds_the_work_done_reports_no_output(apply, tmp_path):
+    mark = quote(str(tmp_path / "done"))
+    script, retry = f"touch {mark}; echo first; exit 1", k.RetryPolicy(2, 0)
+    result = apply(k.Command("once", script, lambda c: f"test -e {mark}", retry=retry))
+    assert (verdict(result), result.stdout) == ("skipped", "")
+
+
+@pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("unless, lines", [(None, 100), ("false", 100), ("true", 0)])
+def test_a_command_gives_its_whole_output(apply, detach, unless, lines):
+    handle, got = k.Handle("numbers"), []
+    apply(k.Command("count", "seq 100", unless, detach=detach, gives=handle))
+    assert verdict(apply(k.Call("use", lambda c: got.append(c.get(handle))))) == "changed"
+    assert got == ["".join(f"{number + 1}\n" for number in range(lines))]
+
+
+def test_a_guard_is_asked_once_and_only_when_there_is_work(apply):
+    asked = []
+    for unless in ("true", "false"):
+        apply(k.Command("work", "sleep 0.2", unless, detach=True, guard=asked.append))
+    assert len(asked) == 1
+
+
+def test_a_detached_command_holds_no_worker_while_it_runs(runtime, tmp_path, events):
+    """It can end only after the other step, and is asked after without ever being waited on."""
+    mark, trips = quote(str(tmp_path / "go")), []
+    connector, run = runtime.runner(HOST).connector, runtime.runner(HOST).connector.run
+    connector.run = lambda script, *rest: trips.append(script) or run(script, *rest)
+    slow = k.Command("slow", f"until [ -e {mark} ]; do sleep 0.05; done", detach=True, cost=9)
+    nodes = [
+        k.ExecutionNode("slow", slow, [HOST]),
+        k.ExecutionNode("other", k.Command("other", f"touch {mark}"), [HOST]),
+    ]
+    result = k.Engine(workers=1).execute(runtime, k.ExecutionGraph("test", nodes))
+    assert result.status is k.Status.SUCCESS
+    assert [event.node for event in events if event.kind == "start"] == ["slow", "other"]
+    assert set(re.findall(r"flock -w (\S+)", "".join(trips))) == {"0"}
+
+
+def test_a_failed_jobs_whole_output_is_kept_in_the_hosts_folder(apply, runtime, events):
+    k.Secret("hunter-two")
+    result = apply(k.Command("long", "echo hunter-two; seq 99; exit 1", detach=True, id="a-job"))
+    path = runtime.work_dir / "hosts/here/a-job.log"
+    assert "***" not in result.message
+    assert path.read_text().split() == ["***", *map(str, range(1, 100))]
+    assert [str(path) in event.text for event in events if event.kind == "notice"] == [True]
+
+
+def test_a_call_that_was_given_up_on_can_no_longer_act(apply, tmp_path, monkeypatch):
+    monkeypatch.setattr(k, "OVERRUN_SECONDS", 0)
+    go, errors = threading.Event(), queue.SimpleQueue()
+
+    def late(c):
+        runner = c.runner
+        go.wait(60)
+        try:
+            runner.write(str(tmp_path / "late"), "text")
+        except k.KubexmError as error:
+            errors.put(str(error))
+
+    assert apply(k.Call("late", late, timeout=0.05)).message == "timed out"
+    go.set()
+    assert errors.get(timeout=60) == "timed out"
+    assert not (tmp_path / "late").exists()
+
+
+@pytest.mark.parametrize("detach", [False, True])
 def test_a_command_is_killed_at_its_timeout(apply, detach):
     assert apply(k.Command("slow", "sleep 100", timeout=0.3, detach=detach)).message.startswith(
         "timed out"
     )
 
 
-def test_a_watch_can_end_a_detached_command(apply, runner):
+def test_a_watch_can_end_a_detached_command(apply, runner, monkeypatch):
+    monkeypatch.setattr(k, "WATCH_SECONDS", 0.01)
+
     def watch(c):
         if "script" in c.memory:
             raise k.KubexmError("no hope")

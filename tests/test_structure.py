@@ -1,4 +1,4 @@
-"""The module reads from top to bottom, and keeps processes and the terminal in their sections."""
+"""The module reads from top to bottom, and keeps each concern in its section."""
 
 import ast
 import importlib.util
@@ -82,7 +82,7 @@ def breaches(text):
 
 
 def test_each_section_keeps_to_its_place():
-    assert [name for name, _ in sections(TEXT)][:3] == ["Basics", "Documents", "Connectors"]
+    assert [name for name, _ in sections(TEXT)][:3] == ["Basics", "Documents", "Scripts"]
     assert breaches(TEXT) == []
 
 
@@ -94,6 +94,80 @@ def test_breaches_are_noticed():
     )
     names = [each.split()[2] for each in breaches(text)]
     assert names == ["Late", "print", "subprocess", "sys.exit"]
+
+
+def test_the_docstring_lists_the_sections_in_order():
+    listed = " ".join(f"{line}," for line in kubexm.__doc__.splitlines() if line.startswith(" "))
+    assert re.findall(r"\w[\w -]*\w", listed) == [name for name, _ in sections(TEXT)]
+
+
+def nodes_by_section(text, outside=()):
+    for section, body in sections(text):
+        if section not in outside:
+            for statement in body:
+                yield from ((section, node) for node in ast.walk(statement))
+
+
+def called(node, *names):
+    return isinstance(node, ast.Call) and getattr(node.func, "id", "") in names
+
+
+def choices(text):
+    """Where etcd.type, network.plugin or the balancer decides anything, by its value or class."""
+    settings = ("plugin", "balancer", "internal_loadbalancer", "external_loadbalancer")
+    components = {
+        name
+        for name, value in vars(kubexm).items()
+        if isinstance(value, type) and issubclass(value, kubexm.Component)
+    }
+    recorded = set()
+    for section, node in nodes_by_section(text, outside=("Cluster file", "Installation")):
+        if getattr(node, "name", "") == "fixed_settings":  # it only writes them down
+            recorded.update(ast.walk(node))
+        if isinstance(node, ast.Attribute) and node not in recorded:
+            owner = getattr(node.value, "attr", None) or getattr(node.value, "id", "")
+            is_component = (owner, node.attr) == ("install", "balancer")
+            if (node.attr in settings and not is_component) or (owner, node.attr) == (
+                "etcd",
+                "type",
+            ):
+                yield f"{section} reads {node.attr} on line {node.lineno}"
+        if called(node, "isinstance") and getattr(node.args[1], "id", "") in components:
+            yield f"{section} tests for {node.args[1].id} on line {node.lineno}"
+
+
+def test_one_table_maps_a_setting_to_its_class():
+    assert list(choices(TEXT)) == []
+    text = (
+        "# ====\n# Create: a\n# ====\n"
+        "spec.etcd.type == 1; network.plugin; endpoint.balancer; isinstance(x, Bridge)\n"
+    )
+    assert len(list(choices(text))) == 4
+
+
+def test_scripts_are_named_constants():
+    """Below the generic sections, no function makes shell code out of text."""
+    generic = [name for name, _ in sections(TEXT)]
+    generic = generic[: generic.index("Steps")]
+    for section, function in nodes_by_section(TEXT):
+        if isinstance(function, (ast.FunctionDef, ast.Lambda)):
+            for node in ast.walk(function):
+                assert section in generic or not called(node, "Script"), node.lineno
+                is_inline = called(node, "sh") and isinstance(
+                    node.args[0], (ast.Constant, ast.JoinedStr)
+                )
+                assert not is_inline, node.lineno
+
+
+def test_only_node_maintenance_rolls():
+    rolling = {section for section, node in nodes_by_section(TEXT) if called(node, "Rolling")}
+    assert rolling == {"Node maintenance"}
+
+
+def test_every_task_has_an_id_of_its_own():
+    decorators = [node for _, node in nodes_by_section(TEXT) if called(node, "task")]
+    assert decorators
+    assert [n.lineno for n in decorators if "id" not in [each.arg for each in n.keywords]] == []
 
 
 def is_standard(name):

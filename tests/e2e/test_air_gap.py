@@ -112,7 +112,8 @@ def test_create_fetches_for_itself_and_without_a_network_plugin_says_so(op):
         op.spec["registry"]["privateRegistry"] = "registry.example.test/mirror"
         op.run("validate")
         stand_in = (FIXTURES / f"{plugin}.yaml").read_text(encoding="utf-8")
-        items = kubexm.network_manifest(kubexm.load_cluster(op.folder / op.file), stand_in)
+        model = kubexm.make_model(kubexm.load_cluster(op.folder / op.file), {})
+        items = kubexm.Installation(model).network.documents(stand_in)
         op.kubectl(
             "apply",
             "--server-side",

@@ -6,23 +6,10 @@ import subprocess
 import pytest
 
 from lab import check_traffic, stock
-from lab.bastion import VERSION, eventually, shape
+from lab.bastion import VERSION, eventually, old_bundle, shape
 from lab.workload import deploy_web, probing
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
-
-
-def old_bundle():
-    return stock.bundle_folder("1.33.4", containerd="1.7", etcd="3.5.16")
-
-
-def versions(op):
-    status = op.status()
-    width = len("containerd://2.1")
-    return (
-        {(node["kubelet"], node["runtime"][:width]) for node in status["nodes"]},
-        {member["version"] for member in status["etcd"]},
-    )
 
 
 def lost_by_the_api(tally):
@@ -34,7 +21,7 @@ def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
     op.boot(shape(3, 2), old_bundle())
     op.spec["kubernetes"]["apiserverArgs"] = ["event-ttl=2h0m0s"]
     op.run("create")
-    assert versions(op) == ({("v1.33.4", "containerd://1.7")}, {"3.5.16"})
+    assert op.versions() == ({("v1.33.4", "containerd://1.7")}, {"3.5.16"})
     address = deploy_web(op)
     op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
     assert "`upgrade` changes its version" in op.run("create", status=2)
@@ -56,7 +43,7 @@ def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
     assert not [step for step in redone if "drain" in step or "start" in step or "kubeadm" in step]
     for host, before in planes.items():  # kube-proxy and CoreDNS may roll; the services stay
         assert op.processes(host)[host].split("/")[0] == before.split("/")[0]
-    assert versions(op) == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
+    assert op.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
     assert not any(node["spec"].get("unschedulable") for node in op.get("nodes")["items"])
     assert "--event-ttl=2h0m0s" in op.lab.sh("node2", "ps -ww -o args= -C kube-apiserver")
     assert web.passed and api.passed
@@ -74,7 +61,7 @@ def test_three_control_planes_with_stacked_etcd_upgrade_while_the_api_answers(op
     op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
     with probing(op, "node4", "https://127.0.0.1:6443/version") as api:
         op.run("upgrade")
-    assert versions(op) == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
+    assert op.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
     assert api.passed and not lost_by_the_api(api)
     assert len(api.failed) <= 30  # 15 seconds without the worker's haproxy
 
@@ -92,7 +79,7 @@ def test_a_single_node_with_stacked_etcd_upgrades_but_not_over_edits_by_hand(op)
     assert "kube-scheduler.yaml: - --v=1" in op.run("upgrade", status=1)
     op.spec["kubernetes"]["schedulerArgs"] = ["v=1"]
     op.run("upgrade")
-    assert versions(op)[0] == {("v1.34.3", "containerd://2.1")}
+    assert op.versions()[0] == {("v1.34.3", "containerd://2.1")}
     assert "--v=1" in op.lab.sh("node1", "ps -ww -o args= -C kube-scheduler")
     assert len(list(op.work_dir.glob("before-v1.34.3-*.tar"))) == 1
     assert check_traffic(op.kubectl, "node1", "node1") == "hello from node1"
@@ -109,12 +96,12 @@ def test_the_oldest_kubernetes_upgrades_and_goes_back_with_no_default_route_or_r
     assert "skips a minor" in op.run("upgrade", status=2)
     op.spec["global"]["bundle"] = str(stock.bundle_folder("1.30.3"))
     op.run("upgrade")
-    assert versions(op)[0] == {("v1.30.3", "containerd://2.1")}
+    assert op.versions()[0] == {("v1.30.3", "containerd://2.1")}
     assert check_traffic(op.kubectl, "node1", "node2", 60) == "hello from node1"
 
     op.spec["global"]["bundle"] = str(stock.bundle_folder("1.29.4"))
     op.run("restore", *op.work_dir.glob("before-v1.30.3-*.tar"), "--yes")
-    eventually(lambda: versions(op)[0] == {("v1.29.4", "containerd://2.1")}, 30)
+    eventually(lambda: op.versions()[0] == {("v1.29.4", "containerd://2.1")}, 30)
     assert "v1.29.4" in op.kubectl("get", "--raw=/version")
     assert check_traffic(op.kubectl, "node2", "node1") == "hello from node2"
 

@@ -86,7 +86,7 @@ def test_one_control_plane_grows_to_three_under_a_workload(op, etcd):
     op.run("create")
     assert op.changes() == {}
 
-    op.run("remove-node", "node1", "--yes")  # a live one, which also founded the cluster
+    op.run("remove-node", "node1", "--yes")  # a live one, which also ran kubeadm init
     op.spec["hosts"] = everyone[1:]
     assert healthy_members(op) == ["node3", "node4"]
 
@@ -141,11 +141,8 @@ def test_external_etcd_behind_an_existing_balancer(op):
     op.spec["controlPlaneEndpoint"] = {"address": "192.0.2.200", "internalLoadbalancer": "kube-vip"}
     op.run("validate")
     cluster = kubexm.load_cluster(op.folder / op.file)
-    manifest = kubexm.kube_vip_pod(
-        kubexm.make_site(cluster, {}),
-        cluster.hosts[0],
-        kubexm.Facts(addresses={"192.0.2.11/24": "eth0"}),
-    )
+    facts = kubexm.Facts(addresses={"192.0.2.11/24": "eth0"})
+    manifest = kubexm.KubeVip(kubexm.make_model(cluster, {})).pod(cluster.hosts[0], facts)
     pod = json.loads(
         op.kubectl(
             "create", "--dry-run=server", "--validate=strict", "-ojson", "-f-", input=manifest

@@ -11,12 +11,6 @@ from lab.bastion import VERSION, eventually, shape
 pytestmark = pytest.mark.lab
 THREE = ["node1", "node2", "node3"]
 FIVE = [*THREE, "node4", "node5"]
-# Less the logs, what systemd and sshd keep, and the tables that iptables leaves empty.
-STATE = r"""find /etc /opt /root /usr/local /usr/libexec /var/lib /var/log /var/backups \
-  \( -path /var/lib/systemd -o -path /var/log/journal -o -name .pwd.lock \) -prune -o -print | sort
-cat /etc/hosts /proc/sys/net/ipv4/ip_forward /proc/sys/net/bridge/bridge-nf-call-iptables
-iptables-save | grep -E '^(-A|:.* - )' | sort; ls /sys/class/net; ip route; ip netns
-ps -eo comm | grep -E 'kube|containerd|etcd|sleep' || :"""
 
 
 class TestLifecycle:
@@ -30,7 +24,7 @@ class TestLifecycle:
                 "iptables -A INPUT -p tcp --dport 81 -m comment --comment KUBE-own"
                 " -j DROP; echo '192.0.2.99 printer' >>/etc/hosts",
             )
-        shared.before = {host: shared.lab.sh(host, STATE) for host in THREE}
+        shared.before = {host: shared.footprint(host) for host in THREE}
         assert "passed every check" in shared.run("preflight")
         shared.run("create")
         assert shared.ready_nodes() == THREE
@@ -166,7 +160,7 @@ class TestLifecycle:
         assert shared.lab.sh("node3", f"cat '{volume}/file'") == "precious"
         shared.lab.sh("node3", f"umount '{volume}'; rm -r /var/lib/kubelet")
         for host in THREE:
-            assert shared.lab.sh(host, STATE).splitlines() == shared.before[host].splitlines()
+            assert shared.footprint(host) == shared.before[host]
 
     def test_create_works_on_those_hosts_again(self, shared):
         shared.run("create")

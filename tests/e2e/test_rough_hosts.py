@@ -159,9 +159,9 @@ KILL_POINTS = [
     ("install kubeadm", 0),
     ("create the etcd CA", 0),
     ("start etcd", 0),
-    ("note the member", 0),
+    ("record the etcd member", 0),
     ("import the images for joining", 5),
-    ("make a join token", 0),
+    ("create a bootstrap token", 0),
     ("copy the cluster's CAs", 1),
     ("configure the pod bridge", 0),
     ("apply CoreDNS", 0),
@@ -186,7 +186,7 @@ def test_a_cut_connection_a_power_cut_and_a_full_disk(op):
         eventually(lambda: op.lab.sh("node1", "ls /etc/kubernetes/manifests/kube-apiserver.yaml"))
         op.lab.stop("node1")
 
-    op.kill_at(["create"], "note the member", action=cut_power_during_init)
+    op.kill_at(["create"], "record the etcd member", action=cut_power_during_init)
     failed = {
         host: each["message"]
         for node in op.result().values()
@@ -203,7 +203,9 @@ def test_a_cut_connection_a_power_cut_and_a_full_disk(op):
         for host in shape(1, 2):
             op.lab.sh(host, "pkill -9 -P $(systemctl show -p MainPID --value ssh)")
 
-    op.kill_at(["create"], "note the member|wait for etcd|enable kubelet", action=cut_connections)
+    op.kill_at(
+        ["create"], "record the etcd member|wait for etcd|enable kubelet", action=cut_connections
+    )
     assert {node["status"] for node in op.result().values()} == {"Success"}
     assert_healthy(op, ["node1"], ["node1", "node2", "node3"])
 

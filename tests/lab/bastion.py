@@ -21,6 +21,12 @@ from .traffic import Kubectl
 T = TypeVar("T")
 PLANE, WORKER = ("control-plane", "etcd"), ("worker",)
 VERSION = "1.34.3"
+# Less the logs, what systemd and sshd keep, and the tables that iptables leaves empty.
+FOOTPRINT = r"""find /etc /opt /root /usr/local /usr/libexec /var/lib /var/log /var/backups \
+  \( -path /var/lib/systemd -o -path /var/log/journal -o -name .pwd.lock \) -prune -o -print | sort
+cat /etc/hosts /proc/sys/net/ipv4/ip_forward /proc/sys/net/bridge/bridge-nf-call-iptables
+iptables-save | grep -E '^(-A|:.* - )' | sort; ls /sys/class/net; ip route; ip netns
+ps -eo comm | grep -E 'kube|containerd|etcd|sleep' || :"""
 
 
 def shape(planes: int, workers: int) -> dict[str, Sequence[str]]:
@@ -28,6 +34,11 @@ def shape(planes: int, workers: int) -> dict[str, Sequence[str]]:
         f"node{number}": PLANE if number <= planes else WORKER
         for number in range(1, planes + workers + 1)
     }
+
+
+def old_bundle() -> Path:
+    """One minor before VERSION, with an older containerd and etcd."""
+    return stock.bundle_folder("1.33.4", containerd="1.7", etcd="3.5.16")
 
 
 def eventually(attempt: Callable[[], T], seconds: float = 120) -> T:
@@ -58,7 +69,10 @@ class Operator:
         self.kubectl = Kubectl(
             lab, stock.bundle_folder(VERSION) / "amd64/bin/kubectl", self.work_dir / "kubeconfig"
         )
-        shutil.copy(pyz, folder / "kubexm.pyz")
+        self.use(pyz)
+
+    def use(self, pyz: Path) -> None:
+        shutil.copy(pyz, self.folder / "kubexm.pyz")
 
     def list_hosts(self, roles: Mapping[str, Sequence[str]]) -> None:
         self.spec["hosts"] = cluster_file(self.lab, roles)["spec"]["hosts"]
@@ -139,7 +153,7 @@ class Operator:
 
     def changes(self) -> dict[str, list[str]]:
         """Of the last run: the hosts on which each step was not skipped, mere looking aside."""
-        looks = ("wait for", "look for", "see ", "check ", "try ", "read ")
+        looks = ("wait for", "look for", "check ", "read ")
         found = {
             f"{node['stepName']} ({name})": [
                 host for host, each in node["hostResults"].items() if not each["skipped"]
@@ -180,3 +194,13 @@ class Operator:
             "grep -H . /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/init.pid"
         )
         return {host: self.lab.sh(host, script) for host in hosts}
+
+    def versions(self) -> tuple[set[tuple[str, str]], set[str]]:
+        """Those of the nodes' kubelets and runtimes, and of etcd's members."""
+        status, width = self.status(), len("containerd://2.1")
+        nodes = {(node["kubelet"], node["runtime"][:width]) for node in status["nodes"]}
+        return nodes, {member["version"] for member in status["etcd"]}
+
+    def footprint(self, host: str) -> list[str]:
+        """All that `delete` must put back as it was."""
+        return self.lab.sh(host, FOOTPRINT).splitlines()

@@ -1,0 +1,31 @@
+"""The upgrade and the renewal that every test run makes."""
+
+import pytest
+
+from lab import check_traffic, stock
+from lab.bastion import VERSION, old_bundle, shape
+
+pytestmark = pytest.mark.lab
+CERTIFICATES = """cd /etc/kubernetes
+sha256sum pki/apiserver.crt pki/etcd/server.crt pki/apiserver-etcd-client.crt admin.conf \\
+  /var/lib/kubelet/pki/kubelet-client-current.pem"""
+
+
+def test_one_host_is_upgraded_and_its_certificates_renewed(op):
+    op.boot(shape(1, 0), old_bundle())
+    op.run("create")
+    assert op.versions() == ({("v1.33.4", "containerd://1.7")}, {"3.5.16"})
+    op.kubectl("create", "configmap", "earlier")
+
+    op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
+    op.run("upgrade")
+    assert op.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
+
+    before, ca = op.lab.sh("node1", CERTIFICATES).splitlines(), op.authorities("node1")
+    op.run("certs", "renew")
+    assert set(before).isdisjoint(op.lab.sh("node1", CERTIFICATES).splitlines())
+    assert op.authorities("node1") == ca
+
+    assert op.get("configmap/earlier")
+    assert check_traffic(op.kubectl, "node1", "node1") == "hello from node1"
+    assert "Nothing would change" in op.run("create", "--check")

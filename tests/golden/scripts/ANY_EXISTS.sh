@@ -1,0 +1,1 @@
+(for file in PATHS; do [ ! -e "$file" ] || exit 0; done; exit 1)

@@ -1,0 +1,1 @@
+[ -s /etc/kubernetes/admin.conf ] && READYZ

@@ -1,0 +1,3 @@
+for job in STATE/jobs/*.lock; do
+  [ ! -e "$job" ] || flock -w PATIENCE "$job" true || { echo yes; break; }
+done

@@ -1,0 +1,1 @@
+echo WAS >/var/lib/kubexm/applied/node-upgrade

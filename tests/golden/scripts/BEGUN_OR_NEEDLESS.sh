@@ -1,0 +1,1 @@
+[ -e /var/lib/kubexm/applied/node-upgrade ] || ! { HAS_WORK; }

@@ -1,0 +1,1 @@
+[ "$(wc -c <DRAFT)" -eq SIZE ] || { echo 'cut short' >&2; exit 1; }

@@ -1,0 +1,2 @@
+names=$(LIST)
+for name in $names; do DELETE "$name"; done

@@ -1,0 +1,1 @@
+rm -rf /etc/kubernetes/tmp/kubeadm-backup-*

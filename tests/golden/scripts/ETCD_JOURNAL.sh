@@ -1,0 +1,1 @@
+journalctl -u etcd -n 8 --no-pager -o cat

@@ -1,0 +1,1 @@
+ip -o -4 address

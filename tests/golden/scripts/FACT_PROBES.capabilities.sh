@@ -1,0 +1,1 @@
+grep CapBnd /proc/self/status

@@ -1,0 +1,1 @@
+cat /sys/fs/cgroup/cgroup.controllers

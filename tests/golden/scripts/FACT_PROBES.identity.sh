@@ -1,0 +1,1 @@
+cat /etc/machine-id; systemd-detect-virt -qc || cat /sys/class/dmi/id/product_uuid

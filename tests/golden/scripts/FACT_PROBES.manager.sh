@@ -1,0 +1,1 @@
+for p in apt-get dnf yum zypper; do command -v $p && break; done

@@ -1,0 +1,1 @@
+. /etc/os-release; echo "$ID $VERSION_ID"

@@ -1,0 +1,1 @@
+ls -d /run/systemd/system

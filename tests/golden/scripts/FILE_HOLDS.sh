@@ -1,0 +1,2 @@
+[ -f PATH ]; [ "$(stat -c %a PATH)" = MODE ]
+[ "$(sha256sum <PATH)" = DIGEST'  -' ]

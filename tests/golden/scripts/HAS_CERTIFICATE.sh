@@ -1,0 +1,1 @@
+{ [ -s FILE.crt ] && [ -s FILE.key ]; } || exit 1

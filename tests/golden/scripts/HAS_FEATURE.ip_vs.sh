@@ -1,0 +1,1 @@
+[ -e /proc/net/ip_vs ]

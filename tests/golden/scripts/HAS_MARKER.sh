@@ -1,0 +1,1 @@
+[ "$(cat /var/lib/kubexm/applied/NAME 2>/dev/null)" = DIGEST ]

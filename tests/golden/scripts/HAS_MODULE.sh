@@ -1,0 +1,1 @@
+[ -d /sys/module/NAME ]

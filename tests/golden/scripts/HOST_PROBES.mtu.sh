@@ -1,0 +1,1 @@
+grep -H . /sys/class/net/*/mtu

@@ -1,0 +1,1 @@
+for p in ip iptables mount losetup nsenter setsid find sed grep conntrack chronyd; do ! command -v "$p" >/dev/null || echo "$p"; done

@@ -1,0 +1,1 @@
+grep -H '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf

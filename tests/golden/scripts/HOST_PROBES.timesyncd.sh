@@ -1,0 +1,1 @@
+ls /lib/systemd/systemd-timesyncd /usr/lib/systemd/systemd-timesyncd

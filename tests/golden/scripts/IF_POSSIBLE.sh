@@ -1,0 +1,1 @@
+COMMAND 2>/dev/null || :

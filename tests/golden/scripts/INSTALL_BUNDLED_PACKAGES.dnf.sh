@@ -1,0 +1,1 @@
+cd FOLDER; dnf -y --disablerepo='*' install ./*.rpm

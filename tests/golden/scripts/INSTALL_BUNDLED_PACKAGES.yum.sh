@@ -1,0 +1,1 @@
+cd FOLDER; yum -y --disablerepo='*' localinstall ./*.rpm

@@ -1,0 +1,1 @@
+cd FOLDER; zypper -n --disable-repositories install --allow-unsigned-rpm ./*.rpm

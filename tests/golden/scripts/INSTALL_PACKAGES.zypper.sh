@@ -1,0 +1,1 @@
+zypper -n install --no-recommends NAMES

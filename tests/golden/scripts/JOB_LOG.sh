@@ -1,0 +1,1 @@
+cat "$STATE"/jobs/NAME.log

@@ -1,0 +1,2 @@
+kubeadm join --config /etc/kubexm/join.yaml CHECKS
+systemctl restart kubelet

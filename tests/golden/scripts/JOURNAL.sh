@@ -1,0 +1,1 @@
+journalctl -u UNIT -n LINES --no-pager -o cat

@@ -1,0 +1,1 @@
+[ ! -e PATH ] || ! noted 'file 'PATH || exit 1

@@ -1,0 +1,8 @@
+applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
+[ -e $applied/joined ] && [ -s $kubernetes/kubelet.conf ] && echo joined
+[ -e $applied/founder ] && echo founder
+[ -s $kubernetes/pki/etcd/ca.crt ] && [ -s $kubernetes/pki/etcd/ca.key ] && echo etcd-ca
+[ -e $applied/etcd-member ] && [ -d ETCD_DATA/member/wal ] && echo etcd-member
+[ -e $kubernetes/manifests/haproxy.yaml ] && echo haproxy
+[ -e $applied/deleting ] && echo deleting
+[ -e $applied/restoring ] && echo restoring

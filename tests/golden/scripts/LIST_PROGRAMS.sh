@@ -1,0 +1,1 @@
+for p in NAMES; do ! command -v "$p" >/dev/null || echo "$p"; done

@@ -1,0 +1,1 @@
+IS_LOADED || modprobe NAME

@@ -1,0 +1,1 @@
+{ connect ADDRESS PORT 2>/dev/null || echo NAME:PORT; } &

@@ -1,0 +1,1 @@
+started_since POD MANIFEST; IS_LISTENING

@@ -1,0 +1,1 @@
+[ -n "$(container_of POD)" ]

@@ -1,0 +1,1 @@
+df -Pk /var/lib | tail -n 1

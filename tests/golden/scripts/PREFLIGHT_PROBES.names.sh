@@ -1,0 +1,1 @@
+sed '/^# BEGIN kubexm$/,/^# END kubexm$/d; s/#.*//' /etc/hosts

@@ -1,0 +1,1 @@
+own_file PATH; umask 077; : >DRAFT

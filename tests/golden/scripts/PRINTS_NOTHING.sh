@@ -1,0 +1,1 @@
+printed=$(SCRIPT); [ -z "$printed" ]

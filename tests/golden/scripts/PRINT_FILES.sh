@@ -1,0 +1,1 @@
+for file in PATHS; do echo "==> $file"; cat "$file"; done

@@ -1,0 +1,1 @@
+[ ! -e PATH ] || PATH ARGUMENTS

@@ -1,0 +1,3 @@
+(
+PROBE
+) 2>/dev/null || :; echo MARK

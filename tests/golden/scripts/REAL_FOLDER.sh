@@ -1,0 +1,1 @@
+[ ! -d PATH ] || readlink -f PATH

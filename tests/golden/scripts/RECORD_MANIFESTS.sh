@@ -1,0 +1,2 @@
+mkdir -p /var/lib/kubexm/applied/manifests
+cp /etc/kubernetes/manifests/*.yaml /var/lib/kubexm/applied/manifests

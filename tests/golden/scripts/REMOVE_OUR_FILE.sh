@@ -1,0 +1,1 @@
+! noted 'file 'PATH || rm -f PATH

@@ -1,0 +1,1 @@
+rm -rf /usr/local/bin/.kubexm-*

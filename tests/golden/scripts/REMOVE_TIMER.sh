@@ -1,0 +1,1 @@
+systemctl -q disable --now UNIT; rm /etc/systemd/system/UNIT

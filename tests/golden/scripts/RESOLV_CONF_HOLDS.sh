@@ -1,0 +1,1 @@
+[ ! -L /etc/kubexm/resolv.conf ]; [ "$(cat /etc/kubexm/resolv.conf)" = TEXT ]

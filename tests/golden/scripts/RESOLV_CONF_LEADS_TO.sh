@@ -1,0 +1,1 @@
+[ "$(readlink /etc/kubexm/resolv.conf)" = PATH ]

@@ -1,0 +1,2 @@
+SAVE >&2
+etcdutl snapshot status /var/lib/kubexm/snapshot.db -w json

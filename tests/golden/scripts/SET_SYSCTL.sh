@@ -1,0 +1,1 @@
+IS_SET || { note 'sysctl 'PATH" $(cat PATH)"; printf '%s\n' VALUE >PATH; }

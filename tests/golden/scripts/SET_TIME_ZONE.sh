@@ -1,0 +1,1 @@
+ls ZONE; own_file /etc/localtime; ln -sfn ZONE /etc/localtime

@@ -1,0 +1,1 @@
+mkdir -p "$STATE/stamps"; : >STAMP

@@ -1,0 +1,1 @@
+[ "$(tr -s '\t' ' ' <PATH)" = VALUE ]

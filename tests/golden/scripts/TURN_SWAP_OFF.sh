@@ -1,0 +1,1 @@
+note 'swap on'; swapoff -a

@@ -1,0 +1,1 @@
+ip -4 address flush to SUBJECT || :

@@ -1,0 +1,1 @@
+rmdir SUBJECT 2>/dev/null || :

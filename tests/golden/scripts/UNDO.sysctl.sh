@@ -1,0 +1,1 @@
+entry=SUBJECT; printf '%s\n' "${entry#* }" >"${entry%% *}" || :

@@ -1,0 +1,1 @@
+umount PATH || umount -l PATH

@@ -1,0 +1,1 @@
+note 'block /etc/hosts'; sh /etc/kubexm/sync-hosts

@@ -1,0 +1,1 @@
+"$STATE"/stamps/DIGEST-"$(stat -c %s-%i-%.9Y PATH)"

@@ -1,0 +1,1 @@
+rm -f /etc/kubexm/resolv.conf; echo TEXT >/etc/kubexm/resolv.conf
