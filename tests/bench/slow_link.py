@@ -1,11 +1,11 @@
 """What per-host edges gain over a barrier after every step, when one link is slow.
 
 The work has the shape of a create. Each of five hosts gets 8 MB and thirty small steps. The first
-then founds the cluster (a 4 s sleep), and the others join it (1 s). The last host's link carries
-16 Mbit/s, so its upload takes about as long as the founding.
+then runs init (a 4 s sleep), and the others join it (1 s). The last host's link carries
+16 Mbit/s, so its upload takes about as long as the init.
 
 Edges can hide the shorter of those two behind the longer, and no more: were the slow link the
-founder's own, they would gain nothing. The runs on even links show how much is not due to the link.
+first host's own, they would gain nothing. The runs on even links show how much is not due to the link.
 """
 
 from __future__ import annotations
@@ -44,7 +44,9 @@ def compare(bench: Bench) -> Iterator[Row]:
             call(*lab.command("tc", "qdisc", "del", "dev", hosts[-1], "root"))
         for host in hosts:
             found = lab.sh(host, f"cd {work.FOLDER}; sha256sum <payload; cat role; rm payload role")
-            expect(host, found.split(), [digest, "-", "founded" if host == hosts[0] else "joined"])
+            expect(
+                host, found.split(), [digest, "-", "initialized" if host == hosts[0] else "joined"]
+            )
             expect(host, sorted(lab.sh(host, work.LOOK).splitlines()), work.outcome(BASTION))
         return {f"{order}, {link}": seconds}
 

@@ -11,11 +11,15 @@ from .work import FOLDER
 
 
 def declare(c: k.TaskContext[None], plan: k.FragmentBuilder, barriers: bool) -> None:
-    founder, *others = c.hosts()
+    first, *others = c.hosts()
     upload = k.Upload("upload", {f"{FOLDER}/payload": k.Source.of("payload")})
     plan.each_host(c.hosts(), upload, *small_steps())
-    founded = plan.each_host([founder], k.Command("found", f"sleep 4; echo founded >{FOLDER}/role"))
-    plan.each_host(others, k.Command("join", f"sleep 1; echo joined >{FOLDER}/role"), after=founded)
+    initialized = plan.each_host(
+        [first], k.Command("init", f"sleep 4; echo initialized >{FOLDER}/role")
+    )
+    plan.each_host(
+        others, k.Command("join", f"sleep 1; echo joined >{FOLDER}/role"), after=initialized
+    )
     if barriers:
         nodes = plan.fragment.nodes
         for before, node in zip(nodes, nodes[1:]):
