@@ -6,7 +6,7 @@ its own pace. The file reads from top to bottom, and a section names only sectio
 Knowing nothing of Kubernetes:
     Basics, Documents, Scripts, Connectors, Runner, Plan, Runtime, Engine, Steps
 What the operator brings:
-    Settings, Cluster file, Bundle, Manifests, Downloads, Registries, Addon files
+    Settings, Cluster file, Bundle, Manifests, Downloads, Registries, Addon files, Chart values
 What a cluster is:
     Cluster state, Backup archive, Kubernetes API, Component, Node maintenance
 Its parts, a class for each:
@@ -220,6 +220,9 @@ _SECRET_SHAPES = re.compile(
 )
 
 
+ESCAPE_SEQUENCES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+
+
 class Secret:
     """Text that never prints. A function is asked for it once, when it is first needed."""
 
@@ -242,6 +245,18 @@ class Secret:
 
 
 def redact(text: str) -> str:
+    """For free text, such as a host's output or an error, where it enters a result or an event.
+
+    Never for our own words or serialised output: a password may be "kubexm" or "false".
+    """
+    if "\x1b" in text:  # a colour may split a secret
+        plain = ESCAPE_SEQUENCES.sub("", text)
+        if (masked := _mask(plain)) != plain:
+            return masked
+    return _mask(text)
+
+
+def _mask(text: str) -> str:
     for value in sorted(_SECRET_VALUES.copy(), key=len, reverse=True):
         text = text.replace(value, "***")
     return _SECRET_SHAPES.sub("***", text)
@@ -1200,7 +1215,8 @@ echo "[kubexm:$kind]" >&2
 IFS= read -r answer && printf '%s\\n' "$answer"
 """)
 # The holder touches the file at each heartbeat. A contender that sees this gives up at once, and
-# otherwise outwaits the lease of a run whose connection died without closing.
+# otherwise outwaits the lease of a run whose connection died without closing. The file keeps the
+# last holder's name, by which a run that connects again knows whether another came in between.
 _LOCK = Script("""\
 { exec 9>>@path@; seen=$(stat -c %y @path@); tries=0
 until flock -w 1 9; do
@@ -1209,6 +1225,9 @@ until flock -w 1 9; do
     cat @path@; echo '[kubexm:busy]'; exit
   fi
 done
+if @held_before@ && [ -s @path@ ] && [ "$(cat @path@)" != @holder@ ]; then
+  cat @path@; echo '[kubexm:lost]'; exit
+fi
 printf '%s\\n' @holder@ >@path@; echo '[kubexm:locked]'
 while (limit @lease@ sh -c 'read beat') 9>&-; do touch @path@; done; exit; }
 """)
@@ -1413,6 +1432,7 @@ class Connector:
         self._shells: set[Shell] = set()
         self._idle: list[Shell] = []
         self._refusal: Refused | None = None
+        self._leased_at = 0.0  # by the wall clock, which also runs while this machine sleeps
         self._connecting = threading.Lock()
         self._sessions = threading.Semaphore(SESSIONS_PER_HOST)
 
@@ -1448,9 +1468,17 @@ class Connector:
         return False
 
     def heartbeat(self) -> None:
+        if not (anchor := self._anchor):
+            return
+        if self._lease_has_lapsed():
+            self.close()  # connecting again asks for the lock again
+            return
         with contextlib.suppress(Unreachable):
-            if anchor := self._anchor:
-                anchor.send("\n", 1)
+            anchor.send("\n", 1)
+            self._leased_at = self._leased_at and time.time()
+
+    def _lease_has_lapsed(self) -> bool:
+        return bool(self._leased_at) and time.time() - self._leased_at > LEASE_SECONDS - 1
 
     def close(self) -> None:
         self._anchor, self._idle = None, []
@@ -1459,9 +1487,10 @@ class Connector:
 
     def _take(self) -> Shell:
         with self._connecting:
-            if self._refusal:
-                raise self._refusal
-            if self._anchor is None or self._anchor.process.poll() is not None:
+            if refusal := self._refusal or self.pool.lost_lock:
+                raise refusal
+            is_down = self._anchor is None or self._anchor.process.poll() is not None
+            if is_down or self._lease_has_lapsed():
                 self._connect()
             while self._idle:
                 shell = self._idle.pop()
@@ -1558,20 +1587,27 @@ class Connector:
             raise
 
     def _lock(self, shell: Shell) -> None:
-        holder = f"{_local_user()}@{socket.gethostname()} (pid {os.getpid()}, since {time.ctime()})"
-        shell.send(
-            sh(
-                _LOCK,
-                path=self.pool.lock,
-                holder=holder,
-                lease=LEASE_SECONDS,
-                patience=LEASE_SECONDS + 5,
-            )
+        script = sh(
+            _LOCK,
+            path=self.pool.lock,
+            holder=self.pool.holder,
+            held_before="true" if self._leased_at else "false",
+            lease=LEASE_SECONDS,
+            patience=LEASE_SECONDS + 5,
         )
+        shell.send(script)
         verdict, said = shell.expect(_SIGNAL, LEASE_SECONDS + 60)
         if "flock" in said:
             raise Refused("it lacks flock; install util-linux")
-        if verdict != "locked":
+        if verdict == "locked":
+            self._leased_at = time.time()
+        elif self._leased_at:  # the plan was made for hosts that may have changed since
+            self.pool.lost_lock = Locked(
+                f"this run lost its lock on {self.host.name} to another: {said.strip()}. "
+                "Once that has ended, run the command again"
+            )
+            raise self.pool.lost_lock
+        else:
             raise Locked(f"it is locked by another run: {said.strip()}. Wait for that run to end")
 
 
@@ -1718,6 +1754,9 @@ class ConnectionPool:
         lock: str = "",
     ) -> None:
         self.known_hosts, self.lock = known_hosts, lock
+        process = f"pid {os.getpid()}, since {time.ctime()}"
+        self.holder = f"{_local_user()}@{socket.gethostname()} ({process})"
+        self.lost_lock: Locked | None = None  # on any host, which ends the work on all
         self.closed = threading.Event()
         self._mutex = threading.Lock()
         self._handshakes = threading.Semaphore(HANDSHAKES_AT_ONCE)
@@ -1837,14 +1876,9 @@ class ConnectionPool:
         yield
 
     def _keep_leases(self) -> None:
-        last = time.time()
         while not self.closed.wait(HEARTBEAT_SECONDS):
-            slept, last = time.time() - last > LEASE_SECONDS, time.time()
             for connector in self.connectors.values():
-                if slept:  # the locks have lapsed; connecting again takes them again
-                    connector.close()
-                else:
-                    connector.heartbeat()
+                connector.heartbeat()
 
     def check_open(self) -> None:
         if self.closed.is_set():
@@ -2412,19 +2446,15 @@ class Step:
     ) -> None:
         if id != slug(id):
             raise GraphError(f"the step ID {id!r} is not lower-case words joined by -")
-        self.name, self.id = name, id or slug(name)
+        self.name, self._step_id = name, id
         self.needs, self.gives, self.via = needs, gives, via
         self.retry, self.limits = retry or RetryPolicy(), limits or ResourceConstraints()
         self.timeout, self.cost, self.expands = timeout, cost, expands
         self.diagnose, self.hint = diagnose, hint
 
-    def __init_subclass__(cls, **options: object) -> None:
-        """Our kinds' shortcuts in `ensure` must not pass over methods that a subclass brings."""
-        super().__init_subclass__(**options)
-        methods = {"ensure", "precheck", "run", "rollback"}
-        nearest = next(base for base in cls.__mro__ if methods & vars(base).keys())
-        if "ensure" not in vars(nearest) and cls.ensure.__module__ == __name__:
-            cls.ensure = Step.ensure  # type: ignore[method-assign]
+    @property
+    def step_id(self) -> str:
+        return self._step_id or slug(self.name)
 
     def ensure(self, c: StepContext[Any]) -> bool | ExecutionFragment | None:
         """What the engine calls, again after each wait. True if the work was already done.
@@ -2646,9 +2676,9 @@ class FragmentBuilder:
         return [chain[-1].id]
 
     def _add(self, step: Step, hosts: Sequence[Host], rolling: Rolling | None) -> ExecutionNode:
-        self._taken[step.id] += 1
-        suffix = f".{self._taken[step.id]}" if self._taken[step.id] > 1 else ""
-        node = ExecutionNode(f"{self._prefix}.{step.id}{suffix}", step, hosts, rolling=rolling)
+        self._taken[step.step_id] += 1
+        suffix = f".{self._taken[step.step_id]}" if self._taken[step.step_id] > 1 else ""
+        node = ExecutionNode(f"{self._prefix}.{step.step_id}{suffix}", step, hosts, rolling=rolling)
         if self.fragment.nodes:
             node.host_dependencies = [self.fragment.nodes[-1].id]
         else:
@@ -3036,11 +3066,12 @@ RECONNECT = RetryPolicy(attempts=4, delay=2)
 class _Limit:
     """Something that only so many jobs may hold. The strictest holder's figure counts."""
 
-    __slots__ = ("caps", "parked")
+    __slots__ = ("caps", "parked", "parked_hosts")
 
     def __init__(self) -> None:
         self.caps: list[int] = []
         self.parked: list[tuple[float, int, _Job]] = []
+        self.parked_hosts: dict[str, int] = defaultdict(int)  # so that few hosts need a search
 
     def admits(self, cap: int) -> bool:
         return len(self.caps) < min([cap, *self.caps])
@@ -3148,20 +3179,19 @@ class _Worker:
     """Makes a job's attempts, on the pool's threads. It writes to no state but its own."""
 
     def __init__(self, job: _Job, runtime: Runtime[object], stopping: threading.Event) -> None:
-        node, host = job.stage.node, job.host
-        self.job, self.runtime, self.step = job, runtime, node.step
+        self.job, self.runtime, self.step = job, runtime, job.stage.node.step
         self.context = StepContext(
             runtime.config,
-            host,
+            job.host,
             runtime.work_dir,
             self._runner,
-            partial(runtime.cache, node, host),
-            partial(runtime.recorder.emit, node=node.id, host=host.name),
+            self._cache,
+            self._emit,
             stopping,
             self.step.via,
         )
         self.deadline = self.called_at = 0.0
-        self.skipped = self.abandoned = False
+        self.skipped = self.abandoned = self.returned = False
         self.output = Reply(0, "", "")  # of the work's last command, not of looking or undoing
 
     def start_over(self) -> None:
@@ -3171,7 +3201,7 @@ class _Worker:
 
     def is_overdue(self) -> bool:
         last = max(self.deadline, self.called_at) + OVERRUN_SECONDS
-        return self.step.abandonable and time.monotonic() > last
+        return self.step.abandonable and not self.returned and time.monotonic() > last
 
     def _runner(self, host: Host) -> Runner:
         return replace(
@@ -3180,6 +3210,17 @@ class _Worker:
             emit=self._observe,
             abandoned=lambda: self.abandoned,
         )
+
+    def _cache(self, scope: str) -> Cache:
+        """Code that was given up on must not overwrite what a retry has given."""
+        if self.abandoned:
+            return Cache()
+        return self.runtime.cache(self.job.stage.node, self.job.host, scope)
+
+    def _emit(self, kind: str, text: str = "", detail: object = None, **place: str) -> None:
+        if not self.abandoned:
+            place = {"node": self.job.stage.node.id, "host": self.job.host.name, **place}
+            self.runtime.recorder.emit(kind, text, detail=detail, **place)
 
     def _observe(self, kind: str, text: str = "", detail: object = None) -> None:
         if isinstance(detail, Reply):
@@ -3202,7 +3243,7 @@ class _Worker:
                 if time.monotonic() < self.deadline:
                     return error
                 error = KubexmError(f"timed out: {error}")
-            return self._clean_up(error)
+            return error if self.abandoned else self._clean_up(error)
 
     def _apply(self) -> ExecutionFragment | None:
         outcome = self.step.ensure(self.context)
@@ -3263,7 +3304,7 @@ class _Pool:
         self._next_look = 0.0
 
     def submit(self, worker: _Worker) -> None:
-        worker.called_at = time.monotonic()
+        worker.called_at, worker.returned = time.monotonic(), False
         self.busy.add(worker)
         self._assigned.put(worker)
         if len(self.busy) > len(self._threads) - self._left_behind:
@@ -3272,7 +3313,9 @@ class _Pool:
 
     def _serve(self) -> None:
         while worker := self._assigned.get():
-            self.reports.put((worker, worker.attempt(self.check)))
+            outcome = worker.attempt(self.check)
+            worker.returned = True  # its report may have to wait for a coordinator that is held up
+            self.reports.put((worker, outcome))
 
     def abandon_overdue(self) -> list[_Worker]:
         if time.monotonic() < self._next_look:
@@ -3394,6 +3437,7 @@ class _Run:
             full = self._acquire(job)
             if full:
                 heapq.heappush(full.parked, entry)
+                full.parked_hosts[job.host.name] += 1
             elif not job.settled:
                 self._start(job)
             if woken_by and woken_by is not full:
@@ -3432,6 +3476,8 @@ class _Run:
 
     def _unpark(self, limit: _Limit, host: str) -> None:
         """A host that has its slot must not leave its other jobs queuing for one."""
+        if not limit.parked_hosts.pop(host, 0):
+            return
         for entry in [entry for entry in limit.parked if entry[2].host.name == host]:
             limit.parked.remove(entry)
             heapq.heapify(limit.parked)
@@ -3445,6 +3491,7 @@ class _Run:
         """Wake one parked job. Unless it parks here again, it wakes the next."""
         if limit.parked:
             entry = heapq.heappop(limit.parked)
+            limit.parked_hosts[entry[2].host.name] -= 1
             entry[2].woken_by = limit
             heapq.heappush(self.ready, entry)
 
@@ -3678,6 +3725,12 @@ def would_change(c: RunContext) -> set[str]:
     return c.cache("host").remember(_WOULD_CHANGE, set)
 
 
+def _has_methods_of(kind: type[Step], step: Step) -> bool:
+    """A shortcut in `ensure` stands for its own kind's methods, not for any that replace them."""
+    methods = ("precheck", "run", "rollback")
+    return all(getattr(type(step), name) is getattr(kind, name) for name in methods)
+
+
 class Call(Step):
     """Python code, skipped when `unless` holds. With `gives`, its return value is kept."""
 
@@ -3729,7 +3782,8 @@ class Command(Step):
 
     def ensure(self, c: RunContext) -> bool | ExecutionFragment | None:
         """A plain script and its plain condition share a round trip."""
-        plain = not (self.detach or self.undo or self.guard or self.gives)
+        extras = self.detach or self.undo or self.guard or self.gives
+        plain = not extras and _has_methods_of(Command, self)
         if plain and self.unless and isinstance(self.unless, str) and isinstance(self.script, str):
             return not c.runner.run_unless(self.unless, self.script)
         return super().ensure(c)
@@ -3741,11 +3795,11 @@ class Command(Step):
         return done
 
     def run(self, c: RunContext) -> None:
-        if self.guard and "attempt" not in c.memory:
+        if self.guard and "script" not in c.memory:
             self.guard(c)
         if self.detach:
             self._start_and_poll(c)
-            output = c.runner.job_log(self.id) if self.gives else ""
+            output = c.runner.job_log(self.step_id) if self.gives else ""
         else:
             output = c.runner.run(value_of(self.script, c))
         if self.gives:
@@ -3759,10 +3813,10 @@ class Command(Step):
         if "script" not in c.memory:
             script = value_of(self.script, c)
             c.runner.start_job(
-                self.id, script, c.memory.setdefault("attempt", secrets.token_hex(8))
+                self.step_id, script, c.memory.setdefault("attempt", secrets.token_hex(8))
             )
             c.memory.update(script=script, began=now)
-        reply = c.runner.job_result(self.id)
+        reply = c.runner.job_result(self.step_id)
         if reply is None:
             # Noticing its end late then adds about a fortieth to the command's time.
             pause = min(max((now - c.memory["began"]) / 40, 0.05), WATCH_SECONDS)
@@ -3774,14 +3828,14 @@ class Command(Step):
     def _keep_log(self, c: RunContext, reply: Reply) -> None:
         """An error shows only the last lines, and the cause may be in the first."""
         if len(reply.stdout.splitlines()) > LINES_SHOWN:
-            path = c.host_dir / f"{self.id}.log"
+            path = c.host_dir / f"{self.step_id}.log"
             with contextlib.suppress(OSError):
-                save_text(path, redact(c.runner.job_log(self.id)))
+                save_text(path, redact(c.runner.job_log(self.step_id)))
                 c.notice(f"the whole output of the failed step is in {path}")
 
     def rollback(self, c: RunContext) -> None:
         if "attempt" in c.memory:
-            c.runner.stop_job(self.id)
+            c.runner.stop_job(self.step_id)
         c.memory.clear()
         if self.undo:
             c.runner.run(value_of(self.undo, c))
@@ -3804,9 +3858,11 @@ class File(Step):
         super().__init__(name or f"write {file}", **options)
         self.path, self.content, self.mode = path, content, mode
 
-    def ensure(self, c: RunContext) -> bool:
+    def ensure(self, c: RunContext) -> bool | ExecutionFragment | None:
         """Writing compares first, in the same round trip."""
-        return not c.runner.write(self.path, value_of(self.content, c), self.mode)
+        if _has_methods_of(File, self):
+            return not c.runner.write(self.path, value_of(self.content, c), self.mode)
+        return super().ensure(c)
 
     def precheck(self, c: RunContext) -> bool:
         return c.runner.holds(self.path, value_of(self.content, c), self.mode)
@@ -3833,7 +3889,7 @@ _NAME_IF_OUTDATED = Script("""\
 
 
 class Upload(Step):
-    """Files from this machine, by their paths on the host.
+    """Files from this machine, by their paths on the host. With `mode` None, each keeps its own.
 
     The host notes each one's digest beside its size and time, so that it need not hash it again.
     """
@@ -3842,7 +3898,7 @@ class Upload(Step):
         self,
         name: str,
         files: Lazy[Mapping[str, Source]],
-        mode: int = 0o644,
+        mode: int | None = 0o644,
         **options: Unpack[StepOptions],
     ) -> None:
         options.setdefault("limits", UPLOADS)
@@ -3861,14 +3917,22 @@ class Upload(Step):
     def run(self, c: RunContext) -> None:
         for path, source in c.memory["outdated"].items():
             stamp = sh(_UPLOAD_STAMP, digest=source.sha256, path=path)
-            c.runner.upload(source, path, self.mode, sh(_STAMP_UPLOAD, stamp=stamp))
+            c.runner.upload(
+                source, path, _mode_of(source, self.mode), sh(_STAMP_UPLOAD, stamp=stamp)
+            )
 
     def describe(self, c: RunContext) -> str:
         would_change(c).update(c.memory["outdated"])
         return ", ".join(c.memory["outdated"])
 
 
-def outdated_files(c: RunContext, files: Mapping[str, Source], mode: int) -> dict[str, Source]:
+def _mode_of(source: Source, mode: int | None) -> int:
+    return source.path.stat().st_mode & 0o777 if mode is None else mode
+
+
+def outdated_files(
+    c: RunContext, files: Mapping[str, Source], mode: int | None
+) -> dict[str, Source]:
     """Those that the host lacks, or has with other bytes or another mode."""
     hashed, tests = {}, []
     for number, (path, source) in enumerate(files.items()):
@@ -3880,7 +3944,7 @@ def outdated_files(c: RunContext, files: Mapping[str, Source], mode: int) -> dic
             sh(
                 _NAME_IF_OUTDATED,
                 path=path,
-                mode=f"{mode:o}",
+                mode=f"{_mode_of(source, mode):o}",
                 stamp=stamp,
                 digest=digest,
                 number=number,
@@ -3980,7 +4044,7 @@ class Service(Step):
         options.setdefault("diagnose", sh(JOURNAL, unit=unit, lines=12))
         options.setdefault("timeout", 180)
         super().__init__(f"{action} {unit}", **options)
-        self.unit, self.restart_on = unit, restart_on
+        self._name, self.unit, self.restart_on = unit, sh_command(unit), restart_on
         self.wait, self.verb, self.guard = wait, verb, guard
 
     def _script(self, template: Script) -> Script:
@@ -3988,9 +4052,9 @@ class Service(Step):
         return sh(
             template,
             unit=self.unit,
-            entry=f"unit {quote(self.unit)}",
+            entry=f"unit {self.unit}",
             verb=[verb] if self.wait else ["--no-block", verb],
-            stamp=slug(self.unit),
+            stamp=slug(self._name),
             set_digest=sh(_SERVICE_DIGEST, files=list(self.restart_on or [os.devnull])),
         )
 
@@ -4513,6 +4577,7 @@ CHECKS = (
     "foreign",
     "selinux",
     "bundle",
+    "etcd",
 )
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
@@ -5788,12 +5853,12 @@ def write_tar(out: IO[bytes], members: Iterable[tuple[str, bytes | Source]]) -> 
 _OLD_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
 
 
-def _as_kubernetes_reads(value: Value) -> Any:
+def as_kubernetes_reads(value: Value) -> Any:
     """Kubernetes reads YAML 1.1, where 0644 is octal and yes is true."""
     if isinstance(value.data, dict):
-        return {key: _as_kubernetes_reads(each) for key, each in value.data.items()}
+        return {key: as_kubernetes_reads(each) for key, each in value.data.items()}
     if isinstance(value.data, list):
-        return [_as_kubernetes_reads(each) for each in value.data]
+        return [as_kubernetes_reads(each) for each in value.data]
     bare = "" if value.quoted else value.text or ""
     if re.fullmatch("0[0-7]+", bare):
         return int(bare, 8)
@@ -5803,7 +5868,7 @@ def _as_kubernetes_reads(value: Value) -> Any:
 def manifest_documents(text: str, label: str) -> list[JsonObject]:
     try:
         documents = [
-            _as_kubernetes_reads(each) for each in read_documents(text) if each.data is not None
+            as_kubernetes_reads(each) for each in read_documents(text) if each.data is not None
         ]
     except DocumentError as error:
         raise InputError(f"{label}: {error}") from None
@@ -6448,6 +6513,106 @@ def download_chart(store: Store, chart: Chart) -> Source:
 
 
 # ==================================================================================================
+# Chart values: helm's --set syntax, read here so that no value reaches a process list
+# ==================================================================================================
+
+MAX_LIST_INDEX = 65536  # as in helm
+_ASSIGNMENT = re.compile(
+    r"((?:\\.|[^=,\\])+)=(?:\{((?:\\.|[^}\\])*)\}|(?!\{)((?:\\.|[^,\\])*))(?:,|$)"
+)
+_KEY_PART = re.compile(r"((?:\\.|[^.\[\\])+)((?:\[[0-9]{1,9}\])*)(?:\.(?!$)|$)")
+_LIST_ITEM = re.compile(r"((?:\\.|[^,\\])*),")
+ValuePath = Sequence[Union[str, int]]
+
+
+def _whole_matches(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
+    """Matches that follow each other to the end of the text, or ValueError."""
+    matches: list[re.Match[str]] = []
+    while (at := matches[-1].end() if matches else 0) < len(text):
+        if not (found := pattern.match(text, at)):
+            raise ValueError
+        matches.append(found)
+    return matches
+
+
+def _unescaped(text: str) -> str:
+    return re.sub(r"\\(.)", r"\1", text)
+
+
+def _typed_value(written: str) -> object:
+    text = _unescaped(written)
+    typed = re.fullmatch(r"true|false|null|0|-?[1-9][0-9]{0,17}", text.lower())
+    return json.loads(typed[0]) if typed else text
+
+
+def _value_path(key: str) -> ValuePath:
+    path: list[str | int] = []
+    for part in _whole_matches(_KEY_PART, key):
+        indexes = [int(index) for index in re.findall("[0-9]+", part[2])]
+        path += [_unescaped(part[1]), *indexes]
+        if max(indexes, default=0) > MAX_LIST_INDEX or len(path) > MAX_NESTING:
+            raise ValueError
+    return path
+
+
+def chart_assignments(addon: Addon) -> list[tuple[ValuePath, object]]:
+    """The error never quotes a value, which may be a password."""
+    assignments = []
+    for number, text in enumerate(addon.charts[0].values, 1):
+        try:
+            for found in _whole_matches(_ASSIGNMENT, text):
+                key, items, scalar = found.groups()
+                if items is None:
+                    value = _typed_value(scalar)
+                else:
+                    value = [
+                        _typed_value(item[1]) for item in _whole_matches(_LIST_ITEM, f"{items},")
+                    ]
+                assignments.append((_value_path(key), value))
+        except ValueError:
+            raise InputError(
+                f"the addon {addon.name}: entry {number} of its chart's values is not KEY=VALUE, "
+                "as helm's --set takes it; write a comma in a value as \\,"
+            ) from None
+    return assignments
+
+
+def _assigned(tree: object, below: object, path: ValuePath, value: object) -> object:
+    """`tree` with one value set. `below` is the same place in the values file.
+
+    helm merges the mappings of two files, but replaces a list whole. So a list that is changed in
+    one place starts as the values file's.
+    """
+    if not path:
+        return value
+    key, rest = path[0], path[1:]
+    if isinstance(key, str):
+        mapping = tree if isinstance(tree, dict) else {}
+        inner = below.get(key) if isinstance(below, dict) else None
+        return {**mapping, key: _assigned(mapping.get(key), inner, rest, value)}
+    start = below if tree is None else tree
+    items = list(start) if isinstance(start, list) else []
+    items += [None] * (key + 1 - len(items))
+    items[key] = _assigned(items[key], None, rest, value)
+    return items
+
+
+def chart_values(addon: Addon, values_file: Callable[[], str]) -> str:
+    """A second values file that does what --set would. The first is read only for its lists."""
+    assignments = chart_assignments(addon)
+    below: object = None
+    if any(isinstance(part, int) for path, _ in assignments for part in path):
+        try:
+            below = next(map(as_kubernetes_reads, read_documents(values_file())), None)
+        except DocumentError as error:
+            raise InputError(f"the valuesFile of the addon {addon.name}: {error}") from None
+    values: object = {}
+    for path, value in assignments:
+        values = _assigned(values, below, path, value)
+    return to_json(values)
+
+
+# ==================================================================================================
 # Cluster state: what the hosts say of themselves, and the model that joins it to the file
 # ==================================================================================================
 
@@ -6462,6 +6627,7 @@ MANIFESTS = f"{KUBERNETES_DIR}/manifests"
 ADMIN_CONF = f"{KUBERNETES_DIR}/admin.conf"
 RECORD = f"{STATE_DIR}/cluster.json"
 APPLIED = f"{STATE_DIR}/applied"  # markers: what each setting was when it last took effect here
+ENDPOINT_FILE = f"{KUBEXM_DIR}/endpoint"  # its line of /etc/hosts
 LOCK = "/run/kubexm.lock"
 CLUSTER_KEY_FILES = tuple(
     f"{PKI}/{name}"
@@ -6496,6 +6662,7 @@ def state_probes(spec: Cluster) -> dict[str, Script]:
     """What HostState is read from."""
     return {
         "record": sh_command("cat", RECORD),
+        "endpoint": sh_command("cat", ENDPOINT_FILE),
         "marks": sh(_LIST_MARKS, etcd_data=spec.etcd.data_dir),
         "authorities": sh_command("sha256sum", *CA_CERTIFICATES),
         "serving": sh(_API_IS_READY, readyz=kubectl(spec, "get", "--raw", "/readyz", timeout=3)),
@@ -6591,8 +6758,14 @@ class HostState:
     has_etcd_ca: bool = False
     has_haproxy: bool = False
     api_ready: bool = False
+    endpoint_address: str | None = None  # where the endpoint's name leads; empty if left to DNS
     unfinished: frozenset[Unfinished] = frozenset()
     ca_digests: Mapping[str, str] = field(default_factory=dict)  # by path
+
+    @property
+    def is_ours(self) -> bool:
+        """kubexm has worked on it, so its ledger says what to undo."""
+        return bool(self.record or self.damage)
 
     @property
     def in_cluster(self) -> bool:
@@ -6600,6 +6773,8 @@ class HostState:
 
     @classmethod
     def read(cls, name: str, probes: Mapping[str, str]) -> HostState:
+        sums = map(str.split, probes["authorities"].splitlines())
+        ca_digests = {path: digest for digest, path in sums if digest != digest_of("")}
         try:
             document = json.loads(probes["record"] or "{}")
             if not document:
@@ -6607,18 +6782,18 @@ class HostState:
             if document["format"] > RECORD_FORMAT:
                 raise InputError(f"{name} is managed by a newer kubexm; use that one")
             record = HostRecord.from_json(document)
-        except (ValueError, KeyError, TypeError):
-            return cls(
-                damage=f"{RECORD} is damaged; copy it from another host of the cluster and "
-                "correct its `host` part"
+        except (ValueError, KeyError, TypeError, RecursionError):
+            damage = (
+                f"{RECORD} is damaged. `remove-node {name}` cleans the host, and `create` then "
+                "adds it anew; or copy that file from another host, and correct its `host` part"
             )
+            return cls(damage=damage, ca_digests=ca_digests)
         marks = probes["marks"].split()
         under_way: dict[Unfinished, bool] = {
             "delete": "deleting" in marks,
             "restore": "restoring" in marks,
             "upgrade": bool(record.upgrading_from),
         }
-        sums = map(str.split, probes["authorities"].splitlines())
         return cls(
             record,
             joined="joined" in marks,
@@ -6627,8 +6802,9 @@ class HostState:
             has_etcd_ca="etcd-ca" in marks,
             has_haproxy="haproxy" in marks,
             api_ready=probes["serving"] == "ok",
+            endpoint_address=probes["endpoint"].partition(" ")[0],
             unfinished=frozenset(command for command, so in under_way.items() if so),
-            ca_digests={path: digest for digest, path in sums if digest != digest_of("")},
+            ca_digests=ca_digests,
         )
 
     @classmethod
@@ -6679,6 +6855,22 @@ def _require_agreement(identities: Mapping[str, str]) -> None:
     if len(groups) > 1:
         listed = "; ".join(map(name_some, groups.values()))
         raise InputError(f"the file mixes hosts of different clusters: {listed}. List only one's")
+
+
+def set_aside_damaged(
+    runtime: Runtime[Cluster],
+    states: Mapping[str, HostState],
+    needs_no_record: Callable[[str], bool],
+) -> dict[str, HostState]:
+    """A host whose record cannot be read counts as one that has failed, so it stops only itself."""
+    usable = {}
+    for name, state in states.items():
+        if state.damage and not needs_no_record(name):
+            runtime.failures[name] = KubexmError(state.damage)
+            del runtime.connected[name]
+        else:
+            usable[name] = state
+    return usable
 
 
 @dataclass(frozen=True)
@@ -6747,11 +6939,6 @@ class ClusterModel:
         assert self.bundle
         return self.bundle
 
-    def require_readable_records(self) -> None:
-        for name, state in self.states.items():
-            if state.damage:
-                raise KubexmError(f"{name}: {state.damage}")
-
 
 def make_model(
     spec: Cluster, states: Mapping[str, HostState], bundle: Bundle | None = None, version: str = ""
@@ -6782,6 +6969,7 @@ def make_model(
 
 BACKUP_FORMAT = 1
 BACKUP_INDEX, SNAPSHOT = "backup.json", "snapshot.db"
+BACKUP_CHECKSUM = f"{BACKUP_INDEX}.sha256"  # the first member, where there is one
 BACKUP_KEY_FILES = (*CLUSTER_KEY_FILES, *ETCD_CA_FILES)  # what every backup holds
 
 
@@ -6799,8 +6987,9 @@ class Backup:
         self.path = path
         try:
             self.files = tar_members(Source(path.absolute(), 0, path.stat().st_size), str(path))
-            listing = self.files[BACKUP_INDEX]
-            index = json.loads(listing.part(0, min(listing.size, CHUNK)).read())
+            if BACKUP_CHECKSUM in self.files:
+                self._verify_member(BACKUP_INDEX, self._text(BACKUP_CHECKSUM).partition(" ")[0])
+            index = json.loads(self._text(BACKUP_INDEX))
             if index["format"] > BACKUP_FORMAT:
                 raise InputError(f"{path} has format {index['format']}; use a newer kubexm")
             self.record = HostRecord.from_json(index["cluster"])
@@ -6811,16 +7000,21 @@ class Backup:
         except (KeyError, TypeError, ValueError, RecursionError):
             raise InputError(f"{path} is not a whole backup made by `kubexm backup`") from None
 
+    def _text(self, name: str) -> str:
+        return self.files[name].part(0, min(self.files[name].size, CHUNK)).read().decode()
+
     def _verify(self, digests: Mapping[str, str]) -> None:
         for name in unique([SNAPSHOT, *(path[1:] for path in BACKUP_KEY_FILES), *digests]):
-            self.files[name] = self.files[name].hashed()
-            if self.files[name].sha256 != digests[name]:
-                raise InputError(
-                    f"{self.path}: {name} is corrupt (wrong SHA-256); use another copy"
-                )
+            self._verify_member(name, digests[name])
 
-    def keys(self) -> dict[str, str]:
-        return {path: self.files[path[1:]].read().decode() for path in BACKUP_KEY_FILES}
+    def _verify_member(self, name: str, digest: str) -> None:
+        self.files[name] = self.files[name].hashed()
+        if self.files[name].sha256 != digest:
+            raise InputError(f"{self.path}: {name} is corrupt (wrong SHA-256); use another copy")
+
+    def keys(self, paths: Iterable[str] = BACKUP_KEY_FILES) -> dict[str, str]:
+        """Those of them that it holds: it may be older than a component."""
+        return {path: self._text(path[1:]) for path in paths if path[1:] in self.files}
 
     def use_snapshot(self, path: Path) -> None:
         """Take the data from one of the timer's snapshots. Its cluster shows by the CA in it."""
@@ -7181,6 +7375,11 @@ def static_pod(
 
 
 LISTENS_ON = Script("grep -qs :@port@' [0-9A-F]*:0000 0A ' /proc/net/tcp /proc/net/tcp6")
+
+DEFINE_CONNECT = Script("""\
+if command -v bash >/dev/null; then connect() { timeout 3 bash -c ": </dev/tcp/$1/$2"; }
+elif command -v nc >/dev/null; then connect() { timeout 3 nc -z "$1" "$2"; }
+else echo none; exit; fi""")
 KUBELET_ERRORS = Script(
     "journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[0-9]' | tail -n 3"
 )
@@ -7647,7 +7846,6 @@ class Kernel(Component):
 
 
 HOSTS_SCRIPT, HOSTS_LIST = f"{KUBEXM_DIR}/sync-hosts", f"{KUBEXM_DIR}/hosts"
-ENDPOINT_FILE = f"{KUBEXM_DIR}/endpoint"
 RESOLV_CONF = f"{KUBEXM_DIR}/resolv.conf"
 SYNC_HOSTS = Script("""\
 # Keeps kubexm's block in /etc/hosts, also after cloud-init has rewritten that file, and in the
@@ -7733,6 +7931,8 @@ _RUN_HOOK = Script("""\
 mkdir -p @folder@; cd @folder@; printf %s @text@ >.hook
 "$(command -v bash || echo sh)" .hook""")
 
+_STATE_IS_PRIVATE = Script('[ "$(stat -c %a /var/lib/kubexm)" = 700 ]')
+
 
 def hook_materials(hook: Hook) -> dict[str, Source]:
     """By their paths below the hook's folder. The order is part of a stored digest."""
@@ -7743,16 +7943,32 @@ def hook_materials(hook: Hook) -> dict[str, Source]:
     return files
 
 
-def hook_steps(hook: Hook, moment: str) -> Steps:
+def hook_keys(hooks: Sequence[Hook], moment: str, home: Path) -> list[str]:
+    """Each names a hook's folder and marker. Materials tell apart those that share a script."""
+    keys = []
+    first: dict[str, str] = {}  # each script's first materials
+    for hook in hooks:
+        materials = "".join(f"\n{os.path.relpath(path, home)}" for path in hook.materials)
+        is_first = first.setdefault(hook.bash, materials) == materials
+        keys.append(digest_of(moment + hook.bash + ("" if is_first else f"\0{materials}"))[:12])
+    return keys
+
+
+def hook_steps(hook: Hook, key: str) -> Steps:
     """A hook runs once on a host, and again if its script or its materials change."""
-    key = digest_of(moment + hook.bash)[:12]
     folder, title = f"{STATE_DIR}/hooks/{key}", hook.name or digest_of(hook.bash)[:6]
 
     def materials(c: RunContext) -> dict[str, Source]:
         files = c.cache("task").remember(folder, partial(hook_materials, hook))
         return {f"{folder}/{name}": source for name, source in files.items()}
 
-    upload = Upload("upload a hook's materials", materials, 0o755, id="upload-a-hook-s-materials")
+    restrict = Command(
+        "keep the hook's folder for root alone",
+        sh_command("chmod", "700", STATE_DIR),
+        _STATE_IS_PRIVATE,
+        id="restrict-the-state-folder",
+    )
+    upload = Upload("upload a hook's materials", materials, None, id="upload-a-hook-s-materials")
     run = run_on_change(
         f"run the hook {title}",
         lambda c: "".join(source.sha256 for source in materials(c).values()),
@@ -7762,7 +7978,7 @@ def hook_steps(hook: Hook, moment: str) -> Steps:
         timeout=3600,
         id=slug(f"run-the-hook-{title}"),
     )
-    return [upload if hook.materials else None, run]
+    return [restrict, upload, run] if hook.materials else [run]
 
 
 # ==================================================================================================
@@ -8138,6 +8354,13 @@ ETCDCTL = Script(
     "--endpoints @endpoints@ @arguments@"
 )
 _ETCD_IS_STARTED = Script("systemctl is-active etcd | grep -q '^activ'")
+
+# Its restart is only queued, and until that job has ended the old process may be what answers.
+_NEW_ETCD_IS_HEALTHY = Script("""\
+if systemctl list-jobs --no-legend etcd.service | grep -q etcd; then
+  echo 'its start has not finished' >&2; exit 1
+fi
+@is_healthy@""")
 # Data from a membership that has ended would keep the new member from starting.
 _SET_OLD_MEMBER_ASIDE = Script("""\
 systemctl stop etcd 2>/dev/null || :
@@ -8146,6 +8369,14 @@ systemctl stop etcd 2>/dev/null || :
 _NEVER_BOOTSTRAP_AGAIN = Script("""\
 sed -i 's/STATE=new$/STATE=existing/' /etc/kubexm/etcd-bootstrap.env
 sync /etc/kubexm/etcd-bootstrap.env""")
+
+# etcdctl comes on stdin, and goes again with the keys. /tmp may be mounted noexec.
+_FIRST_EXTERNAL_KEY = Script("""\
+umask 077; folder=$(mktemp -d /usr/local/bin/.kubexm-XXXXXX); trap 'rm -rf "$folder"' EXIT
+cd "$folder"; cat >etcdctl; chmod 700 etcdctl
+@write_files@
+./etcdctl @options@ --dial-timeout 5s get @prefix@ --prefix --keys-only --limit 1""")
+_WRITE_HERE = Script("@print@ >@name@")
 
 
 def etcdctl(urls: Iterable[str], *arguments: str, trusted: str = "ca") -> Script:
@@ -8227,6 +8458,10 @@ class Etcd(Component):
 
     def guard_static_pods(self, c: RunContext) -> None:
         """Raise if this control plane's static pods may not stop now."""
+
+    def first_use_problems(self, runner: Runner) -> Iterator[tuple[str, str, bool]]:
+        """Before a cluster is begun, from a control plane: each problem, its fix, and if fatal."""
+        return iter(())
 
     def local_files(self) -> list[Path]:
         return []
@@ -8388,7 +8623,8 @@ class SystemdEtcd(Etcd):
         )
 
     def health(self, host: Host) -> Script:
-        return self.etcdctl_on(host, "endpoint", "health", "--command-timeout", "2s")
+        is_healthy = self.etcdctl_on(host, "endpoint", "health", "--command-timeout", "2s")
+        return sh(_NEW_ETCD_IS_HEALTHY, is_healthy=is_healthy)
 
     def health_step(self) -> Step:
         return WaitFor(
@@ -8535,6 +8771,36 @@ class ExternalEtcd(Etcd):
         files = self._tls_files().values()
         return [HostFile(path, local_file(local), 0o600).step() for path, local in files]
 
+    def first_use_problems(self, runner: Runner) -> Iterator[tuple[str, str, bool]]:
+        """Two clusters under one prefix would overwrite each other's objects."""
+        prefix = self.spec.kubernetes.apiserver_args.get("etcd-prefix", "/registry")
+        prefix = f"/{prefix.strip('/')}/"
+        name, bundle = f"{runner.facts.arch}/bin/etcdctl", self.model.bundle
+        if not bundle or name not in bundle.files:
+            yield f"{prefix} in etcd was not looked at", f"that needs a bundle with {name}", False
+            return
+        script, tool = self.first_key_script(prefix), bundle.files[name].chunks()
+        reply = runner.attempt(script, "look for keys in the external etcd", tool)
+        if reply.status:
+            problem = f"cannot read the external etcd ({last_lines(reply.stderr, 1)})"
+            yield problem, "check etcd.external, and that etcd is up", True
+        elif reply.stdout.strip():
+            fix = (
+                "delete those if their cluster is gone, or set another etcd-prefix in apiserverArgs"
+            )
+            yield f"the external etcd has keys under {prefix}", fix, True
+
+    def first_key_script(self, prefix: str) -> Script:
+        flags = {"caFile": "--cacert", "certFile": "--cert", "keyFile": "--key"}
+        options, writes = ["--endpoints", ",".join(self.spec.etcd.external.endpoints)], []
+        for key, (_, local) in self._tls_files().items():
+            text = decode_text(read_limited(local))
+            writes.append(sh(_WRITE_HERE, print=print_script(text), name=key))
+            options += [flags[key], key]
+        return sh(
+            _FIRST_EXTERNAL_KEY, write_files=sh_lines(*writes), options=options, prefix=prefix
+        )
+
     def renew_script(self, host: Host) -> Script:
         return NOTHING
 
@@ -8572,6 +8838,8 @@ _HAPROXY_LOGS = Script("tail -qn 4 /var/log/pods/*haproxy*/*/*.log")
 _REMOVE_OUR_FILE = Script("! noted 'file '@path@ || rm -f @path@")
 _LACKS_OUR_FILE = Script("[ ! -e @path@ ] || ! noted 'file '@path@ || exit 1")
 
+_CONNECT = Script("connect @address@ @port@")
+
 
 class LoadBalancer(Component):
     """The endpoint is a name, which each node maps to an address in its own /etc/hosts."""
@@ -8606,13 +8874,45 @@ class LoadBalancer(Component):
     def hosts_line(self, address: str) -> str:
         return f"{address} {self.endpoint.domain}\n" if address else ""
 
-    def endpoint_step(self) -> Step:
+    def endpoint_step(self, id: str = "map-the-endpoint") -> Step:
         return File(
             ENDPOINT_FILE,
             lambda c: self.hosts_line(self.address_for(c.host)),
             name="set the API endpoint's address",
-            id="map-the-endpoint",
+            id=id,
         )
+
+    def moves(self, host: Host) -> bool:
+        return self.model.state(host).endpoint_address not in (None, self.address_for(host))
+
+    def move_steps(self) -> Steps:
+        """For a serving node. Its kubelet and its old balancer are left until this has passed."""
+
+        def leads_to_the_api(c: RunContext) -> bool:
+            address, port = self.address_for(c.host), self.endpoint.port
+            if not address:  # the name resolves by DNS only once our line for it has gone
+                return True
+            connect = sh_lines(DEFINE_CONNECT, sh(_CONNECT, address=address, port=port))
+            if not c.runner.succeeds(connect):
+                raise NotYet(f"it cannot connect to {address}:{port}")
+            if address == "127.0.0.1":  # its own haproxy, whose servers are ours
+                return True
+            server = ["--server", f"https://{address}:{port}"]
+            readyz = self.api.readyz(*server, "--tls-server-name", self.endpoint.domain)
+            reply = c.runner_on(self.model.primary).attempt(readyz)
+            if reply.status:
+                said = last_lines(reply.stderr, 1)
+                raise NotYet(f"{address}:{port} is not this cluster's API: {said}")
+            return True
+
+        check = WaitFor(
+            "check the new path to the API",
+            leads_to_the_api,
+            30,
+            hint="Correct controlPlaneEndpoint, or that balancer. The node keeps its old path.",
+            id="check-the-new-path",
+        )
+        return [check, self.endpoint_step("move-the-endpoint")]
 
     def first_endpoint_step(self, initializing: Sequence[Host]) -> Step:
         def line(c: RunContext) -> str:
@@ -9211,7 +9511,6 @@ def _by_key_and_effect(taints: Iterable[Mapping[str, object]]) -> dict[str, Mapp
 # Add-ons: kube-proxy, CoreDNS, and the file's charts and manifests
 # ==================================================================================================
 
-_PLAIN_ASSIGNMENT = re.compile(r"([\w.-]+)=(?!\{)([^,\\]*)")  # no list, index or escape
 # The cluster keeps a digest of an addon's script, so this text and KUBECTL's may not change.
 HELM_INSTALL = Script(
     "HOME=@folder@ helm upgrade --install @name@ @folder@/chart.tgz @namespace@ "
@@ -9321,19 +9620,6 @@ class CoreDNS(Component):
         return Command("replace CoreDNS's pods", script, id="replace-coredns-s-pods")
 
 
-def chart_values(chart: Chart) -> str:
-    """Plain assignments go by file, typed as --set would, since they may hold a password."""
-    values: dict[str, object] = {}
-    for found in filter(None, map(_PLAIN_ASSIGNMENT.fullmatch, chart.values)):
-        typed = re.fullmatch(r"true|false|null|0|-?[1-9][0-9]{0,17}", found[2].lower())
-        *parents, key = found[1].split(".")
-        nested: dict[str, object] = {key: json.loads(typed[0]) if typed else found[2]}
-        for parent in reversed(parents):
-            nested = {parent: nested}
-        values = merged(values, nested)
-    return to_json(values)
-
-
 class Addons(Component):
     """They are applied from one control plane."""
 
@@ -9378,8 +9664,7 @@ class Addons(Component):
         options = ["--wait"] if chart.wait else []
         if chart.values_file:
             options += ["-f", f"{folder}/values.yaml"]
-        others = [value for value in chart.values if not _PLAIN_ASSIGNMENT.fullmatch(value)]
-        return [*options, "-f", f"{folder}/set.json", *(f"--set={value}" for value in others)]
+        return [*options, "-f", f"{folder}/set.json"]
 
     def steps(self) -> Steps:
         steps: list[Step | None] = []
@@ -9390,11 +9675,20 @@ class Addons(Component):
         return steps
 
     def _steps_of(self, addon: Addon) -> Steps:
-        script, values = self.script(addon), "".join(map(chart_values, addon.charts))
+        script, folder = self.script(addon), f"{STATE_DIR}/addons/{addon.name}"
+        if addon.charts:
+            chart_assignments(addon)  # so that a mistake is refused before anything changes
 
         def files(c: RunContext) -> dict[str, Source]:
             found = c.cache("task").remember(addon.name, partial(self.sources, addon))
             return {f"{STATE_DIR}/{name}": source for name, source in found.items()}
+
+        def values(c: RunContext) -> str:
+            def values_file() -> str:
+                source = files(c).get(f"{folder}/values.yaml")
+                return decode_text(source.read()) if source else ""
+
+            return chart_values(addon, values_file) if addon.charts else ""
 
         upload = Upload(
             f"upload the addon {addon.name}",
@@ -9402,17 +9696,17 @@ class Addons(Component):
             0o600,
             id=slug(f"upload-the-addon-{addon.name}"),
         )
-        set_values = File(f"{STATE_DIR}/addons/{addon.name}/set.json", values, 0o600)
+        set_values = File(f"{folder}/set.json", values, 0o600)
         apply = self.api.apply_on_change(
             f"apply the addon {addon.name}",
-            lambda c: script + values + "".join(source.sha256 for source in files(c).values()),
+            lambda c: script + values(c) + "".join(source.sha256 for source in files(c).values()),
             script,
             detach=True,
             retry=RetryPolicy(addon.retries + 1, addon.delay, 1),
             timeout=900,
             id=slug(f"apply-the-addon-{addon.name}"),
         )
-        return [upload, set_values if values else None, apply]
+        return [upload, set_values if addon.charts else None, apply]
 
 
 # ==================================================================================================
@@ -9509,6 +9803,10 @@ if [ -d /var/lib/kubexm/previous ]; then
   cp -p /var/lib/kubexm/previous/*.yaml /etc/kubernetes/manifests
   rm -rf /var/lib/kubexm/previous
 fi""")
+_HAS_CLUSTER_NAME = Script("""\
+sed -n 's/^ *- --cluster-name=//p' /var/lib/kubexm/applied/manifests/kube-controller-manager.yaml |
+  grep -qxF -e @name@""")
+
 _AWAIT_CHANGED_PODS = Script("""\
 for pod in @pods@; do
   new=/etc/kubernetes/manifests/$pod.yaml old=/var/lib/kubexm/previous/$pod.yaml
@@ -9590,10 +9888,20 @@ def watched_command(
 
 
 def manifest_drift(written: str, present: str, flags: Mapping[str, str]) -> list[str]:
-    """Lines that somebody added to a static pod, which writing it anew would lose."""
-    known = {line.strip() for line in written.splitlines()}
-    known.update(f"- --{flag}={value}" for flag, value in flags.items())
-    return [line for line in map(str.strip, present.splitlines()) if line and line not in known]
+    """Lines that somebody added to a static pod or took out of it, and that the file does not have.
+
+    A manifest that is gone holds no edit to lose.
+    """
+    before, now = (unique(map(str.strip, text.splitlines())) for text in (written, present))
+    wanted = [f"- --{flag}={value}" for flag, value in flags.items()]
+    added = [line for line in now if line and line not in before and line not in wanted]
+    removed = []
+    for line in before if now else ():
+        flag = re.match(r"- --([^=]+)=", line)
+        is_overridden = flag and flag[1] in flags and line not in wanted
+        if line and line not in now and not is_overridden:
+            removed.append(f"{line} (taken out)")
+    return [*added, *removed]
 
 
 class ControlPlane(Component):
@@ -9613,6 +9921,7 @@ class ControlPlane(Component):
         super().__init__(model)
         self.etcd, self.kubelet, self.kube_proxy, self.peers = etcd, kubelet, kube_proxy, peers
         self.kubeadm, self.endpoint = Kubeadm(model), model.spec.control_plane_endpoint
+        self.cluster_name = model.spec.kubernetes.cluster_name or model.spec.name
 
     def runs_on(self, host: Host) -> bool:
         return CONTROL_PLANE in host.roles
@@ -9665,7 +9974,7 @@ class ControlPlane(Component):
         return self.kubeadm.document(
             "ClusterConfiguration",
             kubernetesVersion=self.model.version,
-            clusterName=kubernetes.cluster_name or self.spec.name,
+            clusterName=self.cluster_name,
             controlPlaneEndpoint=f"{self.endpoint.domain}:{self.endpoint.port}",
             imageRepository=image_meta(images["kube-apiserver"])["imageRepository"],
             networking={
@@ -9920,6 +10229,11 @@ class ControlPlane(Component):
                 "\n".join([f"{MANIFESTS} has edits that this would erase:", *edits, fix])
             )
 
+    def guard_all_pods(self, c: RunContext) -> None:
+        """Before kubeadm writes etcd's static pod anew, and perhaps the others."""
+        self.refuse_drift(c)
+        self.etcd.guard_static_pods(c)
+
     def reconfigure_steps(self) -> Steps:
         certificate = run_on_change(
             "update the API server's certificate",
@@ -9930,15 +10244,11 @@ class ControlPlane(Component):
             id="update-the-api-server-s-certificate",
         )
 
-        def guard_etcd(c: RunContext) -> None:
-            self.refuse_drift(c)
-            self.etcd.guard_static_pods(c)
-
         etcd = self._regenerate_static_pods(
             "apply etcd's settings",
             init_phase("etcd", "local"),
             marker="stacked-etcd",
-            guard=guard_etcd,
+            guard=self.guard_all_pods,
             id="apply-etcd-s-settings",
         )
         own = self._regenerate_static_pods(
@@ -9947,11 +10257,18 @@ class ControlPlane(Component):
             marker="control-plane",
             guard=self.refuse_drift,
             id="apply-the-control-plane-s-settings",
+            also=self._has_cluster_name(),
         )
         return [certificate, etcd if self.etcd.static_pods else None, own]
 
+    def _has_cluster_name(self) -> Script:
+        """It is read from the manifest: as a part of the marker it would change every cluster's."""
+        if "cluster-name" in self.flags()["kube-controller-manager"]:
+            return NOTHING  # that flag wins, and the marker has it
+        return sh(_HAS_CLUSTER_NAME, name=self.cluster_name)
+
     def _regenerate_static_pods(
-        self, name: str, phase: Script, marker: str, guard: Action, id: str
+        self, name: str, phase: Script, marker: str, guard: Action, id: str, also: Script = NOTHING
     ) -> Step:
         """Have kubeadm write them anew, and wait for those that changed to be replaced."""
 
@@ -9961,7 +10278,7 @@ class ControlPlane(Component):
             record = self._write_markers(marker)
             return with_pod_functions(sh_lines(_KEEP_PREVIOUS, phase, wait, record, _DROP_PREVIOUS))
 
-        is_current = has_marker(marker, self.markers()[marker])
+        is_current = sh_lines(has_marker(marker, self.markers()[marker]), also)
         return watched_command(
             name, script, is_current, undo=_RESTORE_PREVIOUS, guard=guard, timeout=300, id=id
         )
@@ -10246,7 +10563,7 @@ class Changes:
     init: Sequence[Host] = ()  # these run kubeadm init
     join: Sequence[Host] = ()
     new_etcd_members: Sequence[Host] = ()
-    remove: str = ""  # a node's name
+    remove: str = ""  # a node, by the name under which it joined
     leaving: Host | None = None  # that node, if the file lists it
     restores: bool = False  # the keys and etcd's data come from a backup
     backup: Backup | None = None  # that backup, which a dry run does not open
@@ -10573,7 +10890,7 @@ class BundleSpec:
 def _side_by_side(prefix: str, host: Host, steps: Iterable[Step]) -> ExecutionFragment:
     """A FragmentBuilder would chain these, since they are all on one host."""
     nodes = []
-    for id, alike in group_by(steps, lambda step: step.id).items():
+    for id, alike in group_by(steps, lambda step: step.step_id).items():
         for number, step in enumerate(alike, 1):
             suffix = f".{number}" if number > 1 else ""
             nodes.append(ExecutionNode(f"{prefix}.{id}{suffix}", step, [host]))
@@ -10897,13 +11214,24 @@ PUSH_BUNDLE: Pipeline[tuple[Cluster, Bundle]] = Pipeline(
 # Create: the Tasks that bring hosts and the cluster in line with the file
 # ==================================================================================================
 
-# A folder is ours to delete only if it was missing or empty when we came.
+# A folder is ours to delete only if it was missing or empty when we came. In any other, what was
+# there is listed, if that is at most 1,000 names of one line each, so that all else can go. Not in
+# the runtime's `stores`, whose old files may come to need the new.
 _OWN_FOLDERS = Script("""\
 for tree in @trees@; do
   if noted "tree $tree" || noted "contents $tree" || noted "kept $tree"; then continue; fi
   @if_unrecorded@
   if [ ! -e "$tree" ]; then own_folder "${tree%/*}"; note "tree $tree"
-  elif find "$tree/" ! -type d | grep -q .; then note "kept $tree"
+  elif find "$tree/" ! -type d | grep -q .; then
+    case " "@stores@" " in *" $tree "*) ;; *)
+      count=$(find "$tree/" -mindepth 1 -printf . | wc -c)
+      theirs=$(find "$tree/" -mindepth 1 -printf 'theirs %p\\n' | head -n 1000)
+      if [ "$(printf '%s\\n' "$theirs" | grep -c '^theirs /')" = "$count" ] &&
+        [ "$(printf '%s\\n' "$theirs" | wc -l)" = "$count" ]; then
+        jot "$theirs"; note "listed $tree"
+      fi ;;
+    esac
+    note "kept $tree"
   else note "contents $tree"; fi
 done""")
 _KUBE_PROXY_LOGS = Script("tail -qn 3 /var/log/pods/kube-system_kube-proxy*/*/*.log")
@@ -10924,10 +11252,15 @@ def record_steps(install: Installation) -> Steps:
         name="record the cluster's identity",
         id="record-the-cluster-s-identity",
     )
+
+    def own_folders(if_unrecorded: Script, c: RunContext) -> Script:
+        trees, stores = install.data_dirs(c.host), " ".join(install.runtime.data_dirs())
+        return sh(_OWN_FOLDERS, trees=trees, stores=stores, if_unrecorded=if_unrecorded)
+
     folders = Command(
         "record the folders that it will own",
-        lambda c: sh(_OWN_FOLDERS, trees=install.data_dirs(c.host), if_unrecorded=NOTHING),
-        lambda c: sh(_OWN_FOLDERS, trees=install.data_dirs(c.host), if_unrecorded=["exit", "1"]),
+        partial(own_folders, NOTHING),
+        partial(own_folders, sh_command("exit", "1")),
         id="record-the-folders-that-it-will-own",
     )
     return [identity, folders]
@@ -10942,8 +11275,10 @@ def hooks_task(moment: str, id: str, after: Sequence[Barrier] = ()) -> Task[Inst
     """`moment` is a field of SystemSpec. It is part of each hook's marker."""
 
     def declare(c: PlanContext, plan: FragmentBuilder) -> None:
-        for hook in getattr(c.config.spec.system, moment):
-            plan.each_host(c.hosts(*hook.roles), *hook_steps(hook, moment), after=after)
+        spec = c.config.spec
+        hooks = getattr(spec.system, moment)
+        for hook, key in zip(hooks, hook_keys(hooks, moment, spec.path.parent)):
+            plan.each_host(c.hosts(*hook.roles), *hook_steps(hook, key), after=after)
 
     return Task(id, declare)
 
@@ -11171,16 +11506,12 @@ def reconfigure_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
     )
 
 
-def slots_for_all(install: Installation, hosts: Sequence[Host]) -> int:
-    """For a chain that new and serving nodes share. Only the serving have anything to lose."""
-    return a_tenth_of(hosts) if any(map(install.is_serving, hosts)) else ALL_AT_ONCE
-
-
 @component_task(KubeVip, id="start-kube-vip")
 def start_kube_vip(kube_vip: KubeVip, c: PlanContext, plan: FragmentBuilder) -> None:
     """After init, which reaches its own API server by name and so needs no virtual address."""
     hosts = hosts_of(kube_vip, c)
-    node_maintenance(plan, hosts, kube_vip.steps(), slots=slots_for_all(c.config, hosts))
+    slots = 1 if c.config.is_running else ALL_AT_ONCE
+    node_maintenance(plan, hosts, kube_vip.steps(), slots=slots)
     plan.each_host([c.config.model.primary], kube_vip.health_step())
 
 
@@ -11195,16 +11526,15 @@ def start_haproxy(haproxy: HAProxy, c: PlanContext, plan: FragmentBuilder) -> No
 
 @task(id="map-endpoint")
 def set_endpoint_address(c: PlanContext, plan: FragmentBuilder) -> None:
-    install, hosts = c.config, node_hosts(c)
+    install = c.config
+    balancer, ready = install.balancer, [start_kube_vip.if_listed()]
     plan.each_host(install.joining(control_planes=True), install.control_plane.health_step())
-    node_maintenance(
-        plan,
-        hosts,
-        [install.balancer.endpoint_step(), install.names.update_step()],
-        slots=slots_for_all(install, hosts),
-        after=[start_kube_vip.if_listed()],
+    moving = list(filter(balancer.moves, install.serving_nodes()))
+    node_maintenance(plan, moving, balancer.move_steps(), slots=a_tenth_of(moving), after=ready)
+    plan.each_host(
+        node_hosts(c), balancer.endpoint_step(), install.names.update_step(), after=ready
     )
-    plan.each_host(install.serving_nodes(), install.balancer.remove_others_step())
+    plan.each_host(install.serving_nodes(), balancer.remove_others_step())
 
 
 @task(id="reconfigure-kubelets", required=may_change_settings)
@@ -11376,9 +11706,13 @@ for space in @namespaces@; do ip netns del "$space" 2>/dev/null || :; done""")
 _REAL_FOLDER = Script("[ ! -d @path@ ] || readlink -f @path@")
 _UNMOUNT = Script("umount @path@ || umount -l @path@")
 _EMPTY_FOLDER = Script("""\
-find @path@ -mindepth 1 \\( @spared@ \\) -prune -o ! -type d -exec rm -f {} +
-find @path@ -mindepth 1 \\( @spared@ \\) -prune -o -type d -print0 |
-  sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty""")
+ours() {
+  find @path@ -mindepth 1 \\( @unentered@ \\) -prune -o ! \\( @spared@ \\) "$@"
+}
+ours ! -type d -exec rm -f {} +
+ours -type d -print0 | sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty""")
+# What the timer has written, in whichever folder the file named at the time.
+_SNAPSHOT_FILES = ("snapshot-????????T??????.*Z.db", ".kubexm-snapshots")
 _IF_POSSIBLE = Script("@command@ 2>/dev/null || :")
 # By the kind of the ledger's entry.
 _UNDO = {
@@ -11473,33 +11807,47 @@ def mounts_below(runner: Runner, tree: str) -> list[str]:
     return sorted((point for point in points if point.startswith(tree + "/")), reverse=True)
 
 
-def empty_tree(c: RunContext, tree: str) -> None:
+def _any_path(paths: Iterable[str]) -> list[str]:
+    """An expression for find."""
+    words = ["-false"]
+    for path in paths:
+        words += ["-o", "-path", re.sub(r"[][*?\\]", r"\\\g<0>", path)]
+    return words
+
+
+def empty_tree(c: RunContext, tree: str, theirs: Sequence[str], backup_dir: str) -> None:
     """Never across a mount, bind mounts included: whatever stays mounted is stepped around."""
     real = c.runner.run(sh(_REAL_FOLDER, path=tree)).strip()
     if not real:
         return
+
+    def inside(paths: Iterable[str]) -> list[str]:
+        return [real + path[len(tree) :] for path in paths if path.startswith(f"{tree}/")]
+
     for point in mounts_below(c.runner, real):
         if _KUBELET_MOUNTS.fullmatch(tree + point[len(real) :]):
             c.runner.attempt(sh(_UNMOUNT, path=point))
-    kept = unique(mounts_below(c.runner, real))
-    for point in kept:
+    mounted = unique(mounts_below(c.runner, real))
+    for point in mounted:
         c.notice(f"{c.host.name}: {point} is a mounted volume, and was left as it is")
-    spared = []
-    for point in [*kept, f"{real}/lost+found"]:
-        spared += ["-o", "-path", re.sub(r"[][*?\\]", r"\\\g<0>", point)]
-    c.runner.run(sh(_EMPTY_FOLDER, path=real, spared=spared[1:]))
+    unentered = _any_path([*mounted, f"{real}/lost+found", *inside([backup_dir])])
+    spared = _any_path(inside(theirs))
+    for name in _SNAPSHOT_FILES:
+        spared += ["-o", "-name", name]
+    c.runner.run(sh(_EMPTY_FOLDER, path=real, unentered=unentered, spared=spared))
 
 
-def undo_ledger(c: RunContext) -> None:
+def undo_ledger(backup_dir: str, c: RunContext) -> None:
     """Units that kubexm made go. Those that it only configured restart with their old files."""
     ledger, disable = Ledger.read(c.runner), ["systemctl", "-q", "disable", "--now"]
     c.runner.run(
         sh_lines(*(sh(_IF_POSSIBLE, command=[*disable, unit]) for unit in ledger.own_units()))
     )
-    for tree in ledger.subjects("tree", "contents"):
-        empty_tree(c, tree)
+    for tree in ledger.subjects("tree", "contents", "listed"):
+        empty_tree(c, tree, ledger.subjects("theirs"), backup_dir)
     for path in ledger.subjects("kept"):
-        c.notice(f"{c.host.name}: {path} held files before kubexm came, and was not emptied")
+        outcome = "those were left" if path in ledger.subjects("listed") else "was not emptied"
+        c.notice(f"{c.host.name}: {path} held files before kubexm came, and {outcome}")
     c.runner.run(ledger.undo_script())
 
 
@@ -11519,7 +11867,7 @@ def reset_steps(install: Installation) -> Steps:
         ),
         Call(
             "remove what was added and restore what was replaced",
-            undo_ledger,
+            partial(undo_ledger, install.spec.etcd.backup_dir),
             id="remove-what-was-added-and-restore-what-was-replaced",
         ),
         Command("remove the records", _REMOVE_RECORDS, id="remove-the-records"),
@@ -11532,7 +11880,7 @@ def reset_steps(install: Installation) -> Steps:
 
 
 def recorded_hosts(model: ClusterModel) -> list[Host]:
-    return [host for host in model.spec.hosts if model.state(host).record]
+    return [host for host in model.spec.hosts if model.state(host).is_ours]
 
 
 @task(id="clean-hosts")
@@ -11554,13 +11902,18 @@ class Removal:
     def __init__(self, install: Installation) -> None:
         self.install, self.api, self.etcd = install, install.api, install.etcd
         self.name, self.host = install.changes.remove, install.changes.leaving
+        self.state = install.model.state(self.host) if self.host else FRESH_HOST
 
     def _on_etcd(self, c: RunContext) -> Runner:
         return c.runner_on(self.etcd.existing_hosts()[0])
 
     def _member_among(self, members: Sequence[Member]) -> Member | None:
-        """By its exact name or peer URL."""
-        url = self.etcd.peer_url(self.host) if self.host else None
+        """By its exact name, or by its peer URL, since one that has never started has no name."""
+        url, record = None, self.state.record
+        if self.host:
+            url = self.etcd.peer_url(
+                replace(self.host, address=record.address) if record else self.host
+            )
         return next(
             (each for each in members if self.name == each.name or url == each.peer_url), None
         )
@@ -11592,7 +11945,7 @@ class Removal:
         if self.api.snapshot(c).nodes[self.name].problem:
             # Pods on a dead node never confirm that they have gone, and no budget protects them.
             options += ["--disable-eviction", "--skip-wait-for-delete-timeout", "1"]
-        elif self.name not in self.install.model.states:  # it cannot be reached
+        elif not (self.host and self.host.name in self.install.model.states):  # it is not reached
             options += ["--skip-wait-for-delete-timeout", "30"]
         return self.api.drain_script(self.name, self.install.options.drain_timeout, *options)
 
@@ -11636,7 +11989,7 @@ def remove_member_and_reset(c: PlanContext, plan: FragmentBuilder) -> None:
         id="remove-its-etcd-member",
     )
     removed = plan.each_host([model.primary], remove, after_settled=[set_endpoint_address])
-    if removal.host and model.state(removal.host).record:
+    if removal.host and removal.state.is_ours:
         plan.each_host([removal.host], *reset_steps(c.config), after=removed)
 
 
@@ -11791,9 +12144,12 @@ def write_archive(install: Installation, c: RunContext, scratch: Path) -> Path:
         "revision": revision,
         "files": {**digests, SNAPSHOT: snapshot.sha256},
     }
-    files = [(path[1:], to_bytes(text)) for path, text in texts.items()]
+    listing = to_json(index)
+    members = {BACKUP_CHECKSUM: f"{digest_of(listing)}  {BACKUP_INDEX}\n", BACKUP_INDEX: listing}
+    members.update((path[1:], text) for path, text in texts.items())
+    files = [(name, to_bytes(text)) for name, text in members.items()]
     with replacing(scratch / "archive") as out:
-        write_tar(out, [(BACKUP_INDEX, to_bytes(to_json(index))), *files, (SNAPSHOT, snapshot)])
+        write_tar(out, [*files, (SNAPSHOT, snapshot)])
     return scratch / "archive"
 
 
@@ -11895,9 +12251,8 @@ def replace_etcd_data(c: PlanContext, plan: FragmentBuilder) -> None:
         return sh(_SWAP_DATA, data=data, aside=aside)
 
     def write_cas(c: RunContext) -> None:
-        keys = opened_backup(install).keys()
-        paths = BACKUP_KEY_FILES if CONTROL_PLANE in c.host.roles else ETCD_CA_FILES
-        write_keys(c.runner, {path: keys[path] for path in paths})
+        holder = install if CONTROL_PLANE in c.host.roles else install.etcd
+        write_keys(c.runner, opened_backup(install).keys(holder.shared_keys()))
 
     stop = Command(
         "stop the control plane and etcd",
@@ -12140,7 +12495,7 @@ def upgrade_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> No
 @task(id="upgrade-planes", required=lambda c: changes_version(c.config.model))
 def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
     install, control_plane, version = c.config, c.config.control_plane, c.config.model.version
-    guard, health = install.etcd.guard_static_pods, [control_plane.health_step()]
+    guard, health = control_plane.guard_all_pods, [control_plane.health_step()]
 
     def script(first: bool, c: RunContext) -> Script:
         return control_plane.upgrade_script(Staging(install).folder(c.facts), first)
@@ -12302,7 +12657,7 @@ grep -rqsE '^(deb |URIs:|baseurl|mirrorlist|metalink)' \\
   /etc/apt/sources.list* /etc/yum.repos.d /etc/zypp/repos.d && echo yes"""),
 }
 _LIST_EXISTING_INSTALL = Script("""\
-ls -d /etc/kubernetes/*.conf /etc/kubernetes/manifests/* /etc/kubernetes/pki/* @etcd_data@/[!l]* \\
+ls -d /etc/kubernetes/*.conf /etc/kubernetes/manifests/* /etc/kubernetes/pki/* @etcd_data@/member \\
   /etc/rancher /var/lib/k0s /etc/cni/net.d/*.conf*
 for unit in containerd docker crio kubelet etcd; do
   ! systemctl -q is-active $unit || echo $unit.service
@@ -12313,10 +12668,6 @@ CONNECTIONS_AT_ONCE = 50
 _LISTEN = Script("""\
 setsid timeout @seconds@ systemd-socket-activate -a @sockets@ true >/dev/null 2>&1 &
 until @is_listening@; do kill -0 $!; sleep 0.02; done; echo $!""")
-_DEFINE_CONNECT = Script("""\
-if command -v bash >/dev/null; then connect() { timeout 3 bash -c ": </dev/tcp/$1/$2"; }
-elif command -v nc >/dev/null; then connect() { timeout 3 nc -z "$1" "$2"; }
-else echo none; exit; fi""")
 _NAME_IF_BLOCKED = Script("{ connect @address@ @port@ 2>/dev/null || echo @name@:@port@; } &")
 
 
@@ -12554,7 +12905,7 @@ def listen_script(host: Host, ports: Sequence[int], seconds: int) -> Script:
 
 def connect_script(targets: Sequence[Target]) -> Script:
     """It prints each target that is blocked, or "none" if the host has no tool to try them with."""
-    lines = [_DEFINE_CONNECT]
+    lines = [DEFINE_CONNECT]
     for number, (host, port) in enumerate(targets, 1):
         lines.append(sh(_NAME_IF_BLOCKED, address=host.address, port=port, name=host.name))
         if number % CONNECTIONS_AT_ONCE == 0:
@@ -12606,6 +12957,15 @@ def check_firewalls(
             yield Finding(name, "firewall", problem, "open these TCP ports between the hosts")
 
 
+def check_etcd(runtime: Runtime[Installation]) -> Iterator[Finding]:
+    """Once kubeadm init has begun, the keys may be this cluster's own."""
+    model, primary = runtime.config.model, runtime.config.model.primary
+    is_new = not any(state.began_init or state.joined for state in model.states.values())
+    if is_new and primary.name in model.states:
+        for problem, fix, fatal in runtime.config.etcd.first_use_problems(runtime.runner(primary)):
+            yield Finding(primary.name, "etcd", problem, fix, fatal)
+
+
 def preflight(runtime: Runtime[Installation]) -> list[Finding]:
     """It changes nothing. A waived check still shows what it found, as a warning."""
     install, spec, model = runtime.config, runtime.config.spec, runtime.config.model
@@ -12613,9 +12973,14 @@ def preflight(runtime: Runtime[Installation]) -> list[Finding]:
     findings = list(check_bundle(install, facts)) if model.bundle else []
     if facts and not spec.global_.skip_preflight:
         for host in model.answering():
+            if damage := model.state(host).damage:
+                findings.append(Finding(host.name, "record", damage, ""))
+                continue
             for check in HOST_CHECKS:
                 findings += check(install, host, facts[host.name])
         findings += check_peers(facts)
+        if "etcd" not in spec.waive:
+            findings += check_etcd(runtime)
         # A wrong address is not a host of ours, and is never probed.
         if "firewall" not in spec.waive and all(each.check != "address" for each in findings):
             findings += check_firewalls(runtime, facts)
@@ -12743,24 +13108,26 @@ def node_status(
 ) -> NodeStatus:
     """For a host of the file, a node of the cluster, or one that is both."""
     model, known = runtime.config.model, node or Node(name, problem="not registered")
+    state = model.states.get(name, FRESH_HOST)
     dates = expiry_dates(runtime.connected[name].facts) if name in model.states else {}
     return NodeStatus(
         name=name,
         address=host.address if host else known.address,
         roles=sorted(host.roles) if host else [],
         reachable=name in model.states if host else None,
-        error=str(runtime.failures.get(name, "")) or None,
+        error=redact(str(runtime.failures.get(name, ""))) or state.damage or None,
         ready=not known.problem if not host or is_node(host) else None,
-        kubelet=node.kubelet_version if node else None,
-        runtime=node.runtime_version if node else None,
-        api=model.state(host).api_ready if host and CONTROL_PLANE in host.roles else None,
+        kubelet=known.kubelet_version or None,
+        runtime=known.runtime_version or None,
+        api=state.api_ready if host and CONTROL_PLANE in host.roles else None,
         certificateDaysLeft=min(map(days_left, dates.values()), default=None),
     )
 
 
 def is_healthy(node: NodeStatus) -> bool:
     has_expired = (node["certificateDaysLeft"] or 0) < 0
-    return False not in (node["reachable"], node["ready"], node["api"]) and not has_expired
+    answers = False not in (node["reachable"], node["ready"], node["api"])
+    return answers and not has_expired and not node["error"]
 
 
 def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
@@ -12805,6 +13172,14 @@ def positive(text: str) -> int:
     if not re.fullmatch(r"[1-9][0-9]{0,8}", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def node_name(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text):
+        raise argparse.ArgumentTypeError(
+            f"{text[:80]!r} is not a node's name: lower-case letters, digits, - and ."
+        )
+    return text
 
 
 FILE_FLAG = Argument(
@@ -12871,7 +13246,6 @@ def connect_read_only(
     spec.resolve_secrets()
     with connect(spec, Recorder(), probes) as runtime:
         model = make_model(spec, read_states(runtime), bundle)
-        model.require_readable_records()
         yield runtime.with_config(Installation(model))
 
 
@@ -12959,6 +13333,12 @@ def present_hosts(model: ClusterModel) -> list[Host]:
     return [host for host in model.spec.hosts if host not in waiting]
 
 
+def lacks_a_role(install: Installation, host: Host) -> bool:
+    """The file gives it a part in the cluster that it has yet to take."""
+    lacks_member = install.etcd.runs_on(host) and not install.etcd.has_member_on(host)
+    return lacks_member or (is_node(host) and not install.model.state(host).joined)
+
+
 @dataclass(frozen=True)
 class Question:
     warning: str
@@ -12986,6 +13366,10 @@ class Operation:
 
     def open_inputs(self) -> None:
         """Read what the arguments name, before any host is contacted. A dry run does not."""
+
+    def resets(self, name: str) -> bool:
+        """Whether it only cleans this host, which it can even if the host's record is damaged."""
+        return False
 
     def target_version(self, bundle: Bundle | None) -> str:
         """Empty for the bundle's, or else the cluster's."""
@@ -13029,7 +13413,6 @@ def prepare_operation(
     operation: Operation, model: ClusterModel, runtime: Runtime[Cluster]
 ) -> Runtime[Installation]:
     """Refuse the operation, or return the runtime to plan and execute it with."""
-    model.require_readable_records()
     model = operation.scope(model, runtime)
     as_found = Installation(model)
     operation.validate(as_found, runtime)
@@ -13166,7 +13549,7 @@ class RemoveNode(Operation):
     name = "remove-node"
     summary = "take a node out, alive or dead"
     arguments = (
-        Argument("node", metavar="NAME", help="the node's name"),
+        Argument("node", type=node_name, metavar="NAME", help="the node's name"),
         *CHANGE_FLAGS,
         DRAIN_FLAG,
     )
@@ -13187,10 +13570,23 @@ class RemoveNode(Operation):
         Module("finish", delete_node, save_kubeconfig, needs=["settings"]),
     )
 
+    def _leaving(self, states: Mapping[str, HostState]) -> Host | None:
+        """The host that is listed under the name, or else the one that joined under it."""
+        joined_as = {name: state.record.name for name, state in states.items() if state.record}
+        listed = [host for host in self.spec.hosts if host.name == self.options.node]
+        listed += [
+            host for host in self.spec.hosts if joined_as.get(host.name) == self.options.node
+        ]
+        return listed[0] if listed else None
+
+    def resets(self, name: str) -> bool:
+        return name == self.options.node
+
     def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
         """As it will be, without the node."""
         require_cluster(model, runtime)
-        staying = [host for host in present_hosts(model) if host.name != self.options.node]
+        leaving = self._leaving(model.states)
+        staying = [host for host in present_hosts(model) if host is not leaving]
         return replace(model, spec=replace(self.spec, hosts=staying))
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
@@ -13203,26 +13599,28 @@ class RemoveNode(Operation):
         refuse([*unfinished_work(install.model, "delete", "upgrade"), *install.unsafe_changes()])
 
     def changes(self, install: Installation) -> Changes:
-        name = self.options.node
-        leaving = next((host for host in self.spec.hosts if host.name == name), None)
-        return Changes(remove=name, leaving=leaving)
+        """The file may have renamed the host, and the cluster knows it by its record."""
+        leaving = self._leaving(install.model.states)
+        record = install.model.state(leaving).record if leaving else None
+        return Changes(remove=record.name if record else self.options.node, leaving=leaving)
 
     def question(self, install: Installation) -> Question:
-        name = self.options.node
+        typed, joined_as = self.options.node, install.changes.remove
+        node = typed if typed == joined_as else f"{typed}, which joined as {joined_as}"
         return Question(
-            f"This drains {name}, takes it out of {self.spec.name} and erases what kubexm put on "
+            f"This drains {node}, takes it out of {self.spec.name} and erases what kubexm put on "
             "it.",
-            answer=name,
+            answer=typed,
         )
 
     def closing_words(self, install: Installation) -> list[str]:
-        name, lines = self.options.node, []
-        if install.changes.leaving:
-            lines.append(f"Take {name} out of {self.spec.path}, or `create` adds it again.")
-        if name not in install.model.states:
+        leaving, lines = install.changes.leaving, []
+        if leaving:
+            lines.append(f"Take {leaving.name} out of {self.spec.path}, or `create` adds it again.")
+        if not (leaving and leaving.name in install.model.states):
             lines.append(
-                f"{name} itself was not cleaned. Should it come back, list it in the file and run "
-                "remove-node again."
+                f"{self.options.node} itself was not cleaned. Should it come back, list it in the "
+                "file and run remove-node again."
             )
         return lines
 
@@ -13233,13 +13631,18 @@ class Delete(Operation):
     may_ignore_errors = True
     pipeline = Pipeline("delete", Module("reset", report_unreachable_hosts, reset_hosts))
 
+    def resets(self, name: str) -> bool:
+        return True
+
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         """Whatever is left of a cluster may be deleted."""
 
     def question(self, install: Installation) -> Question | None:
-        hosts = [f"  {host.name} ({host.address})" for host in recorded_hosts(install.model)]
-        warning = "\n".join(["This ends the cluster and erases its data on:", *hosts])
-        return Question(warning, answer=self.spec.name) if hosts else None
+        lines = ["This ends the cluster and erases its data on:"]
+        for host in recorded_hosts(install.model):
+            doubt = ", whose record is damaged" if install.model.state(host).damage else ""
+            lines.append(f"  {host.name} ({host.address}){doubt}")
+        return Question("\n".join(lines), answer=self.spec.name) if lines[1:] else None
 
     def closing_words(self, install: Installation) -> list[str]:
         return []
@@ -13296,9 +13699,10 @@ class Upgrade(Operation):
         require_cluster(model, runtime)
         runtime.require(self.spec.hosts)
         problems = [
-            f"{host.name} has not joined; run `create` with the cluster's present version first"
+            f"{host.name} has not joined in all its roles; run `create` first, with the cluster's "
+            "present version"
             for host in self.spec.hosts
-            if not model.state(host).in_cluster
+            if lacks_a_role(install, host)
         ]
         oldest = min((record.running.version for record in model.records), key=version_tuple)
         newest = max((record.installed.version for record in model.records), key=version_tuple)
@@ -13332,7 +13736,14 @@ class RenewCertificates(Operation):
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         require_cluster(install.model, runtime)
-        refuse([*unfinished_work(install.model, "upgrade"), *install.unsafe_changes()])
+        problems = [*unfinished_work(install.model, "upgrade"), *install.unsafe_changes()]
+        for host in install.spec.having(ETCD):
+            state = install.model.state(host)
+            if state.in_cluster and state.record and ETCD not in state.record.roles:
+                problems.append(
+                    f"{host.name} is no etcd member yet; run `create` first, or take that role out"
+                )
+        refuse(problems)
 
     def hosts(self, model: ClusterModel) -> list[Host]:
         return present_hosts(model)
@@ -13518,7 +13929,6 @@ OPERATIONS: Sequence[type[Operation]] = (
 # ==================================================================================================
 
 REDRAW_SECONDS = 0.25
-_ESCAPE_SEQUENCES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # What became of a job, from best to worst, with its mark and colour on a terminal.
 _VERDICTS = {
@@ -13534,9 +13944,9 @@ _VERDICTS = {
 
 
 def printable(text: str) -> str:
-    """Redacted, and without anything that a terminal would obey."""
-    text = _ESCAPE_SEQUENCES.sub("", redact(text)).replace("\r\n", "\n").replace("\r", "\n")
-    return redact(_UNPRINTABLE.sub("?", text))  # again: a colour may have split a secret
+    """Without anything that a terminal would obey."""
+    text = ESCAPE_SEQUENCES.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
+    return _UNPRINTABLE.sub("?", text)
 
 
 def _write(text: str, stream: IO[str]) -> None:
@@ -14369,7 +14779,7 @@ def warn(text: str) -> None:
 def open_cluster(args: argparse.Namespace) -> Cluster:
     cluster = load_cluster(args.file)
     for warning in cluster.warnings:
-        warn(f"warning: {cluster.path}: {warning}")
+        warn(f"warning: {cluster.path}: {redact(warning)}")
     return cluster
 
 
@@ -14453,7 +14863,8 @@ def confirm(question: Question, yes: bool) -> None:
     warn(question.warning)
     if not yes:
         warn(f"Type {question.answer} to go on:")
-        if not sys.stdin or sys.stdin.readline().strip() != question.answer:
+        typed = sys.stdin.readline().strip() if sys.stdin else ""
+        if not typed or typed != question.answer:
             raise InputError("not confirmed, so nothing was changed; --yes skips the question")
 
 
@@ -14497,7 +14908,7 @@ def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Inst
         refuse(missing_local_files(cluster))
     cluster.resolve_secrets()
     with connect(cluster, console.recorder, probes, operation.locks and not args.check) as runtime:
-        states = read_states(runtime)
+        states = set_aside_damaged(runtime, read_states(runtime), operation.resets)
         runtime.require([] if states else cluster.hosts)
         model = make_model(cluster, states, bundle, operation.target_version(bundle))
         if not bundle and operation.needs_bundle(model):
@@ -14550,7 +14961,9 @@ def run_preflight(args: argparse.Namespace) -> int:
         warn("warning: there is no bundle to check; name one with --bundle")
     refuse(missing_local_files(cluster))
     with connect_read_only(cluster, preflight_probes(cluster), bundle) as runtime:
-        findings = [Finding(name, "login", str(why), "") for name, why in runtime.failures.items()]
+        findings = [
+            Finding(name, "login", redact(str(why)), "") for name, why in runtime.failures.items()
+        ]
         findings += preflight(runtime)
     if args.json:
         say_json([vars(each) for each in findings])
@@ -14575,7 +14988,7 @@ def run_certs_check(args: argparse.Namespace) -> int:
     with connect_read_only(open_cluster(args), {"certificates": CERTIFICATE_PROBE}) as runtime:
         found = certificate_status(runtime)
     for name, error in runtime.failures.items():
-        warn(f"{name}: {error}")
+        warn(f"{name}: {redact(str(error))}")
     if args.json:
         say_json({"certificates": found, "unreachable": list(runtime.failures)})
     else:
@@ -14597,7 +15010,7 @@ def run_validate(args: argparse.Namespace) -> int:
         cluster.resolve_secrets(prompt=False)
         refuse(missing_local_files(cluster))
     except InputError as error:  # the file may be meant for another machine
-        warn(f"warning: {error}")
+        warn(f"warning: {redact(str(error))}")
     say(
         f"{cluster.path} is valid: {plural(len(cluster.having(CONTROL_PLANE)), 'control plane')}, "
         f"{plural(len(cluster.having(WORKER)), 'worker')}, "
@@ -14898,7 +15311,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         warn("kubexm: interrupted; the same command carries on")
         return EXIT_INTERRUPTED
     except KubexmError as error:
-        warn(f"kubexm: {error}")
+        warn(f"kubexm: {redact(str(error))}")
         return EXIT_INPUT if isinstance(error, InputError) else EXIT_FAILED
     except OSError as error:
         warn(f"kubexm: {error.filename or 'this machine'}: {error.strerror or error}")

@@ -8,6 +8,7 @@ import tarfile
 import pytest
 
 import kubexm
+from golden.history import History
 from kubexm import Backup, InputError
 from test_preflight import FORMAT_1
 
@@ -85,6 +86,15 @@ def test_one_cut_anywhere_before_the_end_of_its_data_is_refused(saved):
 def test_a_changed_member_is_named(saved, before, name):
     with pytest.raises(InputError, match=f"{name} is corrupt"):
         Backup(saved(archive().replace(before, before.upper())))
+
+
+@pytest.mark.parametrize("before, after", [(b": 42", b": 43"), (b'"format": 1', b'"format": 2')])
+def test_a_changed_index_is_noticed_in_a_backup_made_today(saved, tmp_path, before, after):
+    History(kubexm, "single", tmp_path)
+    whole = (tmp_path / "backup.tar").read_bytes()
+    assert Backup(saved(whole, "copy.tar")).revision == 42
+    with pytest.raises(InputError, match=r"backup\.json is corrupt"):
+        Backup(saved(whole.replace(before, after, 1), "copy.tar"))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import io
 import json
 import os
 import runpy
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import kubexm
+from golden.history import History
 from test_bundle import FILES, write_folder
 
 ROOT = Path(__file__).parent.parent
@@ -133,6 +135,7 @@ def test_help_and_version(cli):
         ("create -f none.yaml --dry", "unrecognized"),
         ("upgrade -f none.yaml --dry-run --max-unavailable 0", "above 0"),
         ("backup -f none.yaml --dry-run -o none/b.tar", "cannot write none/b.tar"),
+        ("remove-node -f none.yaml -- -A", "is not a node's name"),
         ("init example.com", "not an IPv4 address"),
         ("init 192.0.2.1 192.0.2.1", "file:\n  spec.hosts[1].address: 192.0.2.1 also belongs"),
         ("init 192.0.2.1 --name a/b", "metadata.name"),
@@ -143,6 +146,41 @@ def test_bad_usage_exits_2(cli, words, said):
     status, out, err = cli(words)
     assert (status, out) == (2, "")
     assert said in err
+
+
+@pytest.mark.parametrize("name", ["", " ", "a b", "../a"])
+def test_remove_node_needs_a_name(capsys, name):
+    write_shape("small")
+    with pytest.raises(SystemExit) as stop:
+        kubexm.main(["remove-node", name, "-f", "c.json", "--dry-run"])
+    assert (stop.value.code, "is not a node's name" in capsys.readouterr().err) == (2, True)
+
+
+@pytest.mark.parametrize("typed, answer", [("", ""), ("\n", ""), ("", "demo"), ("dem\n", "demo")])
+def test_neither_the_end_of_input_nor_another_word_confirms(monkeypatch, typed, answer):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(typed))
+    with pytest.raises(kubexm.InputError, match="not confirmed"):
+        kubexm.confirm(kubexm.Question("This ends it.", answer), yes=False)
+
+
+@pytest.mark.parametrize("password", ["kubexm", "false", "name", "null", "Success"])
+def test_no_password_garbles_our_own_words_or_the_json(tmp_path, capsys, monkeypatch, password):
+    monkeypatch.setattr(kubexm, "_SECRET_VALUES", set())
+    history = History(kubexm, "single", tmp_path)
+    kubexm.Secret(password)
+    assert history.fleet.run("kubeconfig", "--json") == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["status"] == "Success" and "***" not in out
+    assert f"export KUBECONFIG={tmp_path}/single/.kubexm/golden/kubeconfig\n" in err
+    assert f"Log: {tmp_path}/single/.kubexm/golden/runs/" in err
+
+
+def test_an_error_is_redacted(cli, monkeypatch):
+    def fail(_):
+        raise kubexm.KubexmError(f"it said {kubexm.Secret('open-sesame').reveal()}")
+
+    monkeypatch.setattr(kubexm, "load_cluster", fail)
+    assert cli("validate -f c.json")[2] == "kubexm: it said ***\n"
 
 
 @pytest.mark.parametrize(

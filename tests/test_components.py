@@ -240,6 +240,14 @@ def test_a_member_that_the_quorum_needs_may_not(make, members):
         make(etcd={"type": "kubeadm"}).etcd.guard_static_pods(Members(members))
 
 
+@pytest.mark.parametrize(("jobs", "status"), [("", 0), ("7 etcd.service restart running", 1)])
+def test_an_etcd_that_answers_is_not_healthy_before_its_restart_has_ended(make, jobs, status):
+    install = make()
+    stand_ins = f"systemctl() {{ echo {jobs}; }}; etcdctl() {{ :; }}"
+    script = f"{stand_ins}\n{install.etcd.health(install.a)}"
+    assert subprocess.run(["sh", "-ec", script], capture_output=True).returncode == status
+
+
 # The load balancer.
 
 
@@ -369,15 +377,18 @@ def test_coredns_is_not_waited_for_on_a_dead_node(make, pods, problem):
     assert make().dns.problem(snapshot) == problem
 
 
-def test_a_charts_plain_values_go_by_file_and_keep_their_types(make):
-    chart = {"path": "chart", "values": ["a.b=text", "a.c=2", "a.d=007", "e=True", "f[0]=it's"]}
+def test_no_value_of_a_chart_is_on_helms_command_line(make):
+    chart = {"path": "chart", "values": ["a=planted", "users[0].password=planted", "b=1,c=planted"]}
     install = make(addons=[{"name": "app", "sources": {"chart": chart}}])
-    (addon,) = install.spec.addons
-    values = json.loads(k.chart_values(addon.charts[0]))
-    assert values == {"a": {"b": "text", "c": 2, "d": "007"}, "e": True}
-    script = f"helm() {{ printf '%s\\n' \"$@\"; }}\n{install.addons.script(addon)}"
-    words = subprocess.check_output(["sh", "-c", script], text=True).splitlines()
-    assert [word for word in words if "=" in word] == ["--set=f[0]=it's"]
+    script = install.addons.script(install.spec.addons[0])
+    assert "set.json" in script and "planted" not in script
+
+
+def test_hooks_that_share_a_script_are_told_apart_by_their_materials(make):
+    hooks = [{"bash": "cat *", "materials": [name]} for name in ("a/f", "b/f", "a/f")]
+    spec = make(system={"preInstall": hooks}).spec
+    first, second, again = k.hook_keys(spec.system.pre_install, "pre_install", spec.path.parent)
+    assert first == again == k.digest_of("pre_installcat *")[:12] != second
 
 
 # The control plane.
@@ -440,9 +451,21 @@ def test_the_kubeconfig_names_addresses(make):
     assert config["current-context"] == "demo"
 
 
-def test_drift_is_a_line_that_neither_kubeadm_nor_the_file_has():
-    present = "  - a\n  - --v=1\n\n  - --mine=1\n"
-    assert k.manifest_drift("- a\n- gone\n", present, {"v": "1"}) == ["- --mine=1"]
+@pytest.mark.parametrize(
+    ("present", "flags", "drift"),
+    [
+        ("  - a\n\n  - --v=1\n", {}, []),
+        ("", {}, []),
+        ("- a\n- --v=1\n- --mine=1", {}, ["- --mine=1"]),
+        ("- a\n- --v=1\n- --mine=1", {"mine": "1"}, []),
+        ("- --v=1", {}, ["- a (taken out)"]),
+        ("- a", {"v": "1"}, ["- --v=1 (taken out)"]),
+        ("- a\n- --v=2", {}, ["- --v=2", "- --v=1 (taken out)"]),
+        ("- a\n- --v=2", {"v": "2"}, []),
+    ],
+)
+def test_drift_is_an_edit_that_the_file_does_not_have(present, flags, drift):
+    assert k.manifest_drift("- a\n- --v=1\n", present, flags) == drift
 
 
 # The timers.

@@ -514,3 +514,36 @@ def test_an_ensure_of_ones_own_answers_or_leaves_it_to_precheck_and_run(answer, 
     for step in (Own(), Further()):
         (job,) = Run(node("1", step, [A])).jobs("1")
         assert (job.status.value, job.skipped, len(step.calls)) == ("Success", skipped, calls)
+
+
+def test_calls_that_ended_in_time_succeed_though_a_listener_held_up_the_run(monkeypatch):
+    monkeypatch.setattr(k, "OVERRUN_SECONDS", 0)
+    pauses = [1.2]
+
+    def listener(event):
+        if event.kind == "finish" and pauses:
+            time.sleep(pauses.pop())
+
+    assert Run(node("1", timeout=1), listener=listener)["1"] == "Success Success Success"
+
+
+def test_a_call_that_was_given_up_on_neither_gives_nor_rolls_back(monkeypatch):
+    monkeypatch.setattr(k, "OVERRUN_SECONDS", 0)
+    handle, release, threads, seen = k.Handle("value"), threading.Event(), [], []
+
+    class Undoing(k.Call):
+        def rollback(self, c):
+            seen.append("rollback")
+
+    def give(c):
+        threads.append(threading.current_thread())
+        return "fresh" if threads[1:] else release.wait(PATIENCE) and "stale"
+
+    def use(c):
+        release.set()
+        threads[0].join(0.2)  # it goes back to the pool, so this is only time for it to act
+        seen.append(c.get(handle))
+
+    step = Undoing("give", give, gives=handle, timeout=1, retry=k.RetryPolicy(2, 0))
+    assert Run(node("1", step, [A]), node("2", use, [A], after=["1"]))["2"] == "Success"
+    assert seen == ["fresh"]

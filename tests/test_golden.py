@@ -8,6 +8,18 @@ import kubexm
 from golden.fleet import Fleet
 from golden.history import CASES, HERE, History
 
+# What a fix has changed on purpose, in the case addons-hooks. Such a cluster shows that work once.
+AMENDED = {
+    # A hook's materials keep their modes.
+    "note.txt 755 037279912cb60d7b": "note.txt 640 037279912cb60d7b",
+    # A chart's values with an index went on helm's command line, and now go in set.json.
+    "app/set.json 600 d7e0b673cde28199": "app/set.json 600 eaa8a985b86abf8a",
+    "777f791b7c8bdeb7e6b2ab2429779e0b2e5a14149ca5b2affccb6a3b7b2b2a54": (
+        "d964d0037b91b47b8bc261f336b5af217baca76a3e8fc8fed992d7ec6f81c0da"
+    ),
+}
+AMENDED_FILES = {"cp1/var/lib/kubexm/addons/app/set.json"}  # held by their digests above
+
 
 @pytest.fixture(scope="module", params=CASES)
 def case(request):
@@ -21,7 +33,10 @@ def today(case, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def released(case):
-    return json.loads((HERE / case / "stored.json").read_text())
+    text = (HERE / case / "stored.json").read_text()
+    for before, after in AMENDED.items():
+        text = text.replace(before, after)
+    return json.loads(text)
 
 
 def part(stored, key):
@@ -32,6 +47,7 @@ def test_every_file_has_the_released_bytes(case, today):
     folder = HERE / case
     paths = [path for path in folder.glob("*/**/*") if path.is_file()]
     frozen = {path.relative_to(folder).as_posix(): path.read_bytes().decode() for path in paths}
+    frozen.update((name, today.files[name]) for name in AMENDED_FILES & frozen.keys())
     assert today.files == frozen
 
 

@@ -177,3 +177,13 @@ def test_ids_are_slugs_of_names_unless_they_are_given():
     ]
     with pytest.raises(k.KubexmError, match="is not lower-case words"):
         k.Command("name", "true", id="../a")
+
+
+def test_a_subclass_may_rename_itself_and_have_an_id_of_its_own():
+    class Own(k.Step):
+        def __init__(self):
+            super().__init__("first")
+            self.name, self.id = "Real name", "ns/web"
+
+    graph = planned(k.Task("t", lambda c, plan: plan.each_host(c.hosts(), Own())))
+    assert graph.nodes[0].id == "t.real-name"

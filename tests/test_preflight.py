@@ -26,7 +26,7 @@ FORMAT_1 = """\
 ROLES = {"a": "master", "b": "master", "c": "master", "w": "worker"}
 PROBES = {
     **dict.fromkeys([*kubexm.PREFLIGHT_PROBES, *kubexm.HOST_PROBES, "foreign"], ""),
-    **dict.fromkeys(["record", "marks", "authorities", "serving"], ""),
+    **dict.fromkeys(["record", "marks", "authorities", "serving", "endpoint"], ""),
     "disk": "/dev/vda1 50000000 1000000 49000000 2% /",
     "forwarding": "1",
     "programs": "\n".join(kubexm.NODE_PACKAGES),
@@ -182,6 +182,7 @@ def test_each_mark_becomes_its_field():
     upgrading = {**json.loads(FORMAT_1), "upgradingFrom": {"version": "v1.32.3", "images": {}}}
     marks = "joined founder etcd-ca etcd-member haproxy deleting restoring"
     probes = {**PROBES, "record": json.dumps(upgrading), "marks": marks, "serving": "ok"}
+    probes["endpoint"] = "127.0.0.1 api.kubexm.internal"
     state = HostState.read("a", probes)
     assert all(vars(state)[name] for name in vars(state).keys() - {"damage", "ca_digests"})
     assert state.unfinished == {"delete", "restore", "upgrade"}
@@ -198,14 +199,25 @@ def test_each_mark_becomes_its_field():
         ({"record": FORMAT_1.replace("0123", "ffff")}, "different clusters: a; b"),
         ({"record": FORMAT_1, "authorities": f"22 {kubexm.PKI}/ca.crt"}, "different clusters"),
         ({"record": '{"format": 2}'}, "newer kubexm"),
-        ({"record": FORMAT_1[:50]}, "damaged"),
-        ({"record": '{"format": 1}'}, "damaged"),
+        ({"record": "{", "authorities": f"22 {kubexm.PKI}/ca.crt"}, "different clusters"),
     ],
 )
 def test_hosts_that_are_not_this_clusters(make, probes, said):
     ours = {"record": FORMAT_1, "authorities": f"11 {kubexm.PKI}/ca.crt"}
     with pytest.raises(KubexmError, match=said):
-        prepare("delete", make(), kubexm.read_states(connected(make(), a=ours, b=probes)))
+        kubexm.read_states(connected(make(), a=ours, b=probes))
+
+
+@pytest.mark.parametrize("record", ["{", FORMAT_1[:50], '{"format": 1}', "[1]", "[" * 99999])
+def test_a_damaged_record_fails_only_its_own_host(make, record):
+    runtime = connected(make(), a={"record": FORMAT_1}, b={"record": record}, w={"record": record})
+    states = kubexm.set_aside_damaged(runtime, kubexm.read_states(runtime), "w".__eq__)
+    assert (list(states), list(runtime.failures)) == (["a", "c", "w"], ["b"])
+    assert "is damaged. `remove-node b` cleans the host" in str(runtime.failures["b"])
+    assert names(kubexm.recorded_hosts(prepare("delete", make(), states).model)) == ["a", "w"]
+    assert [(each.host, each.check) for each in findings(make(), w={"record": record})] == [
+        ("w", "record")
+    ]
 
 
 def running(cluster, **changes):
@@ -273,6 +285,19 @@ def test_changes_that_can(make):
     assert (changes.init, names(changes.join), changes.new_etcd_members) == ([], ["new"], [])
 
 
+def test_only_the_nodes_whose_endpoint_moves_roll(make):
+    cluster = make({**ROLES, "x": "worker", "new": "worker"})
+    at = {"a": "192.0.2.1", "w": "192.0.2.1", "x": "127.0.0.1"}
+    states = running(make({**ROLES, "x": "worker"}), **{n: {"endpoint_address": at[n]} for n in at})
+    runtime = cluster.runtime_builder().offline().with_config(prepare("create", cluster, states))
+    graph = kubexm.Create.pipeline.plan(runtime.task_context())
+    rolling = {n.id: names(n.hosts) for n in graph.nodes if n.rolling and n.task == "map-endpoint"}
+    assert rolling == {
+        "map-endpoint.check-the-new-path": ["w"],
+        "map-endpoint.move-the-endpoint": ["w"],
+    }
+
+
 @pytest.mark.parametrize(
     ("command", "fields", "options", "said"),
     [
@@ -318,6 +343,26 @@ def test_an_unfinished_upgrade_allows_only_its_own_end(make):
 def test_removal_plans_without_the_node_and_without_newcomers(make):
     install = prepare("remove-node", make({**ROLES, "new": "worker"}), running(make()), node="a")
     assert (names(install.spec.hosts), install.model.primary.name) == (["b", "c", "w"], "b")
+
+
+@pytest.mark.parametrize("typed", ["renamed", "c"])
+def test_a_renamed_host_is_removed_by_its_record(make, typed):
+    states = running(make())
+    states["renamed"] = states.pop("c")
+    cluster = make({"a": "master", "b": "master", "renamed": "master", "w": "worker"})
+    cluster.hosts[2].address = "192.0.2.99"
+    install = prepare("remove-node", cluster, states, node=typed)
+    assert (install.changes.remove, install.changes.leaving.name) == ("c", "renamed")
+    assert names(install.spec.hosts) == ["a", "b", "w"]
+    unstarted = [kubexm.Member(n, "", f"https://192.0.2.{n}:2380", "", True) for n in ("99", "3")]
+    assert kubexm.Removal(install)._member_among(unstarted).id == "3"
+
+
+@pytest.mark.parametrize("command", ["upgrade", "certs renew"])
+def test_a_role_that_create_has_yet_to_apply_is_refused(make, command):
+    cluster = make({"a": ["master", "etcd"], "w": ["worker", "etcd"]})
+    with pytest.raises(InputError, match=r"^w .*run `create` first"):
+        prepare(command, cluster, running(make({"a": "master", "w": "worker"})))
 
 
 def test_a_restore_says_what_it_intends_and_leaves_the_states_as_reported(make):

@@ -56,11 +56,16 @@ def run(*nodes, listeners=(), verbose=False, check=False):
     return terminal.graph, result
 
 
-def test_say_redacts_disarms_and_fits_the_encoding():
-    Secret("open-sesame")
+def test_say_disarms_and_fits_the_encoding():
     stream = io.TextIOWrapper(io.BytesIO(), "ascii")
     kubexm.say("open-\x1b[31msesame \x1b]0;title\x07 caf\xe9 \udcff", stream)
-    assert stream.buffer.getvalue() == b"*** ?]0;title? caf\\xe9 ?\n"
+    assert stream.buffer.getvalue() == b"open-sesame ?]0;title? caf\\xe9 ?\n"
+
+
+def test_a_secret_that_a_colour_splits_is_redacted():
+    Secret("open-sesame")
+    assert kubexm.redact("say open-\x1b[31msesame") == "say ***"
+    assert kubexm.redact("say \x1b[31mnothing") == "say \x1b[31mnothing"
 
 
 def test_a_closed_pipe_is_no_crash_even_at_exit():

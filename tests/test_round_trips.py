@@ -84,6 +84,11 @@ def test_a_subclass_has_its_own_methods_called(runtime, tmp_path):
     class Renamed(k.File):
         pass
 
+    class Wrapped(Kept):
+        def ensure(self, c):
+            return super().ensure(c)
+
+    assert cost(runtime, Wrapped(str(tmp_path / "file"), "text")) == (0, 0)
     assert cost(runtime, Mixed(str(tmp_path / "file"), "text")) == (0, 0)
     assert cost(runtime, Renamed(str(tmp_path / "other"), "text")) == (1, 1)
     assert cost(runtime, Kept(str(tmp_path / "file"), "text")) == (0, 0)

@@ -445,6 +445,43 @@ def test_the_lock_is_freed_after_a_connection_falls_silent():
         holder.communicate()
 
 
+@script
+def work_on_after_a_pause():
+    with connect(host(), host("node2"), lock=LOCK) as runtime:
+        print("ready", flush=True)
+        sys.stdin.readline()
+        for target in runtime.hosts:
+            try:
+                print(runtime.runner(target).run("echo went on"), end="")
+            except k.Locked as error:
+                print(error)
+
+
+def after_a_suspension(meanwhile):
+    """What a run says that was stopped until its locks had lapsed."""
+    with another_run(work_on_after_a_pause) as paused:
+        paused.stdout.readline()
+        paused.send_signal(signal.SIGSTOP)
+        assert wait_until(lambda: LAB.sh("node1", f"flock -n {LOCK} echo free", False), 60)
+        meanwhile()
+        paused.send_signal(signal.SIGCONT)
+        return paused.communicate("\n")[0].splitlines()
+
+
+@pytest.mark.long
+@on_bastion
+def test_a_run_that_lost_its_lock_on_one_host_stops_on_all():
+    said = after_a_suspension(lambda: who(host(), lock=LOCK))
+    assert [line.startswith("this run lost its lock on node1") for line in said] == [True, True]
+    assert f"(pid {os.getpid()}," in said[0]
+
+
+@pytest.mark.long
+@on_bastion
+def test_a_run_whose_lock_nobody_took_goes_on():
+    assert after_a_suspension(lambda: None) == ["went on", "went on"]
+
+
 def survives(interrupt, folder):
     """A detached command that is under way when the connection breaks runs exactly once."""
 

@@ -352,6 +352,17 @@ def test_upload_sends_only_what_differs(apply, tmp_path, events):
     assert [event.detail for event in events if event.kind == "transfer"] == [3, 5, 5]
 
 
+def test_upload_can_keep_each_files_mode(apply, tmp_path):
+    files = {
+        str(tmp_path / name): source_of(tmp_path / f"{name}.in", b"") for name in ("key", "run")
+    }
+    (tmp_path / "key.in").chmod(0o600)
+    (tmp_path / "run.in").chmod(0o750)
+    step = k.Upload("upload", files, None)
+    assert [verdict(apply(step)) for _ in range(2)] == ["changed", "skipped"]
+    assert (mode(tmp_path / "key"), mode(tmp_path / "run")) == (0o600, 0o750)
+
+
 def test_upload_notices_a_new_source_that_has_no_digest_yet(apply, tmp_path):
     source = source_of(tmp_path / "source", b"oldnew")
     for offset in (0, 3):

@@ -5,7 +5,8 @@ then runs init (a 4 s sleep), and the others join it (1 s). The last host's link
 16 Mbit/s, so its upload takes about as long as the init.
 
 Edges can hide the shorter of those two behind the longer, and no more: were the slow link the
-first host's own, they would gain nothing. The runs on even links show how much is not due to the link.
+first host's own, they would gain nothing. The runs on even links show how much is not due to the
+link.
 """
 
 from __future__ import annotations

@@ -78,6 +78,10 @@ def test_a_single_node_with_stacked_etcd_upgrades_but_not_over_edits_by_hand(op)
     )
     assert "kube-scheduler.yaml: - --v=1" in op.run("upgrade", status=1)
     op.spec["kubernetes"]["schedulerArgs"] = ["v=1"]
+    manifest = "/etc/kubernetes/manifests/kube-scheduler.yaml"
+    op.lab.sh("node1", f"cp {manifest} /root; sed -i /--leader-elect=/d {manifest}")
+    assert "- --leader-elect=true (taken out)" in op.run("upgrade", status=1)
+    op.lab.sh("node1", f"cp /root/kube-scheduler.yaml {manifest}")
     op.run("upgrade")
     assert op.versions()[0] == {("v1.34.3", "containerd://2.1")}
     assert "--v=1" in op.lab.sh("node1", "ps -ww -o args= -C kube-scheduler")

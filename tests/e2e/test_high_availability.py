@@ -137,6 +137,17 @@ def test_external_etcd_behind_an_existing_balancer(op):
     assert "https://192.0.2.14:8443" in op.kubectl("cluster-info")
     assert check_traffic(op.kubectl, "node3", "node1") == "hello from node3"
 
+    op.lab.start("node5")
+    first = op.spec["hosts"]
+    op.list_hosts({"node5": ["control-plane"]})
+    assert "the external etcd has keys under /registry/" in op.run("create", status=1)
+    assert (
+        op.lab.sh("node5", "ls -A /usr/local/bin /var/lib/kubexm", check=False) == "/usr/local/bin:"
+    )
+    op.spec["kubernetes"]["apiserverArgs"] = ["etcd-prefix=/second"]
+    assert "passed every check" in op.run("preflight")
+    op.spec["hosts"] = first
+
     # There is no kube-vip image to run, so this is as far as its manifest can be tried.
     op.spec["controlPlaneEndpoint"] = {"address": "192.0.2.200", "internalLoadbalancer": "kube-vip"}
     op.run("validate")

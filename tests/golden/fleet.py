@@ -149,6 +149,7 @@ class Fleet:
             marks.add("haproxy")
         said = {
             "record": disk.get(RECORD, ""),
+            "endpoint": disk.get("/etc/kubexm/endpoint", "").strip(),
             "marks": "\n".join(marks),
             "serving": "ok" if "joined" in marks and "control-plane" in host.roles else "",
             "programs": PROGRAMS,

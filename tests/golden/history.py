@@ -45,6 +45,9 @@ class History:
     def __init__(self, module, case, folder):
         self.module, self.folder = module, folder
         shutil.copytree(HERE / "inputs", folder / "inputs")
+        (folder / "inputs/note.txt").chmod(
+            0o640
+        )  # a hook's material, whatever the checkout's umask
         (folder / case).mkdir()
         self.path = Path(shutil.copy(HERE / case / "cluster.yaml", folder / case))
         self.cluster = module.load_cluster(self.path)

@@ -5,5 +5,8 @@ until flock -w 1 9; do
     cat PATH; echo '[kubexm:busy]'; exit
   fi
 done
+if HELD_BEFORE && [ -s PATH ] && [ "$(cat PATH)" != HOLDER ]; then
+  cat PATH; echo '[kubexm:lost]'; exit
+fi
 printf '%s\n' HOLDER >PATH; echo '[kubexm:locked]'
 while (limit LEASE sh -c 'read beat') 9>&-; do touch PATH; done; exit; }

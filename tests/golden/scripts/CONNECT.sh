@@ -1,0 +1,1 @@
+connect ADDRESS PORT

@@ -1,0 +1,1 @@
+[ "$(stat -c %a /var/lib/kubexm)" = 700 ]
