@@ -8370,6 +8370,8 @@ _NEVER_BOOTSTRAP_AGAIN = Script("""\
 sed -i 's/STATE=new$/STATE=existing/' /etc/kubexm/etcd-bootstrap.env
 sync /etc/kubexm/etcd-bootstrap.env""")
 
+_WILL_NOT_BOOTSTRAP = Script("grep -q 'STATE=existing$' /etc/kubexm/etcd-bootstrap.env")
+
 # etcdctl comes on stdin, and goes again with the keys. /tmp may be mounted noexec.
 _FIRST_EXTERNAL_KEY = Script("""\
 umask 077; folder=$(mktemp -d /usr/local/bin/.kubexm-XXXXXX); trap 'rm -rf "$folder"' EXIT
@@ -8472,6 +8474,11 @@ class Etcd(Component):
         if CONTROL_PLANE in host.roles:
             names += ETCD_CLIENT_CERTIFICATE
         return renew_certs_script(self.pki_config, names)
+
+    @property
+    def prefix(self) -> str:
+        """Where the API server keeps its keys."""
+        return f"/{self.spec.kubernetes.apiserver_args.get('etcd-prefix', 'registry').strip('/')}/"
 
     def client_url(self, host: Host) -> str:
         return f"https://{host.address}:{self.spec.etcd.port}"
@@ -8651,7 +8658,7 @@ class SystemdEtcd(Etcd):
 
     def bootstrap_steps(self) -> Steps:
         env = HostFile(ETCD_BOOTSTRAP, self.bootstrap_env(self.initial_peers(), "new"))
-        return [env.step(), self._service(), self.health_step(), self._record_member_step()]
+        return [env.step(), self._service(), self.health_step(), self.record_member_step()]
 
     def start_step(self) -> Step:
         start = sh_command("systemctl", "--no-block", "start", "etcd")
@@ -8667,7 +8674,7 @@ class SystemdEtcd(Etcd):
             diagnose=ETCD_JOURNAL,
             id="promote-the-learner",
         )
-        return [add, self._service(), promote, self.health_step(), self._record_member_step()]
+        return [add, self._service(), promote, self.health_step(), self.record_member_step()]
 
     def _add_learner(self, c: RunContext) -> None:
         name, url = c.host.name, self.peer_url(c.host)
@@ -8687,13 +8694,15 @@ class SystemdEtcd(Etcd):
         if member and member.learner:
             self.run_etcdctl(c.runner, "member", "promote", member.id)
 
-    def _record_member_step(self) -> Step:
-        """Should it ever find its data gone, it must refuse to start, not begin a new cluster."""
-        return run_on_change(
+    def record_member_step(self) -> Step:
+        """Should it ever find its data gone, it must refuse to start, not begin a new cluster.
+
+        The marker alone does not tell: a restore writes the file anew.
+        """
+        return Command(
             "record the etcd member",
-            "",
-            _NEVER_BOOTSTRAP_AGAIN,
-            marker="etcd-member",
+            sh_lines(_NEVER_BOOTSTRAP_AGAIN, write_marker("etcd-member")),
+            sh_lines(has_marker("etcd-member"), _WILL_NOT_BOOTSTRAP),
             id="note-the-member",
         )
 
@@ -8773,9 +8782,7 @@ class ExternalEtcd(Etcd):
 
     def first_use_problems(self, runner: Runner) -> Iterator[tuple[str, str, bool]]:
         """Two clusters under one prefix would overwrite each other's objects."""
-        prefix = self.spec.kubernetes.apiserver_args.get("etcd-prefix", "/registry")
-        prefix = f"/{prefix.strip('/')}/"
-        name, bundle = f"{runner.facts.arch}/bin/etcdctl", self.model.bundle
+        prefix, name, bundle = self.prefix, f"{runner.facts.arch}/bin/etcdctl", self.model.bundle
         if not bundle or name not in bundle.files:
             yield f"{prefix} in etcd was not looked at", f"that needs a bundle with {name}", False
             return
@@ -11416,6 +11423,7 @@ def reconfigure_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -
         slots=1,
         after=[add_etcd_members],
     )
+    plan.each_host(c.config.existing_etcd_members(), etcd.record_member_step())
 
 
 def may_change_settings(c: PlanContext) -> bool:
@@ -11431,7 +11439,7 @@ def configure_kubeadm(c: PlanContext, plan: FragmentBuilder) -> None:
 
 def empty_etcd_step(etcd: Etcd) -> Step:
     def refuse_old_data(c: RunContext) -> None:
-        first_key = ["get", "/registry", "--prefix", "--keys-only", "--limit", "1"]
+        first_key = ["get", etcd.prefix, "--prefix", "--keys-only", "--limit", "1"]
         if etcd.run_etcdctl(c.runner, *first_key).strip():
             raise KubexmError(
                 "etcd holds a cluster whose control planes are gone, and a new CA would not fit "
@@ -12111,19 +12119,30 @@ mv @data@/restored/member @data@; rmdir @data@/restored""")
 _FORGET_UPGRADE = Script("rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/previous")
 
 
-def fetch_snapshot(etcd: Etcd, c: RunContext, out: IO[bytes]) -> int:
-    """From the first member that can serve one. Return its revision."""
+def member_to_back_up(etcd: Etcd, c: RunContext) -> Host:
+    """The first that holds this cluster. A read shows that, and works when etcd is out of space."""
+    key = f"{etcd.prefix}configmaps/kube-system/kubeadm-config"
+    problem = "no etcd member is healthy, so there is nothing sound to back up"
     for host in etcd.existing_hosts():
-        runner = c.runner_on(host)
-        if runner.succeeds(etcd.etcdctl_on(host, "endpoint", "health")):
-            try:
-                save = etcd.etcdctl_on(host, "snapshot", "save", HOST_SNAPSHOT)
-                status = runner.run(sh(_SAVE_SNAPSHOT, save=save))
-                runner.download(HOST_SNAPSHOT, out)
-            finally:
-                runner.attempt(sh_command("rm", "-f", HOST_SNAPSHOT, f"{HOST_SNAPSHOT}.part"))
-            return int(json.loads(status)["revision"])
-    raise KubexmError("no etcd member is healthy, so there is nothing sound to back up")
+        reply = c.runner_on(host).attempt(etcd.etcdctl_on(host, "get", key, "--keys-only"))
+        if not reply.status and reply.stdout.strip():
+            return host
+        if not reply.status:
+            problem = f"etcd lacks {key}, so it has lost this cluster; `restore` an earlier backup"
+    raise KubexmError(problem)
+
+
+def fetch_snapshot(etcd: Etcd, c: RunContext, out: IO[bytes]) -> int:
+    """Return its revision."""
+    host = member_to_back_up(etcd, c)
+    runner = c.runner_on(host)
+    try:
+        save = etcd.etcdctl_on(host, "snapshot", "save", HOST_SNAPSHOT)
+        status = runner.run(sh(_SAVE_SNAPSHOT, save=save))
+        runner.download(HOST_SNAPSHOT, out)
+    finally:
+        runner.attempt(sh_command("rm", "-f", HOST_SNAPSHOT, f"{HOST_SNAPSHOT}.part"))
+    return int(json.loads(status)["revision"])
 
 
 def write_archive(install: Installation, c: RunContext, scratch: Path) -> Path:

@@ -1,8 +1,8 @@
-"""One cluster that is treated carelessly, and loses nothing that is the site's."""
+"""Clusters that are treated carelessly, and lose nothing."""
 
 import pytest
 
-from lab.bastion import shape
+from lab.bastion import eventually, shape
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 RECORD = "/var/lib/kubexm/cluster.json"
@@ -72,3 +72,22 @@ class TestCarelessUse:
             left = shared.lab.sh(host, "find /etc/kubernetes /usr/local/bin -mindepth 1")
             assert left.splitlines() == ["/etc/kubernetes/audit", THEIRS]
         assert "passed every check" in shared.run("preflight")
+
+
+def test_a_restored_member_that_loses_its_data_does_not_start_empty(op):
+    env, journal = "/etc/kubexm/etcd-bootstrap.env", "journalctl -b -u etcd -o cat"
+    op.boot(shape(1, 0))
+    op.run("create")
+    op.run("backup", "-o", "backup.tar")
+    op.run("restore", "backup.tar", "--yes")
+    backup = (op.folder / "backup.tar").read_bytes()
+
+    op.lab.sh("node1", "systemctl stop etcd; rm -r /var/lib/etcd/member")
+    op.lab.stop("node1")
+    op.lab.start("node1")
+    eventually(lambda: "cannot fetch cluster info" in op.lab.sh("node1", journal), 60)
+    assert "no etcd member is healthy" in op.run("backup", "-o", "backup.tar", status=1)
+
+    op.lab.sh("node1", f"sed -i s/=existing/=new/ {env}; systemctl restart etcd")
+    assert "it has lost this cluster" in op.run("backup", "-o", "backup.tar", status=1)
+    assert (op.folder / "backup.tar").read_bytes() == backup

@@ -1,0 +1,1 @@
+grep -q 'STATE=existing$' /etc/kubexm/etcd-bootstrap.env
