@@ -6785,7 +6785,8 @@ class HostState:
         except (ValueError, KeyError, TypeError, RecursionError):
             damage = (
                 f"{RECORD} is damaged. `remove-node {name}` cleans the host, and `create` then "
-                "adds it anew; or copy that file from another host, and correct its `host` part"
+                "adds it anew. For the last control plane, copy that file from another host, or "
+                "from `cluster` in a backup's backup.json, and correct its `host` part"
             )
             return cls(damage=damage, ca_digests=ca_digests)
         marks = probes["marks"].split()
@@ -7899,13 +7900,13 @@ class NameResolution(Component):
         )
         return [*super().steps(), self.update_step(), resolver]
 
-    def update_step(self) -> Step:
+    def update_step(self, id: str = "update-etc-hosts") -> Step:
         def is_current(c: RunContext) -> Script | bool:
             if would_change(c) & {ENDPOINT_FILE, HOSTS_LIST}:
                 return False
             return sh_command("sh", HOSTS_SCRIPT, "check")
 
-        return Command("update /etc/hosts", _UPDATE_HOSTS, is_current, id="update-etc-hosts")
+        return Command("update /etc/hosts", _UPDATE_HOSTS, is_current, id=id)
 
     def resolver_scripts(self, host: Host, facts: Facts) -> tuple[Script, Script]:
         """How to make the pods' resolver file, and how to tell that it is made.
@@ -9894,10 +9895,13 @@ def watched_command(
     )
 
 
-def manifest_drift(written: str, present: str, flags: Mapping[str, str]) -> list[str]:
+def manifest_drift(
+    written: str, present: str, flags: Mapping[str, str], flags_changed: bool = False
+) -> list[str]:
     """Lines that somebody added to a static pod or took out of it, and that the file does not have.
 
-    A manifest that is gone holds no edit to lose.
+    A manifest that is gone holds no edit to lose. With `flags_changed`, a flag that is gone may be
+    one that the file has dropped too.
     """
     before, now = (unique(map(str.strip, text.splitlines())) for text in (written, present))
     wanted = [f"- --{flag}={value}" for flag, value in flags.items()]
@@ -9905,7 +9909,7 @@ def manifest_drift(written: str, present: str, flags: Mapping[str, str]) -> list
     removed = []
     for line in before if now else ():
         flag = re.match(r"- --([^=]+)=", line)
-        is_overridden = flag and flag[1] in flags and line not in wanted
+        is_overridden = flag and (flags_changed or flag[1] in flags) and line not in wanted
         if line and line not in now and not is_overridden:
             removed.append(f"{line} (taken out)")
     return [*added, *removed]
@@ -10218,7 +10222,7 @@ class ControlPlane(Component):
 
     # Changed settings.
 
-    def refuse_drift(self, c: RunContext) -> None:
+    def refuse_drift(self, c: RunContext, flags_changed: bool = False) -> None:
         if c.runner.succeeds(sh_command("test", "-d", PREVIOUS_MANIFESTS)):
             return  # a change of ours is unfinished, and the manifests differ for that reason
         edits = []
@@ -10226,7 +10230,8 @@ class ControlPlane(Component):
             if written := c.runner.read(f"{APPLIED}/manifests/{name}.yaml"):
                 present = c.runner.read(f"{MANIFESTS}/{name}.yaml") or ""
                 edits += [
-                    f"{name}.yaml: {line}" for line in manifest_drift(written, present, flags)
+                    f"{name}.yaml: {line}"
+                    for line in manifest_drift(written, present, flags, flags_changed)
                 ]
         if edits:
             fix = (
@@ -10236,9 +10241,9 @@ class ControlPlane(Component):
                 "\n".join([f"{MANIFESTS} has edits that this would erase:", *edits, fix])
             )
 
-    def guard_all_pods(self, c: RunContext) -> None:
+    def guard_all_pods(self, c: RunContext, flags_changed: bool = False) -> None:
         """Before kubeadm writes etcd's static pod anew, and perhaps the others."""
-        self.refuse_drift(c)
+        self.refuse_drift(c, flags_changed)
         self.etcd.guard_static_pods(c)
 
     def reconfigure_steps(self) -> Steps:
@@ -10255,14 +10260,14 @@ class ControlPlane(Component):
             "apply etcd's settings",
             init_phase("etcd", "local"),
             marker="stacked-etcd",
-            guard=self.guard_all_pods,
+            guard=partial(self.guard_all_pods, flags_changed=True),
             id="apply-etcd-s-settings",
         )
         own = self._regenerate_static_pods(
             "apply the control plane's settings",
             init_phase("control-plane", "all"),
             marker="control-plane",
-            guard=self.refuse_drift,
+            guard=partial(self.refuse_drift, flags_changed=True),
             id="apply-the-control-plane-s-settings",
             also=self._has_cluster_name(),
         )
@@ -10571,6 +10576,7 @@ class Changes:
     join: Sequence[Host] = ()
     new_etcd_members: Sequence[Host] = ()
     remove: str = ""  # a node, by the name under which it joined
+    remove_address: str = ""  # and by its address, if the file lists it
     leaving: Host | None = None  # that node, if the file lists it
     restores: bool = False  # the keys and etcd's data come from a backup
     backup: Backup | None = None  # that backup, which a dry run does not open
@@ -11221,16 +11227,17 @@ PUSH_BUNDLE: Pipeline[tuple[Cluster, Bundle]] = Pipeline(
 # Create: the Tasks that bring hosts and the cluster in line with the file
 # ==================================================================================================
 
-# A folder is ours to delete only if it was missing or empty when we came. In any other, what was
-# there is listed, if that is at most 1,000 names of one line each, so that all else can go. Not in
-# the runtime's `stores`, whose old files may come to need the new.
+# A folder is ours to delete only if it was missing or empty when we came. Of any other, only etcd's
+# own part is ours; or, in those that Kubernetes alone writes to, all that was not there yet. What
+# was there is listed for that, if it is at most 1,000 names of one line each.
 _OWN_FOLDERS = Script("""\
 for tree in @trees@; do
   if noted "tree $tree" || noted "contents $tree" || noted "kept $tree"; then continue; fi
   @if_unrecorded@
   if [ ! -e "$tree" ]; then own_folder "${tree%/*}"; note "tree $tree"
   elif find "$tree/" ! -type d | grep -q .; then
-    case " "@stores@" " in *" $tree "*) ;; *)
+    [ "$tree" != @etcd_data@ ] || [ -e "$tree/member" ] || note "tree $tree/member"
+    case $tree in /etc/kubernetes | /etc/kubexm | /var/lib/kubelet)
       count=$(find "$tree/" -mindepth 1 -printf . | wc -c)
       theirs=$(find "$tree/" -mindepth 1 -printf 'theirs %p\\n' | head -n 1000)
       if [ "$(printf '%s\\n' "$theirs" | grep -c '^theirs /')" = "$count" ] &&
@@ -11261,8 +11268,8 @@ def record_steps(install: Installation) -> Steps:
     )
 
     def own_folders(if_unrecorded: Script, c: RunContext) -> Script:
-        trees, stores = install.data_dirs(c.host), " ".join(install.runtime.data_dirs())
-        return sh(_OWN_FOLDERS, trees=trees, stores=stores, if_unrecorded=if_unrecorded)
+        trees, etcd_data = install.data_dirs(c.host), install.spec.etcd.data_dir
+        return sh(_OWN_FOLDERS, trees=trees, etcd_data=etcd_data, if_unrecorded=if_unrecorded)
 
     folders = Command(
         "record the folders that it will own",
@@ -11538,7 +11545,8 @@ def set_endpoint_address(c: PlanContext, plan: FragmentBuilder) -> None:
     balancer, ready = install.balancer, [start_kube_vip.if_listed()]
     plan.each_host(install.joining(control_planes=True), install.control_plane.health_step())
     moving = list(filter(balancer.moves, install.serving_nodes()))
-    node_maintenance(plan, moving, balancer.move_steps(), slots=a_tenth_of(moving), after=ready)
+    move = [*balancer.move_steps(), install.names.update_step("move-in-etc-hosts")]
+    node_maintenance(plan, moving, move, slots=a_tenth_of(moving), after=ready)
     plan.each_host(
         node_hosts(c), balancer.endpoint_step(), install.names.update_step(), after=ready
     )
@@ -11720,7 +11728,7 @@ ours() {
 ours ! -type d -exec rm -f {} +
 ours -type d -print0 | sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty""")
 # What the timer has written, in whichever folder the file named at the time.
-_SNAPSHOT_FILES = ("snapshot-????????T??????.*Z.db", ".kubexm-snapshots")
+SNAPSHOT_FILES = ("snapshot-????????T??????.*Z.db", ".kubexm-snapshots")
 _IF_POSSIBLE = Script("@command@ 2>/dev/null || :")
 # By the kind of the ledger's entry.
 _UNDO = {
@@ -11749,7 +11757,7 @@ class Ledger:
     """What kubexm put on a host, in order: each entry's kind and subject."""
 
     def __init__(self, text: str) -> None:
-        parts = (line.partition(" ") for line in text.splitlines())
+        parts = (line.partition(" ") for line in text.split("\n"))  # a name may hold \r
         self.entries = [(kind, subject) for kind, _, subject in parts]
 
     @classmethod
@@ -11838,9 +11846,9 @@ def empty_tree(c: RunContext, tree: str, theirs: Sequence[str], backup_dir: str)
     mounted = unique(mounts_below(c.runner, real))
     for point in mounted:
         c.notice(f"{c.host.name}: {point} is a mounted volume, and was left as it is")
-    unentered = _any_path([*mounted, f"{real}/lost+found", *inside([backup_dir])])
+    unentered = _any_path([*mounted, f"{real}/lost+found", backup_dir, *inside([backup_dir])])
     spared = _any_path(inside(theirs))
-    for name in _SNAPSHOT_FILES:
+    for name in SNAPSHOT_FILES:
         spared += ["-o", "-name", name]
     c.runner.run(sh(_EMPTY_FOLDER, path=real, unentered=unentered, spared=spared))
 
@@ -11910,18 +11918,14 @@ class Removal:
     def __init__(self, install: Installation) -> None:
         self.install, self.api, self.etcd = install, install.api, install.etcd
         self.name, self.host = install.changes.remove, install.changes.leaving
-        self.state = install.model.state(self.host) if self.host else FRESH_HOST
+        self.address = install.changes.remove_address
 
     def _on_etcd(self, c: RunContext) -> Runner:
         return c.runner_on(self.etcd.existing_hosts()[0])
 
     def _member_among(self, members: Sequence[Member]) -> Member | None:
         """By its exact name, or by its peer URL, since one that has never started has no name."""
-        url, record = None, self.state.record
-        if self.host:
-            url = self.etcd.peer_url(
-                replace(self.host, address=record.address) if record else self.host
-            )
+        url = self.etcd.peer_url(Host(self.name, address=self.address)) if self.address else None
         return next(
             (each for each in members if self.name == each.name or url == each.peer_url), None
         )
@@ -11929,7 +11933,17 @@ class Removal:
     def member(self, c: RunContext) -> Member | None:
         return self._member_among(self.etcd.members(self._on_etcd(c)))
 
+    def _refuse_a_namesake(self, c: RunContext) -> None:
+        if self.host and self.host.name != self.name:
+            node = self.api.snapshot(c).nodes.get(self.name)
+            if node and node.address not in ("", self.address):
+                raise KubexmError(
+                    f"{self.host.name} joined as {self.name}, but that node is now the host at "
+                    f"{node.address}; list that one in the file too"
+                )
+
     def check(self, c: RunContext) -> None:
+        self._refuse_a_namesake(c)
         members = self.etcd.members(self._on_etcd(c))
         member = self._member_among(members)
         if member and not member.learner:
@@ -11997,7 +12011,7 @@ def remove_member_and_reset(c: PlanContext, plan: FragmentBuilder) -> None:
         id="remove-its-etcd-member",
     )
     removed = plan.each_host([model.primary], remove, after_settled=[set_endpoint_address])
-    if removal.host and removal.state.is_ours:
+    if removal.host and model.state(removal.host).is_ours:
         plan.each_host([removal.host], *reset_steps(c.config), after=removed)
 
 
@@ -12676,7 +12690,7 @@ grep -rqsE '^(deb |URIs:|baseurl|mirrorlist|metalink)' \\
   /etc/apt/sources.list* /etc/yum.repos.d /etc/zypp/repos.d && echo yes"""),
 }
 _LIST_EXISTING_INSTALL = Script("""\
-ls -d /etc/kubernetes/*.conf /etc/kubernetes/manifests/* /etc/kubernetes/pki/* @etcd_data@/member \\
+ls -d /etc/kubernetes/*.conf /etc/kubernetes/manifests/* /etc/kubernetes/pki/* @etcd_data@/[!l]* \\
   /etc/rancher /var/lib/k0s /etc/cni/net.d/*.conf*
 for unit in containerd docker crio kubelet etcd; do
   ! systemctl -q is-active $unit || echo $unit.service
@@ -12800,6 +12814,12 @@ def ports_in_use(facts: Facts) -> set[int]:
     return {int(port, 16) for port in ports}
 
 
+def holds_snapshots(path: str, backup_dir: str) -> bool:
+    """It is what `delete` leaves of an earlier cluster."""
+    is_snapshot = fnmatch.fnmatch(posixpath.basename(path), SNAPSHOT_FILES[0])
+    return is_snapshot or f"{backup_dir}/".startswith(f"{path}/")
+
+
 def check_existing_install(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
     if install.model.state(host).record:
         return
@@ -12807,7 +12827,10 @@ def check_existing_install(install: Installation, host: Host, facts: Facts) -> I
     if taken := sorted(ports_in_use(facts) & {port.number for port in install.ports(host)}):
         problem = f"something listens on {name_some(map(str, taken))}"
         yield found("ports", problem, "stop it (see `ss -ltnp`)")
-    if traces := facts.probes["foreign"].split():
+    traces = facts.probes["foreign"].split()
+    if traces := [
+        path for path in traces if not holds_snapshots(path, install.spec.etcd.backup_dir)
+    ]:
         problem = f"has another cluster or runtime: {name_some(traces, 3)}"
         yield found("foreign", problem, "remove that with the tool that installed it")
 
@@ -13335,6 +13358,7 @@ def unfinished_work(model: ClusterModel, *allowed: Unfinished) -> list[str]:
 def require_cluster(model: ClusterModel, runtime: Runtime[Cluster]) -> None:
     if not model.initialized:
         runtime.require(model.control_planes)
+        refuse([each.damage for each in map(model.state, model.control_planes) if each.damage])
         raise InputError(
             "no control plane in the file runs this cluster; `create` makes one, and `restore` "
             "brings one back from a backup"
@@ -13618,10 +13642,17 @@ class RemoveNode(Operation):
         refuse([*unfinished_work(install.model, "delete", "upgrade"), *install.unsafe_changes()])
 
     def changes(self, install: Installation) -> Changes:
-        """The file may have renamed the host, and the cluster knows it by its record."""
+        """The file may have renamed the host, and the cluster knows it by its record.
+
+        If another host has since joined under that name or address, this one is only cleaned.
+        """
         leaving = self._leaving(install.model.states)
         record = install.model.state(leaving).record if leaving else None
-        return Changes(remove=record.name if record else self.options.node, leaving=leaving)
+        taken = {each for host in install.spec.hosts for each in (host.name, host.address)}
+        if record and taken.isdisjoint((record.name, record.address)):
+            return Changes(remove=record.name, remove_address=record.address, leaving=leaving)
+        address = leaving.address if leaving else ""
+        return Changes(remove=self.options.node, remove_address=address, leaving=leaving)
 
     def question(self, install: Installation) -> Question:
         typed, joined_as = self.options.node, install.changes.remove

@@ -468,6 +468,10 @@ def test_drift_is_an_edit_that_the_file_does_not_have(present, flags, drift):
     assert k.manifest_drift("- a\n- --v=1\n", present, flags) == drift
 
 
+def test_a_flag_may_go_by_hand_and_from_the_file_together():
+    assert k.manifest_drift("- a\n- --v=1\n", "- a", {}, flags_changed=True) == []
+
+
 # The timers.
 
 
@@ -514,6 +518,10 @@ def test_the_ledger_is_undone_backwards_but_for_what_went_with_its_folder():
         "systemctl reset-failed kubelet",
         "systemctl try-restart chrony",
     ]
+
+
+def test_only_a_line_feed_ends_an_entry_of_the_ledger():
+    assert k.Ledger("theirs /a\r\ntheirs /b\u2028c\n").subjects("theirs") == ["/a\r", "/b\u2028c"]
 
 
 def test_the_manuals_component_is_planned_as_it_says(make):

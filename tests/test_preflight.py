@@ -295,6 +295,7 @@ def test_only_the_nodes_whose_endpoint_moves_roll(make):
     assert rolling == {
         "map-endpoint.check-the-new-path": ["w"],
         "map-endpoint.move-the-endpoint": ["w"],
+        "map-endpoint.move-in-etc-hosts": ["w"],
     }
 
 
@@ -356,6 +357,24 @@ def test_a_renamed_host_is_removed_by_its_record(make, typed):
     assert names(install.spec.hosts) == ["a", "b", "w"]
     unstarted = [kubexm.Member(n, "", f"https://192.0.2.{n}:2380", "", True) for n in ("99", "3")]
     assert kubexm.Removal(install)._member_among(unstarted).id == "3"
+
+
+def test_a_host_that_was_replaced_is_not_taken_for_its_replacement(make):
+    states = running(make())
+    states["old"] = states["c"]
+    install = prepare("remove-node", make({**ROLES, "old": "master"}), states, node="old")
+    assert (install.changes.remove, install.changes.remove_address) == ("old", "192.0.2.5")
+
+
+def test_the_last_control_plane_with_a_damaged_record_is_told_the_way(make):
+    with pytest.raises(InputError, match=r"^damaged$"):
+        prepare("remove-node", make({"a": "master"}), {"a": HostState(damage="damaged")}, node="a")
+
+
+@pytest.mark.parametrize(("entry", "refused"), [("old", False), ("member", True), ("ol", True)])
+def test_a_data_folder_may_hold_snapshots_and_nothing_else(make, entry, refused):
+    cluster = make(etcd={"backupDir": "/var/lib/etcd/old/snapshots"})
+    assert bool(findings(cluster, b={"foreign": f"/var/lib/etcd/{entry}"})) is refused
 
 
 @pytest.mark.parametrize("command", ["upgrade", "certs renew"])

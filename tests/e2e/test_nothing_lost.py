@@ -15,6 +15,7 @@ class TestCarelessUse:
         shared.boot(shape(1, 3))
         for host in ("node1", "node2"):
             shared.lab.sh(host, f"mkdir -p /etc/kubernetes/audit; echo theirs >'{THEIRS}'")
+        shared.lab.sh("node1", f"mkdir -p {SNAPSHOTS}; touch {SNAPSHOTS}/theirs")
         for name, mode in (("key", 0o600), ("run", 0o750)):
             (shared.folder / name).touch()
             (shared.folder / name).chmod(mode)
@@ -63,11 +64,13 @@ class TestCarelessUse:
 
     def test_delete_takes_every_key_and_leaves_the_snapshots_and_the_sites_file(self, shared):
         shared.lab.sh("node1", "systemctl start kubexm-snapshot.service")
+        shared.lab.sh("node1", "touch /var/lib/etcd/later")
         snapshots = shared.lab.sh("node1", f"ls {SNAPSHOTS}")
         assert snapshots.startswith("snapshot-")
         assert "node2 (192.0.2.12), whose record is damaged" in shared.run("delete", "--yes")
         assert shared.lab.sh("node1", f"ls {SNAPSHOTS}") == snapshots
-        assert shared.lab.sh("node1", "ls -A /var/lib/etcd") == "backups"
+        assert shared.lab.sh("node1", "ls -A /var/lib/etcd").split() == ["backups", "later"]
+        shared.lab.sh("node1", "rm /var/lib/etcd/later")
         for host in ("node1", "node2"):
             left = shared.lab.sh(host, "find /etc/kubernetes /usr/local/bin -mindepth 1")
             assert left.splitlines() == ["/etc/kubernetes/audit", THEIRS]
@@ -77,8 +80,10 @@ class TestCarelessUse:
 def test_a_restored_member_that_loses_its_data_does_not_start_empty(op):
     env, journal = "/etc/kubexm/etcd-bootstrap.env", "journalctl -b -u etcd -o cat"
     op.boot(shape(1, 0))
+    op.spec["etcd"] = {"backupDir": SNAPSHOTS}
     op.run("create")
     op.run("backup", "-o", "backup.tar")
+    op.lab.sh("node1", "systemctl start kubexm-snapshot.service")
     op.run("restore", "backup.tar", "--yes")
     backup = (op.folder / "backup.tar").read_bytes()
 
@@ -91,3 +96,7 @@ def test_a_restored_member_that_loses_its_data_does_not_start_empty(op):
     op.lab.sh("node1", f"sed -i s/=existing/=new/ {env}; systemctl restart etcd")
     assert "it has lost this cluster" in op.run("backup", "-o", "backup.tar", status=1)
     assert (op.folder / "backup.tar").read_bytes() == backup
+
+    op.run("delete", "--yes")  # here the data folder is all kubexm's
+    assert op.lab.sh("node1", "ls /var/lib/etcd") == "backups"
+    assert op.lab.sh("node1", f"ls {SNAPSHOTS}").startswith("snapshot-")

@@ -3,7 +3,8 @@ for tree in TREES; do
   IF_UNRECORDED
   if [ ! -e "$tree" ]; then own_folder "${tree%/*}"; note "tree $tree"
   elif find "$tree/" ! -type d | grep -q .; then
-    case " "STORES" " in *" $tree "*) ;; *)
+    [ "$tree" != ETCD_DATA ] || [ -e "$tree/member" ] || note "tree $tree/member"
+    case $tree in /etc/kubernetes | /etc/kubexm | /var/lib/kubelet)
       count=$(find "$tree/" -mindepth 1 -printf . | wc -c)
       theirs=$(find "$tree/" -mindepth 1 -printf 'theirs %p\n' | head -n 1000)
       if [ "$(printf '%s\n' "$theirs" | grep -c '^theirs /')" = "$count" ] &&
