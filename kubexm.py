@@ -13,7 +13,7 @@ Its parts, a class for each:
     Host OS, Container runtime, Kubeadm, Etcd, Load balancer, Pod network, Kubelet, Add-ons,
     Control plane, Timers, Installation
 The Tasks:
-    Bundle building, Create, Reset, Removal, Certificates, Backup, Upgrade
+    Bundle building, Create, Reset, Removal, Certificates, Backup, Defragmenting, Upgrade
 The commands:
     Preflight, Status, Arguments, Connecting, Operations
 What prints or exits:
@@ -6649,7 +6649,12 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $applied/etcd-member ] && [ -d @etcd_data@/member/wal ] && echo etcd-member
 [ -e $kubernetes/manifests/haproxy.yaml ] && echo haproxy
 [ -e $applied/deleting ] && echo deleting
-[ -e $applied/restoring ] && echo restoring""")
+[ -e $applied/restoring ] && echo restoring
+[ -e /etc/kubexm/snapshot-etcd ] && [ ! -e /etc/kubexm/holds-cluster ] && echo unguarded-timer
+for name in apiserver controller-manager scheduler; do
+  [ -s $kubernetes/manifests/kube-$name.yaml ] && [ ! -d /var/lib/kubexm/previous ] ||
+    echo unsettled
+done""")
 
 
 def kubectl(spec: Cluster, *arguments: str, timeout: int = 30) -> Script:
@@ -6755,9 +6760,12 @@ class HostState:
     joined: bool = False
     began_init: bool = False
     etcd_member: bool = False  # of etcd under systemd
+    etcd_loss: str = ""  # of its member: "lost" its data, or is "empty" of any cluster
     has_etcd_ca: bool = False
     has_haproxy: bool = False
+    has_unguarded_timer: bool = False  # it takes snapshots without a look at what they hold
     api_ready: bool = False
+    pods_unsettled: bool = False  # a control plane's manifest is gone, or half-way through a change
     endpoint_address: str | None = None  # where the endpoint's name leads; empty if left to DNS
     unfinished: frozenset[Unfinished] = frozenset()
     ca_digests: Mapping[str, str] = field(default_factory=dict)  # by path
@@ -6800,9 +6808,12 @@ class HostState:
             joined="joined" in marks,
             began_init="founder" in marks,
             etcd_member="etcd-member" in marks,
+            etcd_loss=probes.get("etcd", ""),
             has_etcd_ca="etcd-ca" in marks,
             has_haproxy="haproxy" in marks,
+            has_unguarded_timer="unguarded-timer" in marks,
             api_ready=probes["serving"] == "ok",
+            pods_unsettled="unsettled" in marks,
             endpoint_address=probes["endpoint"].partition(" ")[0],
             unfinished=frozenset(command for command, so in under_way.items() if so),
             ca_digests=ca_digests,
@@ -6914,6 +6925,10 @@ class ClusterModel:
     def initialized(self) -> bool:
         return any(self.state(host).joined for host in self.control_planes)
 
+    def has_lost_etcd_data(self, host: Host) -> bool:
+        """Until the cluster runs, there is none to lose."""
+        return self.initialized and bool(self.state(host).etcd_loss)
+
     @cached_property
     def upgrading(self) -> bool:
         """An upgrade was begun and has not finished."""
@@ -6926,7 +6941,8 @@ class ClusterModel:
         def merit(host: Host) -> tuple[bool, ...]:
             state = self.state(host)
             resumes_init = state.began_init and not self.initialized
-            return state.joined, state.api_ready, resumes_init, state.has_etcd_ca
+            is_sound = not self.has_lost_etcd_data(host)  # its API might serve an empty cluster
+            return state.joined, is_sound, state.api_ready, resumes_init, state.has_etcd_ca
 
         answering = [host for host in self.control_planes if host.name in self.states]
         return max(answering or self.control_planes, key=merit)
@@ -8290,8 +8306,8 @@ def image_meta(image: str) -> dict[str, str]:
     return {"imageRepository": repository.rpartition("/")[0], "imageTag": tag}
 
 
-def init_phase(*phase: str) -> Script:
-    return sh_command("kubeadm", "init", "phase", *phase, "--config", KUBEADM_CONFIG)
+def init_phase(*phase: str, config: str = KUBEADM_CONFIG) -> Script:
+    return sh_command("kubeadm", "init", "phase", *phase, "--config", config)
 
 
 def issue_certs_script(config: str, certificates: Mapping[str, str]) -> Script:
@@ -8347,6 +8363,7 @@ ETCD_CERTIFICATES = {
 }
 ETCD_CLIENT_CERTIFICATE = {"apiserver-etcd-client": "apiserver-etcd-client"}
 ETCD_JOURNAL = sh(JOURNAL, unit="etcd", lines=8)
+ETCD_POD_LOGS = Script("tail -qn 4 /var/log/pods/kube-system_etcd-*/etcd/*.log")
 # Hosts have this text in snapshot-etcd, so it may not change.
 ETCDCTL = Script(
     "etcdctl --cacert /etc/kubernetes/pki/etcd/@trusted@.crt "
@@ -8364,9 +8381,40 @@ fi
 @is_healthy@""")
 # Data from a membership that has ended would keep the new member from starting.
 _SET_OLD_MEMBER_ASIDE = Script("""\
-systemctl stop etcd 2>/dev/null || :
+@stop@
 [ ! -d @data@/member ] || mv @data@/member @data@/member.removed-"$(date +%s)"
 """)
+_STOP_ETCD_UNIT = Script("systemctl stop etcd 2>/dev/null || :")
+# Its API server goes too: it may have cached what an empty member told it.
+_STOP_ETCD_POD = Script("""\
+rm -f /etc/kubernetes/manifests/etcd.yaml
+for pod in etcd kube-apiserver; do @kill@ || :; done""")
+ETCD_LOST = f"{APPLIED}/etcd-lost"  # there until a member that lost its data is back
+# A member that finds its folder empty may make a new log, and is then turned away by the leader.
+_ETCD_LOSS = Script("""\
+applied=/var/lib/kubexm/applied
+log() {
+  journalctl -b -u etcd -n 300 -o cat
+  find /var/log/pods/kube-system_etcd-*/etcd -name '*.log' | sort -V | xargs -r tail -qn 300
+}
+if [ -e $applied/etcd-lost ]; then echo lost
+elif [ ! -e $applied/etcd-member ] &&
+  ! { [ -e $applied/joined ] && [ -e $applied/manifests/etcd.yaml ]; }; then :
+elif [ ! -d @data@/member/wal ]; then echo lost
+elif keys=$(@find_cluster@); then [ -n "$keys" ] || echo empty
+elif log | grep -oE 'truncated, or lost|ready to serve client' | tail -n 1 | grep -q lost; then
+  echo lost
+fi""")
+_FIRST_OUTPUT = Script("""\
+found=$(@first@) && if [ -n "$found" ]; then echo "$found"; else @second@; fi""")
+ETCD_PATCHES, PATCHED_CONFIG = f"{STATE_DIR}/patches", f"{STATE_DIR}/patched.yaml"
+_WRITE_ETCD_PATCH = Script("""\
+mkdir -p /var/lib/kubexm/patches; @print_patch@ >/var/lib/kubexm/patches/etcd+json.json
+sed 's|"kind": "InitConfiguration",|& "patches": {"directory": "/var/lib/kubexm/patches"},|' \\
+  /etc/kubexm/kubeadm.yaml >/var/lib/kubexm/patched.yaml""")
+NO_BOOTSTRAP_FLAG = "--initial-cluster-state=existing"
+DEFAULT_ETCD_QUOTA = 2**31
+QUORUM_HINT = "Most of etcd's members must be up. If most have lost their data, `restore` a backup."
 _NEVER_BOOTSTRAP_AGAIN = Script("""\
 sed -i 's/STATE=new$/STATE=existing/' /etc/kubexm/etcd-bootstrap.env
 sync /etc/kubexm/etcd-bootstrap.env""")
@@ -8417,6 +8465,7 @@ class Etcd(Component):
     made_by_init: ClassVar[Mapping[str, str]] = {}  # the CAs that kubeadm init is to make
     joins_at_once = ALL_AT_ONCE  # of control planes
     pki_config = KUBEADM_CONFIG  # the file by which kubeadm issues its certificates
+    logs = ETCD_POD_LOGS
 
     def runs_on(self, host: Host) -> bool:
         return ETCD in host.roles
@@ -8469,6 +8518,14 @@ class Etcd(Component):
     def local_files(self) -> list[Path]:
         return []
 
+    def manifest_script(self, *flags: str) -> Script:
+        """Has kubeadm write its static pod, if it has one."""
+        return NOTHING
+
+    def patch_script(self, *flags: str) -> Script:
+        """Makes ETCD_PATCHES and PATCHED_CONFIG, if it has a static pod."""
+        return NOTHING
+
     def renew_script(self, host: Host) -> Script:
         """etcd reads its certificates anew for each connection, so it needs no restart."""
         names = [*ETCD_CERTIFICATES] if ETCD in host.roles else []
@@ -8480,6 +8537,48 @@ class Etcd(Component):
     def prefix(self) -> str:
         """Where the API server keeps its keys."""
         return f"/{self.spec.kubernetes.apiserver_args.get('etcd-prefix', 'registry').strip('/')}/"
+
+    @property
+    def quota(self) -> int:
+        written = self.spec.etcd.extra_args.get("quota-backend-bytes", "")
+        return (int(written) if written.isdecimal() else 0) or DEFAULT_ETCD_QUOTA
+
+    def find_cluster_script(self, url: str, *options: str) -> Script:
+        """Prints a key if the member holds a cluster that kubexm made, and not just Kubernetes'
+        own defaults. A read shows that, and works when etcd is out of space."""
+        keys = [
+            f"{self.prefix}configmaps/kube-system/{each}" for each in ("kubeadm-config", "kubexm")
+        ]
+        first, second = (etcdctl([url], "get", key, "--keys-only", *options) for key in keys)
+        return sh(_FIRST_OUTPUT, first=first, second=second)
+
+    def find_cluster_here_script(self) -> Script:
+        """For the member on the host that runs it. It needs no quorum."""
+        url = f"https://127.0.0.1:{self.spec.etcd.port}"
+        return self.find_cluster_script(url, "--consistency", "s", "--command-timeout", "2s")
+
+    def loss_probe(self) -> Script:
+        """What HostState.etcd_loss is read from."""
+        find_cluster = self.find_cluster_here_script()
+        return sh(_ETCD_LOSS, data=self.spec.etcd.data_dir, find_cluster=find_cluster)
+
+    def lost_hosts(self) -> list[Host]:
+        return list(filter(self.model.has_lost_etcd_data, self.model.etcd_hosts))
+
+    def is_beyond_repair(self) -> bool:
+        """Too many members have lost their data. One that does not answer may still have it."""
+        lost, states = self.lost_hosts(), self.model.states
+        hosts = self.model.etcd_hosts
+        others = [host for host in hosts if self.has_member_on(host) or host.name not in states]
+        return bool(lost) and len(others) <= len(lost)
+
+    def loss_report(self) -> str:
+        names = name_some(host.name for host in self.lost_hosts())
+        if self.is_beyond_repair():
+            remedy = "too few members still have it; `restore` a backup"
+        else:
+            remedy = "`create` adds it back from the other members"
+        return names and f"etcd on {names} has lost this cluster's data; {remedy}"
 
     def client_url(self, host: Host) -> str:
         return f"https://{host.address}:{self.spec.etcd.port}"
@@ -8494,7 +8593,7 @@ class Etcd(Component):
         return etcdctl([self.client_url(host)], *arguments, trusted=trusted)
 
     def has_member_on(self, host: Host) -> bool:
-        return self.model.state(host).joined
+        return self.model.state(host).joined and not self.model.has_lost_etcd_data(host)
 
     def existing_hosts(self) -> list[Host]:
         """Those that hold its data, and so can reach it. Before any does, the primary will."""
@@ -8513,13 +8612,33 @@ class Etcd(Component):
         return [Member.from_json(item) for item in listing["members"]]
 
     def healthy(self, members: Sequence[Member], runner: Runner) -> list[Member]:
+        """One that is only out of space still counts: it votes, and serves reads."""
         urls = [member.client_url for member in members if member.client_url]
         if not urls:
             return []
         script = etcdctl(urls, "endpoint", "health", "--command-timeout", "3s", "-w", "json")
-        answers = json.loads(runner.attempt(script).stdout or "[]")
-        healthy = {each["endpoint"] for each in answers if each["health"]}
+        healthy = {
+            each["endpoint"]
+            for each in json.loads(runner.attempt(script).stdout or "[]")
+            if each["health"]
+            or re.fullmatch(r"Active Alarm.*: (NOSPACE ?)+", each.get("error", ""))
+        }
         return [member for member in members if member.client_url in healthy]
+
+    def statuses(self, members: Sequence[Member], runner: Runner) -> dict[Member, JsonObject]:
+        """What `endpoint status` says of those that answer."""
+        by_url = {member.client_url: member for member in members}
+        script = etcdctl(by_url, "endpoint", "status", "-w", "json")
+        answers = json.loads(runner.attempt(script).stdout or "[]") if by_url else ()
+        return {by_url[each["Endpoint"]]: each["Status"] for each in answers or ()}
+
+    def alarms(self, runner: Runner) -> dict[str, list[str]]:
+        """By member ID."""
+        raised = defaultdict(list)
+        listing = self.run_etcdctl(runner, "alarm", "list")
+        for member, alarm in re.findall(r"memberID:(\d+) alarm:(\w+)", listing):
+            raised[f"{int(member):x}"].append(alarm)
+        return raised
 
     def member_on(self, host: Host, runner: Runner) -> Member | None:
         url = self.peer_url(host)
@@ -8535,24 +8654,101 @@ class Etcd(Component):
                 f"{len(voters) - 1} members are healthy. Repair or remove those first"
             )
 
-    def remove_wiped_member(self, c: RunContext) -> None:
-        """A member that once ran here and has lost its data can only come back as a new one."""
+    def health(self, host: Host) -> Script:
+        """A read needs a quorum, but no space."""
+        return self.etcdctl_on(host, "get", "health", "--command-timeout", "2s")
+
+    def health_step(self) -> Step:
+        return WaitFor(
+            "wait for etcd",
+            lambda c: self.health(c.host),
+            120,
+            diagnose=self.logs,
+            hint="Most members must be up and reach each other on the peer port. A member that was "
+            "removed while it was down must be cleaned with remove-node.",
+            id="wait-for-etcd",
+        )
+
+    # Adding a member.
+
+    def stop_script(self, host: Host) -> Script:
+        raise NotImplementedError
+
+    def configure_member(self, runner: Runner, peers: Mapping[str, str]) -> None:
+        """So that it joins these, itself among them."""
+        raise NotImplementedError
+
+    def _set_aside_script(self, host: Host) -> Script:
+        return sh(_SET_OLD_MEMBER_ASIDE, stop=self.stop_script(host), data=self.spec.etcd.data_dir)
+
+    def make_way(self, c: RunContext) -> None:
+        """For a host that is to become a member. etcd admits one learner at a time, so one that an
+        earlier run left must go. A member that lost its data can only come back as a new one."""
+        on_host, url = c.runner_on(c.host), self.peer_url(c.host)
+        if self.model.has_lost_etcd_data(c.host):
+            on_host.run(sh_lines(write_marker("etcd-lost"), self._set_aside_script(c.host)))
+        has_data = on_host.succeeds(
+            sh_command("test", "-d", f"{self.spec.etcd.data_dir}/member/wal")
+        )
+        for member in self.members(c.runner):
+            if member.learner or (member.peer_url == url and member.name and not has_data):
+                self.run_etcdctl(c.runner, "member", "remove", member.id)
+                c.notice(f"etcd's stale member {member.title} was removed")
+        if has_data and not self.member_on(c.host, c.runner):
+            on_host.run(self._set_aside_script(c.host))
+
+    def make_way_step(self, via: Host | None = None) -> Step:
+        name, id = "remove stale etcd members", "drop-a-wiped-etcd-member"
+        return Call(name, self.make_way, via=via, timeout=120, hint=QUORUM_HINT, id=id)
+
+    def start_member_step(self) -> Step | None:
+        return None
+
+    def record_member_step(self) -> Step:
+        name, id = "record the etcd member", "note-the-member"
+        return Command(name, sh_command("rm", "-f", ETCD_LOST), id=id)
+
+    def add_member_steps(self) -> Steps:
+        """As a learner first, which cannot cost the others their quorum."""
+        add = Call("add as a learner", self._add_learner, timeout=120, id="add-as-a-learner")
+        promote = Call(
+            "promote the learner",
+            self._promote_learner,
+            timeout=300,
+            diagnose=self.logs,
+            id="promote-the-learner",
+        )
+        start, record = self.start_member_step(), self.record_member_step()
+        return [self.make_way_step(), add, start, promote, self.health_step(), record]
+
+    def _add_learner(self, c: RunContext) -> None:
+        name, url = c.host.name, self.peer_url(c.host)
+        if not self.member_on(c.host, c.runner):
+            self.run_etcdctl(c.runner, "member", "add", name, "--learner", "--peer-urls", url)
+        peers = {}
+        for member in self.members(c.runner):
+            peers[name if member.peer_url == url else member.name or member.id] = member.peer_url
+        if name not in peers:
+            raise NotYet("the new member is not listed yet")
+        self.configure_member(c.runner, peers)
+
+    def _promote_learner(self, c: RunContext) -> None:
         member = self.member_on(c.host, c.runner)
-        has_data = sh_command("test", "-d", f"{self.spec.etcd.data_dir}/member/wal")
-        if member and member.name and not c.runner_on(c.host).succeeds(has_data):
-            self.run_etcdctl(c.runner, "member", "remove", member.id)
+        if member and member.learner:
+            self.run_etcdctl(c.runner, "member", "promote", member.id)
 
 
 class SystemdEtcd(Etcd):
     """To kubeadm this is external, so a second configuration has it issue the certificates."""
 
     pki_config = ETCD_PKI_CONFIG
+    logs = ETCD_JOURNAL
 
     def needs(self) -> Needs:
         return Needs(binaries=ETCD_BINARIES)
 
     def has_member_on(self, host: Host) -> bool:
-        return self.model.state(host).etcd_member
+        return self.model.state(host).etcd_member and not self.model.has_lost_etcd_data(host)
 
     def kubeadm_section(self) -> dict[str, object]:
         return {
@@ -8631,19 +8827,7 @@ class SystemdEtcd(Etcd):
         )
 
     def health(self, host: Host) -> Script:
-        is_healthy = self.etcdctl_on(host, "endpoint", "health", "--command-timeout", "2s")
-        return sh(_NEW_ETCD_IS_HEALTHY, is_healthy=is_healthy)
-
-    def health_step(self) -> Step:
-        return WaitFor(
-            "wait for etcd",
-            lambda c: self.health(c.host),
-            120,
-            diagnose=ETCD_JOURNAL,
-            hint="Most members must be up and reach each other on the peer port. A member that was "
-            "removed while it was down must be cleaned with remove-node.",
-            id="wait-for-etcd",
-        )
+        return sh(_NEW_ETCD_IS_HEALTHY, is_healthy=super().health(host))
 
     def _service(self, guard: Action | None = None) -> Step:
         """Never waited for by systemd, to which a member is not ready before there is a quorum."""
@@ -8665,35 +8849,14 @@ class SystemdEtcd(Etcd):
         start = sh_command("systemctl", "--no-block", "start", "etcd")
         return Command("start stopped members", start, _ETCD_IS_STARTED, id="start-stopped-members")
 
-    def add_member_steps(self) -> Steps:
-        """As a learner first, which cannot cost the others their quorum."""
-        add = Call("add as a learner", self._add_learner, timeout=120, id="add-as-a-learner")
-        promote = Call(
-            "promote the learner",
-            self._promote_learner,
-            timeout=300,
-            diagnose=ETCD_JOURNAL,
-            id="promote-the-learner",
-        )
-        return [add, self._service(), promote, self.health_step(), self.record_member_step()]
+    def stop_script(self, host: Host) -> Script:
+        return _STOP_ETCD_UNIT
 
-    def _add_learner(self, c: RunContext) -> None:
-        name, url = c.host.name, self.peer_url(c.host)
-        self.remove_wiped_member(c)
-        if not self.member_on(c.host, c.runner):
-            c.runner.run(sh(_SET_OLD_MEMBER_ASIDE, data=self.spec.etcd.data_dir))
-            self.run_etcdctl(c.runner, "member", "add", name, "--learner", "--peer-urls", url)
-        peers = {}
-        for member in self.members(c.runner):
-            peers[name if member.peer_url == url else member.name or member.id] = member.peer_url
-        if name not in peers:
-            raise NotYet("the new member is not listed yet")
-        c.runner.write(ETCD_BOOTSTRAP, self.bootstrap_env(peers, "existing"))
+    def configure_member(self, runner: Runner, peers: Mapping[str, str]) -> None:
+        runner.write(ETCD_BOOTSTRAP, self.bootstrap_env(peers, "existing"))
 
-    def _promote_learner(self, c: RunContext) -> None:
-        member = self.member_on(c.host, c.runner)
-        if member and member.learner:
-            self.run_etcdctl(c.runner, "member", "promote", member.id)
+    def start_member_step(self) -> Step:
+        return self._service()
 
     def record_member_step(self) -> Step:
         """Should it ever find its data gone, it must refuse to start, not begin a new cluster.
@@ -8702,8 +8865,16 @@ class SystemdEtcd(Etcd):
         """
         return Command(
             "record the etcd member",
-            sh_lines(_NEVER_BOOTSTRAP_AGAIN, write_marker("etcd-member")),
-            sh_lines(has_marker("etcd-member"), _WILL_NOT_BOOTSTRAP),
+            sh_lines(
+                _NEVER_BOOTSTRAP_AGAIN,
+                write_marker("etcd-member"),
+                sh_command("rm", "-f", ETCD_LOST),
+            ),
+            sh_lines(
+                has_marker("etcd-member"),
+                _WILL_NOT_BOOTSTRAP,
+                sh_command("test", "!", "-e", ETCD_LOST),
+            ),
             id="note-the-member",
         )
 
@@ -8735,14 +8906,28 @@ class StackedEtcd(Etcd):
         return [install_binaries(self.model, "install etcdctl", ETCD_TOOLS, "install-etcdctl")]
 
     def before_join_steps(self) -> Steps:
-        remove = Call(
-            "remove a wiped etcd member",
-            self.remove_wiped_member,
-            via=self.model.primary,
-            timeout=120,
-            id="drop-a-wiped-etcd-member",
+        return [self.make_way_step(via=self.model.primary)]
+
+    def patch_script(self, *flags: str) -> Script:
+        """Should the member ever find its data gone, it must refuse to start, not begin a new
+        cluster. The flag for that cannot be in kubeadm's configuration, which init uses too."""
+        path = "/spec/containers/0/command/-"
+        patch = [{"op": "add", "path": path, "value": flag} for flag in (*flags, NO_BOOTSTRAP_FLAG)]
+        return sh(_WRITE_ETCD_PATCH, print_patch=print_script(json.dumps(patch)))
+
+    def manifest_script(self, *flags: str) -> Script:
+        return sh_lines(
+            self.patch_script(*flags), init_phase("etcd", "local", config=PATCHED_CONFIG)
         )
-        return [remove]
+
+    def stop_script(self, host: Host) -> Script:
+        return with_pod_functions(sh(_STOP_ETCD_POD, kill=signal_each_pod(host, "KILL")))
+
+    def configure_member(self, runner: Runner, peers: Mapping[str, str]) -> None:
+        manifest = self.manifest_script(f"--initial-cluster={initial_cluster(peers)}")
+        record = sh_command("cp", f"{MANIFESTS}/etcd.yaml", f"{APPLIED}/manifests")
+        # A restart of the kubelet ends any back-off.
+        runner.run(sh_lines(manifest, record, sh_command("systemctl", "restart", "kubelet")))
 
     def guard_static_pods(self, c: RunContext) -> None:
         self.require_quorum_without(c)
@@ -8814,6 +8999,12 @@ class ExternalEtcd(Etcd):
 
     def members(self, runner: Runner) -> list[Member]:
         return []
+
+    def alarms(self, runner: Runner) -> dict[str, list[str]]:
+        return {}
+
+    def loss_probe(self) -> Script:
+        return NOTHING
 
 
 # ==================================================================================================
@@ -9418,8 +9609,11 @@ class Kubelet(Component):
         ]
         return unit_file("kubelet", service, "containerd.service swap.target")
 
+    def unit_file(self) -> HostFile:
+        return HostFile(KUBELET_UNIT, self.unit)
+
     def files(self) -> list[HostFile]:
-        return [HostFile(KUBELET_UNIT, self.unit), HostFile(KUBELET_SETTINGS, self.settings())]
+        return [self.unit_file(), HostFile(KUBELET_SETTINGS, self.settings())]
 
     def install_step(self) -> Step:
         return install_binaries(self.model, "install kubelet", ["kubelet"], "install-kubelet")
@@ -9763,7 +9957,22 @@ mkdir -p /etc/kubernetes/manifests; find /etc/kubernetes -type f -name '[!.]*' -
 _INIT = Script("""\
 [ -s /etc/kubernetes/pki/sa.pub ] || rm -f /etc/kubernetes/pki/sa.key
 @issue_cas@
-kubeadm init --config /etc/kubexm/kubeadm.yaml --skip-token-print @checks@""")
+config=/etc/kubexm/kubeadm.yaml
+@choose_config@
+kubeadm init --config $config --skip-token-print @checks@""")
+_PATCH_IF_ETCD_HAS_DATA = Script("""\
+if [ -d @data@/member/wal ]; then
+  @patch@
+  config=/var/lib/kubexm/patched.yaml
+fi""")
+# It is killed, since on TERM it would wait for the API server's watches to end.
+_RESTART_FIRST_MEMBER = Script("""\
+if ! grep -qF -e @flag@ /etc/kubernetes/manifests/etcd.yaml; then
+  @keep_previous@
+  @rewrite@
+  @kill@ || :
+  @wait@
+fi""")
 _WRITE_JOIN_FILES = Script("""\
 trap 'rm -f /etc/kubexm/discovery.conf /etc/kubexm/join.yaml' EXIT
 (umask 077
@@ -9815,13 +10024,48 @@ _HAS_CLUSTER_NAME = Script("""\
 sed -n 's/^ *- --cluster-name=//p' /var/lib/kubexm/applied/manifests/kube-controller-manager.yaml |
   grep -qxF -e @name@""")
 
+# It gives up on a pod's fourth start, for the case that no bastion is left to see it crash.
 _AWAIT_CHANGED_PODS = Script("""\
+began=/var/lib/kubexm/previous/began logs=
+pause() {
+  sleep 0.5
+  logs=$(for name in @pods@; do
+    find /var/log/pods/kube-system_"$name"-* -name '*.log' -newer $began 2>/dev/null || :
+  done; echo "$logs")
+  logs=$(echo "$logs" | sort -u)
+  if echo "$logs" | sed 's|/[^/]*$||' | uniq -c | grep '^ *[4-9] '; then
+    echo 'it keeps crashing'; exit 1
+  fi
+}
 for pod in @pods@; do
   new=/etc/kubernetes/manifests/$pod.yaml old=/var/lib/kubexm/previous/$pod.yaml
   [ "$(cat "$new" 2>&-)" != "$(cat "$old" 2>&-)" ] || continue
-  until started_since "$pod"-@host@ /var/lib/kubexm/previous/began; do sleep 0.5; done
+  until started_since "$pod"-@host@ $began; do pause; done
 done
+until { @is_healthy@; } >/dev/null 2>&1; do pause; done""")
+_HAS_MANIFESTS = Script("""\
+(for pod in @pods@; do [ -s /etc/kubernetes/manifests/"$pod".yaml ] || exit 1; done)""")
+_ISSUE_KUBECONFIGS = Script("""\
+for name in admin controller-manager scheduler; do
+  [ ! -s /etc/kubernetes/$name.conf ] || continue
+  rm -f /etc/kubernetes/$name.conf
+  kubeadm init phase kubeconfig $name --config /etc/kubexm/kubeadm.yaml
+done""")
+# A member that serves is left as it is, unless a change to it was cut off.
+_REPAIR_ETCD_POD = Script("""\
+if ! @is_healthy@ >/dev/null 2>&1 ||
+  [ "$(cat /etc/kubernetes/manifests/etcd.yaml)" != "$(cat /var/lib/kubexm/previous/etcd.yaml)" ]
+then
+  @rewrite@
+fi""")
+# With the old processes gone, only new ones can answer the health check.
+_REPAIR_CONTROL_PLANE = Script("""\
+systemctl daemon-reload; systemctl start containerd
+kubeadm init phase control-plane all --config /etc/kubexm/kubeadm.yaml
+kubeadm init phase kubelet-start --config /etc/kubexm/kubeadm.yaml
+(@stop_pods@)
 until { @is_healthy@; } >/dev/null 2>&1; do sleep 0.5; done""")
+EDITS_PATIENCE = 60  # for a control plane that was edited by hand to come up by itself
 # Issued aside and then moved, since the running API server reloads it at once.
 _REISSUE_SERVING_CERTIFICATE = Script("""\
 aside=/var/lib/kubexm/pki
@@ -10110,14 +10354,33 @@ class ControlPlane(Component):
 
     def init_script(self, host: Host) -> Script:
         cas = {"ca": "ca", "front-proxy-ca": "front-proxy-ca", **self.etcd.made_by_init}
+        is_stacked, data = bool(self.etcd.static_pods), self.spec.etcd.data_dir
+        patch = sh(_PATCH_IF_ETCD_HAS_DATA, data=data, patch=self.etcd.patch_script())
         init = sh(
             _INIT,
             issue_cas=issue_certs_script(KUBEADM_CONFIG, cas),
+            choose_config=patch if is_stacked else NOTHING,
             checks=self._check_options(False, "addon", "show-join-command"),
         )
         return sh_lines(
-            write_marker("founder"), _CLEAR_ATTEMPT, init, self._write_join_markers(host)
+            write_marker("founder"),
+            _CLEAR_ATTEMPT,
+            init,
+            self._end_bootstrap_script(host) if is_stacked else None,
+            self._write_join_markers(host),
         )
+
+    def _end_bootstrap_script(self, host: Host) -> Script:
+        """The first stacked member had to start with the right to begin a cluster."""
+        restart = sh(
+            _RESTART_FIRST_MEMBER,
+            flag=NO_BOOTSTRAP_FLAG,
+            keep_previous=_KEEP_PREVIOUS,
+            rewrite=self.etcd.manifest_script(),
+            kill=sh(SIGNAL_POD, pod=f"etcd-{host.name}", signal="KILL"),
+            wait=self._await_changed_pods(host, self.health()),
+        )
+        return with_pod_functions(sh_lines(restart, _DROP_PREVIOUS))
 
     def init_step(self) -> Step:
         return watched_command(
@@ -10222,18 +10485,21 @@ class ControlPlane(Component):
 
     # Changed settings.
 
-    def refuse_drift(self, c: RunContext, flags_changed: bool = False) -> None:
-        if c.runner.succeeds(sh_command("test", "-d", PREVIOUS_MANIFESTS)):
-            return  # a change of ours is unfinished, and the manifests differ for that reason
+    def hand_edits(self, runner: Runner, flags_changed: bool) -> list[str]:
+        if runner.succeeds(sh_command("test", "-d", PREVIOUS_MANIFESTS)):
+            return []  # a change of ours is unfinished, and the manifests differ for that reason
         edits = []
         for name, flags in {**self.flags(), "etcd": self.spec.etcd.extra_args}.items():
-            if written := c.runner.read(f"{APPLIED}/manifests/{name}.yaml"):
-                present = c.runner.read(f"{MANIFESTS}/{name}.yaml") or ""
+            if written := runner.read(f"{APPLIED}/manifests/{name}.yaml"):
+                present = runner.read(f"{MANIFESTS}/{name}.yaml") or ""
                 edits += [
                     f"{name}.yaml: {line}"
                     for line in manifest_drift(written, present, flags, flags_changed)
                 ]
-        if edits:
+        return edits
+
+    def refuse_drift(self, c: RunContext, flags_changed: bool = False) -> None:
+        if edits := self.hand_edits(c.runner, flags_changed):
             fix = (
                 "Put them in the cluster file (kubernetes.apiserverArgs and the like), or undo them"
             )
@@ -10255,23 +10521,28 @@ class ControlPlane(Component):
             detach=True,
             id="update-the-api-server-s-certificate",
         )
-
-        etcd = self._regenerate_static_pods(
-            "apply etcd's settings",
-            init_phase("etcd", "local"),
-            marker="stacked-etcd",
-            guard=partial(self.guard_all_pods, flags_changed=True),
-            id="apply-etcd-s-settings",
-        )
         own = self._regenerate_static_pods(
             "apply the control plane's settings",
             init_phase("control-plane", "all"),
+            lambda host: self.health(),
             marker="control-plane",
             guard=partial(self.refuse_drift, flags_changed=True),
             id="apply-the-control-plane-s-settings",
             also=self._has_cluster_name(),
         )
-        return [certificate, etcd if self.etcd.static_pods else None, own]
+        return [certificate, self.etcd_settings_step(lambda host: self.health()), own]
+
+    def etcd_settings_step(self, health: Callable[[Host], Script]) -> Step | None:
+        if not self.etcd.static_pods:
+            return None
+        return self._regenerate_static_pods(
+            "apply etcd's settings",
+            self.etcd.manifest_script(),
+            health,
+            marker="stacked-etcd",
+            guard=partial(self.guard_all_pods, flags_changed=True),
+            id="apply-etcd-s-settings",
+        )
 
     def _has_cluster_name(self) -> Script:
         """It is read from the manifest: as a part of the marker it would change every cluster's."""
@@ -10280,13 +10551,19 @@ class ControlPlane(Component):
         return sh(_HAS_CLUSTER_NAME, name=self.cluster_name)
 
     def _regenerate_static_pods(
-        self, name: str, phase: Script, marker: str, guard: Action, id: str, also: Script = NOTHING
+        self,
+        name: str,
+        phase: Script,
+        health: Callable[[Host], Script],
+        marker: str,
+        guard: Action,
+        id: str,
+        also: Script = NOTHING,
     ) -> Step:
         """Have kubeadm write them anew, and wait for those that changed to be replaced."""
 
         def script(c: RunContext) -> Script:
-            pods, health = CONTROL_PLANE_PODS, self.health()
-            wait = sh(_AWAIT_CHANGED_PODS, pods=pods, host=c.host.name, is_healthy=health)
+            wait = self._await_changed_pods(c.host, health(c.host))
             record = self._write_markers(marker)
             return with_pod_functions(sh_lines(_KEEP_PREVIOUS, phase, wait, record, _DROP_PREVIOUS))
 
@@ -10294,6 +10571,79 @@ class ControlPlane(Component):
         return watched_command(
             name, script, is_current, undo=_RESTORE_PREVIOUS, guard=guard, timeout=300, id=id
         )
+
+    def _await_changed_pods(self, host: Host, health: Script) -> Script:
+        return sh(_AWAIT_CHANGED_PODS, pods=CONTROL_PLANE_PODS, host=host.name, is_healthy=health)
+
+    # Repair.
+
+    def may_need_repair(self, host: Host) -> bool:
+        state = self.model.state(host)
+        return state.pods_unsettled or not state.api_ready
+
+    def repair_steps(self) -> Steps:
+        """Makes it anew from the file, and needs no API server."""
+        wait = WaitFor(
+            "wait before replacing edits",
+            self._has_waited_for_edits,
+            id="wait-before-replacing-edits",
+        )
+        repair = watched_command(
+            "repair the control plane",
+            lambda c: self.repair_script(c.host),
+            self._is_sound(),
+            undo=_RESTORE_PREVIOUS,
+            guard=self._keep_edits,
+            timeout=300,
+            id="repair-the-control-plane",
+        )
+        return [self.kubelet.unit_file().step(), wait, repair]
+
+    def _is_sound(self) -> Script:
+        """An upgrade takes up its own unfinished change."""
+        has_manifests = sh(_HAS_MANIFESTS, pods=[*CONTROL_PLANE_IMAGES, *self.etcd.static_pods])
+        is_settled = sh_command("test", "!", "-d", PREVIOUS_MANIFESTS)
+        tests = [has_manifests, None if self.model.upgrading else is_settled, self.health()]
+        return sh_lines(*tests, separator=" && ")
+
+    def _has_waited_for_edits(self, c: RunContext) -> bool:
+        """The host may only be booting, and then its edits must stay."""
+        deadline = c.memory.setdefault("deadline", time.monotonic() + EDITS_PATIENCE)
+        if time.monotonic() > deadline or not self.hand_edits(c.runner, flags_changed=True):
+            return True
+        return c.runner.succeeds(self._is_sound())
+
+    def _keep_edits(self, c: RunContext) -> None:
+        if edits := self.hand_edits(c.runner, flags_changed=True):
+            copy = f"{STATE_DIR}/edited-{time.strftime('%Y%m%d-%H%M%S')}"
+            c.runner.run(sh_command("cp", "-a", MANIFESTS, copy))
+            c.notice(
+                f"{c.host.name} was down with edits by hand ({name_some(edits, 3)}). The repair "
+                f"drops them, and keeps a copy in {copy}"
+            )
+
+    def repair_script(self, host: Host) -> Script:
+        names = ("apiserver", "apiserver-kubelet-client", "front-proxy-client")
+        rewrite = sh_lines(
+            self.etcd.manifest_script(),
+            write_marker("stacked-etcd", self.markers()["stacked-etcd"]),
+        )
+        etcd = sh(_REPAIR_ETCD_POD, is_healthy=self.etcd.health(host), rewrite=rewrite)
+        stop = self._stop_pods_script(host, CONTROL_PLANE_IMAGES)
+        script = sh_lines(
+            issue_certs_script(KUBEADM_CONFIG, {name: name for name in names}),
+            _ISSUE_KUBECONFIGS,
+            _KEEP_PREVIOUS,
+            etcd if self.etcd.static_pods else None,
+            sh(_REPAIR_CONTROL_PLANE, stop_pods=stop, is_healthy=self.health()),
+            self._write_markers("control-plane"),
+            _DROP_PREVIOUS,
+        )
+        return with_pod_functions(script)
+
+    def _stop_pods_script(self, host: Host, pods: Sequence[str]) -> Script:
+        terminate = signal_each_pod(host, "TERM")
+        return sh(_STOP_PODS_GRACEFULLY, pods=pods, terminate=terminate, host=host.name)
 
     # Certificates.
 
@@ -10334,8 +10684,11 @@ class ControlPlane(Component):
         if not self.spec.registry.private_registry:
             ignored.append("ImagePull")
         action = ["apply", version, "--yes"] if first else ["node"]
+        if self.etcd.static_pods:
+            action += ["--patches", ETCD_PATCHES]
         return sh_lines(
             _KEEP_PREVIOUS,
+            self.etcd.patch_script(),
             sh(_STAND_IN_FOR_CRICTL, folder=f"{scratch}/path") if self.model.minor < 31 else None,
             init_phase("upload-config", "kubeadm") if first else None,
             sh_command(
@@ -10349,16 +10702,10 @@ class ControlPlane(Component):
 
     def stop_for_new_kubelet_step(self) -> Step:
         """Left to that kubelet, an API server would be killed before any balancer dropped it."""
-
-        def script(c: RunContext) -> Script:
-            pods, terminate = CONTROL_PLANE_PODS, signal_each_pod(c.host, "TERM")
-            stop = sh(_STOP_PODS_GRACEFULLY, pods=pods, terminate=terminate, host=c.host.name)
-            return with_pod_functions(stop)
-
         return run_on_change(
             "stop the static pods for the new kubelet",
             self.model.version,
-            script,
+            lambda c: with_pod_functions(self._stop_pods_script(c.host, CONTROL_PLANE_PODS)),
             marker="kubelet-upgrade",
             detach=True,
             guard=self.etcd.guard_static_pods,
@@ -10407,6 +10754,11 @@ for old in $(head -n -@keep@ $list); do
   case $old in @folder@/snapshot-*.db) rm -f "$old" ;; esac
 done
 tail -n @keep@ $list >$list.new; mv $list.new $list
+""")
+HOLDS_CLUSTER = Script("""\
+# Runs before each snapshot, so that one of an empty etcd never displaces a good one.
+keys=$(@find_cluster@) || exit 1
+[ -n "$keys" ] || { echo 'etcd has lost this cluster, so no snapshot is taken' >&2; exit 1; }
 """)
 RENEW_CERTIFICATES = Script("""\
 # Renews this host's certificates once any has fewer than 90 days left.
@@ -10495,6 +10847,16 @@ class SnapshotTimer(Timer):
 
     def schedule(self, host: Host) -> list[str]:
         return [f"OnActiveSec={min(self.minutes, 60)}min", f"OnUnitActiveSec={self.minutes}min"]
+
+    def guard_steps(self) -> Steps:
+        path, reload = f"{KUBEXM_DIR}/holds-cluster", sh_command("systemctl", "daemon-reload")
+        script = sh(HOLDS_CLUSTER, find_cluster=self.etcd.find_cluster_here_script())
+        drop_in = f"[Service]\nExecStartPre=/bin/sh {path}\n"
+        return [
+            File(path, script, id="write-holds-cluster"),
+            File(f"{UNITS}/{self.name}.service.d/guard.conf", drop_in, id="write-snapshot-guard"),
+            run_on_change("load the snapshots' guard", drop_in, reload, id="load-snapshot-guard"),
+        ]
 
 
 class RenewalTimer(Timer):
@@ -11301,7 +11663,6 @@ run_pre_install_hooks = hooks_task("pre_install", id="pre-install-hooks")
 run_post_cluster_install_hooks = hooks_task("post_cluster_install", id="post-cluster-install-hooks")
 configure_kernel = install_component(Kernel, id="configure-kernel")
 install_kubeadm = install_component(Kubeadm, id="install-kubeadm")
-schedule_snapshots = install_component(SnapshotTimer, id="schedule-snapshots")
 
 
 @component_task(SystemPackages, id="install-packages")
@@ -11420,6 +11781,12 @@ def add_etcd_members(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -
         node_maintenance(plan, new, etcd.add_member_steps(), slots=1, after=started)
 
 
+@component_task(StackedEtcd, id="replace-etcd-members")
+def replace_lost_members(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    """The host keeps its Node and its pods. New control planes get their members by joining."""
+    node_maintenance(plan, etcd.lost_hosts(), etcd.add_member_steps(), slots=1)
+
+
 @component_task(SystemdEtcd, id="reconfigure-etcd")
 def reconfigure_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
     node_maintenance(
@@ -11428,7 +11795,7 @@ def reconfigure_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -
         etcd.steps(),
         health=[etcd.health_step()],
         slots=1,
-        after=[add_etcd_members],
+        after=[add_etcd_members.if_listed()],
     )
     plan.each_host(c.config.existing_etcd_members(), etcd.record_member_step())
 
@@ -11475,10 +11842,24 @@ def init_control_plane(c: PlanContext, plan: FragmentBuilder) -> None:
     )
 
 
+@task(id="repair-planes")
+def repair_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Before anything asks the API. All together: stacked members come up only with a quorum."""
+    control_plane = c.config.control_plane
+    node_maintenance(
+        plan,
+        list(filter(control_plane.may_need_repair, c.config.serving_nodes(CONTROL_PLANE))),
+        control_plane.repair_steps(),
+        slots=ALL_AT_ONCE,
+        after=[add_etcd_members.if_listed(), replace_lost_members.if_listed()],
+    )
+
+
 @task(id="publish-settings", required=may_change_settings)
 def upload_config(c: PlanContext, plan: FragmentBuilder) -> None:
     step = c.config.control_plane.upload_config_step(by_init=not c.config.is_running)
-    plan.each_host([c.config.model.primary], step, after=[add_etcd_members.if_listed()])
+    members = [add_etcd_members.if_listed(), replace_lost_members.if_listed()]
+    plan.each_host([c.config.model.primary], step, after=members)
 
 
 @task(id="prepare-joins", required=lambda c: c.config.changes.join)
@@ -11643,6 +12024,18 @@ def wait_for_dns(c: PlanContext, plan: FragmentBuilder) -> None:
 run_post_install_hooks = hooks_task("post_install", id="post-install-hooks", after=[wait_for_dns])
 
 
+@component_task(SnapshotTimer, id="schedule-snapshots")
+def schedule_snapshots(timer: SnapshotTimer, c: PlanContext, plan: FragmentBuilder) -> None:
+    """A timer from before there was a guard gets it with an upgrade or a restore, so that `create`
+    finds no work in such a cluster."""
+    install, hosts = c.config, hosts_of(timer, c)
+    if timer.is_wanted():
+        left = [host for host in hosts if install.model.state(host).has_unguarded_timer]
+        guarded = [host for host in hosts if install.changes.restores or host not in left]
+        plan.each_host(guarded, *timer.guard_steps())
+    plan.each_host(hosts, *timer.steps())
+
+
 @component_task(RenewalTimer, id="schedule-renewal")
 def schedule_renewal(timer: RenewalTimer, c: PlanContext, plan: FragmentBuilder) -> None:
     if timer.is_wanted() or c.config.is_running:  # or there is none to remove
@@ -11728,7 +12121,7 @@ ours() {
 ours ! -type d -exec rm -f {} +
 ours -type d -print0 | sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty""")
 # What the timer has written, in whichever folder the file named at the time.
-SNAPSHOT_FILES = ("snapshot-????????T??????.*Z.db", ".kubexm-snapshots")
+SNAPSHOT_NAME = "snapshot-????????T??????.*Z.db"
 _IF_POSSIBLE = Script("@command@ 2>/dev/null || :")
 # By the kind of the ledger's entry.
 _UNDO = {
@@ -11847,9 +12240,7 @@ def empty_tree(c: RunContext, tree: str, theirs: Sequence[str], backup_dir: str)
     for point in mounted:
         c.notice(f"{c.host.name}: {point} is a mounted volume, and was left as it is")
     unentered = _any_path([*mounted, f"{real}/lost+found", backup_dir, *inside([backup_dir])])
-    spared = _any_path(inside(theirs))
-    for name in SNAPSHOT_FILES:
-        spared += ["-o", "-name", name]
+    spared = [*_any_path(inside(theirs)), "-o", "-name", SNAPSHOT_NAME]
     c.runner.run(sh(_EMPTY_FOLDER, path=real, unentered=unentered, spared=spared))
 
 
@@ -11859,6 +12250,8 @@ def undo_ledger(backup_dir: str, c: RunContext) -> None:
     c.runner.run(
         sh_lines(*(sh(_IF_POSSIBLE, command=[*disable, unit]) for unit in ledger.own_units()))
     )
+    # Without its list, the timer of a later cluster never prunes this one's snapshots.
+    c.runner.run(sh(_IF_POSSIBLE, command=["rm", f"{backup_dir}/.kubexm-snapshots"]))
     for tree in ledger.subjects("tree", "contents", "listed"):
         empty_tree(c, tree, ledger.subjects("theirs"), backup_dir)
     for path in ledger.subjects("kept"):
@@ -12130,19 +12523,20 @@ _SWAP_DATA = Script("""\
 [ -d @data@/restored/member ] || exit 0
 [ ! -d @data@/member ] || mv @data@/member @aside@
 mv @data@/restored/member @data@; rmdir @data@/restored""")
-_FORGET_UPGRADE = Script("rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/previous")
+_FORGET_UNFINISHED_WORK = Script("""\
+rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/applied/etcd-lost
+rm -rf /var/lib/kubexm/previous""")
 
 
 def member_to_back_up(etcd: Etcd, c: RunContext) -> Host:
-    """The first that holds this cluster. A read shows that, and works when etcd is out of space."""
-    key = f"{etcd.prefix}configmaps/kube-system/kubeadm-config"
+    """The first that has a quorum and holds this cluster."""
     problem = "no etcd member is healthy, so there is nothing sound to back up"
     for host in etcd.existing_hosts():
-        reply = c.runner_on(host).attempt(etcd.etcdctl_on(host, "get", key, "--keys-only"))
+        reply = c.runner_on(host).attempt(etcd.find_cluster_script(etcd.client_url(host)))
         if not reply.status and reply.stdout.strip():
             return host
         if not reply.status:
-            problem = f"etcd lacks {key}, so it has lost this cluster; `restore` an earlier backup"
+            problem = "etcd is empty, so it has lost this cluster; `restore` an earlier backup"
     raise KubexmError(problem)
 
 
@@ -12196,6 +12590,11 @@ def write_backup(install: Installation, output: Path, c: RunContext) -> None:
             f"cannot write {output}: {error.strerror}; any earlier file of that name is untouched"
         ) from None
     c.notice(f"the backup is {output}; it holds the cluster's keys, so keep it safe")
+
+
+def back_up_before(install: Installation, change: str, c: RunContext) -> None:
+    now = time.strftime("%Y%m%d-%H%M%S")
+    write_backup(install, c.work_dir / f"before-{change}-{now}.tar", c)
 
 
 @task(id="take-backup")
@@ -12269,7 +12668,7 @@ def unpack_snapshot(c: PlanContext, plan: FragmentBuilder) -> None:
 @task(id="begin-restore")
 def begin_restore(c: PlanContext, plan: FragmentBuilder) -> None:
     """What an upgrade recorded on the hosts is no longer so after this."""
-    script = sh_lines(write_marker("restoring"), _FORGET_UPGRADE)
+    script = sh_lines(write_marker("restoring"), _FORGET_UNFINISHED_WORK)
     step = Command("record the restore", script, id="note-the-restore")
     plan.each_host(c.hosts(), step, after=[unpack_snapshot])
 
@@ -12338,6 +12737,116 @@ def finish_restore(c: PlanContext, plan: FragmentBuilder) -> None:
         [install.model.primary], install.dns.restart_step(), after_settled=[wait_for_nodes]
     )
     plan.each_host(c.hosts(), done)
+
+
+# ==================================================================================================
+# Defragmenting: the Tasks that give etcd its space back, without the API
+# ==================================================================================================
+
+NOSPACE = "NOSPACE"
+WRITE_TEST_KEY = "/kubexm/write-test"
+SLOW = ("--command-timeout", "600s")
+
+
+def refuse_other_alarms(etcd: Etcd, c: RunContext) -> None:
+    """etcdctl clears all alarms or none."""
+    raised = {alarm for alarms in etcd.alarms(c.runner).values() for alarm in alarms}
+    if others := name_some(sorted(raised - {NOSPACE})):
+        raise KubexmError(
+            f"etcd has the alarm {others}, which space does not cure. `status` names the member: "
+            "replace it with remove-node and create, or `restore` a backup"
+        )
+
+
+def compact_history(etcd: Etcd, c: RunContext) -> None:
+    status = json.loads(c.runner.run(etcd.etcdctl_on(c.host, "endpoint", "status", "-w", "json")))
+    revision = status[0]["Status"]["header"]["revision"]
+    try:
+        c.runner.run(etcd.etcdctl_on(c.host, "compact", str(revision), "--physical", *SLOW))
+    except CommandError as error:
+        if "has been compacted" not in error.reply.stderr:
+            raise
+
+
+def clear_alarm(etcd: Etcd, c: RunContext) -> None:
+    """Only if every member fits, or the next write would raise it again."""
+    for member, status in etcd.statuses(etcd.members(c.runner), c.runner).items():
+        size = f"{size_text(status['dbSize'])} of {size_text(etcd.quota)}"
+        if status["dbSize"] >= etcd.quota:
+            raise KubexmError(
+                f"{member.title} still uses {size}. Delete objects, which works meanwhile, or "
+                "raise etcd.quotaBackendBytes; then run this again"
+            )
+        c.notice(f"etcd on {member.title} now uses {size}")
+    etcd.run_etcdctl(c.runner, "alarm", "disarm")
+
+
+@task(id="back-up-first")
+def back_up_before_defrag(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+    check = Call(
+        "check etcd's alarms",
+        partial(refuse_other_alarms, install.etcd),
+        changes=False,
+        timeout=30,
+        hint=QUORUM_HINT,
+        id="check-the-alarms",
+    )
+    backup = Call(
+        "take a backup",
+        partial(back_up_before, install, "defrag"),
+        timeout=3600,
+        id="take-a-backup",
+    )
+    checked = plan.each_host(install.etcd.existing_hosts()[:1], check)
+    saved = plan.each_host([install.model.primary], backup, after=checked)
+    wait = WaitFor("wait for the backup", lambda _: True, id="wait-for-the-backup")
+    plan.each_host(install.existing_etcd_members(), wait, after=saved)
+
+
+@component_task(StackedEtcd, id="reconfigure-stacked-etcd")
+def reconfigure_stacked_etcd(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    """`create` cannot raise the quota of a full etcd, since it writes to the API first."""
+    if c.config.model.upgrading:  # kubeadm's configuration would bring the new image too
+        return
+    control_plane, members = c.config.control_plane, c.config.existing_etcd_members()
+    steps = [*control_plane.steps(), control_plane.etcd_settings_step(etcd.health)]
+    node_maintenance(plan, members, steps, slots=1)
+
+
+@task(id="defragment")
+def defragment_members(c: PlanContext, plan: FragmentBuilder) -> None:
+    """A member serves nothing meanwhile, so each is treated as if it were restarted."""
+    etcd, members = c.config.etcd, c.config.existing_etcd_members()
+    compact = Call(
+        "compact etcd's history", partial(compact_history, etcd), timeout=660, id="compact"
+    )
+    defragment = Command(
+        "defragment the member",
+        lambda c: etcd.etcdctl_on(c.host, "defrag", *SLOW),
+        detach=True,
+        guard=etcd.require_quorum_without,
+        timeout=660,
+        id="defragment",
+    )
+    settled = [reconfigure_etcd, reconfigure_stacked_etcd]
+    compacted = plan.each_host(members[:1], compact, after=settled)
+    node_maintenance(
+        plan, members, [defragment], health=[etcd.health_step()], slots=1, after=compacted
+    )
+
+
+@task(id="reopen-etcd")
+def reopen_etcd(c: PlanContext, plan: FragmentBuilder) -> None:
+    etcd = c.config.etcd
+
+    def write_script(c: RunContext) -> Script:
+        put = etcd.etcdctl_on(c.host, "put", WRITE_TEST_KEY, "ok")
+        return sh_lines(put, etcd.etcdctl_on(c.host, "del", WRITE_TEST_KEY))
+
+    clear = Call("clear the alarm", partial(clear_alarm, etcd), timeout=60, id="clear-the-alarm")
+    write = Command("prove a write", write_script, retry=RetryPolicy(3, 2), id="prove-a-write")
+    plan.each_host(etcd.existing_hosts()[:1], clear, write, after=[defragment_members])
 
 
 # ==================================================================================================
@@ -12427,8 +12936,10 @@ class Staging:
 
 
 def check_health(install: Installation, c: RunContext) -> None:
-    """A resumed upgrade may find the node that it was working on still down."""
+    """A resumed upgrade may find the node that it was working on still down, or the whole API."""
     model, etcd = install.model, install.etcd
+    if model.upgrading and not model.state(model.primary).api_ready:
+        return
     for node in install.api.snapshot(c).nodes.values():
         minor = version_tuple(node.kubelet_version)[1]
         if not model.minor - 3 <= minor <= model.minor:
@@ -12455,6 +12966,7 @@ def check_cluster(c: PlanContext, plan: FragmentBuilder) -> None:
         partial(check_health, c.config),
         changes=False,
         timeout=120,
+        hint="`create`, with the cluster's present version, repairs a control plane that is down.",
         id="check-the-cluster-s-health",
     )
     drift = Call(
@@ -12488,8 +13000,7 @@ def begin_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
 
     def back_up(c: RunContext) -> None:
         if install.etcd.managed:
-            now = time.strftime("%Y%m%d-%H%M%S")
-            write_backup(install, c.work_dir / f"before-{model.version}-{now}.tar", c)
+            back_up_before(install, model.version, c)
         else:
             c.notice("etcd is external, so no backup was taken")
 
@@ -12558,7 +13069,7 @@ def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
         guard=guard,
         **options("kubeadm-upgrade-node"),
     )
-    ready = [begin_upgrade, upgrade_etcd, configure_kubeadm]
+    ready = [begin_upgrade, upgrade_etcd, configure_kubeadm, repair_control_planes]
     first = node_maintenance(
         plan, [install.model.primary], [apply], health=health, slots=1, after=ready
     )
@@ -12651,6 +13162,12 @@ def upgrade_workers(c: PlanContext, plan: FragmentBuilder) -> None:
         halts=True,
         after=[upgrade_control_plane_nodes],
     )
+
+
+@component_task(SnapshotTimer, id="guard-snapshots")
+def guard_snapshots(timer: SnapshotTimer, c: PlanContext, plan: FragmentBuilder) -> None:
+    if timer.is_wanted():
+        plan.each_host(hosts_of(timer, c), *timer.guard_steps())
 
 
 @task(id="finish-upgrade")
@@ -12816,7 +13333,7 @@ def ports_in_use(facts: Facts) -> set[int]:
 
 def holds_snapshots(path: str, backup_dir: str) -> bool:
     """It is what `delete` leaves of an earlier cluster."""
-    is_snapshot = fnmatch.fnmatch(posixpath.basename(path), SNAPSHOT_FILES[0])
+    is_snapshot = fnmatch.fnmatch(posixpath.basename(path), SNAPSHOT_NAME)
     return is_snapshot or f"{backup_dir}/".startswith(f"{path}/")
 
 
@@ -13051,6 +13568,11 @@ class MemberStatus(TypedDict):
     leader: bool
     learner: bool
     version: str | None
+    dataLost: bool
+    sizeBytes: int | None
+    inUseBytes: int | None  # what is left after defragmenting
+    quotaBytes: int
+    alarms: list[str]
 
 
 class NodeStatus(TypedDict):
@@ -13088,35 +13610,44 @@ def certificate_status(runtime: Runtime[Installation]) -> list[CertificateStatus
     return found
 
 
+def member_status(etcd: Etcd, member: Member, said: JsonObject, alarms: list[str]) -> MemberStatus:
+    """`said` is its own answer, which is empty unless it is part of a quorum."""
+    has_lost = member.name in [host.name for host in etcd.lost_hosts()]
+    return MemberStatus(
+        name=member.title,
+        id=member.id or None,
+        healthy=bool(said) and not alarms and not has_lost,
+        leader=member.id == f"{said.get('leader', 0):x}",
+        learner=member.learner,
+        version=said.get("version"),
+        dataLost=has_lost,
+        sizeBytes=said.get("dbSize"),
+        inUseBytes=said.get("dbSizeInUse"),
+        quotaBytes=said.get("dbSizeQuota") or etcd.quota,  # members tell it from 3.6 on
+        alarms=alarms,
+    )
+
+
 def etcd_status(runtime: Runtime[Installation]) -> list[MemberStatus]:
     etcd = runtime.config.etcd
     try:
         runner = runtime.runner(etcd.existing_hosts()[0])
-        members = etcd.members(runner)
+        members, alarms = etcd.members(runner), etcd.alarms(runner)
     except KubexmError:  # without a quorum not even the list is to be had
-        return [
-            MemberStatus(
-                name=host.name, id=None, healthy=False, leader=False, learner=False, version=None
-            )
-            for host in etcd.model.etcd_hosts
-        ]
-    healthy, said = etcd.healthy(members, runner), {}
-    if healthy:
-        script = etcdctl((each.client_url for each in healthy), "endpoint", "status", "-w", "json")
-        answers = json.loads(runner.attempt(script).stdout or "[]") or ()
-        said = {each["Endpoint"]: each["Status"] for each in answers}
-    leaders = {f"{each.get('leader', 0):x}" for each in said.values()}
+        listed = [Member("", host.name, "", "", False) for host in etcd.model.etcd_hosts]
+        return [member_status(etcd, member, {}, []) for member in listed]
+    said = etcd.statuses(etcd.healthy(members, runner), runner)
     return [
-        MemberStatus(
-            name=member.title,
-            id=member.id,
-            healthy=member in healthy,
-            leader=member.id in leaders,
-            learner=member.learner,
-            version=said.get(member.client_url, {}).get("version"),
-        )
+        member_status(etcd, member, said.get(member, {}), alarms.get(member.id, []))
         for member in sorted(members, key=lambda member: member.name)
     ]
+
+
+def etcd_problems(etcd: Etcd, members: Sequence[MemberStatus]) -> Iterator[str]:
+    if report := etcd.loss_report():
+        yield report
+    if any(NOSPACE in member["alarms"] for member in members):
+        yield "etcd is out of space, and takes no writes; `etcd defrag` frees it"
 
 
 def differences(
@@ -13125,6 +13656,7 @@ def differences(
     model, found = install.model, install.unsafe_changes()
     if not model.records:
         return ["no host that answered belongs to this cluster"]
+    found += etcd_problems(install.etcd, etcd)
     if model.upgrading:
         found.append("an upgrade is unfinished; run upgrade again")
     wanted = install.spec.kubernetes.version
@@ -13267,7 +13799,8 @@ def connect(
     spec: Cluster, recorder: Recorder, probes: Mapping[str, str], lock: bool = False
 ) -> Runtime[Cluster]:
     """To whichever hosts answer. Each command then says which it cannot do without."""
-    wanted = {**state_probes(spec), **HOST_PROBES, **probes}
+    etcd = Installation(make_model(spec, {})).etcd
+    wanted = {**state_probes(spec), "etcd": etcd.loss_probe(), **HOST_PROBES, **probes}
     builder = spec.runtime_builder(probes=wanted, recorder=recorder, lock=LOCK if lock else "")
     runtime = builder.build(required=())
     with contextlib.ExitStack() as on_failure:
@@ -13365,9 +13898,9 @@ def require_cluster(model: ClusterModel, runtime: Runtime[Cluster]) -> None:
         )
 
 
-def require_managed_etcd(install: Installation) -> None:
+def require_managed_etcd(install: Installation, work: str = "back it up and restore it") -> None:
     if not install.etcd.managed:
-        raise InputError("etcd is external, so its owner must back it up and restore it")
+        raise InputError(f"etcd is external, so its owner must {work}")
 
 
 def present_hosts(model: ClusterModel) -> list[Host]:
@@ -13496,6 +14029,7 @@ class Create(Operation):
             install_etcd,
             bootstrap_etcd,
             add_etcd_members,
+            replace_lost_members,
             reconfigure_etcd,
             needs=["kubeadm"],
         ),
@@ -13504,6 +14038,7 @@ class Create(Operation):
         Module(
             "control plane",
             init_control_plane,
+            repair_control_planes,
             upload_config,
             prepare_joins,
             needs=["etcd", "runtime", "kubelet"],
@@ -13564,6 +14099,8 @@ class Create(Operation):
                 "notice", "kubernetes.certificateValidity is ignored before v1.31"
             )
         refuse(unfinished_work(model) or [*other_versions, *install.unsafe_changes()])
+        if install.etcd.is_beyond_repair():
+            raise InputError(install.etcd.loss_report())
 
     def changes(self, install: Installation) -> Changes:
         model = install.model
@@ -13720,7 +14257,13 @@ class Upgrade(Operation):
         Module("upload", stage_binaries, import_first_images, import_other_images, needs=["check"]),
         Module("begin", begin_upgrade, configure_kubeadm, needs=["upload"]),
         Module("etcd", upgrade_etcd, needs=["begin"]),
-        Module("control plane", upgrade_control_planes, upload_config, needs=["etcd"]),
+        Module(
+            "control plane",
+            repair_control_planes,
+            upgrade_control_planes,
+            upload_config,
+            needs=["etcd"],
+        ),
         Module("nodes", upgrade_control_plane_nodes, upgrade_workers, needs=["control plane"]),
         Module(
             "services",
@@ -13729,6 +14272,7 @@ class Upgrade(Operation):
             install_dns,
             start_kube_vip,
             start_haproxy,
+            guard_snapshots,
             needs=["nodes"],
         ),
         Module(
@@ -13808,6 +14352,31 @@ class TakeBackup(Operation):
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         require_managed_etcd(install)
         require_cluster(install.model, runtime)
+
+    def closing_words(self, install: Installation) -> list[str]:
+        return []
+
+
+class Defragment(Operation):
+    name = "etcd defrag"
+    summary = "give etcd its space back, also when it is full and the API is down"
+    arguments = RUN_FLAGS
+    pipeline = Pipeline(
+        "etcd-defrag",
+        Module("backup", report_unreachable_hosts, back_up_before_defrag),
+        Module("settings", reconfigure_etcd, reconfigure_stacked_etcd, needs=["backup"]),
+        Module("defragment", defragment_members, reopen_etcd, needs=["settings"]),
+    )
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        require_managed_etcd(install, "defragment it")
+        require_cluster(install.model, runtime)
+        if install.etcd.is_beyond_repair():
+            raise InputError(install.etcd.loss_report())
+        refuse([*unfinished_work(install.model, "upgrade"), *install.unsafe_changes()])
+
+    def hosts(self, model: ClusterModel) -> list[Host]:
+        return model.spec.having(CONTROL_PLANE, ETCD)
 
     def closing_words(self, install: Installation) -> list[str]:
         return []
@@ -13971,6 +14540,7 @@ OPERATIONS: Sequence[type[Operation]] = (
     RenewCertificates,
     TakeBackup,
     Restore,
+    Defragment,
 )
 
 
@@ -14751,11 +15321,21 @@ def _nodes_table(nodes: Sequence[NodeStatus]) -> str:
 
 
 def _members_table(members: Sequence[MemberStatus]) -> str:
-    rows = [["ETCD MEMBER", "ID", "HEALTHY", "ROLE", "VERSION"]]
+    rows = [
+        ["ETCD MEMBER", "ID", "HEALTHY", "ROLE", "VERSION", "SIZE", "IN USE", "QUOTA", "ALARMS"]
+    ]
     for each in members:
-        role = "leader" if each["leader"] else _yes_or_no(each["learner"], "learner", "-")
-        healthy = _yes_or_no(each["healthy"], "yes", "NO")
-        rows.append([each["name"], each["id"] or "-", healthy, role, each["version"] or "-"])
+        sizes = (each["sizeBytes"], each["inUseBytes"], each["quotaBytes"])
+        row = [
+            each["name"],
+            each["id"] or "-",
+            _yes_or_no(each["healthy"], "yes", "NO"),
+            "leader" if each["leader"] else _yes_or_no(each["learner"], "learner", "-"),
+            each["version"] or "-",
+            *("-" if size is None else size_text(size) for size in sizes),
+            ",".join(each["alarms"]) or "-",
+        ]
+        rows.append(row)
     return table(rows) if members else ""
 
 
@@ -15056,6 +15636,9 @@ def run_certs_check(args: argparse.Namespace) -> int:
 
 def run_validate(args: argparse.Namespace) -> int:
     cluster = open_cluster(args)
+    for addon in cluster.addons:
+        if addon.charts:  # not on reading: a file with such a mistake must still serve `delete`
+            chart_assignments(addon)
     try:
         cluster.resolve_secrets(prompt=False)
         refuse(missing_local_files(cluster))
@@ -15260,6 +15843,7 @@ _CACHE_FLAG = Argument("--cache", type=Path, metavar="DIR", help="default: in th
 _GROUPS = {
     "bundle": "make, check and load the file that crosses the air gap",
     "certs": "check or renew certificates",
+    "etcd": "look after etcd's database",
 }
 SUBCOMMANDS = [
     Subcommand("init", "write a cluster file to start from", run_init, _INIT_ARGUMENTS),

@@ -63,6 +63,7 @@ DRY_RUNS = {
     "certs renew": "",
     "backup": "-o backup.tar",
     "restore": "backup.tar",
+    "etcd defrag": "",
     "bundle build": "-o bundle.tar",
 }
 
@@ -224,7 +225,7 @@ def test_every_dry_run(cli, shape):
     for command, more in DRY_RUNS.items():
         words = f"{command} {more} -f c.json --dry-run"
         status, text, err = cli(words)
-        if shape == "external" and command in ("backup", "restore"):
+        if shape == "external" and command in ("backup", "restore", "etcd defrag"):
             assert (status, "etcd is external" in err) == (2, True)
             continue
         assert status == 0, err

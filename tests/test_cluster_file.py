@@ -563,6 +563,8 @@ def test_mutated_files_raise_only_our_error(load, seed):
         for arguments in ((typed,), (swapped, "c.json")):
             try:
                 cluster = load(*arguments)
+                for addon in filter(lambda addon: addon.charts, cluster.addons):
+                    kubexm.chart_assignments(addon)  # as `validate` does
             except InputError:
                 continue
             if chance.random() < 0.15:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import json
 from dataclasses import FrozenInstanceError, replace
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
 import kubexm
 from kubexm import Facts, HostState, InitializationError, InputError, KubexmError
+from planning import ROLES, names, prepare, running, write_cluster
 from test_bundle import FILES, image, write_folder
 
 FORMAT_1 = """\
@@ -23,7 +25,6 @@ FORMAT_1 = """\
            "registry.containerdDataDir": "/var/lib/containerd"},
  "host": {"name": "a", "address": "192.0.2.1", "roles": ["control-plane", "etcd"]}}
 """
-ROLES = {"a": "master", "b": "master", "c": "master", "w": "worker"}
 PROBES = {
     **dict.fromkeys([*kubexm.PREFLIGHT_PROBES, *kubexm.HOST_PROBES, "foreign"], ""),
     **dict.fromkeys(["record", "marks", "authorities", "serving", "endpoint"], ""),
@@ -38,16 +39,7 @@ SKIPS = {"system": {"skipConfigureOS": True}}
 
 @pytest.fixture
 def make(tmp_path):
-    def make(roles=ROLES, **spec):
-        hosts = [
-            {"name": name, "address": f"192.0.2.{number}", "roles": role}
-            for number, (name, role) in enumerate(roles.items(), 1)
-        ]
-        document = {"metadata": {"name": "demo"}, "spec": {"hosts": hosts, **spec}}
-        (tmp_path / "c.json").write_text(json.dumps(document))
-        return kubexm.load_cluster(tmp_path / "c.json")
-
-    return make
+    return partial(write_cluster, tmp_path)
 
 
 def connected(cluster, **changes):
@@ -180,9 +172,11 @@ def test_the_host_record_of_format_1_is_read_and_written(make):
 
 def test_each_mark_becomes_its_field():
     upgrading = {**json.loads(FORMAT_1), "upgradingFrom": {"version": "v1.32.3", "images": {}}}
-    marks = "joined founder etcd-ca etcd-member haproxy deleting restoring"
+    marks = (
+        "joined founder etcd-ca etcd-member haproxy deleting restoring unguarded-timer unsettled"
+    )
     probes = {**PROBES, "record": json.dumps(upgrading), "marks": marks, "serving": "ok"}
-    probes["endpoint"] = "127.0.0.1 api.kubexm.internal"
+    probes.update(endpoint="127.0.0.1 api.kubexm.internal", etcd="lost")
     state = HostState.read("a", probes)
     assert all(vars(state)[name] for name in vars(state).keys() - {"damage", "ca_digests"})
     assert state.unfinished == {"delete", "restore", "upgrade"}
@@ -218,32 +212,6 @@ def test_a_damaged_record_fails_only_its_own_host(make, record):
     assert [(each.host, each.check) for each in findings(make(), w={"record": record})] == [
         ("w", "record")
     ]
-
-
-def running(cluster, **changes):
-    """The states of a healthy v1.33.4, but for the fields given by host name."""
-    fixed = kubexm.Installation(kubexm.make_model(cluster, {})).fixed_settings
-    states = {}
-    for host in cluster.hosts:
-        state = HostState.assumed(cluster, host, "v1.33.4")
-        record = replace(state.record, fixed=fixed)
-        states[host.name] = replace(state, record=record, **changes.get(host.name, {}))
-    return states
-
-
-def prepare(command, cluster, states, version="v1.33.4", down="", backup=None, **options):
-    runtime = cluster.runtime_builder().offline()
-    runtime.failures.update(dict.fromkeys(down, kubexm.Unreachable("no answer")))
-    states = {h.name: states.get(h.name, HostState()) for h in cluster.hosts if h.name not in down}
-    kind = next(kind for kind in kubexm.OPERATIONS if kind.name == command)
-    operation = kind(cluster, kubexm.OperationOptions(**options))
-    operation.backup = backup
-    model = kubexm.make_model(cluster, states, None, version)
-    return kubexm.prepare_operation(operation, model, runtime).config
-
-
-def names(hosts):
-    return [host.name for host in hosts]
 
 
 @pytest.mark.parametrize(

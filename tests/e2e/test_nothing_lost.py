@@ -88,15 +88,20 @@ def test_a_restored_member_that_loses_its_data_does_not_start_empty(op):
     backup = (op.folder / "backup.tar").read_bytes()
 
     op.lab.sh("node1", "systemctl stop etcd; rm -r /var/lib/etcd/member")
-    op.lab.stop("node1")
-    op.lab.start("node1")
+    op.reboot("node1")
     eventually(lambda: "cannot fetch cluster info" in op.lab.sh("node1", journal), 60)
+    assert "etcd on node1 has lost this cluster's data" in op.run("status", status=1)
+    assert "`restore` a backup" in op.run("create", status=2)
     assert "no etcd member is healthy" in op.run("backup", "-o", "backup.tar", status=1)
 
     op.lab.sh("node1", f"sed -i s/=existing/=new/ {env}; systemctl restart etcd")
     assert "it has lost this cluster" in op.run("backup", "-o", "backup.tar", status=1)
     assert (op.folder / "backup.tar").read_bytes() == backup
+    assert "`restore` a backup" in op.run("create", status=2)
+    snapshots = op.lab.sh("node1", f"ls {SNAPSHOTS}")
+    op.lab.sh("node1", "systemctl start kubexm-snapshot.service", check=False)
+    assert op.lab.sh("node1", f"ls {SNAPSHOTS}") == snapshots
 
     op.run("delete", "--yes")  # here the data folder is all kubexm's
     assert op.lab.sh("node1", "ls /var/lib/etcd") == "backups"
-    assert op.lab.sh("node1", f"ls {SNAPSHOTS}").startswith("snapshot-")
+    assert op.lab.sh("node1", f"ls -A {SNAPSHOTS}") == snapshots  # with no list to prune them by

@@ -21,6 +21,10 @@ from .traffic import Kubectl
 T = TypeVar("T")
 PLANE, WORKER = ("control-plane", "etcd"), ("worker",)
 VERSION = "1.34.3"
+ETCDCTL = (
+    "etcdctl --endpoints https://127.0.0.1:2379 --cacert /etc/kubernetes/pki/etcd/ca.crt "
+    "--cert /etc/kubernetes/pki/etcd/peer.crt --key /etc/kubernetes/pki/etcd/peer.key"
+)
 # Less the logs, what systemd and sshd keep, and the tables that iptables leaves empty.
 FOOTPRINT = r"""find /etc /opt /root /usr/local /usr/libexec /var/lib /var/log /var/backups \
   \( -path /var/lib/systemd -o -path /var/log/journal -o -name .pwd.lock \) -prune -o -print | sort
@@ -143,6 +147,22 @@ class Operator:
             time.sleep(delay)
             (action or process.kill)()
             process.communicate(timeout=900)
+
+    def kill_when(self, command: Sequence[str], host: str, condition: str) -> None:
+        """Run until a script succeeds on `host`; then kill -9."""
+        with self.start(*command) as process:
+            try:
+                eventually(lambda: self.lab.sh(host, f"{condition} && echo so"), 300)
+            finally:
+                process.kill()
+
+    def reboot(self, host: str) -> None:
+        """By cutting its power."""
+        self.lab.stop(host)
+        self.lab.start(host)
+
+    def etcdctl(self, host: str, arguments: str) -> str:
+        return self.lab.sh(host, f"{ETCDCTL} {arguments}")
 
     def status(self, status: int = 0) -> dict[str, Any]:
         output = self.run("status", "--json", status=status)

@@ -1,3 +1,5 @@
 [ -s /etc/kubernetes/pki/sa.pub ] || rm -f /etc/kubernetes/pki/sa.key
 ISSUE_CAS
-kubeadm init --config /etc/kubexm/kubeadm.yaml --skip-token-print CHECKS
+config=/etc/kubexm/kubeadm.yaml
+CHOOSE_CONFIG
+kubeadm init --config $config --skip-token-print CHECKS

@@ -6,3 +6,8 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $kubernetes/manifests/haproxy.yaml ] && echo haproxy
 [ -e $applied/deleting ] && echo deleting
 [ -e $applied/restoring ] && echo restoring
+[ -e /etc/kubexm/snapshot-etcd ] && [ ! -e /etc/kubexm/holds-cluster ] && echo unguarded-timer
+for name in apiserver controller-manager scheduler; do
+  [ -s $kubernetes/manifests/kube-$name.yaml ] && [ ! -d /var/lib/kubexm/previous ] ||
+    echo unsettled
+done

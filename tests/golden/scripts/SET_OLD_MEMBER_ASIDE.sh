@@ -1,2 +1,2 @@
-systemctl stop etcd 2>/dev/null || :
+STOP
 [ ! -d DATA/member ] || mv DATA/member DATA/member.removed-"$(date +%s)"

@@ -1,0 +1,145 @@
+"""Clusters whose API or etcd is down, and that kubexm alone brings back."""
+
+import pytest
+
+from lab import check_traffic, stock
+from lab.bastion import ETCDCTL, VERSION, eventually, old_bundle, shape
+
+pytestmark = [pytest.mark.lab, pytest.mark.long]
+MANIFESTS = "/etc/kubernetes/manifests"
+HAS_BAD_FLAG = f"grep -q no-such-flag {MANIFESTS}/kube-apiserver.yaml"
+PLANES = ["node1", "node2", "node3"]
+MIB = 2**20
+
+
+def api_is_down(op):
+    return not any(node["api"] for node in op.status(1)["nodes"])
+
+
+def lose_etcd_data(op, host):
+    op.lab.sh(host, "rm -r /var/lib/etcd/member")
+    op.reboot(host)
+
+
+class TestTheOnlyControlPlane:
+    def test_a_bad_flag_whose_run_was_killed_is_repaired(self, shared):
+        shared.boot(shape(1, 0), old_bundle())
+        shared.spec["etcd"] = {"type": "kubeadm"}
+        shared.run("create")
+        shared.kubectl("create", "configmap", "planted")
+        shared.spec["kubernetes"]["apiserverArgs"] = ["no-such-flag=1"]
+        shared.kill_when(["create"], "node1", HAS_BAD_FLAG)
+        eventually(lambda: not shared.lab.sh("node1", "pgrep kube-apiserver", check=False))
+        del shared.spec["kubernetes"]["apiserverArgs"]
+        shared.forget()
+        shared.run("create")
+        assert shared.get("configmap/planted")
+        assert "Nothing would change" in shared.run("create", "--check")
+
+    def test_what_was_broken_by_hand_is_repaired_and_the_edit_is_kept_aside(self, shared):
+        shared.lab.sh(
+            "node1",
+            f"rm {MANIFESTS}/kube-scheduler.yaml /etc/kubernetes/scheduler.conf; "
+            "echo broken >/var/lib/kubelet/config.yaml; "
+            "sed -i 's/^    - kube-apiserver$/&\\n    - --no-such-flag/' "
+            f"{MANIFESTS}/kube-apiserver.yaml",
+        )
+        shared.reboot("node1")
+        assert "kube-apiserver.yaml: - --no-such-flag" in shared.run("create")
+        shared.lab.sh("node1", "grep -q no-such-flag /var/lib/kubexm/edited-*/kube-apiserver.yaml")
+        assert shared.status()["healthy"]
+
+    def cut_an_upgrade_off_with_the_api_down(self, op):
+        op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
+        op.spec["kubernetes"]["apiserverArgs"] = ["no-such-flag=1"]
+        op.kill_when(["upgrade"], "node1", HAS_BAD_FLAG)
+        op.reboot("node1")
+        del op.spec["kubernetes"]["apiserverArgs"]
+        assert api_is_down(op)
+
+    def test_restore_goes_back_from_an_upgrade_that_left_the_api_down(self, shared):
+        shared.run("backup", "-o", "backup.tar")
+        self.cut_an_upgrade_off_with_the_api_down(shared)
+        shared.spec["global"]["bundle"] = str(old_bundle())
+        shared.run("restore", "backup.tar", "--yes")
+        assert "v1.33.4" in shared.kubectl("get", "--raw=/version")
+        assert shared.get("configmap/planted")
+
+    def test_upgrade_carries_on_from_there_too(self, shared):
+        self.cut_an_upgrade_off_with_the_api_down(shared)
+        shared.forget()
+        shared.run("upgrade")
+        assert shared.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
+        assert shared.get("configmap/planted")
+        assert check_traffic(shared.kubectl, "node1", "node1") == "hello from node1"
+
+    def test_its_stacked_member_does_not_start_empty(self, shared):
+        lose_etcd_data(shared, "node1")
+        logs = "cat /var/log/pods/kube-system_etcd-*/etcd/*.log"
+        eventually(lambda: "cannot fetch cluster info" in shared.lab.sh("node1", logs), 60)
+        assert [member["dataLost"] for member in shared.status(1)["etcd"]] == [True]
+        assert "`restore` a backup" in shared.run("create", status=2)
+
+
+class ThreeMembers:
+    kind: str
+
+    def test_a_learner_that_was_left_does_not_block_growth(self, shared):
+        shared.boot(shape(3, 0))
+        shared.spec["etcd"] = {"type": self.kind, "quotaBackendBytes": 32 * MIB}
+        shared.list_hosts(shape(1, 0))
+        shared.run("create")
+        shared.kubectl("create", "configmap", "planted")
+        shared.etcdctl("node1", "member add node3 --learner --peer-urls https://192.0.2.13:2380")
+        shared.list_hosts(shape(3, 0))
+        shared.run("create")
+        members = [(each["name"], each["learner"]) for each in shared.status()["etcd"]]
+        assert members == [(name, False) for name in PLANES]
+
+    @pytest.mark.parametrize("host", ["node1", "node3"])
+    def test_a_member_that_lost_its_data_is_added_back(self, shared, host):
+        node = shared.get(f"node/{host}")["metadata"]["uid"]
+        lose_etcd_data(shared, host)
+        report = f"etcd on {host} has lost this cluster's data; `create` adds it back"
+        eventually(lambda: report in shared.run("status", status=1), 60)
+        shared.run("create")
+        assert [each["name"] for each in shared.status()["etcd"]] == PLANES
+        assert "planted" in shared.etcdctl(host, "get /registry/configmaps --prefix --keys-only")
+        assert shared.get(f"node/{host}")["metadata"]["uid"] == node
+
+    def test_a_full_etcd_shows_and_is_backed_up(self, shared):
+        put = f"head -c {MIB} /dev/zero | tr '\\0' x | {ETCDCTL} put /filler/$n"
+        shared.lab.sh("node1", f"for n in $(seq 60); do {put} || break; done")
+        shared.lab.sh("node1", f"! {ETCDCTL} put a b")
+        status = shared.status(1)
+        assert "`etcd defrag` frees it" in status["differences"][0]
+        assert any(member["alarms"] == ["NOSPACE"] for member in status["etcd"])
+        for member in status["etcd"]:
+            assert member["sizeBytes"] > 30 * MIB and member["quotaBytes"] == 32 * MIB
+        shared.run("backup", "-o", "backup.tar")
+
+    def test_defrag_needs_room_for_the_live_data_and_no_api(self, shared):
+        for host in PLANES:
+            shared.lab.sh(host, f"rm {MANIFESTS}/kube-apiserver.yaml")
+        eventually(lambda: api_is_down(shared))
+        shared.spec["etcd"]["quotaBackendBytes"] = 24 * MIB
+        assert "raise etcd.quotaBackendBytes" in shared.run("etcd", "defrag", status=1)
+        shared.etcdctl("node1", "del /filler/ --prefix")
+        shared.run("etcd", "defrag")
+        assert len(list(shared.work_dir.glob("before-defrag-*.tar"))) == 2
+        for member in shared.status(1)["etcd"]:
+            assert member["healthy"] and member["sizeBytes"] < 10 * MIB
+        shared.etcdctl("node2", "put a b")
+
+    def test_create_repairs_every_control_plane(self, shared):
+        shared.run("create")
+        assert shared.status()["healthy"]
+        assert shared.get("configmap/planted")
+
+
+class TestThreeUnderSystemd(ThreeMembers):
+    kind = "kubexm"
+
+
+class TestThreeStacked(ThreeMembers):
+    kind = "kubeadm"

@@ -1,0 +1,1 @@
+found=$(FIRST) && if [ -n "$found" ]; then echo "$found"; else SECOND; fi

@@ -1,0 +1,4 @@
+if [ -d DATA/member/wal ]; then
+  PATCH
+  config=/var/lib/kubexm/patched.yaml
+fi

@@ -1,0 +1,1 @@
+systemctl stop etcd 2>/dev/null || :

@@ -1,0 +1,45 @@
+"""Commands prepared against states that a test makes up."""
+
+import json
+from dataclasses import replace
+
+import kubexm
+from kubexm import HostState
+
+ROLES = {"a": "master", "b": "master", "c": "master", "w": "worker"}
+
+
+def write_cluster(folder, roles=ROLES, **spec):
+    hosts = [
+        {"name": name, "address": f"192.0.2.{number}", "roles": role}
+        for number, (name, role) in enumerate(roles.items(), 1)
+    ]
+    document = {"metadata": {"name": "demo"}, "spec": {"hosts": hosts, **spec}}
+    (folder / "c.json").write_text(json.dumps(document))
+    return kubexm.load_cluster(folder / "c.json")
+
+
+def running(cluster, **changes):
+    """The states of a healthy v1.33.4, but for the fields given by host name."""
+    fixed = kubexm.Installation(kubexm.make_model(cluster, {})).fixed_settings
+    states = {}
+    for host in cluster.hosts:
+        state = HostState.assumed(cluster, host, "v1.33.4")
+        record = replace(state.record, fixed=fixed)
+        states[host.name] = replace(state, record=record, **changes.get(host.name, {}))
+    return states
+
+
+def prepare(command, cluster, states, version="v1.33.4", down="", backup=None, **options):
+    runtime = cluster.runtime_builder().offline()
+    runtime.failures.update(dict.fromkeys(down, kubexm.Unreachable("no answer")))
+    states = {h.name: states.get(h.name, HostState()) for h in cluster.hosts if h.name not in down}
+    kind = next(kind for kind in kubexm.OPERATIONS if kind.name == command)
+    operation = kind(cluster, kubexm.OperationOptions(**options))
+    operation.backup = backup
+    model = kubexm.make_model(cluster, states, None, version)
+    return kubexm.prepare_operation(operation, model, runtime).config
+
+
+def names(hosts):
+    return [host.name for host in hosts]

@@ -1,0 +1,213 @@
+"""What kubexm makes of a control plane that is down, and of an etcd that is full or wiped."""
+
+import json
+import subprocess
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+
+import kubexm as k
+from planning import names, prepare, running, write_cluster
+
+LOST = {"etcd_loss": "lost"}
+STACKED = {"etcd": {"type": "kubeadm"}}
+PANIC, READY = "Was the raft log corrupted, truncated, or lost?", "ready to serve client requests"
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    return partial(write_cluster, tmp_path)
+
+
+def plan(command, spec, states, **options):
+    """The hosts of each node."""
+    install = prepare(command, spec, states, **options)
+    runtime = spec.runtime_builder().offline().with_config(install)
+    kind = next(kind for kind in k.OPERATIONS if kind.name == command)
+    return {node.id: names(node.hosts) for node in kind.pipeline.plan(runtime.task_context()).nodes}
+
+
+@pytest.mark.parametrize(
+    ("files", "etcdctl", "log", "verdict"),
+    [
+        ("", "exit 1", "", ""),
+        ("applied/joined", "exit 1", "", ""),
+        ("applied/etcd-member", "exit 1", "", "lost"),
+        ("applied/joined applied/manifests/etcd.yaml", "exit 1", "", "lost"),
+        ("applied/etcd-member member/wal/0", "echo key", PANIC, ""),
+        ("applied/etcd-member member/wal/0", ":", "", "empty"),
+        ("applied/etcd-member member/wal/0", "exit 1", "", ""),
+        ("applied/etcd-member member/wal/0", "exit 1", f"{READY}\n{PANIC}", "lost"),
+        ("applied/etcd-member member/wal/0", "exit 1", f"{PANIC}\n{READY}", ""),
+        ("applied/etcd-lost member/wal/0", "echo key", "", "lost"),
+    ],
+)
+def test_a_host_tells_lost_data_from_a_member_that_is_only_down(
+    cluster, tmp_path, files, etcdctl, log, verdict
+):
+    root = tmp_path / "host"
+    for name in files.split():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+    probe = k.Installation(k.make_model(cluster(), {})).etcd.loss_probe()
+    for folder in ("/var/lib/kubexm", "/var/lib/etcd", "/var/log/pods"):
+        probe = probe.replace(folder, str(root))
+    stand_ins = f"etcdctl() ( {etcdctl} ); journalctl() {{ echo '{log}'; }}"
+    done = subprocess.run(["sh", "-c", f"{stand_ins}\n{probe}"], capture_output=True, text=True)
+    assert done.stdout.strip() == verdict
+
+
+@pytest.mark.parametrize(("spec", "task"), [({}, "grow-etcd"), (STACKED, "replace-etcd-members")])
+def test_a_member_that_lost_its_data_is_added_back_and_not_worked_through(cluster, spec, task):
+    states = running(cluster(**spec), a=LOST)
+    nodes = plan("create", cluster(**spec), states)
+    assert nodes[f"{task}.add-as-a-learner"] == ["a"]
+    assert nodes["publish-settings.store-the-settings"] == ["b"]
+    assert "join-nodes.kubeadm-join" not in nodes
+
+
+@pytest.mark.parametrize("command", ["create", "etcd defrag"])
+@pytest.mark.parametrize("spec", [{}, STACKED])
+def test_without_a_quorum_that_has_the_data_only_restore_helps(cluster, command, spec):
+    states = running(cluster(**spec), a=LOST, b={"etcd_loss": "empty"})
+    with pytest.raises(k.InputError, match=r"etcd on a, b has lost .* `restore` a backup"):
+        prepare(command, cluster(**spec), states)
+    assert names(prepare("restore", cluster(**spec), states).changes.init) == ["a", "b", "c"]
+
+
+def test_a_member_that_does_not_answer_may_still_have_the_data(cluster):
+    install = prepare("create", cluster(), running(cluster(), a=LOST), down="b")
+    assert install.etcd.loss_report().endswith("`create` adds it back from the other members")
+
+
+def test_before_init_an_empty_etcd_has_lost_nothing(cluster):
+    waiting = {"joined": False, "api_ready": False, "etcd_loss": "empty"}
+    states = running(cluster(), a=waiting, b=waiting, c=waiting, w={"joined": False})
+    assert prepare("create", cluster(), states).changes.new_etcd_members == []
+
+
+@pytest.mark.parametrize("command", ["create", "upgrade"])
+def test_only_a_control_plane_that_is_down_or_half_changed_is_repaired(cluster, command):
+    repair = "repair-planes.repair-the-control-plane"
+    assert repair not in plan(command, cluster(), running(cluster()))
+    states = running(cluster(), a={"api_ready": False}, c={"pods_unsettled": True})
+    assert plan(command, cluster(), states)[repair] == ["a", "c"]
+
+
+@pytest.mark.parametrize(
+    ("command", "node", "hosts"),
+    [
+        ("create", "schedule-snapshots.write-snapshot-guard", ["b", "c"]),
+        ("restore", "schedule-snapshots.write-snapshot-guard", ["a", "b", "c"]),
+        ("upgrade", "guard-snapshots.write-snapshot-guard", ["a", "b", "c"]),
+    ],
+)
+def test_an_older_timer_gets_its_guard_but_not_from_create(cluster, command, node, hosts):
+    states = running(cluster(), a={"has_unguarded_timer": True})
+    assert plan(command, cluster(), states)[node] == hosts
+
+
+class Etcdctl:
+    """The context of a step on b, whose member is as `own` says. It records what is done."""
+
+    def __init__(self, spec, own, has_data=False, alarms="", size=1):
+        self.host, self.runner, self.done = spec.hosts[1], self, []
+        self.members = {"a": {"name": "a"}, "x": {"isLearner": True}, "b": own}
+        self.has_data, self.alarms, self.size = has_data, alarms, size
+
+    def runner_on(self, host):
+        return self
+
+    def notice(self, text):
+        pass
+
+    def succeeds(self, script):
+        return self.has_data
+
+    def listing(self):
+        return [
+            {
+                "ID": ord(name),
+                "peerURLs": [f"https://192.0.2.{ord(name) - 96}:2380"],
+                "clientURLs": [name],
+                **member,
+            }
+            for name, member in self.members.items()
+            if member
+        ]
+
+    def run(self, script):
+        if "member list" in script:
+            return json.dumps({"members": self.listing()})
+        if "alarm list" in script:
+            return self.alarms
+        if "member remove" in script:
+            name = chr(int(script.split()[-1], 16))
+            self.members[name] = None
+            self.done.append(f"remove {name}")
+        else:
+            self.done.append("set aside" if "member.removed" in script else script.split()[-1])
+        return ""
+
+    def attempt(self, script):
+        error = "Active Alarm(s): " + " ".join(word[6:] for word in self.alarms.split()[1::2])
+        health = [{"endpoint": "a", "health": not self.alarms, "error": error}]
+        status = [{"Endpoint": "a", "Status": {"dbSize": self.size, "leader": ord("a")}}]
+        return k.Reply(0, json.dumps(health if "health " in script else status), "")
+
+
+@pytest.mark.parametrize(
+    ("own", "has_data", "done"),
+    [
+        (None, False, ["remove x"]),
+        (None, True, ["remove x", "set aside"]),
+        ({"name": "b", "isLearner": True}, True, ["remove x", "remove b", "set aside"]),
+        ({"name": "b"}, False, ["remove x", "remove b"]),
+        ({"name": "b"}, True, ["remove x"]),
+    ],
+)
+@pytest.mark.parametrize("spec", [{}, STACKED])
+def test_what_is_cleared_before_a_member_is_added(cluster, spec, own, has_data, done):
+    install = prepare("create", cluster(**spec), running(cluster(**spec)))
+    c = Etcdctl(install.spec, own, has_data)
+    install.etcd.make_way(c)
+    assert c.done == done
+
+
+def test_a_stacked_member_is_only_ever_rewritten_so_that_it_cannot_bootstrap(cluster):
+    install = prepare("create", cluster(**STACKED), running(cluster(**STACKED)))
+    control_plane, host = install.control_plane, install.spec.hosts[0]
+    step = control_plane.etcd_settings_step(install.etcd.health)
+    for script in (
+        control_plane.init_script(host),
+        control_plane.repair_script(host),
+        step.script(SimpleNamespace(host=host)),
+    ):
+        assert k.NO_BOOTSTRAP_FLAG in script
+        assert script.count("etcd local") == script.count(f"etcd local --config {k.PATCHED_CONFIG}")
+    assert f"--patches {k.ETCD_PATCHES}" in control_plane.upgrade_script("/scratch", first=False)
+
+
+@pytest.mark.parametrize(("alarm", "answers"), [("NOSPACE", True), ("CORRUPT", False)])
+def test_status_shows_size_quota_and_alarms(cluster, alarm, answers):
+    spec = cluster(etcd={"quotaBackendBytes": 2**25})
+    install = prepare("delete", spec, running(spec))
+    c = Etcdctl(spec, None, alarms=f"memberID:{ord('a')} alarm:{alarm}", size=2**25)
+    members = k.etcd_status(SimpleNamespace(config=install, runner=c.runner_on))
+    a = members[-1]
+    assert (a["healthy"], a["alarms"], a["quotaBytes"]) == (False, [alarm], 2**25)
+    assert a["sizeBytes"] == (2**25 if answers else None)
+    assert bool(list(k.etcd_problems(install.etcd, members))) == answers
+
+
+def test_the_alarm_is_cleared_only_when_it_is_about_space_and_there_is_some(cluster):
+    spec = cluster()
+    etcd = prepare("etcd defrag", spec, running(spec)).etcd
+    with pytest.raises(k.KubexmError, match="the alarm CORRUPT"):
+        k.refuse_other_alarms(etcd, Etcdctl(spec, None, alarms="memberID:1 alarm:CORRUPT"))
+    full, roomy = Etcdctl(spec, None, size=2**31), Etcdctl(spec, None)
+    with pytest.raises(k.KubexmError, match=r"a still uses 2\.0 GiB of 2\.0 GiB"):
+        k.clear_alarm(etcd, full)
+    k.clear_alarm(etcd, roomy)
+    assert (full.done, roomy.done) == ([], ["disarm"])
