@@ -8012,6 +8012,17 @@ for file in /etc/containerd/certs.d/*/*; do
   case " "@listed@" " in *" $file "*) ;; *) @action@ ;; esac
 done""")
 _REMOVE_THE_FILE = Script('rm "$file"')
+# Under cgroup v1, systemd moves a node's first containers out of their devices cgroups. runc then
+# lists no process for them, so the next containerd to start would discard them as leaked.
+_REUNITE_CGROUPS = Script("""\
+cgroups=/sys/fs/cgroup
+grep -sho '"devices":"/[^"]*' /run/containerd/runc/k8s.io/*/state.json | while read -r entry; do
+  group=${entry#*"$cgroups"/devices/}
+  ! grep -qs . "$cgroups/devices/$group/cgroup.procs" || continue
+  while read -r pid; do
+    echo "$pid" >"$cgroups/devices/$group/cgroup.procs" || :
+  done <"$cgroups/systemd/$group/cgroup.procs" || :
+done""")
 _IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null")
 _UNPIN_IMAGE = Script(
     "ctr -n k8s.io images label @image@ io.cri-containerd.pinned= >/dev/null 2>&1 || :"
@@ -8176,7 +8187,9 @@ class Containerd(Component):
         """systemd returns from the start only once containerd serves."""
         hint = "If the program does not start at all, bundle a static build of it."
         restart_on = [CONTAINERD_CONFIG, CONTAINERD_UNIT, f"{BIN}/containerd"]
-        return Service("containerd", restart_on, hint=hint)
+        return Service(
+            "containerd", restart_on, guard=lambda c: c.runner.run(_REUNITE_CGROUPS), hint=hint
+        )
 
     def import_step(
         self, name: str, images: Callable[[Host, Facts], list[Image]], id: str
@@ -9033,6 +9046,15 @@ on-marked-down shutdown-sessions
 {servers}"""
 HAPROXY_MANIFEST, KUBE_VIP_MANIFEST = f"{MANIFESTS}/haproxy.yaml", f"{MANIFESTS}/kube-vip.yaml"
 _POD_IS_UP = Script("started_since @pod@ @manifest@; @is_listening@")
+# The file keeps its time, by which a pod is told from the one before it.
+_PIN_HAPROXY_UID = Script("""\
+cd /etc/kubernetes/manifests
+uid=$(grep -so 'cri.sandbox-uid":"[0-9a-f]*' "$(container_of @pod@)/config.json" | cut -d'"' -f3)
+[ -n "$uid" ] || exit 0
+sed 's/^  "metadata": {$/&\\n    "uid": "'"$uid"'",/' haproxy.yaml >.haproxy
+touch -r haproxy.yaml .haproxy; sync .haproxy; mv .haproxy haproxy.yaml""")
+_HAPROXY_NEEDS_NO_PIN = Script("""\
+manifest=/etc/kubernetes/manifests/haproxy.yaml; [ ! -e $manifest ] || grep -q '"uid"' $manifest""")
 _HAPROXY_LOGS = Script("tail -qn 4 /var/log/pods/*haproxy*/*/*.log")
 _REMOVE_OUR_FILE = Script("! noted 'file '@path@ || rm -f @path@")
 _LACKS_OUR_FILE = Script("[ ! -e @path@ ] || ! noted 'file '@path@ || exit 1")
@@ -9121,6 +9143,10 @@ class LoadBalancer(Component):
         name = "set the API endpoint's address for joining"
         return File(ENDPOINT_FILE, line, name=name, id="map-the-endpoint-for-joining")
 
+    def before_new_kubelet_steps(self) -> Steps:
+        """For a worker."""
+        return []
+
     def remove_others_step(self) -> Step | None:
         if not self.replaces:
             return None
@@ -9168,9 +9194,32 @@ class HAProxy(LoadBalancer):
         def send_usr2(c: RunContext) -> Script:  # replacing the pod would cut the node off
             return with_pod_functions(sh(SIGNAL_POD, pod=f"haproxy-{c.host.name}", signal="USR2"))
 
-        config, pod = self.files()
+        def manifest(c: RunContext) -> str:
+            is_there = self.model.state(c.host).has_haproxy
+            return self.keeping_uid(c.runner.read(HAPROXY_MANIFEST) if is_there else None)
+
         reload = run_on_change("reload haproxy", self.config(), send_usr2, id="reload-haproxy")
-        return [config.step(), reload, pod.step()]
+        return [
+            self.files()[0].step(),
+            reload,
+            File(HAPROXY_MANIFEST, manifest, id="write-haproxy-yaml"),
+        ]
+
+    def keeping_uid(self, present: str | None) -> str:
+        """The manifest that a host is to have. A pinned UID lasts until the pod has to change."""
+        unpinned = re.sub(r'\n    "uid": "\w+",', "", present or "")
+        return present if present and unpinned == self.pod() else self.pod()
+
+    def before_new_kubelet_steps(self) -> Steps:
+        """A kubelet derives a static pod's UID from its own version's fields, so one of another
+        minor would replace haproxy, and cut itself off meanwhile."""
+        pin = Command(
+            "pin haproxy's UID",
+            lambda c: with_pod_functions(sh(_PIN_HAPROXY_UID, pod=f"haproxy-{c.host.name}")),
+            _HAPROXY_NEEDS_NO_PIN,
+            id="pin-haproxy-uid",
+        )
+        return [pin]
 
     def health(self, host: Host) -> Script:
         pod, listening = f"haproxy-{host.name}", listens_on(self.endpoint.port)
@@ -13155,7 +13204,7 @@ def upgrade_workers(c: PlanContext, plan: FragmentBuilder) -> None:
     node_maintenance(
         plan,
         [host for host in c.hosts(WORKER) if CONTROL_PLANE not in host.roles],
-        node_upgrade_steps(install),
+        [*install.balancer.before_new_kubelet_steps(), *node_upgrade_steps(install)],
         health=[new_version_step(install)],
         drain=upgrade_drain(install),
         slots=install.options.max_unavailable,

@@ -211,3 +211,17 @@ def test_the_alarm_is_cleared_only_when_it_is_about_space_and_there_is_some(clus
         k.clear_alarm(etcd, full)
     k.clear_alarm(etcd, roomy)
     assert (full.done, roomy.done) == ([], ["disarm"])
+
+
+def test_a_pinned_uid_lasts_until_the_pod_has_to_change(cluster, tmp_path):
+    haproxy = prepare("upgrade", cluster(), running(cluster())).balancer
+    (tmp_path / "haproxy.yaml").write_text(haproxy.pod())
+    (tmp_path / "config.json").write_text('{"io.kubernetes.cri.sandbox-uid":"0a1b"}')
+    written = (tmp_path / "haproxy.yaml").stat().st_mtime_ns
+    pin = k.sh(k._PIN_HAPROXY_UID, pod="haproxy-w").replace(k.MANIFESTS, str(tmp_path))
+    subprocess.run(["sh", "-ec", f"container_of() {{ echo .; }}; {pin}"], check=True)
+    pinned = (tmp_path / "haproxy.yaml").read_text()
+    assert json.loads(pinned)["metadata"]["uid"] == "0a1b"
+    assert (tmp_path / "haproxy.yaml").stat().st_mtime_ns == written
+    assert haproxy.keeping_uid(pinned) == pinned
+    assert haproxy.keeping_uid(pinned.replace("haproxy:", "older:")) == haproxy.pod()

@@ -12,11 +12,6 @@ from lab.workload import deploy_web, probing
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 
 
-def lost_by_the_api(tally):
-    """Less those that found the worker's own haproxy away, while that worker was upgraded."""
-    return [line for line in tally.failed if "Failed to connect to 127.0.0.1" not in line]
-
-
 def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
     op.boot(shape(3, 2), old_bundle())
     op.spec["kubernetes"]["apiserverArgs"] = ["event-ttl=2h0m0s"]
@@ -48,8 +43,7 @@ def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
     assert "--event-ttl=2h0m0s" in op.lab.sh("node2", "ps -ww -o args= -C kube-apiserver")
     assert web.passed and api.passed
     assert not web.failed
-    assert not lost_by_the_api(api)
-    assert len(api.failed) <= api.passed // 100
+    assert not api.failed
     op.run("create")
     assert op.changes() == {}
 
@@ -62,8 +56,9 @@ def test_three_control_planes_with_stacked_etcd_upgrade_while_the_api_answers(op
     with probing(op, "node4", "https://127.0.0.1:6443/version") as api:
         op.run("upgrade")
     assert op.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
-    assert api.passed and not lost_by_the_api(api)
-    assert len(api.failed) <= 30  # 15 seconds without the worker's haproxy
+    assert api.passed and not api.failed
+    assert "leaked" not in op.lab.sh("node4", "journalctl -u containerd")
+    assert "Nothing would change" in op.run("create", "--check")
 
 
 def test_a_single_node_with_stacked_etcd_upgrades_but_not_over_edits_by_hand(op):

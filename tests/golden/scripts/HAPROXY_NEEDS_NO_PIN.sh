@@ -1,0 +1,1 @@
+manifest=/etc/kubernetes/manifests/haproxy.yaml; [ ! -e $manifest ] || grep -q '"uid"' $manifest
