@@ -6760,7 +6760,7 @@ class HostState:
     joined: bool = False
     began_init: bool = False
     etcd_member: bool = False  # of etcd under systemd
-    etcd_loss: str = ""  # of its member: "lost" its data, or is "empty" of any cluster
+    etcd_loss: str = ""  # its member's data is "lost", "empty" of any cluster, or "unmounted"
     has_etcd_ca: bool = False
     has_haproxy: bool = False
     has_unguarded_timer: bool = False  # it takes snapshots without a look at what they hold
@@ -6926,8 +6926,11 @@ class ClusterModel:
         return any(self.state(host).joined for host in self.control_planes)
 
     def has_lost_etcd_data(self, host: Host) -> bool:
-        """Until the cluster runs, there is none to lose."""
-        return self.initialized and bool(self.state(host).etcd_loss)
+        """Until the cluster runs, there is none to lose. Nor in a folder that was never its own."""
+        state, folder = self.state(host), self.spec.etcd.data_dir
+        if not (state.etcd_loss and state.record and self.initialized):
+            return False
+        return state.record.fixed.get("etcd.dataDir", folder) == folder
 
     @cached_property
     def upgrading(self) -> bool:
@@ -7415,6 +7418,8 @@ SIGNAL_POD = Script(
     "for task in $(container_of @pod@); do "
     "runc --root /run/containerd/runc/k8s.io kill ${task##*/} @signal@; done"
 )
+PRINT_POD_UID = Script("""\
+grep -so 'cri.sandbox-uid":"[0-9a-f]*' "$(container_of @pod@)/config.json" | cut -d'"' -f3""")
 POD_OF_LOOP = Script("$pod-@host@")  # inside `for pod in`
 
 
@@ -8402,24 +8407,36 @@ _STOP_ETCD_UNIT = Script("systemctl stop etcd 2>/dev/null || :")
 _STOP_ETCD_POD = Script("""\
 rm -f /etc/kubernetes/manifests/etcd.yaml
 for pod in etcd kube-apiserver; do @kill@ || :; done""")
-ETCD_LOST = f"{APPLIED}/etcd-lost"  # there until a member that lost its data is back
 # A member that finds its folder empty may make a new log, and is then turned away by the leader.
+# One that has served and is a learner now was being added back.
 _ETCD_LOSS = Script("""\
 applied=/var/lib/kubexm/applied
-log() {
-  journalctl -b -u etcd -n 300 -o cat
-  find /var/log/pods/kube-system_etcd-*/etcd -name '*.log' | sort -V | xargs -r tail -qn 300
+is_stacked() {
+  [ -e $applied/manifests/etcd.yaml ] && [ -e $applied/joined ] &&
+    [ -s /etc/kubernetes/kubelet.conf ]
 }
-if [ -e $applied/etcd-lost ]; then echo lost
-elif [ ! -e $applied/etcd-member ] &&
-  ! { [ -e $applied/joined ] && [ -e $applied/manifests/etcd.yaml ]; }; then :
-elif [ ! -d @data@/member/wal ]; then echo lost
-elif keys=$(@find_cluster@); then [ -n "$keys" ] || echo empty
-elif log | grep -oE 'truncated, or lost|ready to serve client' | tail -n 1 | grep -q lost; then
-  echo lost
+lacks_mount() {
+  findmnt --fstab -nro TARGET | while read -r point; do
+    case @data@/ in "$point"/*) mountpoint -q "$point" || echo "$point" ;; esac
+  done | grep -q .
+}
+last_word() {
+  { journalctl -b -u etcd -n 300 -o cat
+    find /var/log/pods/kube-system_etcd-*/etcd -name '*.log' -printf '%T@ %p\\n' | sort -n |
+      cut -d' ' -f2 | xargs -r tail -qn 300
+  } | grep -oE 'truncated, or lost|permanently removed|ready to serve client' | tail -n 1
+}
+report() { if lacks_mount; then echo unmounted; else echo "$1"; fi; }
+if [ ! -e $applied/etcd-member ] && ! is_stacked; then :
+elif [ ! -d @data@/member/wal ]; then report lost
+elif ! keys=$(@find_cluster@); then last_word | grep -qv ready && report lost
+elif [ -z "$keys" ]; then report empty
+elif @status@ | grep -q '"isLearner":true'; then echo lost
 fi""")
-_FIRST_OUTPUT = Script("""\
-found=$(@first@) && if [ -n "$found" ]; then echo "$found"; else @second@; fi""")
+# The second look, at every key, is for a file that names another prefix than the cluster has.
+_FIND_CLUSTER = Script("""\
+found=$(@get_usual@) && { [ -n "$found" ] || found=$(@get_all@); } &&
+  echo "$found" | sed -nE '/configmaps.kube-system.(kubeadm-config|kubexm)$/p'""")
 ETCD_PATCHES, PATCHED_CONFIG = f"{STATE_DIR}/patches", f"{STATE_DIR}/patched.yaml"
 _WRITE_ETCD_PATCH = Script("""\
 mkdir -p /var/lib/kubexm/patches; @print_patch@ >/var/lib/kubexm/patches/etcd+json.json
@@ -8556,41 +8573,58 @@ class Etcd(Component):
         written = self.spec.etcd.extra_args.get("quota-backend-bytes", "")
         return (int(written) if written.isdecimal() else 0) or DEFAULT_ETCD_QUOTA
 
-    def find_cluster_script(self, url: str, *options: str) -> Script:
+    def find_cluster_script(self, url: str, needs_quorum: bool = True) -> Script:
         """Prints a key if the member holds a cluster that kubexm made, and not just Kubernetes'
         own defaults. A read shows that, and works when etcd is out of space."""
-        keys = [
-            f"{self.prefix}configmaps/kube-system/{each}" for each in ("kubeadm-config", "kubexm")
-        ]
-        first, second = (etcdctl([url], "get", key, "--keys-only", *options) for key in keys)
-        return sh(_FIRST_OUTPUT, first=first, second=second)
-
-    def find_cluster_here_script(self) -> Script:
-        """For the member on the host that runs it. It needs no quorum."""
-        url = f"https://127.0.0.1:{self.spec.etcd.port}"
-        return self.find_cluster_script(url, "--consistency", "s", "--command-timeout", "2s")
+        options = ["--keys-only", *([] if needs_quorum else ["--consistency", "s"])]
+        key = f"{self.prefix}configmaps/kube-system/kubeadm-config"
+        return sh(
+            _FIND_CLUSTER,
+            get_usual=etcdctl([url], "get", key, *options),
+            get_all=etcdctl([url], "get", "/", "--prefix", *options),
+        )
 
     def loss_probe(self) -> Script:
         """What HostState.etcd_loss is read from."""
-        find_cluster = self.find_cluster_here_script()
-        return sh(_ETCD_LOSS, data=self.spec.etcd.data_dir, find_cluster=find_cluster)
+        url = f"https://127.0.0.1:{self.spec.etcd.port}"
+        return sh(
+            _ETCD_LOSS,
+            data=self.spec.etcd.data_dir,
+            find_cluster=self.find_cluster_script(url, needs_quorum=False),
+            status=etcdctl([url], "endpoint", "status", "-w", "json"),
+        )
 
     def lost_hosts(self) -> list[Host]:
         return list(filter(self.model.has_lost_etcd_data, self.model.etcd_hosts))
 
-    def is_beyond_repair(self) -> bool:
-        """Too many members have lost their data. One that does not answer may still have it."""
+    def _unmounted_hosts(self) -> list[Host]:
+        return [
+            each for each in self.lost_hosts() if self.model.state(each).etcd_loss == "unmounted"
+        ]
+
+    def _lacks_a_quorum_with_data(self) -> bool:
+        """A member that does not answer may still have its data."""
         lost, states = self.lost_hosts(), self.model.states
         hosts = self.model.etcd_hosts
         others = [host for host in hosts if self.has_member_on(host) or host.name not in states]
         return bool(lost) and len(others) <= len(lost)
 
+    def refuse_unmendable_loss(self) -> None:
+        if self._unmounted_hosts() or self._lacks_a_quorum_with_data():
+            raise InputError(self.loss_report())
+
     def loss_report(self) -> str:
-        names = name_some(host.name for host in self.lost_hosts())
-        if self.is_beyond_repair():
+        """What has happened and what to do, or nothing."""
+        if names := name_some(host.name for host in self._unmounted_hosts()):
+            volume = f"the volume that /etc/fstab names for {self.spec.etcd.data_dir}"
+            return f"on {names}, {volume} is not mounted; mount it"
+        if self._lacks_a_quorum_with_data():
             remedy = "too few members still have it; `restore` a backup"
+        elif self.model.upgrading:
+            remedy = "`remove-node` that host, finish the upgrade, and `create` adds it anew"
         else:
             remedy = "`create` adds it back from the other members"
+        names = name_some(host.name for host in self.lost_hosts())
         return names and f"etcd on {names} has lost this cluster's data; {remedy}"
 
     def client_url(self, host: Host) -> str:
@@ -8691,24 +8725,21 @@ class Etcd(Component):
         """So that it joins these, itself among them."""
         raise NotImplementedError
 
-    def _set_aside_script(self, host: Host) -> Script:
-        return sh(_SET_OLD_MEMBER_ASIDE, stop=self.stop_script(host), data=self.spec.etcd.data_dir)
-
     def make_way(self, c: RunContext) -> None:
         """For a host that is to become a member. etcd admits one learner at a time, so one that an
-        earlier run left must go. A member that lost its data can only come back as a new one."""
-        on_host, url = c.runner_on(c.host), self.peer_url(c.host)
-        if self.model.has_lost_etcd_data(c.host):
-            on_host.run(sh_lines(write_marker("etcd-lost"), self._set_aside_script(c.host)))
-        has_data = on_host.succeeds(
-            sh_command("test", "-d", f"{self.spec.etcd.data_dir}/member/wal")
-        )
+        earlier run left must go. A member that lost its data can only come back as a new one.
+
+        Nothing stops here before etcd has agreed to go on without it.
+        """
+        on_host, url, data = c.runner_on(c.host), self.peer_url(c.host), self.spec.etcd.data_dir
+        has_log = on_host.succeeds(sh_command("test", "-d", f"{data}/member/wal"))
+        is_wiped = not has_log or self.model.has_lost_etcd_data(c.host)
         for member in self.members(c.runner):
-            if member.learner or (member.peer_url == url and member.name and not has_data):
+            if member.learner or (member.peer_url == url and member.name and is_wiped):
                 self.run_etcdctl(c.runner, "member", "remove", member.id)
                 c.notice(f"etcd's stale member {member.title} was removed")
-        if has_data and not self.member_on(c.host, c.runner):
-            on_host.run(self._set_aside_script(c.host))
+        if not self.member_on(c.host, c.runner):
+            on_host.run(sh(_SET_OLD_MEMBER_ASIDE, stop=self.stop_script(c.host), data=data))
 
     def make_way_step(self, via: Host | None = None) -> Step:
         name, id = "remove stale etcd members", "drop-a-wiped-etcd-member"
@@ -8717,9 +8748,8 @@ class Etcd(Component):
     def start_member_step(self) -> Step | None:
         return None
 
-    def record_member_step(self) -> Step:
-        name, id = "record the etcd member", "note-the-member"
-        return Command(name, sh_command("rm", "-f", ETCD_LOST), id=id)
+    def record_member_step(self) -> Step | None:
+        return None
 
     def add_member_steps(self) -> Steps:
         """As a learner first, which cannot cost the others their quorum."""
@@ -8878,16 +8908,8 @@ class SystemdEtcd(Etcd):
         """
         return Command(
             "record the etcd member",
-            sh_lines(
-                _NEVER_BOOTSTRAP_AGAIN,
-                write_marker("etcd-member"),
-                sh_command("rm", "-f", ETCD_LOST),
-            ),
-            sh_lines(
-                has_marker("etcd-member"),
-                _WILL_NOT_BOOTSTRAP,
-                sh_command("test", "!", "-e", ETCD_LOST),
-            ),
+            sh_lines(_NEVER_BOOTSTRAP_AGAIN, write_marker("etcd-member")),
+            sh_lines(has_marker("etcd-member"), _WILL_NOT_BOOTSTRAP),
             id="note-the-member",
         )
 
@@ -9049,7 +9071,7 @@ _POD_IS_UP = Script("started_since @pod@ @manifest@; @is_listening@")
 # The file keeps its time, by which a pod is told from the one before it.
 _PIN_HAPROXY_UID = Script("""\
 cd /etc/kubernetes/manifests
-uid=$(grep -so 'cri.sandbox-uid":"[0-9a-f]*' "$(container_of @pod@)/config.json" | cut -d'"' -f3)
+uid=$(@print_uid@)
 [ -n "$uid" ] || exit 0
 sed 's/^  "metadata": {$/&\\n    "uid": "'"$uid"'",/' haproxy.yaml >.haproxy
 touch -r haproxy.yaml .haproxy; sync .haproxy; mv .haproxy haproxy.yaml""")
@@ -9210,12 +9232,16 @@ class HAProxy(LoadBalancer):
         unpinned = re.sub(r'\n    "uid": "\w+",', "", present or "")
         return present if present and unpinned == self.pod() else self.pod()
 
+    def pin_script(self, host: Host) -> Script:
+        print_uid = sh(PRINT_POD_UID, pod=f"haproxy-{host.name}")
+        return with_pod_functions(sh(_PIN_HAPROXY_UID, print_uid=print_uid))
+
     def before_new_kubelet_steps(self) -> Steps:
         """A kubelet derives a static pod's UID from its own version's fields, so one of another
         minor would replace haproxy, and cut itself off meanwhile."""
         pin = Command(
             "pin haproxy's UID",
-            lambda c: with_pod_functions(sh(_PIN_HAPROXY_UID, pod=f"haproxy-{c.host.name}")),
+            lambda c: self.pin_script(c.host),
             _HAPROXY_NEEDS_NO_PIN,
             id="pin-haproxy-uid",
         )
@@ -10014,14 +10040,18 @@ if [ -d @data@/member/wal ]; then
   @patch@
   config=/var/lib/kubexm/patched.yaml
 fi""")
-# It is killed, since on TERM it would wait for the API server's watches to end.
-_RESTART_FIRST_MEMBER = Script("""\
-if ! grep -qF -e @flag@ /etc/kubernetes/manifests/etcd.yaml; then
-  @keep_previous@
-  @rewrite@
-  @kill@ || :
-  @wait@
+# With its UID pinned the pod runs on, and the flag holds from its next start.
+_END_BOOTSTRAP = Script("""\
+manifest=/etc/kubernetes/manifests/etcd.yaml draft=/etc/kubernetes/manifests/.etcd
+if ! grep -qF -e @flag@ $manifest; then
+  uid=$(@print_uid@)
+  sed -e "s/^metadata:$/&\\n  uid: '$uid'/" -e 's/^    - etcd$/&\\n    - '@flag@/ $manifest >$draft
+  chmod 600 $draft; sync $draft; mv $draft $manifest
+  @await_restart@
 fi""")
+_AWAIT_RESTART = Script("""\
+until started_since @pod@ /etc/kubernetes/manifests/etcd.yaml && { @is_healthy@; } >/dev/null 2>&1
+do sleep 0.5; done""")
 _WRITE_JOIN_FILES = Script("""\
 trap 'rm -f /etc/kubexm/discovery.conf /etc/kubexm/join.yaml' EXIT
 (umask 077
@@ -10106,6 +10136,16 @@ if ! @is_healthy@ >/dev/null 2>&1 ||
   [ "$(cat /etc/kubernetes/manifests/etcd.yaml)" != "$(cat /var/lib/kubexm/previous/etcd.yaml)" ]
 then
   @rewrite@
+  rewrote_etcd=yes
+fi""")
+# Of etcd's manifest only if it was rewritten, or an edit by hand would pass for ours.
+_RECORD_REPAIR = Script("""\
+applied=/var/lib/kubexm/applied/manifests
+mkdir -p $applied; cp /etc/kubernetes/manifests/kube-*.yaml $applied
+@write_marker@
+if [ -n "${rewrote_etcd:-}" ]; then
+  cp /etc/kubernetes/manifests/etcd.yaml $applied
+  @write_etcd_marker@
 fi""")
 # With the old processes gone, only new ones can answer the health check.
 _REPAIR_CONTROL_PLANE = Script("""\
@@ -10114,7 +10154,7 @@ kubeadm init phase control-plane all --config /etc/kubexm/kubeadm.yaml
 kubeadm init phase kubelet-start --config /etc/kubexm/kubeadm.yaml
 (@stop_pods@)
 until { @is_healthy@; } >/dev/null 2>&1; do sleep 0.5; done""")
-EDITS_PATIENCE = 60  # for a control plane that was edited by hand to come up by itself
+BOOT_PATIENCE = 60  # for a control plane that looks whole to come up by itself
 # Issued aside and then moved, since the running API server reloads it at once.
 _REISSUE_SERVING_CERTIFICATE = Script("""\
 aside=/var/lib/kubexm/pki
@@ -10421,15 +10461,16 @@ class ControlPlane(Component):
 
     def _end_bootstrap_script(self, host: Host) -> Script:
         """The first stacked member had to start with the right to begin a cluster."""
-        restart = sh(
-            _RESTART_FIRST_MEMBER,
+        pod = f"etcd-{host.name}"
+        wait = sh(_AWAIT_RESTART, pod=pod, is_healthy=self.health())
+        end = sh(
+            _END_BOOTSTRAP,
             flag=NO_BOOTSTRAP_FLAG,
-            keep_previous=_KEEP_PREVIOUS,
-            rewrite=self.etcd.manifest_script(),
-            kill=sh(SIGNAL_POD, pod=f"etcd-{host.name}", signal="KILL"),
-            wait=self._await_changed_pods(host, self.health()),
+            print_uid=sh(PRINT_POD_UID, pod=pod),
+            # Before 1.31 a kubelet restarts a container whose command has changed.
+            await_restart=wait if self.model.minor < 31 else NOTHING,
         )
-        return with_pod_functions(sh_lines(restart, _DROP_PREVIOUS))
+        return with_pod_functions(end)
 
     def init_step(self) -> Step:
         return watched_command(
@@ -10627,40 +10668,40 @@ class ControlPlane(Component):
     # Repair.
 
     def may_need_repair(self, host: Host) -> bool:
+        if self.etcd.static_pods and self.model.has_lost_etcd_data(host):
+            return False  # it cannot come up before its member is back
         state = self.model.state(host)
         return state.pods_unsettled or not state.api_ready
 
     def repair_steps(self) -> Steps:
         """Makes it anew from the file, and needs no API server."""
-        wait = WaitFor(
-            "wait before replacing edits",
-            self._has_waited_for_edits,
-            id="wait-before-replacing-edits",
-        )
+        wait = WaitFor("wait for it to come up", self._has_had_time, id="wait-for-it-to-come-up")
         repair = watched_command(
             "repair the control plane",
             lambda c: self.repair_script(c.host),
-            self._is_sound(),
-            undo=_RESTORE_PREVIOUS,
+            sh_lines(self._looks_whole(), self.health(), separator=" && "),
+            # An older etcd may not open data that a newer one has had.
+            undo=NOTHING if self.model.upgrading else _RESTORE_PREVIOUS,
             guard=self._keep_edits,
             timeout=300,
             id="repair-the-control-plane",
         )
-        return [self.kubelet.unit_file().step(), wait, repair]
+        return [wait, self.kubelet.unit_file().step(), repair]
 
-    def _is_sound(self) -> Script:
+    def _looks_whole(self) -> Script:
         """An upgrade takes up its own unfinished change."""
         has_manifests = sh(_HAS_MANIFESTS, pods=[*CONTROL_PLANE_IMAGES, *self.etcd.static_pods])
         is_settled = sh_command("test", "!", "-d", PREVIOUS_MANIFESTS)
-        tests = [has_manifests, None if self.model.upgrading else is_settled, self.health()]
-        return sh_lines(*tests, separator=" && ")
+        return sh_lines(
+            has_manifests, None if self.model.upgrading else is_settled, separator=" && "
+        )
 
-    def _has_waited_for_edits(self, c: RunContext) -> bool:
-        """The host may only be booting, and then its edits must stay."""
-        deadline = c.memory.setdefault("deadline", time.monotonic() + EDITS_PATIENCE)
-        if time.monotonic() > deadline or not self.hand_edits(c.runner, flags_changed=True):
+    def _has_had_time(self, c: RunContext) -> bool:
+        """A host that is only booting keeps its edits, and gets any new settings in its turn."""
+        deadline = c.memory.setdefault("deadline", time.monotonic() + BOOT_PATIENCE)
+        if time.monotonic() > deadline or not c.runner.succeeds(self._looks_whole()):
             return True
-        return c.runner.succeeds(self._is_sound())
+        return c.runner.succeeds(self.health())
 
     def _keep_edits(self, c: RunContext) -> None:
         if edits := self.hand_edits(c.runner, flags_changed=True):
@@ -10668,24 +10709,26 @@ class ControlPlane(Component):
             c.runner.run(sh_command("cp", "-a", MANIFESTS, copy))
             c.notice(
                 f"{c.host.name} was down with edits by hand ({name_some(edits, 3)}). The repair "
-                f"drops them, and keeps a copy in {copy}"
+                f"may drop them, so a copy is kept in {copy}"
             )
 
     def repair_script(self, host: Host) -> Script:
         names = ("apiserver", "apiserver-kubelet-client", "front-proxy-client")
-        rewrite = sh_lines(
-            self.etcd.manifest_script(),
-            write_marker("stacked-etcd", self.markers()["stacked-etcd"]),
-        )
+        rewrite, markers = self.etcd.manifest_script(), self.markers()
         etcd = sh(_REPAIR_ETCD_POD, is_healthy=self.etcd.health(host), rewrite=rewrite)
         stop = self._stop_pods_script(host, CONTROL_PLANE_IMAGES)
+        record = sh(
+            _RECORD_REPAIR,
+            write_marker=write_marker("control-plane", markers["control-plane"]),
+            write_etcd_marker=write_marker("stacked-etcd", markers["stacked-etcd"]),
+        )
         script = sh_lines(
             issue_certs_script(KUBEADM_CONFIG, {name: name for name in names}),
             _ISSUE_KUBECONFIGS,
             _KEEP_PREVIOUS,
             etcd if self.etcd.static_pods else None,
             sh(_REPAIR_CONTROL_PLANE, stop_pods=stop, is_healthy=self.health()),
-            self._write_markers("control-plane"),
+            record,
             _DROP_PREVIOUS,
         )
         return with_pod_functions(script)
@@ -10897,12 +10940,17 @@ class SnapshotTimer(Timer):
     def schedule(self, host: Host) -> list[str]:
         return [f"OnActiveSec={min(self.minutes, 60)}min", f"OnUnitActiveSec={self.minutes}min"]
 
+    def guard_script(self, host: Host, facts: Facts) -> str:
+        url = self.etcd.client_url(host)
+        return sh(
+            HOLDS_CLUSTER, find_cluster=self.etcd.find_cluster_script(url, needs_quorum=False)
+        )
+
     def guard_steps(self) -> Steps:
         path, reload = f"{KUBEXM_DIR}/holds-cluster", sh_command("systemctl", "daemon-reload")
-        script = sh(HOLDS_CLUSTER, find_cluster=self.etcd.find_cluster_here_script())
         drop_in = f"[Service]\nExecStartPre=/bin/sh {path}\n"
         return [
-            File(path, script, id="write-holds-cluster"),
+            HostFile(path, self.guard_script).step(),
             File(f"{UNITS}/{self.name}.service.d/guard.conf", drop_in, id="write-snapshot-guard"),
             run_on_change("load the snapshots' guard", drop_in, reload, id="load-snapshot-guard"),
         ]
@@ -11830,12 +11878,6 @@ def add_etcd_members(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -
         node_maintenance(plan, new, etcd.add_member_steps(), slots=1, after=started)
 
 
-@component_task(StackedEtcd, id="replace-etcd-members")
-def replace_lost_members(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
-    """The host keeps its Node and its pods. New control planes get their members by joining."""
-    node_maintenance(plan, etcd.lost_hosts(), etcd.add_member_steps(), slots=1)
-
-
 @component_task(SystemdEtcd, id="reconfigure-etcd")
 def reconfigure_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
     node_maintenance(
@@ -11891,7 +11933,17 @@ def init_control_plane(c: PlanContext, plan: FragmentBuilder) -> None:
     )
 
 
-@task(id="repair-planes")
+def changes_version(model: ClusterModel) -> bool:
+    """An upgrade may also bring only a new containerd or etcd."""
+    return any(record.running.version != model.version for record in model.records)
+
+
+def is_repairable(c: PlanContext) -> bool:
+    """An upgrade that has yet to begin must leave the change of version to kubeadm."""
+    return c.config.model.upgrading or not changes_version(c.config.model)
+
+
+@task(id="repair-planes", required=is_repairable)
 def repair_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
     """Before anything asks the API. All together: stacked members come up only with a quorum."""
     control_plane = c.config.control_plane
@@ -11900,8 +11952,15 @@ def repair_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
         list(filter(control_plane.may_need_repair, c.config.serving_nodes(CONTROL_PLANE))),
         control_plane.repair_steps(),
         slots=ALL_AT_ONCE,
-        after=[add_etcd_members.if_listed(), replace_lost_members.if_listed()],
+        after=[add_etcd_members.if_listed()],
     )
+
+
+@component_task(StackedEtcd, id="replace-etcd-members")
+def replace_lost_members(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    """Once the others are repaired, since it takes a quorum. The host keeps its Node and pods."""
+    steps, repaired = etcd.add_member_steps(), [repair_control_planes]
+    node_maintenance(plan, etcd.lost_hosts(), steps, slots=1, after_settled=repaired)
 
 
 @task(id="publish-settings", required=may_change_settings)
@@ -12572,9 +12631,7 @@ _SWAP_DATA = Script("""\
 [ -d @data@/restored/member ] || exit 0
 [ ! -d @data@/member ] || mv @data@/member @aside@
 mv @data@/restored/member @data@; rmdir @data@/restored""")
-_FORGET_UNFINISHED_WORK = Script("""\
-rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/applied/etcd-lost
-rm -rf /var/lib/kubexm/previous""")
+_FORGET_UPGRADE = Script("rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/previous")
 
 
 def member_to_back_up(etcd: Etcd, c: RunContext) -> Host:
@@ -12717,7 +12774,7 @@ def unpack_snapshot(c: PlanContext, plan: FragmentBuilder) -> None:
 @task(id="begin-restore")
 def begin_restore(c: PlanContext, plan: FragmentBuilder) -> None:
     """What an upgrade recorded on the hosts is no longer so after this."""
-    script = sh_lines(write_marker("restoring"), _FORGET_UNFINISHED_WORK)
+    script = sh_lines(write_marker("restoring"), _FORGET_UPGRADE)
     step = Command("record the restore", script, id="note-the-restore")
     plan.each_host(c.hosts(), step, after=[unpack_snapshot])
 
@@ -12794,6 +12851,7 @@ def finish_restore(c: PlanContext, plan: FragmentBuilder) -> None:
 
 NOSPACE = "NOSPACE"
 WRITE_TEST_KEY = "/kubexm/write-test"
+LARGEST_WRITE = 2 * 2**20
 SLOW = ("--command-timeout", "600s")
 
 
@@ -12821,7 +12879,7 @@ def clear_alarm(etcd: Etcd, c: RunContext) -> None:
     """Only if every member fits, or the next write would raise it again."""
     for member, status in etcd.statuses(etcd.members(c.runner), c.runner).items():
         size = f"{size_text(status['dbSize'])} of {size_text(etcd.quota)}"
-        if status["dbSize"] >= etcd.quota:
+        if status["dbSize"] + LARGEST_WRITE > etcd.quota:
             raise KubexmError(
                 f"{member.title} still uses {size}. Delete objects, which works meanwhile, or "
                 "raise etcd.quotaBackendBytes; then run this again"
@@ -12914,11 +12972,6 @@ for name in @names@; do
 done""")
 _PRINT_VERSION = Script("[ ! -e @path@ ] || @path@ @arguments@")
 _REMOVE_STAGING_DIRS = Script("rm -rf /usr/local/bin/.kubexm-*")
-
-
-def changes_version(model: ClusterModel) -> bool:
-    """An upgrade may also bring only a new containerd or etcd."""
-    return any(record.running.version != model.version for record in model.records)
 
 
 def check_etcd_step(old: tuple[int, ...], new: tuple[int, ...]) -> None:
@@ -14078,7 +14131,6 @@ class Create(Operation):
             install_etcd,
             bootstrap_etcd,
             add_etcd_members,
-            replace_lost_members,
             reconfigure_etcd,
             needs=["kubeadm"],
         ),
@@ -14088,6 +14140,7 @@ class Create(Operation):
             "control plane",
             init_control_plane,
             repair_control_planes,
+            replace_lost_members,
             upload_config,
             prepare_joins,
             needs=["etcd", "runtime", "kubelet"],
@@ -14148,8 +14201,7 @@ class Create(Operation):
                 "notice", "kubernetes.certificateValidity is ignored before v1.31"
             )
         refuse(unfinished_work(model) or [*other_versions, *install.unsafe_changes()])
-        if install.etcd.is_beyond_repair():
-            raise InputError(install.etcd.loss_report())
+        install.etcd.refuse_unmendable_loss()
 
     def changes(self, install: Installation) -> Changes:
         model = install.model
@@ -14341,6 +14393,8 @@ class Upgrade(Operation):
         model = install.model
         require_cluster(model, runtime)
         runtime.require(self.spec.hosts)
+        if install.etcd.lost_hosts():
+            raise InputError(install.etcd.loss_report())
         problems = [
             f"{host.name} has not joined in all its roles; run `create` first, with the cluster's "
             "present version"
@@ -14420,9 +14474,8 @@ class Defragment(Operation):
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         require_managed_etcd(install, "defragment it")
         require_cluster(install.model, runtime)
-        if install.etcd.is_beyond_repair():
-            raise InputError(install.etcd.loss_report())
         refuse([*unfinished_work(install.model, "upgrade"), *install.unsafe_changes()])
+        install.etcd.refuse_unmendable_loss()
 
     def hosts(self, model: ClusterModel) -> list[Host]:
         return model.spec.having(CONTROL_PLANE, ETCD)

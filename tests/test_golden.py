@@ -21,7 +21,7 @@ AMENDED = {
 }
 AMENDED_FILES = {"cp1/var/lib/kubexm/addons/app/set.json"}  # held by their digests above
 # What the release did not store. `create` adds none of it to a healthy cluster of that release.
-ADDED = re.compile(r"holds-cluster|guard\.conf|load-snapshot-guard|etcd-lost")
+ADDED = re.compile(r"holds-cluster|guard\.conf|load-snapshot-guard")
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -46,10 +46,10 @@ def part(stored, key):
     return {title: each if each == "refused" else each.get(key) for title, each in stored.items()}
 
 
-def without(pattern, stored):
+def without_additions(stored):
     if not isinstance(stored, dict):
         return stored
-    return {name: each for name, each in stored.items() if not pattern.search(name)}
+    return {name: each for name, each in stored.items() if not ADDED.search(name)}
 
 
 def test_every_file_has_the_released_bytes(case, today):
@@ -57,17 +57,14 @@ def test_every_file_has_the_released_bytes(case, today):
     paths = [path for path in folder.glob("*/**/*") if path.is_file()]
     frozen = {path.relative_to(folder).as_posix(): path.read_bytes().decode() for path in paths}
     frozen.update((name, today.files[name]) for name in AMENDED_FILES & frozen.keys())
-    assert without(ADDED, today.files) == frozen
+    assert without_additions(today.files) == frozen
 
 
-def test_every_command_stores_the_released_modes_digests_and_names(case, today, released):
-    # With stacked etcd, init now uses that folder for a moment too. The other cases hold its name.
-    ignored = re.compile(ADDED.pattern + ("|^state previous$" if case == "stacked" else ""))
-
-    def stores(history):
-        return {title: without(ignored, each) for title, each in part(history, "stores").items()}
-
-    assert stores(today.stored) == stores(released)
+def test_every_command_stores_the_released_modes_digests_and_names(today, released):
+    stores = {
+        title: without_additions(each) for title, each in part(today.stored, "stores").items()
+    }
+    assert stores == part(released, "stores")
 
 
 def test_every_released_node_keeps_its_id_and_hosts(today, released):

@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -28,19 +29,28 @@ def plan(command, spec, states, **options):
     return {node.id: names(node.hosts) for node in kind.pipeline.plan(runtime.task_context()).nodes}
 
 
+SERVED = "applied/etcd-member member/wal/0"
+STACKED_FILES = "applied/joined applied/manifests/etcd.yaml"
+KEY = "echo /registry/configmaps/kube-system/kubeadm-config"
+
+
 @pytest.mark.parametrize(
     ("files", "etcdctl", "log", "verdict"),
     [
         ("", "exit 1", "", ""),
-        ("applied/joined", "exit 1", "", ""),
+        ("applied/joined kubelet.conf", "exit 1", "", ""),
         ("applied/etcd-member", "exit 1", "", "lost"),
-        ("applied/joined applied/manifests/etcd.yaml", "exit 1", "", "lost"),
-        ("applied/etcd-member member/wal/0", "echo key", PANIC, ""),
-        ("applied/etcd-member member/wal/0", ":", "", "empty"),
-        ("applied/etcd-member member/wal/0", "exit 1", "", ""),
-        ("applied/etcd-member member/wal/0", "exit 1", f"{READY}\n{PANIC}", "lost"),
-        ("applied/etcd-member member/wal/0", "exit 1", f"{PANIC}\n{READY}", ""),
-        ("applied/etcd-lost member/wal/0", "echo key", "", "lost"),
+        ("applied/etcd-member fstab", "exit 1", "", "unmounted"),
+        (f"{STACKED_FILES} kubelet.conf", "exit 1", "", "lost"),
+        (STACKED_FILES, "exit 1", "", ""),  # after `kubeadm reset`, which a join mends
+        (SERVED, KEY, PANIC, ""),
+        (SERVED, f"{KEY}; echo '\"isLearner\":true'", "", "lost"),
+        (SERVED, "case $* in *--prefix*) echo /registry/namespaces/default; esac", "", "empty"),
+        (SERVED, f"case $* in *--prefix*) {KEY.replace('registry', 'other')}; esac", "", ""),
+        (SERVED, "exit 1", "", ""),
+        (SERVED, "exit 1", f"{READY}\n{PANIC}", "lost"),
+        (SERVED, "exit 1", f"{READY}\nit has been permanently removed", "lost"),
+        (SERVED, "exit 1", f"{PANIC}\n{READY}", ""),
     ],
 )
 def test_a_host_tells_lost_data_from_a_member_that_is_only_down(
@@ -49,11 +59,14 @@ def test_a_host_tells_lost_data_from_a_member_that_is_only_down(
     root = tmp_path / "host"
     for name in files.split():
         (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).touch()
+        (root / name).write_text(f"/\n{root}\n")
     probe = k.Installation(k.make_model(cluster(), {})).etcd.loss_probe()
-    for folder in ("/var/lib/kubexm", "/var/lib/etcd", "/var/log/pods"):
+    for folder in ("/var/lib/kubexm", "/var/lib/etcd", "/var/log/pods", "/etc/kubernetes"):
         probe = probe.replace(folder, str(root))
-    stand_ins = f"etcdctl() ( {etcdctl} ); journalctl() {{ echo '{log}'; }}"
+    stand_ins = (
+        f"etcdctl() ( {etcdctl} ); journalctl() {{ echo '{log}'; }}; "
+        f"findmnt() {{ cat {root}/fstab; }}"
+    )
     done = subprocess.run(["sh", "-c", f"{stand_ins}\n{probe}"], capture_output=True, text=True)
     assert done.stdout.strip() == verdict
 
@@ -79,6 +92,40 @@ def test_without_a_quorum_that_has_the_data_only_restore_helps(cluster, command,
 def test_a_member_that_does_not_answer_may_still_have_the_data(cluster):
     install = prepare("create", cluster(), running(cluster(), a=LOST), down="b")
     assert install.etcd.loss_report().endswith("`create` adds it back from the other members")
+
+
+def test_a_volume_that_is_not_mounted_is_not_replaced(cluster):
+    with pytest.raises(k.InputError, match=r"on a, the volume .* is not mounted; mount it"):
+        prepare("create", cluster(), running(cluster(), a={"etcd_loss": "unmounted"}))
+
+
+def test_a_file_that_names_another_folder_has_lost_nothing(cluster):
+    states = running(cluster(), a=LOST, b=LOST, c=LOST)
+    assert prepare("delete", cluster(etcd={"dataDir": "/other"}), states).etcd.loss_report() == ""
+
+
+def test_a_loss_during_an_upgrade_has_a_way_on(cluster):
+    states = running(cluster(), a=LOST)
+    record = replace(states["b"].record, upgrading_from=states["b"].record.installed)
+    states["b"] = replace(states["b"], record=record)
+    with pytest.raises(k.InputError, match="`remove-node` that host, finish the upgrade"):
+        prepare("upgrade", cluster(), states)
+    assert prepare("remove-node", cluster(), states, node="a").changes.remove == "a"
+
+
+def test_stacked_members_with_data_are_repaired_before_a_lost_one_is_added_back(cluster):
+    states = running(cluster(**STACKED), a={**LOST, "api_ready": False}, b={"api_ready": False})
+    nodes = plan("create", cluster(**STACKED), states)
+    repair, add = "repair-planes.repair-the-control-plane", "replace-etcd-members.add-as-a-learner"
+    assert (nodes[repair], nodes[add]) == (["b"], ["a"])
+    assert list(nodes).index(repair) < list(nodes).index(add)
+
+
+def test_an_upgrade_that_has_not_begun_repairs_nothing_into_its_version(cluster):
+    states = running(cluster(), a={"api_ready": False})
+    assert not [
+        id for id in plan("upgrade", cluster(), states, version="v1.34.3") if "repair" in id
+    ]
 
 
 def test_before_init_an_empty_etcd_has_lost_nothing(cluster):
@@ -160,10 +207,10 @@ class Etcdctl:
 @pytest.mark.parametrize(
     ("own", "has_data", "done"),
     [
-        (None, False, ["remove x"]),
+        (None, False, ["remove x", "set aside"]),
         (None, True, ["remove x", "set aside"]),
         ({"name": "b", "isLearner": True}, True, ["remove x", "remove b", "set aside"]),
-        ({"name": "b"}, False, ["remove x", "remove b"]),
+        ({"name": "b"}, False, ["remove x", "remove b", "set aside"]),
         ({"name": "b"}, True, ["remove x"]),
     ],
 )
@@ -218,7 +265,8 @@ def test_a_pinned_uid_lasts_until_the_pod_has_to_change(cluster, tmp_path):
     (tmp_path / "haproxy.yaml").write_text(haproxy.pod())
     (tmp_path / "config.json").write_text('{"io.kubernetes.cri.sandbox-uid":"0a1b"}')
     written = (tmp_path / "haproxy.yaml").stat().st_mtime_ns
-    pin = k.sh(k._PIN_HAPROXY_UID, pod="haproxy-w").replace(k.MANIFESTS, str(tmp_path))
+    pin = k.sh(k._PIN_HAPROXY_UID, print_uid=k.sh(k.PRINT_POD_UID, pod="haproxy-w"))
+    pin = pin.replace(k.MANIFESTS, str(tmp_path))
     subprocess.run(["sh", "-ec", f"container_of() {{ echo .; }}; {pin}"], check=True)
     pinned = (tmp_path / "haproxy.yaml").read_text()
     assert json.loads(pinned)["metadata"]["uid"] == "0a1b"

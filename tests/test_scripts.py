@@ -26,7 +26,7 @@ WAIVED = {
     **{name: {2012} for name in ("CONTROL_PLANE_LOGS", "LOGS_OF_STOPPED_PODS")},  # ls sorts by time
     # These set or read a variable for the script that they become a part of.
     **{name: {2034} for name in ("JOB_PROGRAM", "SERVICE_DIGEST", "WITH_STATE")},
-    **{name: {2034} for name in ("PATCH_IF_ETCD_HAS_DATA", "STOP_ETCD_POD")},
+    **{name: {2034} for name in ("PATCH_IF_ETCD_HAS_DATA", "REPAIR_ETCD_POD", "STOP_ETCD_POD")},
     **{name: {2154} for name in ("POD_OF_LOOP", "REMOVE_THE_FILE")},
 }
 

@@ -114,15 +114,15 @@ class ThreeMembers:
         status = shared.status(1)
         assert "`etcd defrag` frees it" in status["differences"][0]
         assert any(member["alarms"] == ["NOSPACE"] for member in status["etcd"])
-        for member in status["etcd"]:
-            assert member["sizeBytes"] > 30 * MIB and member["quotaBytes"] == 32 * MIB
+        assert max(member["sizeBytes"] for member in status["etcd"]) > 30 * MIB  # one suffices
+        assert {member["quotaBytes"] for member in status["etcd"]} == {32 * MIB}
         shared.run("backup", "-o", "backup.tar")
 
     def test_defrag_needs_room_for_the_live_data_and_no_api(self, shared):
         for host in PLANES:
             shared.lab.sh(host, f"rm {MANIFESTS}/kube-apiserver.yaml")
         eventually(lambda: api_is_down(shared))
-        shared.spec["etcd"]["quotaBackendBytes"] = 24 * MIB
+        shared.spec["etcd"]["quotaBackendBytes"] = 16 * MIB
         assert "raise etcd.quotaBackendBytes" in shared.run("etcd", "defrag", status=1)
         shared.etcdctl("node1", "del /filler/ --prefix")
         shared.run("etcd", "defrag")

@@ -1,1 +1,0 @@
-found=$(FIRST) && if [ -n "$found" ]; then echo "$found"; else SECOND; fi

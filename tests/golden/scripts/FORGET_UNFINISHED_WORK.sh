@@ -1,2 +1,0 @@
-rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/applied/etcd-lost
-rm -rf /var/lib/kubexm/previous

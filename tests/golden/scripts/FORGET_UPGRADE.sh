@@ -1,0 +1,1 @@
+rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/previous
