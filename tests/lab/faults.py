@@ -35,15 +35,14 @@ class Fault:
 
 def planned_jobs(op: Operator, command: Sequence[str]) -> list[tuple[str, str]]:
     """Each node and host that has work to do. Only a check knows which; a dry run assumes."""
-    can_check = command[0] not in ("backup", "etcd")
-    with op.start(*command, "--check" if can_check else "--dry-run", "--json") as process:
-        printed = process.communicate(timeout=900)[0]
-    plan = json.JSONDecoder().raw_decode(printed[printed.index("{\n") :])[0]
-    if not can_check:
+    if command[0] in ("backup", "etcd"):  # these have no check
+        printed = op.run(*command, "--dry-run", "--json")
+        plan = json.loads(printed[printed.index("{\n") : printed.rindex("}") + 1])
         return [(id, host) for id, node in plan["nodes"].items() for host in node["hosts"]]
+    op.run(*command, "--check", status=3)
     return [
         (id, host)
-        for id, node in plan["nodeResults"].items()
+        for id, node in op.result().items()
         for host, result in node["hostResults"].items()
         if not result["skipped"]
     ]
