@@ -10708,7 +10708,7 @@ class ControlPlane(Component):
             copy = f"{STATE_DIR}/edited-{time.strftime('%Y%m%d-%H%M%S')}"
             c.runner.run(sh_command("cp", "-a", MANIFESTS, copy))
             c.notice(
-                f"{c.host.name} was down with edits by hand ({name_some(edits, 3)}). The repair "
+                f"it was down with edits by hand ({name_some(edits, 3)}). The repair "
                 f"may drop them, so a copy is kept in {copy}"
             )
 
@@ -12276,10 +12276,11 @@ class Ledger:
 
     def undo_script(self) -> Script:
         """For once our units have stopped and our folders have been emptied."""
-        emptied = tuple(f"{tree}/" for tree in [*self.subjects("tree", "contents"), STATE_DIR])
+        trees, theirs = self.subjects("tree", "contents", "listed"), set(self.subjects("theirs"))
+        emptied = tuple(f"{tree}/" for tree in [*trees, STATE_DIR])
         lines = []
         for kind, subject in reversed(self.entries):
-            is_gone = kind != "tree" and f"{subject}/".startswith(emptied)
+            is_gone = kind != "tree" and f"{subject}/".startswith(emptied) and subject not in theirs
             if kind in _UNDO and not is_gone:
                 lines.append(sh(_UNDO[kind], subject=subject))
         lines.append(sh_command("systemctl", "daemon-reload"))
@@ -12346,7 +12347,7 @@ def empty_tree(c: RunContext, tree: str, theirs: Sequence[str], backup_dir: str)
             c.runner.attempt(sh(_UNMOUNT, path=point))
     mounted = unique(mounts_below(c.runner, real))
     for point in mounted:
-        c.notice(f"{c.host.name}: {point} is a mounted volume, and was left as it is")
+        c.notice(f"{point} is a mounted volume, and was left as it is")
     unentered = _any_path([*mounted, f"{real}/lost+found", backup_dir, *inside([backup_dir])])
     spared = [*_any_path(inside(theirs)), "-o", "-name", SNAPSHOT_NAME]
     c.runner.run(sh(_EMPTY_FOLDER, path=real, unentered=unentered, spared=spared))
@@ -12364,7 +12365,7 @@ def undo_ledger(backup_dir: str, c: RunContext) -> None:
         empty_tree(c, tree, ledger.subjects("theirs"), backup_dir)
     for path in ledger.subjects("kept"):
         outcome = "those were left" if path in ledger.subjects("listed") else "was not emptied"
-        c.notice(f"{c.host.name}: {path} held files before kubexm came, and {outcome}")
+        c.notice(f"{path} held files before kubexm came, and {outcome}")
     c.runner.run(ledger.undo_script())
 
 

@@ -520,6 +520,14 @@ def test_the_ledger_is_undone_backwards_but_for_what_went_with_its_folder():
     ]
 
 
+def test_of_the_files_replaced_in_a_shared_folder_only_the_sites_own_come_back():
+    """A restore replaces the keys that kubeadm made."""
+    ledger = k.Ledger(
+        "theirs /k/site\nlisted /k\nkept /k\nreplaced /k/site\nreplaced /k/pki/ca.key"
+    )
+    assert "/k/site" in ledger.undo_script() and "ca.key" not in ledger.undo_script()
+
+
 def test_only_a_line_feed_ends_an_entry_of_the_ledger():
     assert k.Ledger("theirs /a\r\ntheirs /b\u2028c\n").subjects("theirs") == ["/a\r", "/b\u2028c"]
 
