@@ -6,14 +6,16 @@ its own pace. The file reads from top to bottom, and a section names only sectio
 Knowing nothing of Kubernetes:
     Basics, Documents, Scripts, Connectors, Runner, Plan, Runtime, Engine, Steps
 What the operator brings:
-    Settings, Cluster file, Bundle, Manifests, Downloads, Registries, Addon files, Chart values
+    Settings, Versions, Cluster file, Bundle, Manifests, Downloads, Registries, Addon files,
+    Chart values
 What a cluster is:
     Cluster state, Backup archive, Kubernetes API, Component, Node maintenance
 Its parts, a class for each:
     Host OS, Container runtime, Kubeadm, Etcd, Load balancer, Pod network, Kubelet, Add-ons,
     Control plane, Timers, Installation
 The Tasks:
-    Bundle building, Create, Reset, Removal, Certificates, Backup, Defragmenting, Upgrade
+    Bundle building, Diagnosis, Proof, Create, Reset, Removal, Certificates, Backup, Defragmenting,
+    Upgrade
 The commands:
     Preflight, Status, Arguments, Connecting, Operations
 What prints or exits:
@@ -63,7 +65,7 @@ import zipfile
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, fields, replace
-from datetime import datetime, timezone
+from datetime import date, datetime, timezone
 from enum import Enum
 from functools import cached_property, partial, reduce
 from pathlib import Path
@@ -75,6 +77,7 @@ from typing import (
     Any,
     Callable,
     ClassVar,
+    Collection,
     Dict,
     Generic,
     Hashable,
@@ -199,6 +202,10 @@ class Locked(Refused):
 
 class NotYet(KubexmError):
     """A step is waiting. The engine frees its worker and calls it again until its timeout."""
+
+
+class Blocked(KubexmError):
+    """A step cannot be done, through another host's fault. Its job ends as Skipped, not Failed."""
 
 
 class InitializationError(KubexmError):
@@ -1547,11 +1554,11 @@ class Connector:
             self._converse(shell, login, {"sudo": password})
         except Unreachable:
             said = last_lines(shell.unread(), 2).replace("\n", " ")
-            if not re.search("sudo|not allowed", said):
+            if not re.search("sudo|not allowed|can't do that", said):
                 raise
             if "tty" in said:
                 fix = "Remove `Defaults requiretty` from its sudoers"
-            elif "password is required" in said:
+            elif re.search("(password|authentication) is required", said):  # sudo's, or sudo-rs's
                 fix = "Set sudoPassword, or allow NOPASSWD"
             else:
                 fix = "Give this user sudo for all commands, or log in as root"
@@ -2113,6 +2120,8 @@ class Runner:
     deadline: float = math.inf
     emit: Callable[..., None] = lambda *_, **__: None
     abandoned: Callable[[], bool] = lambda: False  # its job has failed, and must not act any more
+    before_change: Script = NOTHING  # see Runtime
+    is_changing: bool = False  # every script counts as a change, and not only what writes
 
     def attempt(
         self,
@@ -2137,7 +2146,8 @@ class Runner:
             raise KubexmError("timed out")
         uses_ledger = re.search(r"\b(noted?|jot_file|own_file|own_folder) ", script)
         ledger = _LEDGER if uses_ledger else NOTHING
-        whole = sh(_WITH_STATE, state=self.state_dir, ledger=ledger, script=Script(script))
+        script = sh_lines(self.before_change if self.is_changing else None, Script(script))
+        whole = sh(_WITH_STATE, state=self.state_dir, ledger=ledger, script=script)
         return self.connector.run(whole, self.time_left(), feed, sink, brief)
 
     def time_left(self) -> float:
@@ -2158,7 +2168,8 @@ class Runner:
     def run_unless(self, guard: str, script: str, shown: str = "", brief: bool = False) -> bool:
         """In one round trip. True if the guard failed, so that the script was run."""
         mark = secrets.token_hex(8)
-        both = sh(_RUN_UNLESS, guard=str(guard), mark=mark, script=Script(script))
+        change = sh_lines(self.before_change, Script(script))
+        both = sh(_RUN_UNLESS, guard=str(guard), mark=mark, script=change)
         reply = self._send(both, brief=brief)
         held = reply.stdout == mark
         reply = replace(reply, stdout="") if held or shown else reply
@@ -2189,7 +2200,8 @@ class Runner:
             return self.run_unless(self._holds_script(path, content, mode), place, shown, True)
         if self.holds(path, content, mode):
             return False
-        self.run(self._place_script(path, mode, sh_command("cat"), len(data)), shown, [data])
+        place = self._place_script(path, mode, sh_command("cat"), len(data))
+        self.run(sh_lines(self.before_change, place), shown, [data])
         return True
 
     def upload(self, source: Source, path: str, mode: int = 0o644, then: str = "") -> None:
@@ -2928,7 +2940,10 @@ class HostRuntime:
 
 @dataclass
 class Runtime(Generic[Config]):
-    """What the engine executes against. Leaving its `with` block closes every connection."""
+    """What the engine executes against. Leaving its `with` block closes every connection.
+
+    `before_change` runs on a host ahead of anything that a step changes there, in the same script.
+    """
 
     config: Config
     hosts: Sequence[Host]
@@ -2939,6 +2954,7 @@ class Runtime(Generic[Config]):
     connected: dict[str, HostRuntime] = field(default_factory=dict)
     failures: dict[str, KubexmError] = field(default_factory=dict)
     caches: dict[tuple[str, str], Cache] = field(default_factory=dict)
+    before_change: Script = NOTHING
 
     def __enter__(self) -> Runtime[Config]:
         return self
@@ -3209,6 +3225,8 @@ class _Worker:
             deadline=self.deadline,
             emit=self._observe,
             abandoned=lambda: self.abandoned,
+            before_change=self.runtime.before_change,
+            is_changing=self.step.changes and self.context.phase == "run",
         )
 
     def _cache(self, scope: str) -> Cache:
@@ -3236,7 +3254,7 @@ class _Worker:
                 return self._apply()
             self._check()
             return None
-        except (Unreachable, Interrupted) as error:
+        except (Unreachable, Interrupted, Blocked) as error:
             return error
         except BaseException as error:  # even SystemExit must reach the coordinator
             if isinstance(error, NotYet):
@@ -3540,7 +3558,7 @@ class _Run:
         if isinstance(error, NotYet):
             self.emit("wait", str(error), job.stage.node.id, job.host.name)
             return error.pause or POLL_SECONDS
-        if self.halted or isinstance(error, (Refused, Interrupted)):
+        if self.halted or isinstance(error, (Refused, Interrupted, Blocked)):
             return None
         if isinstance(error, Unreachable):
             job.losses += 1
@@ -3562,7 +3580,9 @@ class _Run:
         result.status, result.end_time, job.worker = Status.SUCCESS, time.time(), None
         if isinstance(outcome, ExecutionFragment):
             outcome = self._splice(job, outcome)
-        if isinstance(outcome, BaseException):
+        if isinstance(outcome, Blocked):
+            result.status, note, job.cause = Status.SKIPPED, str(outcome), str(outcome)
+        elif isinstance(outcome, BaseException):
             known = isinstance(outcome, KubexmError)
             note = f"{'' if known else type(outcome).__name__ + ': '}{outcome}\n{note}".strip()
             result.status = Status.FAILED
@@ -3960,11 +3980,30 @@ for package in @names@; do
 done""")
 _RPMS_INSTALLED = Script("""\
 for package in @names@; do rpm -q --whatprovides "$package" >/dev/null || exit 1; done""")
+# Updates that run after a boot hold locks, which dpkg and `apt-get update` never wait for.
+# Nothing is removed but timesyncd, which Debian allows beside no other time daemon.
+WITH_APT_FUNCTIONS = Script("""\
+export DEBIAN_FRONTEND=noninteractive
+patiently() {
+  for _ in $(seq 150); do
+    ! said=$("$@" 2>&1) || return 0
+    case $said in *'Could not get lock'* | *'locked by another'*) sleep 2 ;; *) break ;; esac
+  done
+  echo "$said" >&2; return 1
+}
+install() {
+  set -- --no-install-recommends install "$@"
+  [ "$(apt-get -s "$@" | grep ^Remv | cut -d' ' -f2)" = systemd-timesyncd ] ||
+    set -- --no-remove "$@"
+  patiently apt-get -qy "$@"
+}
+patiently dpkg --configure -a
+@script@""")
 _INSTALL_PACKAGES = {
-    "apt-get": Script("""\
-export DEBIAN_FRONTEND=noninteractive; dpkg --configure -a
-get() { apt-get -qy -oDPkg::Lock::Timeout=120 --no-remove --no-install-recommends "$@"; }
-get install @names@ || { apt-get -q update; get install @names@; }"""),
+    "apt-get": sh(
+        WITH_APT_FUNCTIONS,
+        script=Script("install @names@ || { patiently apt-get -q update; install @names@; }"),
+    ),
     "dnf": Script("dnf -y install @names@"),
     "yum": Script("yum -y --setopt=skip_missing_names_on_install=0 install @names@"),
     "zypper": Script("zypper -n install --no-recommends @names@"),
@@ -4552,11 +4591,130 @@ def _asks_for_something(value: Value) -> bool:
 
 
 # ==================================================================================================
+# Versions: what a bundle is built from, what goes with what, and when each ends
+# ==================================================================================================
+
+OLDEST_KUBERNETES = (1, 29)
+NEWEST_RUN = {"kubernetes": (1, 34), "containerd": (2, 1)}  # as in docs/tested.md
+# What a bundle is built from, unless `artifacts.versions` says otherwise.
+DEFAULT_VERSIONS = {
+    "kubernetes": "v1.36.4",
+    "containerd": "2.3.4",
+    "runc": "1.4.3",
+    "cni": "1.9.1",
+    "etcd": "3.5.33",
+    "helm": "3.21.1",
+    "haproxy": "3.2-alpine",
+    "kube-vip": "1.2.3",
+    "calico": "3.32.1",
+    "flannel": "0.28.9",
+}
+# The image tags that each minor's kubeadm asks for. A later minor takes the last row.
+KUBEADM_IMAGE_TAGS = {
+    29: {"pause": "3.9", "coredns": "v1.11.1", "etcd-image": "3.5.12-0"},
+    30: {"pause": "3.9", "coredns": "v1.11.1", "etcd-image": "3.5.12-0"},
+    31: {"pause": "3.10", "coredns": "v1.11.3", "etcd-image": "3.5.15-0"},
+    32: {"pause": "3.10", "coredns": "v1.11.3", "etcd-image": "3.5.16-0"},
+    33: {"pause": "3.10", "coredns": "v1.12.0", "etcd-image": "3.5.21-0"},
+    34: {"pause": "3.10.1", "coredns": "v1.12.1", "etcd-image": "3.6.5-0"},
+    35: {"pause": "3.10.1", "coredns": "v1.13.1", "etcd-image": "3.6.6-0"},
+    36: {"pause": "3.10.2", "coredns": "v1.14.2", "etcd-image": "3.6.8-0"},
+    37: {"pause": "3.10.2", "coredns": "v1.14.6", "etcd-image": "3.7.0-0"},
+}
+# Defaults for Kubernetes up to each minor. So a cluster keeps what it was made with, and its
+# containerd moves one supported step with each upgrade.
+OLDER_DEFAULTS = {
+    35: {"containerd": "2.2.7"},
+    34: {"containerd": "2.1.5", "helm": "3.19.0"},
+    30: {"calico": "3.31.7"},
+}
+# As upstream planned them.
+END_OF_LIFE: dict[str, dict[tuple[int, ...], str]] = {
+    "kubernetes": {
+        (1, 29): "2025-02-28",
+        (1, 30): "2025-06-28",
+        (1, 31): "2025-10-28",
+        (1, 32): "2026-02-28",
+        (1, 33): "2026-06-28",
+        (1, 34): "2026-10-27",
+        (1, 35): "2027-02-28",
+        (1, 36): "2027-06-28",
+        (1, 37): "2027-10-28",
+    },
+    "containerd": {
+        (1, 7): "2026-09-30",
+        (2, 1): "2026-07-03",
+        (2, 2): "2026-11-06",
+        (2, 3): "2028-04-30",
+        (2, 4): "2027-04-30",
+    },
+}
+# Each with the minor of Kubernetes that no longer has it.
+REMOVED_KUBELET_FLAGS = {
+    "keep-terminated-pod-volumes": 31,
+    "cloud-config": 34,
+    "register-schedulable": 34,
+    "pod-infra-container-image": 35,
+    "containerd": 37,
+}
+CALICO_NEEDS = {(3, 32): 31, (3, 33): 32}  # from that Calico on, at least this minor
+# Besides the next minor, containerd supports a step from one long-term release to the next.
+CONTAINERD_LEAPS = {((1, 7), (2, 0)), ((1, 7), (2, 3))}
+
+
+def default_versions(kubernetes: str) -> dict[str, str]:
+    minor = version_tuple(kubernetes)[1]
+    versions = {**DEFAULT_VERSIONS, **KUBEADM_IMAGE_TAGS[min(minor, max(KUBEADM_IMAGE_TAGS))]}
+    for last, older in OLDER_DEFAULTS.items():
+        versions.update(older if minor <= last else {})
+    return versions
+
+
+def version_notes(versions: Mapping[str, str], today: date) -> list[str]:
+    """About those that have ended, or that are newer than any which kubexm was run with."""
+    notes = []
+    for name, ends in END_OF_LIFE.items():
+        line = version_tuple(versions.get(name, ""))[:2]
+        title = f"{name.replace('kube', 'Kube')} {'.'.join(map(str, line))}"
+        if line in ends and date.fromisoformat(ends[line]) < today:
+            notes.append(f"{title} reached its end of life on {ends[line]}, and gets no more fixes")
+        if line > NEWEST_RUN[name]:
+            newest = ".".join(map(str, NEWEST_RUN[name]))
+            notes.append(f"{title} is newer than any that this kubexm was run with, up to {newest}")
+    return notes
+
+
+def removed_flag_problems(flags: Iterable[str], kubernetes: str) -> list[str]:
+    minor = version_tuple(kubernetes)[1]
+    return [
+        f"the kubelet has no --{flag} from v1.{REMOVED_KUBELET_FLAGS[flag]} on, and would not start"
+        for flag in flags
+        if minor >= REMOVED_KUBELET_FLAGS.get(flag, math.inf)
+    ]
+
+
+def calico_problem(calico: str, kubernetes: str) -> str:
+    line = version_tuple(calico)[:2]
+    least = max((minor for first, minor in CALICO_NEEDS.items() if line >= first), default=0)
+    is_too_new = version_tuple(kubernetes)[1] < least
+    return f"Calico {calico} needs Kubernetes v1.{least} or later" if is_too_new else ""
+
+
+def containerd_problem(running: str, new: str, kubernetes: str) -> str:
+    """What its makers do not support, though it may work. An unknown version is empty."""
+    old, line = version_tuple(running)[:2], version_tuple(new)[:2]
+    if line and line < (2, 2) and version_tuple(kubernetes) >= (1, 36):
+        return f"containerd {new} does not support Kubernetes {kubernetes}, which needs 2.2"
+    if old and line > (old[0], old[1] + 1) and (old, line) not in CONTAINERD_LEAPS:
+        return f"containerd supports no upgrade from {old[0]}.{old[1]} straight to {new}"
+    return ""
+
+
+# ==================================================================================================
 # Cluster file: the model, its dialects and its rules
 # ==================================================================================================
 
 API_VERSION = "kubexm.io/v1alpha1"
-OLDEST_KUBERNETES = (1, 29)
 CONTROL_PLANE, WORKER, ETCD = "control-plane", "worker", "etcd"
 CHECKS = (
     "cpu",
@@ -4578,6 +4736,11 @@ CHECKS = (
     "selinux",
     "bundle",
     "etcd",
+    "mounts",
+    "units",
+    "kernel",
+    "fapolicyd",
+    "versions",
 )
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
@@ -4635,9 +4798,9 @@ def as_network(entry: Entry) -> ipaddress.IPv4Network:
 def as_version(entry: Entry) -> str:
     text = as_text(entry)
     if re.search("k3s|k8e", text):
-        raise Mistake("k3s and k8e are not supported; write a plain version such as v1.34.3")
-    if not re.fullmatch(r"v?1\.[0-9]{1,3}\.[0-9]{1,3}", text):
-        raise Mistake(f"{text[:40]!r} is not a full version; write one such as v1.34.3")
+        raise Mistake("k3s and k8e are not supported; write a plain version such as v1.36.4")
+    if not re.fullmatch(r"v?1\.[0-9]{1,3}(\.[0-9]{1,3})?", text):
+        raise Mistake(f"{text[:40]!r} is not a version; write one such as v1.36.4, or v1.36")
     if version_tuple(text) < OLDEST_KUBERNETES:
         raise Mistake(f"{text} is too old; write v1.29.0 or later")
     return "v" + text.lstrip("v")
@@ -4797,6 +4960,21 @@ class KubernetesSpec:
     def kube_proxy(self) -> bool:
         return self.enable_kube_proxy and not self.disable_kube_proxy
 
+    @property
+    def full_version(self) -> str:
+        """Nothing, if the file names only a minor."""
+        return self.version if len(version_tuple(self.version)) == 3 else ""
+
+    @property
+    def assumed_version(self) -> str:
+        """For when there is neither a bundle nor a cluster to ask."""
+        default = DEFAULT_VERSIONS["kubernetes"]
+        return self.full_version or (default if self.allows(default) else f"{self.version}.0")
+
+    def allows(self, version: str) -> bool:
+        wanted = version_tuple(self.version)
+        return version_tuple(version)[: len(wanted)] == wanted
+
 
 @dataclass
 class ExternalEtcdSpec:
@@ -4837,6 +5015,11 @@ class FlannelSpec:
 
 
 @dataclass
+class BridgeSpec:
+    mode: str = setting(one_of("routed", "vxlan"), "")
+
+
+@dataclass
 class NetworkSpec:
     plugin: str = setting(one_of("bridge", "calico", "flannel", "none"), "bridge")
     kube_pods_cidr: ipaddress.IPv4Network = setting(
@@ -4845,6 +5028,7 @@ class NetworkSpec:
     kube_service_cidr: ipaddress.IPv4Network = setting(
         as_network, ipaddress.IPv4Network("10.96.0.0/16")
     )
+    bridge: BridgeSpec = section(BridgeSpec)
     calico: CalicoSpec = section(CalicoSpec)
     flannel: FlannelSpec = section(FlannelSpec)
 
@@ -4949,32 +5133,6 @@ class Addon(Located):
         return [location for each in self.sources for location in each.manifests]
 
 
-# What a bundle is built from, unless `artifacts.versions` says otherwise.
-DEFAULT_VERSIONS = {
-    "kubernetes": "v1.34.3",
-    "containerd": "2.1.5",
-    "runc": "1.4.3",
-    "cni": "1.9.1",
-    "etcd": "3.5.33",
-    "helm": "3.19.0",
-    "haproxy": "3.2-alpine",
-    "kube-vip": "1.2.3",
-    "calico": "3.32.1",
-    "flannel": "0.28.9",
-}
-# The image tags that each minor's kubeadm asks for. A later minor takes the last row.
-KUBEADM_IMAGE_TAGS = {
-    29: {"pause": "3.9", "coredns": "v1.11.1", "etcd-image": "3.5.12-0"},
-    30: {"pause": "3.9", "coredns": "v1.11.1", "etcd-image": "3.5.12-0"},
-    31: {"pause": "3.10", "coredns": "v1.11.3", "etcd-image": "3.5.15-0"},
-    32: {"pause": "3.10", "coredns": "v1.11.3", "etcd-image": "3.5.16-0"},
-    33: {"pause": "3.10", "coredns": "v1.12.0", "etcd-image": "3.5.21-0"},
-    34: {"pause": "3.10.1", "coredns": "v1.12.1", "etcd-image": "3.6.5-0"},
-    35: {"pause": "3.10.1", "coredns": "v1.13.1", "etcd-image": "3.6.6-0"},
-    36: {"pause": "3.10.2", "coredns": "v1.14.2", "etcd-image": "3.6.8-0"},
-}
-
-
 @dataclass
 class Artifacts:
     """Where a bundle's parts come from. `mirrors` maps an upstream host to a URL."""
@@ -5032,8 +5190,7 @@ class Cluster(Located):
         return [host for host in self.hosts if not host.roles.isdisjoint(roles)]
 
     def version_of(self, component: str, kubernetes: str) -> str:
-        tags = KUBEADM_IMAGE_TAGS[min(version_tuple(kubernetes)[1], max(KUBEADM_IMAGE_TAGS))]
-        return {**DEFAULT_VERSIONS, **tags, **self.artifacts.versions}[component]
+        return {**default_versions(kubernetes), **self.artifacts.versions}[component]
 
     def resolve_secrets(self, prompt: bool = True) -> None:
         """Look up every secret and key now, so that none is found missing halfway."""
@@ -5469,7 +5626,19 @@ def _check_ranges(cluster: Cluster) -> None:
 
 def _check_version(cluster: Cluster) -> None:
     kubernetes = cluster.kubernetes
-    if not kubernetes.version or version_tuple(kubernetes.version) >= (1, 31):
+    if not kubernetes.version:
+        return
+    # Only warnings, since `delete` must still read the file. The preflight refuses them.
+    for problem in removed_flag_problems(kubernetes.kubelet_args, kubernetes.version):
+        cluster.at("kubernetes.kubeletArgs").warn(f"{problem}; take it out")
+    calico = cluster.version_of("calico", kubernetes.version)
+    if cluster.network.plugin == "calico" and (
+        problem := calico_problem(calico, kubernetes.version)
+    ):
+        cluster.at("artifacts.versions").warn(f"{problem}; name an older one")
+    if kubernetes.proxy_mode == "ipvs" and version_tuple(kubernetes.version) >= (1, 35):
+        cluster.at("kubernetes.proxyMode").warn("ipvs is deprecated from v1.35; use nftables")
+    if version_tuple(kubernetes.version) >= (1, 31):
         return
     if kubernetes.certificate_validity:
         cluster.at("kubernetes.certificateValidity").warn(
@@ -5489,6 +5658,8 @@ def _check_extras(cluster: Cluster) -> None:
     calico.ipip_mode = calico.ipip_mode or ("Always" if calico.vxlan_mode == "Never" else "Never")
     if "Never" not in (calico.ipip_mode, calico.vxlan_mode):
         cluster.at("network.calico.vxlanMode").error("set either this or ipipMode to Never")
+    if cluster.network.bridge.mode and cluster.network.plugin != "bridge":
+        cluster.at("network.bridge.mode").warn("ignored, since network.plugin is not bridge")
     if cluster.kubernetes.kubelet_configuration.get("cgroupDriver", "systemd") != "systemd":
         key = "kubernetes.kubeletConfiguration"
         cluster.places.get(f"{key.lower()}/cgroupDriver", cluster.at(key)).error(
@@ -5640,6 +5811,20 @@ class Image:
     archive: str  # a file of the bundle
 
 
+def _blob_path(digest: str) -> str:
+    return "blobs/" + digest.replace(":", "/")
+
+
+def image_architectures(blobs: Mapping[str, Source], digest: str) -> set[str]:
+    """By each image's own config. An index may list more images than its archive holds."""
+    blob = blobs.get(_blob_path(digest))
+    content = json.loads(blob.part(0, min(blob.size, CHUNK)).read()) if blob else {}
+    if "architecture" in content:
+        return {content["architecture"]}
+    parts = [content["config"]] if "config" in content else content.get("manifests", ())
+    return {arch for part in parts for arch in image_architectures(blobs, part["digest"])}
+
+
 class Bundle:
     """Opening reads only headers. `verify` reads every byte, and gives each file its digest."""
 
@@ -5789,6 +5974,9 @@ class Bundle:
                     f"{self.path}: {name} is corrupt (wrong SHA-256); " + self._remedy()
                 )
             self._check_architecture(name, source)
+        for arch, images in self.images.items():
+            for image in images:
+                self._check_platform(arch, image)
         if memo and not known.keys() >= set(keys.values()):
             save_text(memo, to_json({keys[name]: each.sha256 for name, each in self.files.items()}))
 
@@ -5806,6 +5994,15 @@ class Bundle:
             and (int.from_bytes(header[18:], "little") != ARCHITECTURES[arch])
         ):
             raise InputError(f"{self.path}: {name} is not a program for {arch}; replace it")
+
+    def _check_platform(self, arch: str, image: Image) -> None:
+        with self._damaged(image.archive):
+            found = image_architectures(self.blobs(image.archive), image.descriptor["digest"])
+        if found and arch not in found:
+            raise InputError(
+                f"{self.path}: {image.name} in {image.archive} is for {name_some(sorted(found))}, "
+                f"not {arch}; save it again for linux/{arch}"
+            )
 
     def pack(self, output: Path, versions: Mapping[str, str] | None = None) -> None:
         """Write a tar, with the same bytes for the same files."""
@@ -5938,6 +6135,16 @@ def _origin(url: str) -> str:
     return "://".join(urlsplit(url)[:2])
 
 
+def registry_errors(reply: http.client.HTTPResponse) -> str:
+    """What a registry's refusal says in its body, in brackets; nothing for any other body."""
+    try:
+        errors = json.loads(reply.read(8192))["errors"]
+        said = "; ".join(f"{each['code']}: {each.get('message', '')}" for each in errors)
+    except (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, RecursionError):
+        return ""
+    return said and f" ({said[:300]})"
+
+
 class Web:
     """One job's requests. A KubexmError is worth another attempt, unless it is Refused.
 
@@ -6009,7 +6216,7 @@ class Web:
         raise Refused(f"{shown_url(url)} redirects without end")
 
     def _fail(self, url: str, reply: http.client.HTTPResponse) -> NoReturn:
-        text = f"{shown_url(url)} answered {reply.status} {reply.reason}"
+        text = f"{shown_url(url)} answered {reply.status} {reply.reason}{registry_errors(reply)}"
         if reply.status in (408, 429) or reply.status >= 500:
             pause = reply.headers.get("Retry-After", "")
             raise KubexmError(text, pause=min(int(pause), 60) if pause.isdecimal() else 0)
@@ -6078,6 +6285,8 @@ class Web:
         import ssl
 
         context = ssl.create_default_context()
+        # From Python 3.13 on, this flag refuses a CA from a plain `openssl req -x509`.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         for path in filter(None, (self.artifacts.ca_file, auth.ca_file)):
             try:
                 context.load_verify_locations(path)
@@ -6306,10 +6515,6 @@ class ImageManifest:
             if (platform["os"], platform["architecture"]) == ("linux", arch):
                 return load(entry["digest"]).narrowed(image, arch, load)
         raise Refused(f"{image} is not published for linux/{arch}")
-
-
-def _blob_path(digest: str) -> str:
-    return "blobs/" + digest.replace(":", "/")
 
 
 class Repository:
@@ -6629,6 +6834,7 @@ RECORD = f"{STATE_DIR}/cluster.json"
 APPLIED = f"{STATE_DIR}/applied"  # markers: what each setting was when it last took effect here
 ENDPOINT_FILE = f"{KUBEXM_DIR}/endpoint"  # its line of /etc/hosts
 LOCK = "/run/kubexm.lock"
+CNI_BIN = "/opt/cni/bin"
 CLUSTER_KEY_FILES = tuple(
     f"{PKI}/{name}"
     for name in ("ca.key", "ca.crt", "sa.key", "sa.pub", "front-proxy-ca.key", "front-proxy-ca.crt")
@@ -6651,6 +6857,10 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $applied/deleting ] && echo deleting
 [ -e $applied/restoring ] && echo restoring
 [ -e /etc/kubexm/snapshot-etcd ] && [ ! -e /etc/kubexm/holds-cluster ] && echo unguarded-timer
+ls /etc/systemd/system/*.service.d/00-kubexm.conf >/dev/null && echo drop-ins
+routes=/etc/kubexm/routes
+if grep -qs 'type vxlan' $routes; then echo vxlan; elif [ -e $routes ]; then echo routed; fi
+grep -qs '^rule nat KUBEXM-MASQUERADE -s [0-9]' $routes && echo old-routes
 for name in apiserver controller-manager scheduler; do
   [ -s $kubernetes/manifests/kube-$name.yaml ] && [ ! -d /var/lib/kubexm/previous ] ||
     echo unsettled
@@ -6764,11 +6974,16 @@ class HostState:
     has_etcd_ca: bool = False
     has_haproxy: bool = False
     has_unguarded_timer: bool = False  # it takes snapshots without a look at what they hold
+    has_drop_ins: bool = False  # the release 79db149 wrote none
+    has_old_routes: bool = False  # that release's script
+    bridge_mode: str = ""
     api_ready: bool = False
     pods_unsettled: bool = False  # a control plane's manifest is gone, or half-way through a change
     endpoint_address: str | None = None  # where the endpoint's name leads; empty if left to DNS
     unfinished: frozenset[Unfinished] = frozenset()
     ca_digests: Mapping[str, str] = field(default_factory=dict)  # by path
+    subnet: ipaddress.IPv4Network | None = None  # of its address
+    kernel: tuple[int, ...] = ()
 
     @property
     def is_ours(self) -> bool:
@@ -6812,6 +7027,9 @@ class HostState:
             has_etcd_ca="etcd-ca" in marks,
             has_haproxy="haproxy" in marks,
             has_unguarded_timer="unguarded-timer" in marks,
+            has_drop_ins="drop-ins" in marks,
+            has_old_routes="old-routes" in marks,
+            bridge_mode=next((mode for mode in ("routed", "vxlan") if mode in marks), ""),
             api_ready=probes["serving"] == "ok",
             pods_unsettled="unsettled" in marks,
             endpoint_address=probes["endpoint"].partition(" ")[0],
@@ -6829,6 +7047,7 @@ class HostState:
             etcd_member=ETCD in host.roles,
             has_etcd_ca=CONTROL_PLANE in host.roles or ETCD in host.roles,
             api_ready=CONTROL_PLANE in host.roles,
+            has_drop_ins=True,
         )
 
 
@@ -6840,11 +7059,20 @@ def is_node(host: Host) -> bool:
     return CONTROL_PLANE in host.roles or WORKER in host.roles
 
 
+def own_networks(facts: Facts) -> dict[str, ipaddress.IPv4Network]:
+    return {str(each.ip): each.network for each in map(ipaddress.IPv4Interface, facts.addresses)}
+
+
+def _state_of(host: Host, facts: Facts) -> HostState:
+    subnet, kernel = own_networks(facts).get(host.address), version_tuple(facts.kernel)
+    return replace(HostState.read(host.name, facts.probes), subnet=subnet, kernel=kernel)
+
+
 def read_states(runtime: Runtime[Cluster]) -> dict[str, HostState]:
     """Each answering host's state. A host of another cluster stops everything."""
     spec = runtime.config
     states = {
-        host.name: HostState.read(host.name, runtime.connected[host.name].facts.probes)
+        host.name: _state_of(host, runtime.connected[host.name].facts)
         for host in spec.hosts
         if host.name in runtime.connected
     }
@@ -6955,6 +7183,12 @@ class ClusterModel:
         return version_tuple(self.version)[1]
 
     @property
+    def versions(self) -> dict[str, str]:
+        """Of its parts, as far as they are known."""
+        bundled = self.bundle.index.get("versions", {}) if self.bundle else {}
+        return {**{name: str(each) for name, each in bundled.items()}, "kubernetes": self.version}
+
+    @property
     def opened_bundle(self) -> Bundle:
         assert self.bundle
         return self.bundle
@@ -6970,8 +7204,7 @@ def make_model(
         version
         or (bundle.version if bundle else "")
         or (record.installed.version if record else "")
-        or spec.kubernetes.version
-        or DEFAULT_VERSIONS["kubernetes"]
+        or spec.kubernetes.assumed_version
     )
     images = {
         name: private_image_name(spec.registry, bundle.find_image(usual) if bundle else usual)
@@ -7073,7 +7306,7 @@ def why_not_ready(item: JsonObject) -> str:
     if ready.get("status") == "True" and not item["metadata"].get("deletionTimestamp"):
         return ""
     waiting = [each["state"].get("waiting", {}) for each in status.get("containerStatuses", ())]
-    for each in [*waiting, ready, *conditions]:
+    for each in [*waiting, ready, *conditions, status]:
         if cause := f"{each.get('reason', '')} {each.get('message', '')}".strip():
             return cause
     return "not ready"
@@ -7119,6 +7352,7 @@ class Pod:
     app: str = ""  # the label k8s-app
     config_hash: str = ""  # of a static pod, and of its mirror
     problem: str = ""  # why it is not Ready
+    address: str = ""
 
     @classmethod
     def from_json(cls, item: JsonObject) -> Pod:
@@ -7129,6 +7363,7 @@ class Pod:
             app=metadata.get("labels", {}).get("k8s-app", ""),
             config_hash=metadata.get("annotations", {}).get("kubernetes.io/config.hash", ""),
             problem=why_not_ready(item),
+            address=item.get("status", {}).get("podIP", ""),
         )
 
 
@@ -7152,6 +7387,10 @@ class ApiSnapshot:
             {name: item["spec"]["replicas"] for name, item in kinds["Deployment"].items()},
             kinds["ConfigMap"].get("kubexm", {}).get("data", {}),
         )
+
+    @cached_property
+    def nodes_not_ready(self) -> set[str]:
+        return {node.name for node in self.nodes.values() if node.problem}
 
     @cached_property
     def pods_by_node(self) -> dict[str, list[Pod]]:
@@ -7289,6 +7528,8 @@ class Component:
     """
 
     links: ClassVar[Sequence[str]] = ()  # network interfaces that it leaves behind
+    units: ClassVar[Sequence[str]] = ()  # those whose names another installer uses too
+    admin_pods: ClassVar[Sequence[str]] = ()  # static pods that read admin.conf once, as they start
 
     def __init__(self, model: ClusterModel) -> None:
         self.model, self.spec, self.api = model, model.spec, KubernetesApi(model)
@@ -7303,6 +7544,10 @@ class Component:
         return []
 
     def files(self) -> list[HostFile]:
+        return []
+
+    def drop_ins(self) -> list[HostFile]:
+        """Additions to its units, whose own text may not change."""
         return []
 
     def steps(self) -> Steps:
@@ -7362,6 +7607,21 @@ def unit_file(description: str, service: Sequence[str], after: str = "") -> str:
     ]
     install = ["[Install]", "WantedBy=multi-user.target"]
     return "\n".join(["[Unit]", *unit, "", "[Service]", *service, "", *install, ""])
+
+
+# systemd hands its DefaultEnvironment to every unit, and the cluster's own traffic needs no proxy.
+NO_PROXY = "Environment=http_proxy= https_proxy= all_proxy= HTTP_PROXY= HTTPS_PROXY= ALL_PROXY="
+
+
+def drop_in_path(unit: str) -> str:
+    return f"{UNITS}/{unit}.service.d/00-kubexm.conf"  # first, so that a site's own drop-ins win
+
+
+def drop_in(
+    unit: str, content: str | Callable[[Host, Facts], str] = f"[Service]\n{NO_PROXY}\n"
+) -> HostFile:
+    name = f"write the drop-in of {unit}"
+    return HostFile(drop_in_path(unit), content, name=name, id=f"write-{unit}-drop-in")
 
 
 def exec_start(program: str, flags: Mapping[str, str], *more: str) -> str:
@@ -7440,6 +7700,12 @@ mkdir -p /var/lib/kubexm/applied; echo @digest@ >/var/lib/kubexm/applied/.@name@
 sync /var/lib/kubexm/applied/.@name@
 mv /var/lib/kubexm/applied/.@name@ /var/lib/kubexm/applied/@name@""")
 HAS_MARKER = Script('[ "$(cat /var/lib/kubexm/applied/@name@ 2>/dev/null)" = @digest@ ]')
+# It is there from before a host's first change until the proof has passed on it.
+UNPROVED = f"{STATE_DIR}/unproved"
+MARK_UNPROVED = Script("""\
+[ -e "$STATE/unproved" ] || [ ! -e "$STATE/cluster.json" ] ||
+  { : >"$STATE/unproved"; sync "$STATE/unproved"; }""")
+_MARK_ALL_UNPROVED = Script('echo all >"$STATE/unproved"; sync "$STATE/unproved"')
 
 
 def write_marker(name: str, content: str = "") -> Script:
@@ -7449,6 +7715,11 @@ def write_marker(name: str, content: str = "") -> Script:
 
 def has_marker(name: str, content: str = "") -> Script:
     return sh(HAS_MARKER, name=name, digest=digest_of(content))
+
+
+def mark_all_unproved(c: RunContext) -> None:
+    """A guard for a change that is made through one control plane, and acts on every node."""
+    c.runner.run(_MARK_ALL_UNPROVED)
 
 
 def run_on_change(
@@ -7657,10 +7928,19 @@ HOST_PROBES = {
     "programs": sh(_LIST_PROGRAMS, names=[*NODE_PACKAGES, "chronyd"]),
     "mtu": Script("grep -H . /sys/class/net/*/mtu"),
     "timesyncd": Script("ls /lib/systemd/systemd-timesyncd /usr/lib/systemd/systemd-timesyncd"),
-    "resolvers": Script("grep -H '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf"),
+    "services": Script("""\
+systemctl list-units --plain --no-legend --state active firewalld.service NetworkManager.service \\
+  fapolicyd.service 'nm-cloud-setup.*' | sed 's/[.].*//'
+! grep -q ^ENABLED=yes /etc/ufw/ufw.conf || echo ufw"""),
+    "modules": Script("[ -e /proc/sys/net/bridge ] || modinfo br_netfilter >/dev/null || echo few"),
+    # A proxy's address may hold a password.
+    "proxy": Script("""\
+systemctl show-environment | sed -nE '/^no_proxy=/Ip; s/^(https?|all)_proxy=.+/proxy/Ip'"""),
 }
 _INSTALL_BUNDLED_PACKAGES = {
-    "apt-get": Script("""\
+    "apt-get": sh(
+        WITH_APT_FUNCTIONS,
+        script=Script("""\
 cd @folder@; set --
 for deb in ./*.deb; do
   have=$(dpkg-query -Wf '${db:Status-Status} ${Version}' "$(dpkg-deb -f "$deb" Package)" 2>&1) || :
@@ -7669,10 +7949,9 @@ for deb in ./*.deb; do
   esac
   set -- "$@" "$deb"
 done
-export DEBIAN_FRONTEND=noninteractive; dpkg --configure -a
-apt-get -qy -oDPkg::Lock::Timeout=120 -oDir::Etc::SourceList=/dev/null -oDir::Etc::SourceParts=- \\
-  -oAPT::Sandbox::User=root --no-remove --no-install-recommends install "$@"
+install -oDir::Etc::SourceList=/dev/null -oDir::Etc::SourceParts=- -oAPT::Sandbox::User=root "$@"
 """),
+    ),
     "dnf": Script("cd @folder@; dnf -y --disablerepo='*' install ./*.rpm"),
     "yum": Script("cd @folder@; yum -y --disablerepo='*' localinstall ./*.rpm"),
     "zypper": Script(
@@ -7680,6 +7959,17 @@ apt-get -qy -oDPkg::Lock::Timeout=120 -oDir::Etc::SourceList=/dev/null -oDir::Et
     ),
 }
 _SET_TIME_ZONE = Script("ls @zone@; own_file /etc/localtime; ln -sfn @zone@ /etc/localtime")
+
+
+def active_services(facts: Facts) -> list[str]:
+    """Of those that can get in a cluster's way."""
+    return facts.probes.get("services", "").split()
+
+
+def link_mtu(host: Host, facts: Facts) -> int:
+    link = re.escape(facts.link_with(host.address))
+    found = re.search(rf"/{link}/mtu:(\d+)", facts.probes["mtu"])
+    return int(found[1]) if found else 1500
 
 
 class Clock(Component):
@@ -7750,6 +8040,14 @@ class SystemPackages(Component):
             needed.discard("conntrack")
         return sorted(needed - set(facts.probes.get("programs", "").split()))
 
+    def missing_modules(self, host: Host, facts: Facts) -> list[str]:
+        """RHEL 10 keeps br_netfilter and iptables' matches apart. The package's bare name could
+        bring those of another kernel."""
+        is_lacking = (
+            is_node(host) and facts.package_manager == "dnf" and facts.probes.get("modules")
+        )
+        return [f"kernel-modules-extra-{facts.kernel}"] if is_lacking else []
+
     def names(self, host: Host, facts: Facts) -> list[str]:
         manager, names = facts.package_manager, []
         for program in self.missing_programs(host, facts):
@@ -7759,7 +8057,7 @@ class SystemPackages(Component):
         if Clock(self.model).daemon(host, facts).startswith("chrony"):
             names.append("chrony")
         listed = self.spec.system.debs if manager == "apt-get" else self.spec.system.rpms
-        return unique([*names, *listed])
+        return unique([*names, *self.missing_modules(host, facts), *listed])
 
     def bundled(self, facts: Facts) -> dict[str, Source]:
         """By their paths on the host, in a folder that is named after their contents."""
@@ -7797,6 +8095,7 @@ def keeps_swap(spec: Cluster) -> bool:
     return spec.kubernetes.kubelet_configuration.get("failSwapOn") is False
 
 
+SYSCTL_FILE = "/etc/sysctl.d/zz-kubexm.conf"  # after a hardening file that turns forwarding off
 _TURN_SWAP_OFF = Script("note 'swap on'; swapoff -a")
 _SWAP_IS_OFF = Script("! grep -q '^/' /proc/swaps")
 # A feature may be built in, where modprobe fails; so look for the feature first.
@@ -7832,7 +8131,7 @@ class Kernel(Component):
             id="list-kernel-modules-for-boot",
         )
         sysctls = HostFile(
-            "/etc/sysctl.d/zz-kubexm.conf",  # after a hardening file that turns forwarding off
+            SYSCTL_FILE,
             "".join(f"{key} = {value}\n" for key, value in self.sysctls().items()),
             name="list sysctls for boot",
             id="list-sysctls-for-boot",
@@ -7867,6 +8166,58 @@ class Kernel(Component):
         return Command("set sysctls", sh_lines(*writes), sh_lines(*tests), id="set-sysctls")
 
 
+# Without a reload, which would drop the rules of others. A range that has a zone keeps it.
+_TRUST_IN_FIREWALLD = Script("""\
+for range in @ranges@; do
+  for store in --permanent ''; do
+    ! firewall-cmd $store --get-zone-of-source="$range" >/dev/null 2>&1 || continue
+    @if_untrusted@
+    [ -z "$store" ] || note "firewalld $range"
+    firewall-cmd -q $store --zone=trusted --add-source="$range"
+  done
+done""")
+_TRUST_IN_UFW = Script("""\
+for range in @ranges@; do
+  ! ufw show added | grep -qxF "ufw allow from $range" || continue
+  @if_untrusted@
+  note "ufw $range"; ufw allow from "$range"
+done""")
+UNMANAGED_LINKS = "cni0 veth* vxlan.kubexm cali* tunl* vxlan.calico flannel* kube-ipvs0"
+
+
+class NetworkDaemons(Component):
+    """What firewalld, ufw and NetworkManager are told about the pods, on hosts that run them."""
+
+    def steps_by_daemon(self) -> dict[str, Steps]:
+        return {
+            "firewalld": [self._trust_step("firewalld", _TRUST_IN_FIREWALLD)],
+            "ufw": [self._trust_step("ufw", _TRUST_IN_UFW)],
+            "NetworkManager": self._unmanage_steps(),
+        }
+
+    def _trust_step(self, daemon: str, template: Script) -> Step:
+        ranges = [str(self.spec.network.kube_pods_cidr), str(self.spec.network.kube_service_cidr)]
+        return Command(
+            f"let pods through {daemon}",
+            sh(template, ranges=ranges, if_untrusted=NOTHING),
+            sh(template, ranges=ranges, if_untrusted=sh_command("exit", "1")),
+            id=f"trust-in-{daemon}",
+        )
+
+    def network_manager_conf(self) -> str:
+        names = ";".join(f"interface-name:{name}" for name in UNMANAGED_LINKS.split())
+        return f"[keyfile]\nunmanaged-devices+={names}\n"
+
+    def _unmanage_steps(self) -> Steps:
+        name, text = "keep NetworkManager off the pods' links", self.network_manager_conf()
+        file = File("/etc/NetworkManager/conf.d/kubexm.conf", text, name=name, id="unmanage-links")
+        script = sh_command("systemctl", "reload", "NetworkManager")
+        return [
+            file,
+            run_on_change("reload NetworkManager", text, script, id="reload-network-manager"),
+        ]
+
+
 HOSTS_SCRIPT, HOSTS_LIST = f"{KUBEXM_DIR}/sync-hosts", f"{KUBEXM_DIR}/hosts"
 RESOLV_CONF = f"{KUBEXM_DIR}/resolv.conf"
 SYNC_HOSTS = Script("""\
@@ -7895,11 +8246,37 @@ for file in /etc/hosts /var/lib/kubelet/pods/*/etc-hosts; do
 done
 """)
 _UPDATE_HOSTS = Script("note 'block /etc/hosts'; sh /etc/kubexm/sync-hosts")
-_WRITE_RESOLV_CONF = Script("rm -f /etc/kubexm/resolv.conf; echo @text@ >/etc/kubexm/resolv.conf")
-_RESOLV_CONF_HOLDS = Script(
-    '[ ! -L /etc/kubexm/resolv.conf ]; [ "$(cat /etc/kubexm/resolv.conf)" = @text@ ]'
-)
-_RESOLV_CONF_LEADS_TO = Script('[ "$(readlink /etc/kubexm/resolv.conf)" = @path@ ]')
+RESOLVER_SCRIPT = f"{KUBEXM_DIR}/choose-resolver"
+CHOOSE_RESOLVER = Script("""\
+# Chooses the pods' resolver file: a loopback resolver would send CoreDNS round in a circle, and
+# with none it does not start. With "check", fails if the choice would change.
+set -e
+chosen=/etc/kubexm/resolv.conf usable='' text=''
+servers() { sed -nE 's/^nameserver[[:space:]]+([[:alnum:]_.:]+).*/\\1/p' "$1" 2>/dev/null || :; }
+for file in /etc/resolv.conf /run/systemd/resolve/resolv.conf; do
+  remote=$(servers $file | grep -vE '^(127[.]|::1$)') || continue
+  usable="$usable $remote"
+  [ "$remote" = "$(servers $file)" ] || continue
+  [ "$(readlink $chosen)" != $file ] || exit 0
+  [ "$1" != check ] || exit 1
+  ln -sfn $file $chosen; exit
+done
+# At boot a file may be empty only until DHCP has answered.
+if [ "$1" = start ] && [ -e $chosen ] && [ -z "$usable$(servers $chosen)" ]; then exit 0; fi
+[ -n "$usable" ] || usable=@address@
+for server in $usable; do
+  echo "$text" | grep -qxF "nameserver $server" || text=$(echo "$text"; echo "nameserver $server")
+done
+text=$(echo "$text" | grep .)
+if [ ! -L $chosen ] && [ "$(cat $chosen 2>/dev/null)" = "$text" ]; then exit 0; fi
+[ "$1" != check ] || exit 1
+echo "$text" >$chosen.new; mv $chosen.new $chosen
+""")
+_WITH_ARGUMENT = Script("set -- @argument@\n@script@")
+
+
+def resolver_script(host: Host) -> Script:
+    return sh(CHOOSE_RESOLVER, address=host.address)
 
 
 class NameResolution(Component):
@@ -7913,10 +8290,13 @@ class NameResolution(Component):
         ]
 
     def steps(self) -> Steps:
+        def choose(argument: str, c: RunContext) -> Script:
+            return sh(_WITH_ARGUMENT, argument=argument, script=resolver_script(c.host))
+
         resolver = Command(
             "choose the pods' resolver",
-            lambda c: self.resolver_scripts(c.host, c.facts)[0],
-            lambda c: self.resolver_scripts(c.host, c.facts)[1],
+            partial(choose, "now"),
+            partial(choose, "check"),
             id="choose-the-pods-resolver",
         )
         return [*super().steps(), self.update_step(), resolver]
@@ -7928,25 +8308,6 @@ class NameResolution(Component):
             return sh_command("sh", HOSTS_SCRIPT, "check")
 
         return Command("update /etc/hosts", _UPDATE_HOSTS, is_current, id=id)
-
-    def resolver_scripts(self, host: Host, facts: Facts) -> tuple[Script, Script]:
-        """How to make the pods' resolver file, and how to tell that it is made.
-
-        A loopback resolver would send CoreDNS round in a circle, and with none it does not start.
-        """
-        pattern = r"^(\S+):nameserver\s+([\w.:]+)"
-        files: dict[str, list[str]] = defaultdict(list)
-        for path, server in re.findall(pattern, facts.probes["resolvers"], re.MULTILINE):
-            files[path].append(server)
-        usable = []
-        for path, servers in files.items():
-            remote = [each for each in servers if not each.startswith("127.") and each != "::1"]
-            if remote == servers:
-                link = sh_command("ln", "-sfn", path, RESOLV_CONF)
-                return link, sh(_RESOLV_CONF_LEADS_TO, path=path)
-            usable += remote
-        text = "\n".join(f"nameserver {server}" for server in unique(usable or [host.address]))
-        return sh(_WRITE_RESOLV_CONF, text=text), sh(_RESOLV_CONF_HOLDS, text=text)
 
 
 _RUN_HOOK = Script("""\
@@ -8051,6 +8412,8 @@ def ctr(*arguments: str) -> Script:
 class Containerd(Component):
     """Restarting it leaves its containers running."""
 
+    units = ("containerd",)
+
     def needs(self) -> Needs:
         return Needs(binaries=CONTAINERD_BINARIES, images=["pause"])
 
@@ -8105,6 +8468,16 @@ class Containerd(Component):
             "OOMScoreAdjust=-999",
         ]
         return unit_file("containerd", service, "local-fs.target")
+
+    def drop_ins(self) -> list[HostFile]:
+        return [drop_in("containerd", self.proxy_settings)]
+
+    def proxy_settings(self, host: Host, facts: Facts) -> str:
+        """It keeps the host's proxy, for registries. Its CNI plugins call the API without one."""
+        listed = re.findall(r"^no_proxy=(.*)", facts.probes.get("proxy", ""), re.I | re.M)
+        ours = [self.spec.control_plane_endpoint.domain, str(self.spec.network.kube_service_cidr)]
+        names = unique([*re.findall(r"[\w.:/*-]+", " ".join(listed), re.ASCII), *ours])
+        return f"[Service]\nEnvironment=NO_PROXY= no_proxy={','.join(names)}\n"
 
     def registry_files(self) -> Iterator[HostFile]:
         """For each registry that needs more than HTTPS with a public CA."""
@@ -8191,7 +8564,12 @@ class Containerd(Component):
     def service(self) -> Step:
         """systemd returns from the start only once containerd serves."""
         hint = "If the program does not start at all, bundle a static build of it."
-        restart_on = [CONTAINERD_CONFIG, CONTAINERD_UNIT, f"{BIN}/containerd"]
+        restart_on = [
+            CONTAINERD_CONFIG,
+            CONTAINERD_UNIT,
+            f"{BIN}/containerd",
+            drop_in_path("containerd"),
+        ]
         return Service(
             "containerd", restart_on, guard=lambda c: c.runner.run(_REUNITE_CGROUPS), hint=hint
         )
@@ -8444,6 +8822,8 @@ sed 's|"kind": "InitConfiguration",|& "patches": {"directory": "/var/lib/kubexm/
   /etc/kubexm/kubeadm.yaml >/var/lib/kubexm/patched.yaml""")
 NO_BOOTSTRAP_FLAG = "--initial-cluster-state=existing"
 DEFAULT_ETCD_QUOTA = 2**31
+# The patch of each minor that etcd must have run before it moves to the next minor.
+ETCD_MIN_PATCH_FOR_UPGRADE = {(3, 5): 32, (3, 6): 11}
 QUORUM_HINT = "Most of etcd's members must be up. If most have lost their data, `restore` a backup."
 _NEVER_BOOTSTRAP_AGAIN = Script("""\
 sed -i 's/STATE=new$/STATE=existing/' /etc/kubexm/etcd-bootstrap.env
@@ -8462,6 +8842,17 @@ _WRITE_HERE = Script("@print@ >@name@")
 
 def etcdctl(urls: Iterable[str], *arguments: str, trusted: str = "ca") -> Script:
     return sh(ETCDCTL, trusted=trusted, endpoints=",".join(urls), arguments=arguments)
+
+
+def etcd_step_problem(old: tuple[int, ...], new: tuple[int, ...]) -> str:
+    least_patch = ETCD_MIN_PATCH_FOR_UPGRADE.get((old[0], old[1]), 0)
+    if new[:2] == old[:2] or (new[:2] == (old[0], old[1] + 1) and old[2] >= least_patch):
+        return ""
+    was, wanted = (".".join(map(str, each)) for each in (old, new))
+    return (
+        f"etcd cannot go from {was} to {wanted}. It moves up one minor at a time, and from "
+        f"{old[0]}.{old[1]}.{least_patch} or later"
+    )
 
 
 @dataclass(frozen=True)
@@ -8544,6 +8935,10 @@ class Etcd(Component):
     def first_use_problems(self, runner: Runner) -> Iterator[tuple[str, str, bool]]:
         """Before a cluster is begun, from a control plane: each problem, its fix, and if fatal."""
         return iter(())
+
+    def image_problems(self) -> list[str]:
+        """Why a running cluster may not take the bundle's image of it."""
+        return []
 
     def local_files(self) -> list[Path]:
         return []
@@ -8643,9 +9038,16 @@ class Etcd(Component):
         return self.model.state(host).joined and not self.model.has_lost_etcd_data(host)
 
     def existing_hosts(self) -> list[Host]:
-        """Those that hold its data, and so can reach it. Before any does, the primary will."""
+        """Those that hold its data, and so can reach it. Before any does, the primary will.
+
+        A control plane whose API is down comes last: it may be cut off from the others.
+        """
+
+        def is_doubtful(host: Host) -> bool:
+            return CONTROL_PLANE in host.roles and not self.model.state(host).api_ready
+
         holding = [host for host in self.spec.having(ETCD) if self.has_member_on(host)]
-        return holding or [self.model.primary]
+        return sorted(holding, key=is_doubtful) or [self.model.primary]
 
     def run_etcdctl(self, runner: Runner, *arguments: str) -> str:
         """Membership changes are refused for some seconds after another, so failure means wait."""
@@ -8785,6 +9187,7 @@ class SystemdEtcd(Etcd):
     """To kubeadm this is external, so a second configuration has it issue the certificates."""
 
     pki_config = ETCD_PKI_CONFIG
+    units = ("etcd",)
     logs = ETCD_JOURNAL
 
     def needs(self) -> Needs:
@@ -8835,6 +9238,9 @@ class SystemdEtcd(Etcd):
     def files(self) -> list[HostFile]:
         return [HostFile(ETCD_UNIT, self.unit)]
 
+    def drop_ins(self) -> list[HostFile]:
+        return [drop_in("etcd")]
+
     def unit(self, host: Host, facts: Facts) -> str:
         etcd = self.spec.etcd
         flags = {
@@ -8874,7 +9280,8 @@ class SystemdEtcd(Etcd):
 
     def _service(self, guard: Action | None = None) -> Step:
         """Never waited for by systemd, to which a member is not ready before there is a quorum."""
-        return Service("etcd", [ETCD_UNIT, f"{BIN}/etcd"], wait=False, guard=guard)
+        restart_on = [ETCD_UNIT, f"{BIN}/etcd", drop_in_path("etcd")]
+        return Service("etcd", restart_on, wait=False, guard=guard)
 
     def steps(self) -> Steps:
         """For a member that runs."""
@@ -8939,6 +9346,20 @@ class StackedEtcd(Etcd):
 
     def client_steps(self) -> Steps:
         return [install_binaries(self.model, "install etcdctl", ETCD_TOOLS, "install-etcdctl")]
+
+    def image_problems(self) -> list[str]:
+        """kubeadm does not keep etcd's rule for upgrades, and its own tags break it."""
+        image, olds = self.model.images["etcd"], set()
+        for state in map(self.model.state, self.model.control_planes):
+            if state.joined and state.record and state.record.installed.images.get("etcd") != image:
+                olds.add(version_tuple(split_image(state.record.running.images.get("etcd", ""))[1]))
+        new = version_tuple(split_image(image)[1])
+        problems = [etcd_step_problem(old, new) for old in olds if len(old) == len(new) == 3]
+        fix = (
+            "; first upgrade with a bundle whose artifacts.versions.etcd-image is such a version, "
+            "with -0 added"
+        )
+        return [problem + fix for problem in problems if problem]
 
     def before_join_steps(self) -> Steps:
         return [self.make_way_step(via=self.model.primary)]
@@ -9081,6 +9502,12 @@ _HAPROXY_LOGS = Script("tail -qn 4 /var/log/pods/*haproxy*/*/*.log")
 _REMOVE_OUR_FILE = Script("! noted 'file '@path@ || rm -f @path@")
 _LACKS_OUR_FILE = Script("[ ! -e @path@ ] || ! noted 'file '@path@ || exit 1")
 
+_KUBE_VIP_IS_CURRENT = Script(
+    '[ -z "$(container_of @pod@)" ] || started_since @pod@ /etc/kubernetes/admin.conf'
+)
+_RESTART_KUBE_VIP = Script("""\
+@terminate@
+until started_since @pod@ /etc/kubernetes/admin.conf; do sleep 0.5; done""")
 _CONNECT = Script("connect @address@ @port@")
 
 
@@ -9275,6 +9702,7 @@ class KubeVip(LoadBalancer):
     """A static pod on each control plane, one of which announces the address by ARP."""
 
     replaces = (HAPROXY_MANIFEST,)
+    admin_pods = ("kube-vip",)
 
     def runs_on(self, host: Host) -> bool:
         return CONTROL_PLANE in host.roles
@@ -9316,7 +9744,19 @@ class KubeVip(LoadBalancer):
             sh_command("noted", entry),
             id="record-the-virtual-address",
         )
-        return [record, *super().steps()]
+        restart = Command(
+            "restart kube-vip for its new certificate",
+            lambda c: self._script(_RESTART_KUBE_VIP, c.host),
+            lambda c: self._script(_KUBE_VIP_IS_CURRENT, c.host),
+            timeout=330,
+            id="restart-kube-vip",
+        )
+        return [record, restart, *super().steps()]
+
+    def _script(self, template: Script, host: Host) -> Script:
+        pod = f"kube-vip-{host.name}"
+        terminate = sh(SIGNAL_POD, pod=pod, signal="TERM")
+        return with_pod_functions(sh(template, pod=pod, terminate=terminate))
 
     def health_step(self) -> Step:
         server = f"https://{self.endpoint.address}:{self.endpoint.port}"
@@ -9343,7 +9783,7 @@ class ExternalBalancer(LoadBalancer):
 
 
 # ==================================================================================================
-# Pod network: the bridge and its routes, Calico, flannel, or none
+# Pod network: the bridge and its routes, Calico, flannel, or none; and a route for Services
 # ==================================================================================================
 
 ROUTES_SCRIPT, ROUTES_UNIT = f"{KUBEXM_DIR}/routes", f"{UNITS}/kubexm-routes.service"
@@ -9351,28 +9791,73 @@ ROUTES_SCRIPT, ROUTES_UNIT = f"{KUBEXM_DIR}/routes", f"{UNITS}/kubexm-routes.ser
 ROUTES = Script("""\
 # Routes to the other nodes' pods, and masquerading only for traffic that leaves the cluster.
 set -e
-rule() { table=$1; shift; iptables -w -t $table -C "$@" 2>/dev/null || \
-iptables -w -t $table -A "$@"; }
+pods=@pods@
+rule() {
+  table=$1; shift; iptables -w -t "$table" -C "$@" 2>/dev/null || iptables -w -t "$table" -A "$@"
+}
 iptables -w -t nat -N KUBEXM-MASQUERADE 2>/dev/null || :
-rule nat KUBEXM-MASQUERADE -s @pods@ ! -d @pods@ -j MASQUERADE
+rule nat KUBEXM-MASQUERADE -s $pods ! -d $pods -j MASQUERADE
 rule nat POSTROUTING -j KUBEXM-MASQUERADE
 iptables -w -N KUBEXM-FORWARD 2>/dev/null || :
-rule filter KUBEXM-FORWARD -s @pods@ -j ACCEPT
-rule filter KUBEXM-FORWARD -d @pods@ -j ACCEPT
+rule filter KUBEXM-FORWARD -s $pods -j ACCEPT
+rule filter KUBEXM-FORWARD -d $pods -j ACCEPT
 rule filter FORWARD -j KUBEXM-FORWARD
+@set_up_link@
 wanted=@routes@
-ip -4 route show proto 107 | while read -r range _; do
-  case " $wanted" in *[!0-9]"$range via"*) ;; *) ip route del "$range" proto 107 ;; esac
-done
-printf '%s\\n' "$wanted" | sed '/./!d; s/.*/route replace & proto 107/' | ip -force -batch -
+# The first words of the lines that are on stdin and not in $1.
+unwanted() { { cat; echo "$1"; echo "$1"; } | cut -d' ' -f1 | sort | uniq -u | grep . || :; }
+{
+  ip -4 route show proto 107 | unwanted "$wanted" | sed 's/.*/route del & proto 107/'
+  echo "$wanted" | sed '/./!d; s/.*/route replace & proto 107/'
+} | ip -force -batch -
+@list_neighbours@
 """)
+_REMOVE_TUNNEL = Script("[ ! -e /sys/class/net/vxlan.kubexm ] || ip link del vxlan.kubexm")
+_SET_UP_TUNNEL = Script("""\
+[ -e /sys/class/net/vxlan.kubexm ] ||
+  ip link add vxlan.kubexm address @mac@ type vxlan id 107 local @address@ dstport @port@ nolearning
+ip link set vxlan.kubexm mtu @mtu@ up
+ip -o -4 address show vxlan.kubexm | grep -qF ' '@gateway@/ ||
+  { ip -4 address flush vxlan.kubexm; ip address add @gateway@/32 dev vxlan.kubexm; }""")
+_LIST_NEIGHBOURS = Script("""\
+neighbours=@neighbours@
+ends=@ends@
+{
+  ip -4 neigh show dev vxlan.kubexm nud permanent | unwanted "$neighbours" | sed 's/^/neigh del /'
+  echo "$neighbours" | sed '/./!d; s/^/neigh replace /'
+} | sed 's/$/ dev vxlan.kubexm/' | ip -force -batch -
+{
+  bridge fdb show dev vxlan.kubexm | unwanted "$ends" | sed 's/^/fdb del /'
+  echo "$ends" | sed '/./!d; s/^/fdb replace /'
+} | sed 's/$/ dev vxlan.kubexm/' | bridge -force -batch -""")
+VXLAN_PORT, VXLAN_HEADERS = 4789, 50
 _BRIDGE_FITS = Script("""\
 [ ! -e /sys/class/net/cni0 ] || ip -o -4 address show cni0 | grep -qF ' '@gateway@/""")
 
 
 class PodNetwork(Component):
     carries_traffic = True
-    needs_one_subnet = False
+    bridges = False  # a node's pods meet on cni0
+    daemon: ClassVar[Sequence[str]] = ()  # the namespace and the label of its pods
+
+    @property
+    def needs_one_subnet(self) -> bool:
+        return False
+
+    @property
+    def tunnel_port(self) -> int:
+        """By UDP, where kubexm makes the tunnel itself."""
+        return 0
+
+    def advice(self) -> str:
+        """For when pods cannot reach each other, and their hosts show no cause."""
+        return "The network between the hosts must carry the plugin's own protocol and ports."
+
+    def route_faults(
+        self, host: Host, facts: Facts, peers: Iterable[Node], routes: Sequence[str]
+    ) -> Iterator[str]:
+        """`routes` are the host's into the pods' range."""
+        return iter(())
 
     def needs(self) -> Needs:
         return Needs(cni_plugins=BRIDGE_PLUGINS)
@@ -9392,18 +9877,20 @@ class PodNetwork(Component):
         return has_none_yet or super().may_change(key, recorded)
 
     def data_dirs(self) -> list[str]:
-        return ["/opt/cni/bin", "/etc/cni/net.d", "/var/lib/cni", "/run/cni"]
+        return [CNI_BIN, "/etc/cni/net.d", "/var/lib/cni", "/run/cni"]
+
+    def plugins(self, c: RunContext) -> dict[str, Source]:
+        return bundled_files(self.model, f"{c.facts.arch}/cni", CNI_BIN)
 
     def plugins_step(self) -> Step:
-        return Upload(
-            "install the CNI plugins",
-            lambda c: bundled_files(self.model, f"{c.facts.arch}/cni", "/opt/cni/bin"),
-            0o755,
-            id="install-the-cni-plugins",
-        )
+        return Upload("install the CNI plugins", self.plugins, 0o755, id="install-the-cni-plugins")
 
     def bundled_documents(self) -> list[JsonObject]:
         """What it applies to the cluster."""
+        return []
+
+    def version_problems(self, documents: Sequence[JsonObject]) -> list[str]:
+        """Why those would not run on this Kubernetes."""
         return []
 
 
@@ -9416,21 +9903,77 @@ class NoNetwork(PodNetwork):
         return Needs()
 
 
-class Bridge(PodNetwork):
-    """The reference CNI plugins, and a route to each other node's range. It needs no image."""
+def tunnel_mac(node: Node) -> str:
+    """Made from the node's address, so that every host knows it without asking."""
+    return ":".join(f"{byte:02x}" for byte in (2, 107, *socket.inet_aton(node.address)))
 
-    links = ("cni0",)
-    needs_one_subnet = True
+
+def tunnel_address(node: Node) -> str:
+    """The first of its range, which no pod gets."""
+    return node.pod_cidr.partition("/")[0]
+
+
+def routable(nodes: Iterable[Node]) -> list[Node]:
+    usable = [n for n in nodes if is_ipv4(n.address) and re.fullmatch(r"[\d./]+", n.pod_cidr)]
+    return sorted(usable, key=lambda node: node.name)
+
+
+class Bridge(PodNetwork):
+    """The reference CNI plugins, and a route to each other node's range. It needs no image.
+
+    A route leads to the node itself, or in the mode vxlan into a tunnel.
+    """
+
+    links = ("cni0", "vxlan.kubexm")
+    bridges = True
+
+    @cached_property
+    def mode(self) -> str:
+        """The file's, or else the running cluster's, or else the one that its subnets need."""
+        states = [self.model.state(host) for host in self.model.answering(CONTROL_PLANE, WORKER)]
+        running = max((state.bridge_mode for state in states), default="")  # vxlan wins
+        nodes = [host for host in self.spec.having(CONTROL_PLANE, WORKER) if host.address]
+        addresses = sorted(ipaddress.IPv4Address(host.address) for host in nodes)
+        subnets = {state.subnet for state in states if state.subnet}
+        spans = any(addresses[0] not in each or addresses[-1] not in each for each in subnets)
+        return self.spec.network.bridge.mode or running or ("vxlan" if spans else "routed")
+
+    @property
+    def needs_one_subnet(self) -> bool:
+        return self.mode == "routed"
+
+    @property
+    def tunnel_port(self) -> int:
+        return VXLAN_PORT if self.mode == "vxlan" else 0
+
+    def advice(self) -> str:
+        if self.tunnel_port:
+            return f"UDP port {VXLAN_PORT} must be open between the nodes."
+        return (
+            "If the network drops packets with pods' addresses, as clouds do, set "
+            "network.bridge.mode to vxlan."
+        )
+
+    def route_faults(
+        self, host: Host, facts: Facts, peers: Iterable[Node], routes: Sequence[str]
+    ) -> Iterator[str]:
+        ours = {route.split()[0] for route in routes if " proto 107" in route}
+        if lacking := name_some(node.name for node in routable(peers) if node.pod_cidr not in ours):
+            yield f"it has no route to the pods of {lacking}; see `systemctl status kubexm-routes`"
+        for route in routes:
+            if " proto 107" not in route and " dev cni0 " not in route:
+                yield f"its route `{route}` takes packets for pods elsewhere"
+
+    def pod_mtu(self, host: Host, facts: Facts) -> int:
+        return link_mtu(host, facts) - (VXLAN_HEADERS if self.tunnel_port else 0)
 
     def conflist(self, host: Host, facts: Facts, pod_cidr: str) -> str:
-        link = re.escape(facts.link_with(host.address))
-        mtu = re.search(rf"/{link}/mtu:(\d+)", facts.probes["mtu"])
         bridge = {
             "type": "bridge",
             "bridge": "cni0",
             "isGateway": True,
             "hairpinMode": True,
-            "mtu": int(mtu[1]) if mtu else 1500,
+            "mtu": self.pod_mtu(host, facts),
             "ipam": {
                 "type": "host-local",
                 "ranges": [[{"subnet": pod_cidr}]],
@@ -9441,14 +9984,32 @@ class Bridge(PodNetwork):
         portmap = {"type": "portmap", "capabilities": {"portMappings": True}}
         return to_json({"cniVersion": "1.0.0", "name": "kubexm", "plugins": [bridge, portmap]})
 
-    def routes_script(self, peers: Iterable[Node]) -> Script:
-        routes = [
-            f"{node.pod_cidr} via {node.address}"
-            for node in sorted(peers, key=lambda node: node.name)
-            if is_ipv4(node.address) and re.fullmatch(r"[\d./]+", node.pod_cidr)
-        ]
-        pods = str(self.spec.network.kube_pods_cidr)
-        return sh(ROUTES, routes="\n".join(routes), pods=pods)
+    def routes(self, peers: Iterable[Node]) -> str:
+        def next_hop(node: Node) -> str:
+            tunnel = f"{tunnel_address(node)} dev vxlan.kubexm onlink"
+            return tunnel if self.tunnel_port else node.address
+
+        return "\n".join(f"{node.pod_cidr} via {next_hop(node)}" for node in routable(peers))
+
+    def routes_script(self, own: Node, mtu: int, peers: Sequence[Node]) -> Script:
+        link, neighbours, pods = _REMOVE_TUNNEL, NOTHING, str(self.spec.network.kube_pods_cidr)
+        if self.tunnel_port:
+            link = sh(
+                _SET_UP_TUNNEL,
+                mac=tunnel_mac(own),
+                address=own.address,
+                port=VXLAN_PORT,
+                mtu=mtu,
+                gateway=tunnel_address(own),
+            )
+            macs = {tunnel_mac(node): node for node in routable(peers)}.items()
+            neighbours = sh(
+                _LIST_NEIGHBOURS,
+                neighbours="\n".join(f"{tunnel_address(node)} lladdr {mac}" for mac, node in macs),
+                ends="\n".join(f"{mac} dst {node.address}" for mac, node in macs),
+            )
+        routes = self.routes(peers)
+        return sh(ROUTES, pods=pods, set_up_link=link, routes=routes, list_neighbours=neighbours)
 
     def routes_unit(self) -> str:
         """It sets them again and again, since a restart of the network drops them."""
@@ -9480,8 +10041,14 @@ class Bridge(PodNetwork):
 
     def routes_steps(self, leaving: str) -> Steps:
         def routes(c: RunContext) -> str:
-            nodes = self.api.snapshot(c).nodes.values()
-            return self.routes_script(n for n in nodes if n.name not in (c.host.name, leaving))
+            nodes = self.api.snapshot(c).nodes
+            peers = [node for node in nodes.values() if node.name not in (c.host.name, leaving)]
+            if self.model.state(c.host).has_old_routes:  # which stays until it has to change
+                present = c.runner.read(ROUTES_SCRIPT) or ""
+                if not self.tunnel_port and f"\nwanted={quote(self.routes(peers))}\n" in present:
+                    return present
+            own = Node(c.host.name, c.host.address, self._pod_cidr(c) if self.tunnel_port else "")
+            return self.routes_script(own, self.pod_mtu(c.host, c.facts), peers)
 
         return [
             File(ROUTES_SCRIPT, routes),
@@ -9551,15 +10118,33 @@ class ManifestNetwork(PodNetwork):
         return [
             File(path, manifest),
             self.api.apply_on_change(
-                f"apply {self.name}", manifest, apply, id=f"apply-{self.name}"
+                f"apply {self.name}",
+                manifest,
+                apply,
+                guard=mark_all_unproved,
+                id=f"apply-{self.name}",
             ),
         ]
+
+
+CALICO_PLUGINS = ("host-local", "loopback", "portmap", "tuning", "bandwidth", "flannel")
 
 
 class Calico(ManifestNetwork):
     name = "calico"
     url = "https://raw.githubusercontent.com/projectcalico/calico/v{v}/manifests/calico.yaml"
     links = ("vxlan.calico",)
+    daemon = ("kube-system", "k8s-app=calico-node")
+
+    def plugins(self, c: RunContext) -> dict[str, Source]:
+        """Its pods overwrite some with builds of their own, so those that are there stay."""
+        present = c.runner.attempt(sh_command("ls", CNI_BIN)).stdout.split()
+        theirs = {f"{CNI_BIN}/{name}" for name in CALICO_PLUGINS if name in present}
+        return {path: each for path, each in super().plugins(c).items() if path not in theirs}
+
+    def version_problems(self, documents: Sequence[JsonObject]) -> list[str]:
+        image = daemon_container(documents, "calico-node", "calico-node")["image"]
+        return [*filter(None, [calico_problem(split_image(image)[1], self.model.version)])]
 
     def data_dirs(self) -> list[str]:
         return [*super().data_dirs(), "/var/lib/calico", "/run/calico", "/var/log/calico"]
@@ -9591,6 +10176,8 @@ class Flannel(ManifestNetwork):
     name = "flannel"
     url = "https://github.com/flannel-io/flannel/releases/download/v{v}/kube-flannel.yml"
     links = ("flannel.1", "flannel-wg")
+    bridges = True
+    daemon = ("kube-flannel", "app=flannel")
 
     def data_dirs(self) -> list[str]:
         return [*super().data_dirs(), "/run/flannel"]
@@ -9611,6 +10198,33 @@ class Flannel(ManifestNetwork):
         daemon["args"].append("--iface=$(KUBEXM_NODE_IP)")
 
 
+class ServiceRoute(Component):
+    """A host must have some route for a packet before kube-proxy's rules can redirect it."""
+
+    unit_name = "kubexm-service-route"
+
+    def is_needed(self, facts: Facts) -> bool:
+        return bool(facts.routes) and not any(line.startswith("default") for line in facts.routes)
+
+    def unit(self, host: Host, facts: Facts) -> str:
+        """It sets the route again and again, since a restart of the network drops it."""
+        route = f"{self.spec.network.kube_service_cidr} via {host.address} src {host.address}"
+        service = [
+            f"ExecStartPre=/bin/sh -c 'ip route replace {route}'",
+            f"ExecStart=/bin/sh -c 'while sleep 30; do ip route replace {route}; done'",
+            f"ExecStopPost=-/bin/sh -c 'ip route del {route}'",
+            "Restart=always",
+            "RestartSec=2",
+        ]
+        return unit_file("A route for Kubernetes Services", service)
+
+    def files(self) -> list[HostFile]:
+        return [HostFile(f"{UNITS}/{self.unit_name}.service", self.unit)]
+
+    def steps(self) -> Steps:
+        return [*super().steps(), Service(self.unit_name, [file.path for file in self.files()])]
+
+
 # ==================================================================================================
 # Kubelet: its unit, settings and certificates, and its Node's labels and taints
 # ==================================================================================================
@@ -9626,12 +10240,20 @@ issued=$(kubeadm kubeconfig user --config /etc/kubexm/kubeadm.yaml --org system:
 for part in $(echo "$issued" | sed -n 's/.*client-.*-data: //p'); do
   echo "$part" | base64 -d
 done""")
+_DROP_PAUSE_FLAG = Script(
+    """sed -i -E 's/ ?--pod-infra-container-image=[^ "]*//' /var/lib/kubelet/kubeadm-flags.env"""
+)
+_LACKS_PAUSE_FLAG = Script(
+    "! grep -qs pod-infra-container-image /var/lib/kubelet/kubeadm-flags.env"
+)
 _USE_KUBELET_CLIENT = Script("""\
 cd /var/lib/kubelet/pki; ln -sf @path@ kubelet-client-current.pem
 rm -f kubelet.crt kubelet.key; systemctl restart kubelet""")
 
 
 class Kubelet(Component):
+    units = ("kubelet",)
+
     @property
     def port(self) -> int:
         return int(self.spec.kubernetes.kubelet_configuration.get("port", 10250))
@@ -9690,6 +10312,17 @@ class Kubelet(Component):
     def files(self) -> list[HostFile]:
         return [self.unit_file(), HostFile(KUBELET_SETTINGS, self.settings())]
 
+    def drop_ins(self) -> list[HostFile]:
+        lines = [
+            "[Unit]",
+            "After=systemd-resolved.service",
+            "[Service]",
+            NO_PROXY,
+            f"ExecStartPre=-/bin/sh {RESOLVER_SCRIPT} start",
+        ]
+        resolver = HostFile(RESOLVER_SCRIPT, lambda host, _: resolver_script(host))
+        return [resolver, drop_in("kubelet", "\n".join([*lines, ""]))]
+
     def install_step(self) -> Step:
         return install_binaries(self.model, "install kubelet", ["kubelet"], "install-kubelet")
 
@@ -9713,7 +10346,7 @@ class Kubelet(Component):
     def service(self, verb: str = "restart") -> Step:
         """It restarts when the endpoint moves too, or would cling to a control plane that dies."""
         restart_on = [KUBELET_UNIT, KUBELET_SETTINGS, ENDPOINT_FILE, f"{BIN}/kubelet"]
-        return Service("kubelet", restart_on, verb=verb)
+        return Service("kubelet", [*restart_on, drop_in_path("kubelet")], verb=verb)
 
     def health_step(self) -> Step:
         return WaitFor(
@@ -9724,6 +10357,13 @@ class Kubelet(Component):
             hint="Check kubernetes.kubeletArgs and kubernetes.kubeletConfiguration.",
             id="wait-for-the-kubelet",
         )
+
+    def drop_removed_flag_step(self) -> Step | None:
+        """kubeadm wrote it for earlier kubelets, and this one would refuse to start."""
+        if self.model.minor < REMOVED_KUBELET_FLAGS["pod-infra-container-image"]:
+            return None
+        name, id = "drop a removed flag of the kubelet", "drop-removed-kubelet-flag"
+        return Command(name, _DROP_PAUSE_FLAG, _LACKS_PAUSE_FLAG, id=id)
 
     def renew_step(self) -> Step:
         """A kubelet renews its own certificate, but not once that has expired."""
@@ -9846,7 +10486,11 @@ class KubeProxy(Component):
     def apply_step(self, is_running: bool) -> Step:
         script = self.apply_script(is_running)
         return self.api.apply_on_change(
-            "apply kube-proxy", self.settings(), script, id="apply-kube-proxy"
+            "apply kube-proxy",
+            self.settings(),
+            script,
+            guard=mark_all_unproved,
+            id="apply-kube-proxy",
         )
 
     def problem_on(self, host: Host, snapshot: ApiSnapshot) -> str:
@@ -9865,21 +10509,38 @@ class CoreDNS(Component):
         image, script = self.model.images["coredns"], init_phase("addon", "coredns")
         return [self.api.apply_on_change("apply CoreDNS", image, script, id="apply-coredns")]
 
-    def problem(self, snapshot: ApiSnapshot) -> str:
+    def pods(self, snapshot: ApiSnapshot) -> list[Pod]:
+        return [pod for pod in snapshot.pods.values() if pod.app == "kube-dns"]
+
+    def outage(self, snapshot: ApiSnapshot, broken: Collection[str] = ()) -> str:
+        """Why no pod of it serves, leaving aside those on `broken` nodes; or nothing."""
         if "coredns" not in snapshot.replicas:
             return "there is no coredns Deployment in kube-system"
-        pods = [pod for pod in snapshot.pods.values() if pod.app == "kube-dns"]
-        # A pod on a dead node is replaced only after minutes, and that node is reported anyway.
-        dead_nodes = {node.name for node in snapshot.nodes.values() if node.problem}
-        stranded = [pod for pod in pods if pod.node in dead_nodes]
-        ready = [pod for pod in pods if pod.node not in dead_nodes and not pod.problem]
-        if ready and len(ready) + len(stranded) >= snapshot.replicas["coredns"]:
-            return ""
-        return "CoreDNS: " + max((pod.problem for pod in pods), default="no pod yet")
+        if not snapshot.replicas["coredns"]:
+            return (
+                "CoreDNS is scaled to 0; `kubectl -n kube-system scale deploy/coredns --replicas 2`"
+            )
+        out = {*broken, *snapshot.nodes_not_ready}
+        problems = [
+            f"its pod is on {pod.node}, which does not work" if pod.node in out else pod.problem
+            for pod in self.pods(snapshot)
+        ]
+        return "" if "" in problems else "CoreDNS: " + max(problems, default="no pod yet")
 
-    def health_step(self) -> Step:
+    def problem(self, snapshot: ApiSnapshot, broken: Collection[str] = ()) -> str:
+        """Why not all its pods are ready. One on a dead or `broken` node is not waited for, since
+        that node is reported anyway."""
+        pods, out = self.pods(snapshot), {*broken, *snapshot.nodes_not_ready}
+        settled = [pod for pod in pods if pod.node in out or not pod.problem]
+        if len(settled) < snapshot.replicas.get("coredns", 0):
+            return "CoreDNS: " + (max((pod.problem for pod in pods), default="") or "no pod yet")
+        if pods and all(pod.node in broken for pod in pods):
+            raise Blocked(f"CoreDNS runs only on {name_some(unique(pod.node for pod in pods))}")
+        return self.outage(snapshot, broken)
+
+    def health_step(self, broken: Callable[[RunContext], Collection[str]] = lambda _: ()) -> Step:
         def is_ready(c: RunContext) -> bool:
-            if problem := self.problem(self.api.snapshot(c)):
+            if problem := self.problem(self.api.snapshot(c), broken(c)):
                 raise NotYet(problem)
             return True
 
@@ -10414,7 +11075,13 @@ class ControlPlane(Component):
 
     def _waived_checks(self) -> list[str]:
         old_cgroups = self.spec.kubernetes.kubelet_configuration.get("failCgroupV1") is False
-        return ["SystemVerification"] if old_cgroups or "cgroups" in self.spec.waive else []
+        old_kernel = any(map(self.refuses_kernel, self.model.states.values()))
+        is_waived = old_cgroups or old_kernel or "cgroups" in self.spec.waive
+        return ["SystemVerification"] if is_waived else []
+
+    def refuses_kernel(self, state: HostState) -> bool:
+        """kubeadm of these two minors refuses RHEL 8's, which those before and after accept."""
+        return self.model.minor in (32, 33) and state.kernel[:2] == (4, 18)
 
     def _check_options(self, is_running: bool, *skipped: str) -> list[str]:
         ignored = [
@@ -10746,7 +11413,7 @@ class ControlPlane(Component):
             _RENEW_CONTROL_PLANE,
             renew=renew_certs_script(KUBEADM_CONFIG, names),
             renew_super_admin=renew_certs_script(KUBEADM_CONFIG, ["super-admin.conf"]),
-            pods=CONTROL_PLANE_IMAGES,
+            pods=[*CONTROL_PLANE_IMAGES, *(pod for peer in self.peers for pod in peer.admin_pods)],
             terminate=signal_each_pod(host, "TERM"),
             host=host.name,
         )
@@ -10900,6 +11567,9 @@ class Timer(Component):
             HostFile(f"{UNITS}/{self.name}.timer", self.timer_unit),
         ]
 
+    def drop_ins(self) -> list[HostFile]:
+        return [drop_in(self.name)] if self.is_wanted() else []
+
     def steps(self) -> Steps:
         unit = f"{self.name}.timer"
         if self.is_wanted():
@@ -11025,6 +11695,9 @@ class OperationOptions:
     max_unavailable: int = 1
     archive: Path = Path()  # the backup to write, or to restore
     snapshot: Path | None = None
+    no_verify: bool = False
+    check: bool = False
+    deep: bool = False  # the proof is for every node, and marks none
 
 
 @dataclass(frozen=True)
@@ -11038,6 +11711,7 @@ class Changes:
     remove_address: str = ""  # and by its address, if the file lists it
     leaving: Host | None = None  # that node, if the file lists it
     restores: bool = False  # the keys and etcd's data come from a backup
+    upgrades: bool = False
     backup: Backup | None = None  # that backup, which a dry run does not open
 
 
@@ -11059,7 +11733,7 @@ class Installation:
         self.runtime, self.kubelet = Containerd(model), Kubelet(model)
         self.kube_proxy, self.dns = KubeProxy(model), CoreDNS(model)
         self.names, self.addons = NameResolution(model), Addons(model)
-        host_os = [SystemPackages(model), Kernel(model), Clock(model)]
+        host_os = [SystemPackages(model), Kernel(model), Clock(model), NetworkDaemons(model)]
         peers = [
             Kubeadm(model),
             *([] if spec.system.skip_configure_os else host_os),
@@ -11073,6 +11747,7 @@ class Installation:
             self.kube_proxy,
             self.dns,
             self.addons,
+            ServiceRoute(model),
             SnapshotTimer(model, self.etcd),
         ]
         self.control_plane = ControlPlane(model, self.etcd, self.kubelet, self.kube_proxy, peers)
@@ -11590,6 +12265,29 @@ BUILD_BUNDLE: Pipeline[BundleSpec] = Pipeline(
 )
 
 
+NEWEST_PATCH: Handle[str] = Handle("newest patch")
+
+
+def _ask_for_newest_patch(c: StepContext[Cluster]) -> str:
+    kubernetes, web = c.config.kubernetes, Web(c, c.config.registry, c.config.artifacts)
+    url = web.mirrored(f"https://dl.k8s.io/release/stable-{kubernetes.version[1:]}.txt")
+    with web.open(url) as reply:
+        version = web.read(reply).decode(errors="replace").strip()
+    if not (re.fullmatch(r"v1\.\d+\.\d+", version) and kubernetes.allows(version)):
+        raise Refused(f"{shown_url(url)} names no release of {kubernetes.version}")
+    return version
+
+
+def _resolving(cluster: Cluster) -> list[Step]:
+    name, id = "ask for the newest patch", "ask-for-the-newest-patch"
+    return [Call(name, _ask_for_newest_patch, gives=NEWEST_PATCH, retry=TRANSFER_RETRY, id=id)]
+
+
+RESOLVE_VERSION: Pipeline[Cluster] = Pipeline(
+    "resolve", Module("version", _LocalTask("version", _resolving))
+)
+
+
 class _Push(Step):
     """One image, in every architecture that the bundle has of it."""
 
@@ -11680,6 +12378,705 @@ def _pushes(config: tuple[Cluster, Bundle]) -> list[Step]:
 PUSH_BUNDLE: Pipeline[tuple[Cluster, Bundle]] = Pipeline(
     "bundle push", Module("images", _LocalTask("images", _pushes))
 )
+
+
+# ==================================================================================================
+# Diagnosis: what on a host stops pods or their traffic, for the preflight, the proof and status
+# ==================================================================================================
+
+FORWARDING_PROBES = {
+    "forwarding": Script("cat /proc/sys/net/ipv4/ip_forward"),
+    "bridging": Script("cat /proc/sys/net/bridge/bridge-nf-call-iptables"),
+    "sysctls": Script("""\
+keys='ipv4[./](ip_forward|conf[./]all[./]forwarding)|bridge[./]bridge-nf-call-iptables'
+grep -HnE "^\\s*-?net[./]($keys)\\s*=\\s*0" /etc/sysctl.conf /etc/sysctl.d/z*.conf"""),
+}
+FIREWALL_PROBES = {
+    "iptables": Script("""\
+{ iptables-save; iptables-legacy-save; } | grep -vE '^(#|:|-A (KUBE|cali-|CNI-|FLANNEL-))'"""),
+    "nftables": Script("""\
+nft list tables | grep -vE ' ip6 | ip nat$| kube-proxy$| firewalld$' |
+  sed 's/^/list /' | nft -f -"""),
+    "rules": Script("ip -4 rule | grep -vE 'from all lookup (local|main|default) *$'"),
+}
+# For each folder: the mount that will hold it, that mount's options, and its free blocks.
+_DESCRIBE_FOLDERS = Script("""\
+for folder in @folders@; do
+  at=$folder; until [ -e "$at" ]; do at=$(dirname "$at"); done
+  echo "$folder $(findmnt -nr -T "$at" -o TARGET,OPTIONS | tail -n 1) $(stat -fc '%a %S' "$at")"
+done""")
+_IPTABLES_CHAIN = re.compile(r"ip (filter|mangle|raw|security) [A-Z]+")  # as nft shows one
+
+
+@dataclass(frozen=True)
+class Mount:
+    point: str
+    options: Sequence[str]
+    free: int
+
+
+def folders_probe(folders: Iterable[str]) -> Script:
+    return sh(_DESCRIBE_FOLDERS, folders=unique(folders))
+
+
+def mounts_of(facts: Facts) -> dict[str, Mount]:
+    """By the folders that were probed."""
+    rows = re.findall(r"^(\S+) (\S+) (\S+) (\d+) (\d+)$", facts.probes["folders"], re.MULTILINE)
+    return {
+        folder: Mount(point, options.split(","), int(blocks) * int(size))
+        for folder, point, options, blocks, size in rows
+    }
+
+
+def mount_faults(facts: Facts, written: Iterable[str]) -> Iterator[tuple[str, str]]:
+    """Each problem with its fix, for the folders that a host is to have."""
+    mounts, seen = mounts_of(facts), set()
+    for folder in filter(mounts.__contains__, written):
+        mount = mounts[folder]
+        wrong = {"ro": "rw", "noexec": "exec"} if folder in (BIN, CNI_BIN) else {"ro": "rw"}
+        for option, right in wrong.items():
+            if option in mount.options and (mount.point, option) not in seen:
+                seen.add((mount.point, option))
+                fix = f"`mount -o remount,{right} {mount.point}`, and correct /etc/fstab"
+                yield f"{folder} is on {mount.point}, which is mounted {option}", fix
+
+
+def late_sysctl_lines(facts: Facts) -> list[str]:
+    """Those that undo ours under `sysctl --system` and tuned, which read /etc/sysctl.conf last."""
+    lines = facts.probes["sysctls"].splitlines()
+    return [line for line in lines if line.startswith("/etc/sysctl.conf") or line > SYSCTL_FILE]
+
+
+def forwarding_fault(facts: Facts, bridges: bool) -> str:
+    """`bridges` is whether pods of one node meet on a bridge, where Services need iptables."""
+    off = ["net.ipv4.ip_forward"] if facts.probes["forwarding"] == "0" else []
+    if bridges and facts.probes["bridging"] == "0":
+        off.append("net.bridge.bridge-nf-call-iptables")
+    blamed = [f"remove {line}" for line in late_sysctl_lines(facts)]
+    return "; ".join([f"{' and '.join(off)} is 0", *blamed, "`create` sets it"]) if off else ""
+
+
+def iptables_rules(facts: Facts) -> Iterator[tuple[str, list[str]]]:
+    """Each table, with the rules of it that are not Kubernetes' own."""
+    pattern = r"^\*(\w+)\n(.*?)^COMMIT"
+    for table, body in re.findall(pattern, facts.probes["iptables"], re.MULTILINE | re.DOTALL):
+        yield table, body.splitlines()
+
+
+@dataclass(frozen=True)
+class NftChain:
+    name: str  # with its family and table
+    hook: str
+    drops_by_default: bool
+    rules: Sequence[str]
+
+    @property
+    def title(self) -> str:
+        table, _, chain = self.name.rpartition(" ")
+        return f"the nftables chain {chain} of table {table}"
+
+
+def nftables_chains(facts: Facts) -> Iterator[NftChain]:
+    """Those that the kernel enters, less the ones that are iptables' own."""
+    flags = re.MULTILINE | re.DOTALL
+    for table, chains in re.findall(
+        r"^table (\S+ \S+) \{(.*?)^\}", facts.probes["nftables"], flags
+    ):
+        pattern = r"^\tchain (\S+) \{[^}]*?hook (\w+)[^\n]*policy (\w+);(.*?)^\t\}"
+        for chain, hook, policy, body in re.findall(pattern, chains, flags):
+            if not _IPTABLES_CHAIN.fullmatch(f"{table} {chain}"):
+                rules = [line.strip() for line in body.splitlines() if line.strip()]
+                yield NftChain(f"{table} {chain}", hook, policy == "drop", rules)
+
+
+def _may_let_pods_through(rule: str) -> bool:
+    is_for_replies = "established" in rule.lower() and "new" not in rule.lower()
+    passes = re.search(r"-[jg] (?!KUBE-|DROP|REJECT|LOG)|\b(accept|jump|goto|return)\b", rule)
+    return bool(passes) and not is_for_replies
+
+
+def forward_blocks(facts: Facts, pods: str) -> Iterator[tuple[str, str]]:
+    """Rules that are sure to stop every forwarded packet, each with its fix."""
+    for table, rules in iptables_rules(facts):
+        forward = [rule for rule in rules if rule.startswith("-A FORWARD ")]
+        for rule in itertools.takewhile(lambda rule: not _may_let_pods_through(rule), forward):
+            if re.match(r'-A FORWARD (-m comment --comment ("[^"]*"|\S+) )?-j (DROP|REJECT)', rule):
+                problem = f"the iptables rule `{rule}` in table {table} stops all pod traffic"
+                yield problem, f"remove it, or accept what comes from or goes to {pods} before it"
+    for chain in nftables_chains(facts):
+        is_open = chain.hook != "forward" or any(map(_may_let_pods_through, chain.rules))
+        bare_drop = r"(counter packets \d+ bytes \d+ )?(drop|reject)\b"
+        drops = chain.drops_by_default or any(re.match(bare_drop, rule) for rule in chain.rules)
+        if drops and not is_open:
+            fix = f"add `ip saddr {pods} accept` and `ip daddr {pods} accept` to it"
+            yield f"{chain.title} drops all pod traffic", fix
+
+
+def dropping_rules(facts: Facts, to_host: bool) -> list[str]:
+    """Rules that may stop pods' packets; with `to_host`, also the host's own."""
+
+    def counts(chain: str) -> bool:
+        return to_host or not re.search("input|output", chain, re.IGNORECASE)
+
+    found = []
+    for table, rules in iptables_rules(facts):
+        dropping = [rule for rule in rules if re.search(r"-j (DROP|REJECT)\b", rule)]
+        found += [f"`iptables -t {table} {rule}`" for rule in dropping if counts(rule.split()[1])]
+    for chain in nftables_chains(facts):
+        drops = chain.drops_by_default or re.search(r"\b(drop|reject)\b", " ".join(chain.rules))
+        if drops and counts(chain.hook):
+            found.append(chain.title)
+    return unique(found)
+
+
+def routes_into(facts: Facts, wanted: ipaddress.IPv4Network) -> Iterator[str]:
+    """The routes that would take packets for a range."""
+    attached = [ipaddress.IPv4Interface(address).network for address in facts.addresses]
+    for line in facts.routes:
+        if found := re.match(r"(?:blackhole |unreachable |prohibit )?(\d[\d./]+)", line):
+            route = ipaddress.IPv4Network(found[1])
+            # A wide route through a gateway is like a default route: ours simply go before it.
+            if route.overlaps(wanted) and (
+                route in attached or route.prefixlen >= wanted.prefixlen
+            ):
+                yield line.strip()
+
+
+def start_causes(install: Installation, host: Host, facts: Facts, pod_cidr: str) -> Iterator[str]:
+    """What would keep a pod from starting."""
+    for problem, fix in mount_faults(facts, [BIN, *install.data_dirs(host)]):
+        yield f"{problem}; {fix}"
+    for address, link in facts.addresses.items():
+        if link == "cni0" and str(ipaddress.IPv4Interface(address).network) != pod_cidr:
+            yield f"cni0 holds {address}, not the node's range {pod_cidr}; `ip link del cni0`"
+    if "fapolicyd" in active_services(facts):
+        yield "fapolicyd runs, and may deny the programs"
+
+
+def traffic_causes(
+    install: Installation, host: Host, facts: Facts, peers: Iterable[Node], to_host: bool = False
+) -> Iterator[str]:
+    """What would stop its pods' packets."""
+    pods, network = install.spec.network.kube_pods_cidr, install.network
+    if fault := forwarding_fault(facts, network.bridges):
+        yield fault
+    if blocks := list(forward_blocks(facts, str(pods))):
+        yield from (f"{problem}; {fix}" for problem, fix in blocks)
+    elif rules := dropping_rules(facts, to_host or bool(network.tunnel_port)):
+        yield f"the firewall drops packets by {name_some(rules, 3)}"
+    for rule in facts.probes["rules"].splitlines():
+        if any(
+            word in rule for word in ("blackhole", "unreachable", "prohibit", "from all lookup")
+        ):
+            yield f"`ip rule` has `{' '.join(rule.split())}`"
+    yield from network.route_faults(host, facts, peers, list(routes_into(facts, pods)))
+
+
+# ==================================================================================================
+# Proof: that a pod starts on a node, and that its traffic, DNS, Services and logs work
+# ==================================================================================================
+
+# Each pod runs only the pause image. The host's own tools listen and connect in its namespaces.
+PROOF_APP, PROOF_PORT = "kubexm-proof", 8080
+PROOF_PEERS = 2  # that a node tries at first, and that are taken in beside the changed nodes
+PROOF_MORE_PEERS = 5  # that it tries while no node is known to be good
+PROOF_LIFETIME = 900  # seconds, and one more for each pod; then Kubernetes removes it all
+# Seconds that each part may take to come right. DNS may have cached a denial for 30.
+START_PATIENCE, PATH_PATIENCE, SERVICE_PATIENCE, LOGS_PATIENCE = 90, 20, 45, 15
+TCP_HEADERS, BULK = 52, 65536
+_IN_PROOF_POD = Script("""\
+pid=$(cat "$(container_of @pod@)/init.pid")
+in_pod() { nsenter -t "$pid" -n "$@"; }
+@script@""")
+# In the pod's process namespace too, so that it ends with the pod.
+_START_ECHO = Script("""\
+for tool in bash getent nsenter systemd-socket-activate unshare; do
+  command -v $tool >/dev/null || { echo "the proof needs $tool; install it" >&2; exit 1; }
+done
+listens() { grep -qs :@hex_port@' [0-9A-F]*:0000 0A ' /proc/"$pid"/net/tcp /proc/"$pid"/net/tcp6; }
+listens || setsid nsenter -t "$pid" -n -p -S 65534 -G 65534 \\
+  systemd-socket-activate -l 0.0.0.0:@port@ -a --inetd "$(command -v cat)" >/dev/null 2>&1 &
+until listens; do kill -0 $!; sleep 0.02; done
+in_pod ip -o link show eth0 | grep -o 'mtu [0-9]*'""")
+_WRITE_TO_LOG = Script('echo @text@ >>/proc/"$pid"/fd/1')
+# It prints the first size that does not come back.
+_ECHO_EACH_SIZE = Script("""\
+exchange='exec 3<>"/dev/tcp/$0/$1" || exit; head -c $2 /dev/zero >&3 & head -c $2 <&3 | wc -c'
+for size in @sizes@; do
+  came=$(@enter@ timeout 3 bash -c "$exchange" @address@ @port@ "$size" 2>/dev/null) || :
+  [ "$came" = "$size" ] || { echo "$size"; break; }
+done""")
+_IN_POD = Script("in_pod")
+# With the pod's resolver file, in a mount namespace that ends with the question.
+_RESOLVE_IN_POD = Script("""\
+ask='mount -t tmpfs etc /etc; printf "%s\\noptions timeout:1 attempts:2\\n" "$0" >/etc/resolv.conf
+getent -s dns ahostsv4 "$1"'
+in_pod unshare -m sh -ec "$ask" "$(grep ^nameserver /proc/"$pid"/root/etc/resolv.conf)" @name@""")
+_AWAIT_POD_END = Script("""\
+@kill@ 2>/dev/null || :
+while grep -qsF -e @pod@ /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json; do
+  sleep 0.1
+done""")
+
+
+def bear_with(c: RunContext, problem: str, seconds: float) -> None:
+    """Waits for that long. Unlike a step's timeout, it leaves time to look for the cause."""
+    if time.monotonic() < c.memory.setdefault("deadline", time.monotonic() + seconds):
+        raise NotYet(problem)
+
+
+def fail_with(problem: str, causes: Iterable[str]) -> NoReturn:
+    raise KubexmError("\n".join([problem, *causes]))
+
+
+class Paths:
+    """Which pods got an answer from which, by their nodes' names, and whose fault a failure is."""
+
+    def __init__(self) -> None:
+        self._failures: dict[str, dict[tuple[str, str], str]] = {}
+        self._callers: set[str] = set()
+        self._answerers: set[str] = set()
+
+    def record(self, source: str, target: str, failure: str) -> None:
+        if failure:
+            for end in (source, target):
+                self._failures.setdefault(end, {})[source, target] = failure
+        else:
+            self._callers.add(source)
+            self._answerers.add(target)
+
+    def is_good(self, name: str) -> bool:
+        """Its pod has both reached another and been reached."""
+        return name in self._callers and name in self._answerers
+
+    def faults_of(self, name: str, suspicion: Callable[[str], tuple[bool, ...]]) -> list[str]:
+        """A failed path is the fault of the end that is more suspect, and of both if neither is."""
+        faults = []
+        for (source, target), failure in sorted(self._failures.get(name, {}).items()):
+            other = target if source == name else source
+            if self.is_good(name) != self.is_good(other):
+                is_its_own = self.is_good(other)
+            else:
+                is_its_own = suspicion(name) >= suspicion(other)
+            if is_its_own:
+                faults.append(failure)
+        return faults
+
+
+def choose_witnesses(
+    changed: Collection[str], ready: Iterable[str], dns: Collection[str]
+) -> list[str]:
+    """Unchanged nodes to test against. CoreDNS's come first, or a fault there would look like
+    everybody else's."""
+    others = [name for name in ready if name not in changed]
+    return sorted(others, key=lambda name: (name not in dns, name))[:PROOF_PEERS]
+
+
+class ProofObjects:
+    """What one proof puts in kube-system. A Job that runs nothing owns the rest, and expires."""
+
+    def __init__(self, model: ClusterModel) -> None:
+        self.name, self.image = f"{PROOF_APP}-{secrets.token_hex(4)}", model.images["pause"]
+        self.dns_name = f"{self.name}.kube-system.svc.{model.spec.kubernetes.dns_domain}"
+
+    def pod_name(self, node: str) -> str:
+        return f"{self.name}-{node}"
+
+    def _item(self, version: str, kind: str, name: str, owner: str, spec: object) -> JsonObject:
+        job = {"apiVersion": "batch/v1", "kind": "Job", "name": self.name, "uid": owner}
+        metadata = {
+            "name": name,
+            "namespace": "kube-system",
+            "labels": {"k8s-app": PROOF_APP},
+            **given(ownerReferences=owner and [job]),
+        }
+        return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+
+    def pod_spec(self) -> dict[str, object]:
+        """It passes restricted Pod Security, and every taint."""
+        container = {
+            "name": "pause",
+            "image": self.image,
+            "imagePullPolicy": "IfNotPresent",
+            "securityContext": {
+                "allowPrivilegeEscalation": False,
+                "capabilities": {"drop": ["ALL"]},
+            },
+        }
+        security = {
+            "runAsNonRoot": True,
+            "runAsUser": 65534,
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        return {
+            "containers": [container],
+            "securityContext": security,
+            "tolerations": [{"operator": "Exists"}],
+            "automountServiceAccountToken": False,
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": 0,
+        }
+
+    def job(self, pods: int) -> JsonObject:
+        spec = {
+            "parallelism": 0,
+            "completions": 1,
+            "activeDeadlineSeconds": PROOF_LIFETIME + pods,
+            "ttlSecondsAfterFinished": 0,
+            "template": {"spec": self.pod_spec()},
+        }
+        return self._item("batch/v1", "Job", self.name, "", spec)
+
+    def owned(self, owner: str, nodes: Iterable[str], has_network: bool) -> JsonObject:
+        """The Service has no pod until some are labelled, which those on broken nodes never are."""
+        service = {"selector": {PROOF_APP: self.name}, "ports": [{"port": PROOF_PORT}]}
+        policy = {  # against one that denies all
+            "podSelector": {"matchLabels": {"k8s-app": PROOF_APP}},
+            "ingress": [{"ports": [{"port": PROOF_PORT}]}],
+            "egress": [{}],
+        }
+        items = [
+            self._item("v1", "Service", self.name, owner, service),
+            self._item("networking.k8s.io/v1", "NetworkPolicy", self.name, owner, policy),
+        ]
+        for node in nodes:
+            spec = {**self.pod_spec(), "nodeName": node, **given(hostNetwork=not has_network)}
+            items.append(self._item("v1", "Pod", self.pod_name(node), owner, spec))
+        return {"apiVersion": "v1", "kind": "List", "items": items}
+
+
+@dataclass(frozen=True)
+class Listener:
+    address: str
+    mtu: int
+
+
+class Proof:
+    """One run's. Each method that takes a context is a step, and they are taken in this order."""
+
+    def __init__(self, install: Installation) -> None:
+        self.install, self.api, self.primary = install, install.api, install.model.primary
+        self.objects, self.paths, self.evidence = ProofObjects(install.model), Paths(), Cache()
+        self.marks: dict[Host, str | None] = {}  # of the nodes that have come this far
+        self.hosts: dict[str, Host] = {}  # those that take part
+        self.has_network = False
+        self.listeners: dict[str, Listener] = {}
+        self.broken: set[str] = set()
+        self.service_address = ""
+
+    @classmethod
+    def of(cls, c: StepContext[Any]) -> Proof:
+        return c.cache("pipeline").remember("proof", lambda: cls(c.config))
+
+    def _kubectl(self, c: RunContext, *arguments: str) -> str:
+        script = self.api.kubectl("-n", "kube-system", *arguments)
+        return c.runner_on(self.primary).run(script).strip()
+
+    def _in_pod(self, name: str, script: Script) -> Script:
+        pod = self.objects.pod_name(name)
+        return with_pod_functions(sh(_IN_PROOF_POD, pod=pod, script=script))
+
+    # Pods.
+
+    def read_mark(self, c: RunContext) -> None:
+        self.marks[c.host] = "" if self.install.options.deep else c.runner.read(UNPROVED)
+
+    def is_needless(self) -> bool:
+        return all(mark is None for mark in self.marks.values())
+
+    def create_pods(self, c: RunContext) -> None:
+        snapshot, is_for_all = self.api.snapshot(c), any(self.marks.values())
+        ready = {host.name: host for host in self.marks}
+        changed = {host.name for host, mark in self.marks.items() if is_for_all or mark is not None}
+        dns = [pod.node for pod in self.install.dns.pods(snapshot)]
+        chosen = [*changed, *choose_witnesses(changed, ready, dns)]
+        self.has_network = self.install.has_network or snapshot.nodes_not_ready.isdisjoint(chosen)
+        if not self.has_network:
+            c.notice("with no network yet, the proof leaves out pod traffic, DNS and Services")
+        self.remove_objects(c)  # those of a run that was killed
+        runner, objects = c.runner_on(self.primary), self.objects
+        runner.run(self.api.apply_script(objects.job(len(chosen))))
+        owner = self._kubectl(c, "get", "job", objects.name, "-o", "jsonpath={.metadata.uid}")
+        runner.run(self.api.apply_script(objects.owned(owner, chosen, self.has_network)))
+        self.hosts = {name: ready[name] for name in chosen}
+
+    def start_pod(self, c: RunContext) -> None:
+        name = c.host.name
+        if not self.install.options.deep and "marked" not in c.memory:
+            c.memory["marked"] = c.runner.run(MARK_UNPROVED)  # a witness too may need another try
+        pod = self.api.snapshot(c).pods.get(self.objects.pod_name(name))
+        if not pod or pod.problem or not pod.address:
+            problem = f"no pod starts on it: {pod.problem if pod else 'the pod is gone'}"
+            bear_with(c, problem, START_PATIENCE + len(self.hosts) / 20)
+            self.broken.add(name)
+            facts, pod_cidr = self._facts(c, name), self.api.node(c).pod_cidr
+            fail_with(problem, start_causes(self.install, c.host, facts, pod_cidr))
+        c.runner.run(self._in_pod(name, sh(_WRITE_TO_LOG, text=self.objects.name)))
+        if self.has_network:
+            script = sh(_START_ECHO, port=PROOF_PORT, hex_port=f"{PROOF_PORT:04X}")
+            mtu = c.runner.run(self._in_pod(name, script), "listen in the pod").split()[-1]
+            self.listeners[name] = Listener(pod.address, int(mtu))
+
+    # Paths between them.
+
+    @cached_property
+    def ring(self) -> list[str]:
+        """By address, so that it crosses from each subnet to the next."""
+        return sorted(self.listeners, key=lambda name: socket.inet_aton(self.hosts[name].address))
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        return {name: place for place, name in enumerate(self.ring)}
+
+    def _following(self, name: str, count: int) -> list[str]:
+        steps = range(1, min(count + 1, len(self.ring)))
+        return [self.ring[(self._places[name] + step) % len(self.ring)] for step in steps]
+
+    def _lost_size(
+        self,
+        c: RunContext,
+        source: str,
+        target: Listener,
+        port: int = PROOF_PORT,
+        sizes: Sequence[int] = (),
+        from_host: bool = False,
+    ) -> int | None:
+        """The first size that does not come back. One full segment goes by itself, since a virtual
+        link may carry a burst without ever cutting it into packets."""
+        segment = min(self.listeners[source].mtu, target.mtu) - TCP_HEADERS
+        script = sh(
+            _ECHO_EACH_SIZE,
+            sizes=[str(size) for size in sizes or (1, segment, BULK)],
+            enter=NOTHING if from_host else _IN_POD,
+            address=target.address,
+            port=port,
+        )
+        lost = c.runner_on(self.hosts[source]).run(self._in_pod(source, script)).strip()
+        return int(lost) if lost else None
+
+    def _path_failure(self, c: RunContext, source: str, target: str) -> str:
+        lost = self._lost_size(c, source, self.listeners[target])
+        if lost is None:
+            return ""
+        if lost == 1:
+            return f"a pod on {source} cannot reach one on {target}"
+        mtu = min(self.listeners[source].mtu, self.listeners[target].mtu)
+        return (
+            f"from a pod on {source} to one on {target}, small packets pass and those of the pods' "
+            f"MTU, {mtu}, are lost"
+        )
+
+    def try_next_peers(self, c: RunContext) -> None:
+        name = c.host.name
+        failures = c.memory.setdefault("failures", {})
+        for peer in self._following(name, PROOF_PEERS):
+            if failures.get(peer) != "":
+                failures[peer] = self._path_failure(c, name, peer)
+        if failure := max(failures.values(), default=""):
+            bear_with(c, failure, PATH_PATIENCE)
+        for peer, failure in failures.items():
+            self.paths.record(name, peer, failure)
+
+    def try_other_peers(self, c: RunContext) -> None:
+        """Its neighbours may all be broken."""
+        name = c.host.name
+        good = self.evidence.remember("good", lambda: list(filter(self.paths.is_good, self.ring)))
+        for peer in good[:PROOF_PEERS] or self._following(name, PROOF_MORE_PEERS):
+            if self.paths.is_good(name):
+                return
+            for source, target in ((name, peer), (peer, name)):
+                failure = self._path_failure(c, source, target)
+                self.paths.record(source, target, failure)
+                if failure:
+                    break
+
+    def _facts(self, c: RunContext, name: str) -> Facts:
+        host = self.hosts[name]
+        folders = folders_probe([BIN, *self.install.data_dirs(host)])
+        probes = {**HOST_PROBES, **FORWARDING_PROBES, **FIREWALL_PROBES, "folders": folders}
+        gather = partial(gather_facts, c.runner_on(host).connector, probes)
+        return self.evidence.remember(("facts", name), gather)
+
+    def _causes(self, c: RunContext, name: str, to_host: bool = False) -> list[str]:
+        nodes = self.api.snapshot(c).nodes
+        peers = [node for node in nodes.values() if node.name != name]
+        facts = self._facts(c, name)
+        return list(traffic_causes(self.install, self.hosts[name], facts, peers, to_host))
+
+    def _talks_to_hosts(self, c: RunContext, name: str) -> bool:
+        """Both ways between its pod and other hosts, which takes no other node's forwarding."""
+        others = self._following(name, PROOF_MORE_PEERS)
+        if name == self.primary.name:
+            address, port = self.hosts[others[0]].address, self.install.kubelet.port
+        else:
+            address, port = self.primary.address, self.install.spec.control_plane_endpoint.bind_port
+        if self._lost_size(c, name, Listener(address, BULK), port, sizes=[0]) is not None:
+            return False
+        own = self.listeners[name]
+        return any(self._lost_size(c, other, own, from_host=True) is None for other in others)
+
+    def _suspicion(self, c: RunContext, name: str) -> tuple[bool, ...]:
+        def weigh() -> tuple[bool, ...]:
+            return not self._talks_to_hosts(c, name), bool(self._causes(c, name))
+
+        return self.evidence.remember(("suspicion", name), weigh)
+
+    def judge_paths(self, c: RunContext) -> None:
+        name = c.host.name
+        if faults := self.paths.faults_of(name, partial(self._suspicion, c)):
+            self.broken.add(name)
+            causes = self._causes(c, name)
+            if any("MTU" in fault for fault in faults):
+                causes.append(mtu_advice(c.host, self._facts(c, name)))
+            advice = f"The host shows no cause. {self.install.network.advice()}"
+            fail_with("; ".join(faults[:2]), causes or [advice])
+        if (
+            not self.paths.is_good(name)
+            and len(self.install.spec.having(CONTROL_PLANE, WORKER)) > 1
+        ):
+            self._excuse(c, "no other node works to test it against")
+
+    @staticmethod
+    def _excuse(c: RunContext, reason: str) -> NoReturn:
+        c.notice(f"{c.host.name} showed no fault, but is not proved: {reason}")
+        raise Blocked(reason)
+
+    # DNS, the Service and logs.
+
+    def open_service(self, c: RunContext) -> None:
+        sound = [name for name in self.ring if name not in self.broken]
+        if pods := [self.objects.pod_name(name) for name in sound[:PROOF_PEERS]]:
+            name = self.objects.name
+            self._kubectl(c, "label", "--overwrite", "pods", *pods, f"{PROOF_APP}={name}")
+            address = self._kubectl(c, "get", "service", name, "-o", "jsonpath={.spec.clusterIP}")
+            self.service_address = address
+
+    def check_service(self, c: RunContext) -> None:
+        name, objects = c.host.name, self.objects
+        if outage := self.install.dns.outage(self.api.snapshot(c), self.broken):
+            self._excuse(c, outage)
+        resolve = self._in_pod(name, sh(_RESOLVE_IN_POD, name=f"{objects.dns_name}."))
+        service = Listener(self.service_address, self.listeners[name].mtu)
+        if service.address not in c.runner.attempt(resolve).stdout.split():
+            problem = f"its pod cannot resolve {objects.dns_name} through the cluster's DNS"
+        elif self._lost_size(c, name, service) is not None:
+            problem = f"its pod gets no answer through the Service at {service.address}"
+        else:
+            return
+        bear_with(c, problem, SERVICE_PATIENCE)
+        proxy = self.install.kube_proxy.problem_on(c.host, self.api.snapshot(c))
+        fail_with(problem, [f"kube-proxy: {proxy}"] if proxy else self._causes(c, name))
+
+    def check_logs(self, c: RunContext) -> None:
+        pod = self.objects.pod_name(c.host.name)
+        script = self.api.kubectl("logs", "-n", "kube-system", pod, timeout=5)
+        reply = c.runner_on(self.primary).attempt(script)
+        if self.objects.name not in reply.stdout:
+            said = last_lines(reply.stderr, 1) or "they are empty"
+            problem = f"the API server on {self.primary.name} cannot read its pod's logs: {said}"
+            bear_with(c, problem, LOGS_PATIENCE)
+            fail_with(problem, self._causes(c, c.host.name, to_host=True))
+
+    # The end.
+
+    def remove_objects(self, c: RunContext) -> None:
+        kinds = "pods,services,networkpolicies,jobs"
+        self._kubectl(c, "delete", kinds, "-l", f"k8s-app={PROOF_APP}", "--wait=false")
+
+    def record(self, c: RunContext) -> None:
+        pod = self.objects.pod_name(c.host.name)
+        end = sh(_AWAIT_POD_END, pod=pod, kill=sh(SIGNAL_POD, pod=pod, signal="KILL"))
+        c.runner.run(with_pod_functions(sh_lines(end, sh_command("rm", "-f", UNPROVED))))
+
+
+def mtu_advice(host: Host, facts: Facts) -> str:
+    link = facts.link_with(host.address)
+    return (
+        f"{link} has the MTU {link_mtu(host, facts)}; if the network carries less, lower it. Pods "
+        "take theirs when they start, after `create` has run"
+    )
+
+
+def proof_step(
+    name: str,
+    action: Callable[[Proof, RunContext], None],
+    applies: Callable[[Proof, str], object],
+    **options: Unpack[StepOptions],
+) -> Step:
+    """It leaves a host as it found it, and so does not count as a change."""
+    return Call(
+        name,
+        lambda c: action(Proof.of(c), c),
+        lambda c: not applies(Proof.of(c), c.host.name),
+        changes=False,
+        **options,
+    )
+
+
+def _has_pod(proof: Proof, name: str) -> bool:
+    return name in proof.hosts
+
+
+def _has_listener(proof: Proof, name: str) -> bool:
+    return name in proof.listeners
+
+
+def _has_begun(proof: Proof, name: str) -> bool:
+    return not proof.is_needless()
+
+
+def wants_proof(c: PlanContext) -> bool:
+    return not (c.config.options.no_verify or c.config.options.check)
+
+
+def plan_pods_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]) -> None:
+    """Each round waits for all nodes to settle, so that one that fails holds up no verdict."""
+    nodes, retry = node_hosts(c), RetryPolicy(3, 2)
+    look = proof_step("look for changes", Proof.read_mark, lambda *_: True, id="look-for-changes")
+    create = proof_step(
+        "create the test pods", Proof.create_pods, _has_begun, retry=retry, id="create-the-pods"
+    )
+    start = proof_step(
+        "start a pod",
+        Proof.start_pod,
+        _has_pod,
+        diagnose=KUBELET_ERRORS,
+        id="start-a-pod",
+    )
+    rounds = [
+        proof_step("call the next pods", Proof.try_next_peers, _has_listener, id="call-peers"),
+        proof_step("call other pods", Proof.try_other_peers, _has_listener, id="call-other-peers"),
+        proof_step("check pod traffic", Proof.judge_paths, _has_listener, id="check-pod-traffic"),
+    ]
+    looked = plan.each_host(nodes, look, after_settled=after)
+    created = plan.each_host([c.control_node], create, after_settled=looked)
+    settled = plan.each_host(nodes, start, after=created)
+    for step in rounds:
+        settled = plan.each_host(nodes, step, after_settled=settled)
+
+
+def plan_services_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]) -> None:
+    nodes, retry = node_hosts(c), RetryPolicy(3, 2)
+    offer = proof_step(
+        "open the test Service", Proof.open_service, _has_begun, retry=retry, id="open-the-service"
+    )
+    service = proof_step(
+        "check DNS and a Service",
+        Proof.check_service,
+        _has_listener,
+        id="check-dns-and-a-service",
+    )
+    logs = proof_step("check logs", Proof.check_logs, _has_pod, id="check-logs")
+    remove = proof_step(
+        "remove the test pods", Proof.remove_objects, _has_begun, retry=retry, id="remove-the-pods"
+    )
+    record = proof_step(
+        "record the proof", Proof.record, _has_pod, timeout=120, id="record-the-proof"
+    )
+    opened = plan.each_host([c.control_node], offer, after_settled=after)
+    checked = plan.each_host(nodes, service, logs, after=opened)
+    removed = plan.each_host([c.control_node], remove, after_settled=checked)
+    plan.each_host(nodes, record, after=removed)
 
 
 # ==================================================================================================
@@ -11779,6 +13176,41 @@ def configure_time(clock: Clock, c: PlanContext, plan: FragmentBuilder) -> None:
     for daemon, hosts in by_daemon.items():
         if daemon:
             plan.each_host(hosts, *clock.daemon_steps(daemon))
+
+
+def takes_additions(c: PlanContext, host: Host) -> bool:
+    """A host of the release 79db149 gets what that one left out with an upgrade or a restore, so
+    that `create` finds no work on it; or at once, if a proxy would come between its programs."""
+    state, changes = c.config.model.state(host), c.config.changes
+    has_proxy = "proxy" in c.facts[host.name].probes.get("proxy", "").split()
+    is_recent = state.has_drop_ins or not state.in_cluster
+    return is_recent or changes.upgrades or changes.restores or has_proxy
+
+
+@task(id="configure-units")
+def write_drop_ins(c: PlanContext, plan: FragmentBuilder) -> None:
+    """They take effect when each unit is started, or restarted in its turn."""
+    hosts = [host for host in c.hosts() if takes_additions(c, host)]
+    for component in c.config.components:
+        if files := component.drop_ins():
+            plan.each_host(filter(component.runs_on, hosts), *(file.step() for file in files))
+
+
+@component_task(NetworkDaemons, id="configure-network-daemons")
+def configure_network_daemons(
+    daemons: NetworkDaemons, c: PlanContext, plan: FragmentBuilder
+) -> None:
+    nodes = [host for host in node_hosts(c) if takes_additions(c, host)]
+    for daemon, steps in daemons.steps_by_daemon().items():
+        plan.each_host(
+            [host for host in nodes if daemon in active_services(c.facts[host.name])], *steps
+        )
+
+
+@component_task(ServiceRoute, id="route-services")
+def route_services(route: ServiceRoute, c: PlanContext, plan: FragmentBuilder) -> None:
+    hosts = [host for host in node_hosts(c) if route.is_needed(c.facts[host.name])]
+    plan.each_host(hosts, *route.steps())
 
 
 @task(id="configure-names")
@@ -12126,10 +13558,24 @@ def install_dns(c: PlanContext, plan: FragmentBuilder) -> None:
 
 @task(id="await-dns", required=lambda c: c.config.has_network)
 def wait_for_dns(c: PlanContext, plan: FragmentBuilder) -> None:
-    plan.each_host([c.config.model.primary], c.config.dns.health_step())
+    """A pod of it on a broken node never gets ready, so the proof names those nodes first. Hooks
+    turn that round: they wait for DNS, and the proof for them."""
+    step = c.config.dns.health_step(lambda c: Proof.of(c).broken)
+    proved = [] if c.config.spec.system.post_install else [prove_pods]
+    plan.each_host([c.config.model.primary], step, after_settled=proved)
 
 
 run_post_install_hooks = hooks_task("post_install", id="post-install-hooks", after=[wait_for_dns])
+
+
+@task(id="prove-pods", required=wants_proof)
+def prove_pods(c: PlanContext, plan: FragmentBuilder) -> None:
+    plan_pods_proof(c, plan, after=[run_post_install_hooks.if_listed()])
+
+
+@task(id="prove-services", required=wants_proof)
+def prove_services(c: PlanContext, plan: FragmentBuilder) -> None:
+    plan_services_proof(c, plan, after=[prove_pods, wait_for_dns.if_listed()])
 
 
 @component_task(SnapshotTimer, id="schedule-snapshots")
@@ -12248,6 +13694,11 @@ fi"""),
     "sysctl": Script("""entry=@subject@; printf '%s\\n' "${entry#* }" >"${entry%% *}" || :"""),
     "swap": Script("swapon -a || :"),
     "address": Script("ip -4 address flush to @subject@ || :"),
+    "firewalld": Script("""\
+firewall-cmd -q --zone=trusted --remove-source=@subject@ || :
+firewall-cmd -q --permanent --zone=trusted --remove-source=@subject@ ||
+  firewall-offline-cmd -q --zone=trusted --remove-source=@subject@ || :"""),
+    "ufw": Script("ufw delete allow from @subject@ || :"),
 }
 _REMOVE_RECORDS = Script("""\
 find /var/lib/kubexm -mindepth 1 -maxdepth 1 ! -name applied ! -name cluster.json -exec rm -rf {} +
@@ -12559,8 +14010,8 @@ def expiry_dates(facts: Facts) -> dict[str, datetime]:
     return dates
 
 
-def days_left(date: datetime) -> int:
-    return (date - datetime.now(timezone.utc)).days
+def days_left(end: datetime) -> int:
+    return (end - datetime.now(timezone.utc)).days
 
 
 @task(id="renew-etcd-certificates")
@@ -12962,8 +14413,6 @@ def reopen_etcd(c: PlanContext, plan: FragmentBuilder) -> None:
 # ==================================================================================================
 
 NODE_BINARIES = ("kubelet", *CONTAINERD_BINARIES)
-# The patch of each minor that etcd must have run before it moves to the next minor.
-ETCD_MIN_PATCH_FOR_UPGRADE = {(3, 5): 32, (3, 6): 11}
 _ANY_EXISTS = Script('(for file in @paths@; do [ ! -e "$file" ] || exit 0; done; exit 1)')
 _NOT = Script("! @condition@")
 _INSTALL_STAGED = Script("""\
@@ -12973,16 +14422,6 @@ for name in @names@; do
 done""")
 _PRINT_VERSION = Script("[ ! -e @path@ ] || @path@ @arguments@")
 _REMOVE_STAGING_DIRS = Script("rm -rf /usr/local/bin/.kubexm-*")
-
-
-def check_etcd_step(old: tuple[int, ...], new: tuple[int, ...]) -> None:
-    least_patch = ETCD_MIN_PATCH_FOR_UPGRADE.get((old[0], old[1]), 0)
-    if new[:2] != old[:2] and (new[:2] != (old[0], old[1] + 1) or old[2] < least_patch):
-        was, wanted = (".".join(map(str, each)) for each in (old, new))
-        raise KubexmError(
-            f"etcd cannot go from {was} to {wanted}. It moves up one minor at a time, and from "
-            f"{old[0]}.{old[1]}.{least_patch} or later; set artifacts.versions.etcd"
-        )
 
 
 class Staging:
@@ -13022,8 +14461,9 @@ class Staging:
             if number not in ((), version_tuple(wanted)):
                 raise KubexmError(f"the bundle's {name} is not {wanted}; build it again")
         version(staged, "containerd")  # fails if it cannot run on this host
-        if new := version(staged, "etcd"):
-            check_etcd_step(version(BIN, "etcd"), new)
+        new = version(staged, "etcd")
+        if new and (problem := etcd_step_problem(version(BIN, "etcd"), new)):
+            raise KubexmError(f"{problem}; set artifacts.versions.etcd")
 
     def has_any(self, names: Sequence[str], c: RunContext) -> Script:
         folder = self.folder(c.facts)
@@ -13139,6 +14579,16 @@ def upgrade_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> No
     )
 
 
+@component_task(StackedEtcd, id="upgrade-stacked-etcd")
+def upgrade_stacked_etcd(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    """With a new Kubernetes, kubeadm does this."""
+    if not changes_version(c.config.model):
+        control_plane = c.config.control_plane
+        step = control_plane.etcd_settings_step(lambda _: control_plane.health())
+        ready = [begin_upgrade, repair_control_planes]
+        node_maintenance(plan, c.hosts(CONTROL_PLANE), [step], slots=1, after=ready)
+
+
 @task(id="upgrade-planes", required=lambda c: changes_version(c.config.model))
 def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
     install, control_plane, version = c.config, c.config.control_plane, c.config.model.version
@@ -13208,6 +14658,7 @@ def node_upgrade_steps(install: Installation) -> Steps:
     )
     return [
         settings if changes_version(install.model) else None,
+        kubelet.drop_removed_flag_step(),
         binaries,
         *runtime.steps(),
         runtime.service(),
@@ -13248,7 +14699,7 @@ def upgrade_control_plane_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
         health=[static_pods, control_plane.health_step(), new_version_step(install)],
         drain=upgrade_drain(install),
         slots=1,
-        after=[upgrade_etcd, upgrade_control_planes, upload_config],
+        after=[upgrade_etcd, upgrade_stacked_etcd, upgrade_control_planes, upload_config],
     )
 
 
@@ -13294,14 +14745,32 @@ def finish_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(c.hosts(), release, record, after=upgraded)
 
 
+@task(id="prove-upgrade", required=wants_proof)
+def prove_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Once it is finished, so that `create` may be used to mend what the proof finds."""
+    plan_services_proof(c, plan, after=[prove_pods, finish_upgrade])
+
+
 # ==================================================================================================
 # Preflight: what would make a change fail, found before making it
 # ==================================================================================================
 
 PREFLIGHT_PROBES = {
-    "disk": Script("df -Pk /var/lib | tail -n 1"),
+    **FORWARDING_PROBES,
+    **FIREWALL_PROBES,
     "swap": Script("grep '^/' /proc/swaps"),
-    "forwarding": Script("cat /proc/sys/net/ipv4/ip_forward"),
+    "resolvers": Script("grep -h '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf"),
+    "containerd": Script("/usr/local/bin/containerd --version"),
+    "fapolicyd": Script("""\
+grep -rqE '^permissive *= *1|^allow.*/usr/local/bin|^/usr/local/bin/kubelet ' /etc/fapolicyd &&
+  echo allows"""),
+    # With the number of lines in each that replace the unit's program.
+    "drop-ins": Script("""\
+for unit in containerd etcd kubelet; do
+  for folder in /etc /run /usr/local/lib /usr/lib; do
+    grep -Hc '^ExecStart=.' $folder/systemd/system/$unit.service.d/*.conf
+  done
+done | grep -v /00-kubexm.conf:"""),
     "listening": Script("grep -h ':0000 0A ' /proc/net/tcp /proc/net/tcp6"),
     "selinux": Script("cat /sys/fs/selinux/enforce"),
     "names": Script("sed '/^# BEGIN kubexm$/,/^# END kubexm$/d; s/#.*//' /etc/hosts"),
@@ -13315,6 +14784,7 @@ ls -d /etc/kubernetes/*.conf /etc/kubernetes/manifests/* /etc/kubernetes/pki/* @
 for unit in containerd docker crio kubelet etcd; do
   ! systemctl -q is-active $unit || echo $unit.service
 done""")
+OWN_FOLDERS = (BIN, UNITS, STATE_DIR)
 MAX_CLOCK_SKEW = 30
 CONNECTIONS_AT_ONCE = 50
 # A port that nothing listens on looks blocked, so systemd's own tool listens for a moment.
@@ -13325,7 +14795,13 @@ _NAME_IF_BLOCKED = Script("{ connect @address@ @port@ 2>/dev/null || echo @name@
 
 
 def preflight_probes(spec: Cluster) -> dict[str, Script]:
-    return {**PREFLIGHT_PROBES, "foreign": sh(_LIST_EXISTING_INSTALL, etcd_data=spec.etcd.data_dir)}
+    components = Installation(make_model(spec, {})).components
+    folders = [*OWN_FOLDERS, *(folder for each in components for folder in each.data_dirs())]
+    return {
+        **PREFLIGHT_PROBES,
+        "foreign": sh(_LIST_EXISTING_INSTALL, etcd_data=spec.etcd.data_dir),
+        "folders": folders_probe(folders),
+    }
 
 
 @dataclass(frozen=True)
@@ -13338,26 +14814,56 @@ class Finding:
 
 
 def check_size(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
-    found, bundle = partial(Finding, host.name), install.model.bundle
+    found = partial(Finding, host.name)
     cpus, memory = (2, 1700) if CONTROL_PLANE in host.roles else (1, 900)
     if facts.cpus < cpus:
         yield found("cpu", f"has {plural(facts.cpus, 'CPU')}", f"give it {cpus}")
     if facts.memory_mb < memory:
         yield found("memory", f"has {facts.memory_mb} MiB", f"give it {memory} MiB or more")
-    available = re.search(r"(\d+)\s+\d+%", facts.probes["disk"])
-    if available and not install.model.state(host).record:
-        free, needed = int(available[1]) * 1024, 4 * 2**30
-        if bundle:  # images are kept both packed and unpacked
-            needed = 2**30 + 3 * sum(each.size for each in bundle.folder(facts.arch).values())
-        if free < needed:
-            yield found("disk", f"/var/lib has {size_text(free)} free", f"free {size_text(needed)}")
+
+
+def space_needed(install: Installation, host: Host, arch: str) -> dict[str, int]:
+    """By folder. Without a bundle, its sizes are guessed."""
+    bundle, spec, half = install.model.bundle, install.spec, 2**29
+
+    def size(folder: str, guess: int) -> int:
+        return (
+            sum(each.size for each in bundle.folder(f"{arch}/{folder}").values())
+            if bundle
+            else guess
+        )
+
+    needed = {BIN: size("bin", half)}
+    if is_node(host):
+        images = 3 * size("images", half + half // 2)  # they are kept both packed and unpacked
+        needed.update({spec.registry.containerd_data_dir: images, CNI_BIN: size("cni", half // 4)})
+        needed["/var/lib/kubelet"] = half
+    if install.etcd.runs_on(host):
+        needed[spec.etcd.data_dir] = half
+    return needed
+
+
+def check_disks(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    found, mounts, state = partial(Finding, host.name), mounts_of(facts), install.model.state(host)
+    written = [*OWN_FOLDERS, *install.data_dirs(host)]
+    if CONTROL_PLANE not in host.roles:  # only the controller manager cannot do without it
+        written = [folder for folder in written if folder != "/usr/libexec/kubernetes"]
+    for problem, fix in mount_faults(facts, written):
+        yield found("mounts", problem, fix, not state.in_cluster or install.changes.upgrades)
+    needed = {} if state.record else space_needed(install, host, facts.arch)
+    probed = [folder for folder in needed if folder in mounts]
+    for point, folders in group_by(probed, lambda folder: mounts[folder].point).items():
+        free, total = mounts[folders[0]].free, sum(needed[folder] for folder in folders)
+        if free < total:
+            problem = f"{point} has {size_text(free)} free, for {name_some(folders)}"
+            yield found("disk", problem, f"free {size_text(total)}")
 
 
 def check_programs(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
     found, packages = partial(Finding, host.name), SystemPackages(install.model)
     if not facts.systemd:
         yield found("systemd", "does not run systemd", "use a distribution that does")
-    if missing := packages.missing_programs(host, facts):
+    if missing := [*packages.missing_programs(host, facts), *packages.missing_modules(host, facts)]:
         problem = f"lacks {', '.join(missing)}"
         has_source = facts.probes["sources"] or packages.bundled(facts)
         if has_source and not install.spec.system.skip_configure_os:
@@ -13386,20 +14892,63 @@ def check_kernel(install: Installation, host: Host, facts: Facts) -> Iterator[Fi
             yield found("swap", "has swap on", "turn it off, or drop system.skipConfigureOS")
         if facts.probes["forwarding"] != "1":
             yield found("forwarding", "does not forward packets", "set net.ipv4.ip_forward to 1")
+    if install.control_plane.refuses_kernel(model.state(host)):
+        problem = f"has Linux 4.18, which kubeadm {model.version} refuses"
+        yield found("kernel", problem, "kubexm has it skip its SystemVerification", False)
     if facts.probes["selinux"] == "1":
         problem = "enforces SELinux, which kubexm leaves on and has not been tried with"
         yield found("selinux", problem, "if pods fail, look for denials in the audit log", False)
 
 
-def own_networks(facts: Facts) -> dict[ipaddress.IPv4Address, ipaddress.IPv4Network]:
-    return {each.ip: each.network for each in map(ipaddress.IPv4Interface, facts.addresses)}
+def check_forwarding(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    """Other networks may put rules of their own first. A node that serves is left to the proof."""
+    if not is_node(host):
+        return
+    found = partial(Finding, host.name, "forwarding")
+    is_sure = bool(install.find(Bridge)) and not install.model.state(host).joined
+    for problem, fix in forward_blocks(facts, str(install.spec.network.kube_pods_cidr)):
+        yield found(problem, fix, is_sure)
+    for line in late_sysctl_lines(facts):
+        yield found(f"{line} wins under `sysctl --system` and tuned", "remove that line", False)
+
+
+def check_services(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    found, is_new = partial(Finding, host.name), not install.model.state(host).in_cluster
+    services = active_services(facts)
+    if "fapolicyd" in services and not facts.probes["fapolicyd"]:
+        problem = "runs fapolicyd, which denies programs that no RPM installed"
+        fix = f"stop it, or allow {BIN}, /opt/cni and containers in /etc/fapolicyd/rules.d"
+        yield found("fapolicyd", problem, fix, is_new)
+    if "nm-cloud-setup" in services and is_node(host):
+        problem = "runs nm-cloud-setup, whose routing table cuts pods off"
+        yield found("forwarding", problem, "disable its service and its timer, and reboot", is_new)
+    units = [unit for each in install.on(host) for unit in each.units]
+    pattern = r"^(\S+/(\w+)\.service\.d/.*):(\d+)$"
+    for path, unit, starts in re.findall(pattern, facts.probes["drop-ins"], re.MULTILINE):
+        if unit in units and int(starts):
+            problem = f"{path} replaces the command line of kubexm's {unit}.service"
+            yield found("units", problem, "remove it, with the package that brought it", is_new)
+        elif unit in units and is_new:
+            problem = f"{path} will apply to kubexm's {unit}.service"
+            yield found("units", problem, "remove it, unless that is meant", False)
+
+
+def check_versions(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    if not is_node(host):
+        return
+    found, model = partial(Finding, host.name, "versions"), install.model
+    for problem in removed_flag_problems(install.spec.kubernetes.kubelet_args, model.version):
+        yield found(problem, "take it out of kubernetes.kubeletArgs")
+    new = model.versions.get("containerd", "")
+    if problem := containerd_problem(facts.probes["containerd"], new, model.version):
+        yield found(problem, "choose another with artifacts.versions.containerd", False)
 
 
 def check_addresses(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
     found, own = partial(Finding, host.name), own_networks(facts)
-    network = own.get(ipaddress.IPv4Address(host.address))
+    network = own.get(host.address)
     if own and not network:
-        has = name_some(str(address) for address in own if not address.is_loopback)
+        has = name_some(address for address in own if not address.startswith("127."))
         yield found(
             "address", f"does not have {host.address}", f"set internalAddress to one of {has}"
         )
@@ -13408,7 +14957,7 @@ def check_addresses(install: Installation, host: Host, facts: Facts) -> Iterator
     primary, endpoint = install.model.primary, install.spec.control_plane_endpoint
     is_apart = network and ipaddress.IPv4Address(primary.address) not in network
     if is_apart and install.network.needs_one_subnet:
-        fix = "the bridge network needs one subnet; use calico or flannel"
+        fix = "routed pod traffic needs one subnet; set network.bridge.mode to vxlan"
         yield found("subnet", f"is on {network}, and {primary.name} is not", fix)
     if endpoint.domain in facts.probes["names"].split() and not endpoint.external_dns:
         yield found("address", f"/etc/hosts already has {endpoint.domain}", "remove that line")
@@ -13417,16 +14966,20 @@ def check_addresses(install: Installation, host: Host, facts: Facts) -> Iterator
 def check_routes(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
     if not is_node(host) or install.model.state(host).record:
         return
-    network, attached = install.spec.network, own_networks(facts).values()
+    found, network = partial(Finding, host.name), install.spec.network
+    stale = {link: address for address, link in facts.addresses.items() if link in install.links()}
+    for link, address in stale.items():
+        yield found("foreign", f"has the link {link}, with {address}", f"`ip link del {link}`")
+    resolvers = unique(filter(is_ipv4, facts.probes["resolvers"].split()))
     ranges = {"kubePodsCIDR": network.kube_pods_cidr, "kubeServiceCIDR": network.kube_service_cidr}
-    routes = re.findall(r"^(\d[\d./]+) ", "\n".join(facts.routes), re.MULTILINE)
     for key, wanted in ranges.items():
-        for route in map(ipaddress.IPv4Network, routes):
-            # A wide route through a gateway is like a default route: ours simply go before it.
-            is_local = route in attached or route.prefixlen >= wanted.prefixlen
-            if is_local and route.overlaps(wanted):
-                problem = f"its route {route} overlaps {wanted}"
-                yield Finding(host.name, "ranges", problem, f"choose another network.{key}")
+        fix = f"choose another network.{key}"
+        for route in routes_into(facts, wanted):
+            if stale.keys().isdisjoint(route.split()):
+                yield found("ranges", f"its route `{route}` overlaps {wanted}", fix)
+        for resolver in resolvers:
+            if ipaddress.IPv4Address(resolver) in wanted:
+                yield found("ranges", f"its DNS server {resolver} lies in {wanted}", fix)
 
 
 def ports_in_use(facts: Facts) -> set[int]:
@@ -13457,8 +15010,12 @@ def check_existing_install(install: Installation, host: Host, facts: Facts) -> I
 
 HOST_CHECKS = (
     check_size,
+    check_disks,
     check_programs,
     check_kernel,
+    check_forwarding,
+    check_services,
+    check_versions,
     check_addresses,
     check_routes,
     check_existing_install,
@@ -13507,6 +15064,10 @@ def check_bundle(install: Installation, facts: Mapping[str, Facts]) -> Iterator[
     fix = f"add it to {install.model.opened_bundle.path}, or build that anew with `bundle build`"
     manifests = missing_manifests(install)
     workloads = [] if manifests else workload_images(install)
+    documents = [] if manifests else install.network.bundled_documents()
+    for problem in install.network.version_problems(documents) if documents else ():
+        older = "name an older one in artifacts.versions, and build the bundle anew"
+        yield Finding(install.model.primary.name, "versions", problem, older)
     for host in install.model.answering():
         arch, declared = facts[host.name].arch, install.spec.specs[host.name].arch
         if declared not in ("", arch):
@@ -13616,7 +15177,9 @@ def check_firewalls(
             )
         elif targets:
             problem = f"cannot connect to {name_some(sorted(targets))}"
-            yield Finding(name, "firewall", problem, "open these TCP ports between the hosts")
+            port = runtime.config.network.tunnel_port
+            fix = "open these TCP ports between the hosts" + (f", and UDP {port}" if port else "")
+            yield Finding(name, "firewall", problem, fix)
 
 
 def check_etcd(runtime: Runtime[Installation]) -> Iterator[Finding]:
@@ -13657,6 +15220,14 @@ def preflight(runtime: Runtime[Installation]) -> list[Finding]:
 # ==================================================================================================
 
 
+STATUS_PROBES = {
+    **FORWARDING_PROBES,
+    "certificates": CERTIFICATE_PROBE,
+    "routes unit": Script("systemctl is-active kubexm-routes"),
+    "resolver": Script("[ -e /etc/kubexm/resolv.conf ] || echo missing"),
+}
+
+
 class CertificateStatus(TypedDict):
     host: str
     path: str
@@ -13691,6 +15262,7 @@ class NodeStatus(TypedDict):
     runtime: str | None
     api: bool | None
     certificateDaysLeft: int | None
+    proved: bool | None  # by --deep
 
 
 class ClusterStatus(TypedDict):
@@ -13699,16 +15271,17 @@ class ClusterStatus(TypedDict):
     healthy: bool
     nodes: list[NodeStatus]
     etcd: list[MemberStatus]
+    problems: list[str]  # with pods' traffic and DNS
     differences: list[str]
 
 
 def certificate_status(runtime: Runtime[Installation]) -> list[CertificateStatus]:
     found = []
     for name in runtime.config.model.states:
-        for path, date in expiry_dates(runtime.connected[name].facts).items():
-            expires = date.strftime("%Y-%m-%dT%H:%M:%SZ")
+        for path, end in expiry_dates(runtime.connected[name].facts).items():
+            expires = end.strftime("%Y-%m-%dT%H:%M:%SZ")
             found.append(
-                CertificateStatus(host=name, path=path, expires=expires, daysLeft=days_left(date))
+                CertificateStatus(host=name, path=path, expires=expires, daysLeft=days_left(end))
             )
     return found
 
@@ -13731,19 +15304,23 @@ def member_status(etcd: Etcd, member: Member, said: JsonObject, alarms: list[str
     )
 
 
-def etcd_status(runtime: Runtime[Installation]) -> list[MemberStatus]:
-    etcd = runtime.config.etcd
-    try:
-        runner = runtime.runner(etcd.existing_hosts()[0])
-        members, alarms = etcd.members(runner), etcd.alarms(runner)
-    except KubexmError:  # without a quorum not even the list is to be had
-        listed = [Member("", host.name, "", "", False) for host in etcd.model.etcd_hosts]
-        return [member_status(etcd, member, {}, []) for member in listed]
+def members_seen_from(etcd: Etcd, runner: Runner) -> list[MemberStatus]:
+    members, alarms = etcd.members(runner), etcd.alarms(runner)
     said = etcd.statuses(etcd.healthy(members, runner), runner)
     return [
         member_status(etcd, member, said.get(member, {}), alarms.get(member.id, []))
         for member in sorted(members, key=lambda member: member.name)
     ]
+
+
+def etcd_status(runtime: Runtime[Installation]) -> list[MemberStatus]:
+    """A host that is cut off sees no quorum, though the others may have one."""
+    etcd = runtime.config.etcd
+    for host in etcd.existing_hosts():
+        with contextlib.suppress(KubexmError):  # without a quorum not even the list is to be had
+            return members_seen_from(etcd, runtime.runner(host))
+    listed = [Member("", host.name, "", "", False) for host in etcd.model.etcd_hosts]
+    return [member_status(etcd, member, {}, []) for member in listed]
 
 
 def etcd_problems(etcd: Etcd, members: Sequence[MemberStatus]) -> Iterator[str]:
@@ -13763,7 +15340,7 @@ def differences(
     if model.upgrading:
         found.append("an upgrade is unfinished; run upgrade again")
     wanted = install.spec.kubernetes.version
-    if wanted and wanted != model.version:
+    if not install.spec.kubernetes.allows(model.version):
         found.append(f"the file says {wanted}, and the cluster is {model.version}")
     if snapshot:
         listed = {host.name for host in install.spec.having(CONTROL_PLANE, WORKER)}
@@ -13798,6 +15375,7 @@ def node_status(
         runtime=known.runtime_version or None,
         api=state.api_ready if host and CONTROL_PLANE in host.roles else None,
         certificateDaysLeft=min(map(days_left, dates.values()), default=None),
+        proved=None,
     )
 
 
@@ -13807,11 +15385,50 @@ def is_healthy(node: NodeStatus) -> bool:
     return answers and not has_expired and not node["error"]
 
 
+def network_pods(runtime: Runtime[Installation]) -> dict[str, Pod]:
+    """The plugin's own, by node."""
+    install = runtime.config
+    namespace, label = install.network.daemon
+    script = install.api.kubectl("get", "pods", "-n", namespace, "-l", label, "-o", "json")
+    listing = runtime.runner(install.model.primary).run(script, "read the network's pods")
+    return {pod.node: pod for pod in map(Pod.from_json, json.loads(listing)["items"])}
+
+
+def node_problems(
+    install: Installation, host: Host, facts: Facts, snapshot: ApiSnapshot, pods: Mapping[str, Pod]
+) -> Iterator[str]:
+    """What keeps a node that is Ready from carrying traffic."""
+    if fault := forwarding_fault(facts, install.network.bridges):
+        yield fault
+    if facts.probes["resolver"]:
+        yield f"{RESOLV_CONF} leads nowhere, so no pod starts; `create` mends it"
+    if install.find(Bridge) and facts.probes["routes unit"] != "active":
+        yield "kubexm-routes.service is not running; `create` starts it"
+    if problem := install.kube_proxy.problem_on(host, snapshot):
+        yield f"kube-proxy: {problem}"
+    if install.network.daemon and (problem := pods.get(host.name, Pod("", problem="none")).problem):
+        yield f"the network's pod: {problem}"
+
+
+def traffic_problems(runtime: Runtime[Installation], snapshot: ApiSnapshot) -> list[str]:
+    install = runtime.config
+    problems = [*filter(None, [install.dns.outage(snapshot)])]
+    pods = network_pods(runtime) if install.network.daemon else {}
+    for host in install.model.answering(CONTROL_PLANE, WORKER):
+        if host.name in snapshot.nodes and host.name not in snapshot.nodes_not_ready:
+            facts = runtime.connected[host.name].facts
+            found = node_problems(install, host, facts, snapshot, pods)
+            problems += [f"{host.name}: {redact(problem)}" for problem in found]
+    return problems
+
+
 def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
-    install, model, snapshot = runtime.config, runtime.config.model, None
+    install, model, snapshot, problems = runtime.config, runtime.config.model, None, []
     if model.state(model.primary).api_ready:
         with contextlib.suppress(KubexmError):
             snapshot = install.api.fetch(runtime.runner(model.primary))
+    if snapshot:
+        problems = traffic_problems(runtime, snapshot)
     listed = {host.name: host for host in install.spec.hosts}
     registered = snapshot.nodes if snapshot else {}
     nodes = [
@@ -13822,11 +15439,43 @@ def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
     return ClusterStatus(
         name=install.spec.name,
         version=model.version if model.records else None,
-        healthy=all(each["healthy"] for each in etcd) and all(map(is_healthy, nodes)),
+        healthy=all(each["healthy"] for each in etcd)
+        and all(map(is_healthy, nodes))
+        and not problems,
         nodes=nodes,
         etcd=etcd,
+        problems=problems,
         differences=differences(install, snapshot, etcd),
     )
+
+
+DEEP_STATUS = Pipeline("status", Module("proof", prove_pods, prove_services))
+
+
+def deep_runtime(runtime: Runtime[Installation], status: ClusterStatus) -> Runtime[Installation]:
+    """For the proof, on the nodes that answer and are Ready. The others are reported already."""
+    ready = {node["name"] for node in status["nodes"] if node["ready"] and not node["error"]}
+    install = Installation(runtime.config.model, options=OperationOptions(deep=True))
+    hosts = [host for host in install.model.answering() if host.name in ready]
+    return replace(runtime.with_config(install), hosts=hosts)
+
+
+def add_proof(status: ClusterStatus, result: GraphResult) -> None:
+    """A node that could not be tested stays None, and the cluster is then not called healthy."""
+    jobs = [job for node in result.node_results.values() for job in node.host_results.values()]
+    unfinished = [job for job in jobs if job.status is not Status.SUCCESS]
+    by_host, verdicts = group_by(unfinished, lambda job: job.host_name), {}
+    for name in unique(job.host_name for job in jobs):
+        if name not in by_host:
+            verdicts[name] = True
+        elif (first := by_host[name][0]).status is Status.FAILED:
+            verdicts[name] = False
+            status["problems"].append(f"{name}: {first.message}")
+        elif name != CONTROL_NODE:
+            status["problems"].append(f"{name} was not proved: {first.message}")
+    for node in status["nodes"]:
+        node["proved"] = verdicts.get(node["name"])
+    status["healthy"] = status["healthy"] and not unfinished
 
 
 # ==================================================================================================
@@ -13891,6 +15540,7 @@ CHANGE_FLAGS = (
     switch("--check", "connect, change nothing, and list what would change"),
     switch("-y --yes", "do not ask before destroying"),
 )
+NO_VERIFY_FLAG = switch("--no-verify", "skip the proof that pods work on the changed nodes")
 
 
 # ==================================================================================================
@@ -13918,11 +15568,11 @@ def connect(
 
 @contextlib.contextmanager
 def connect_read_only(
-    spec: Cluster, probes: Mapping[str, str], bundle: Bundle | None = None
+    spec: Cluster, probes: Mapping[str, str], bundle: Bundle | None = None, lock: bool = False
 ) -> Iterator[Runtime[Installation]]:
     """For the commands that only look, and that answer whichever hosts are down."""
     spec.resolve_secrets()
-    with connect(spec, Recorder(), probes) as runtime:
+    with connect(spec, Recorder(), probes, lock) as runtime:
         model = make_model(spec, read_states(runtime), bundle)
         yield runtime.with_config(Installation(model))
 
@@ -13942,19 +15592,29 @@ def find_bundle(spec: Cluster, named: Path | None) -> Bundle | None:
     if not path:
         return None
     bundle, wanted = Bundle(path), spec.kubernetes.version
-    if bundle.version and wanted and bundle.version != wanted:
+    if bundle.version and not spec.kubernetes.allows(bundle.version):
         raise InputError(
             f"{path} holds Kubernetes {bundle.version}, and {spec.path} asks for {wanted}; "
             "correct spec.kubernetes.version, or name another bundle"
         )
-    if not (bundle.version or wanted):
+    if not (bundle.version or spec.kubernetes.full_version):
         raise InputError(
             f"{path} has no kube-apiserver image to tell its version by; add the images, or set "
-            "spec.kubernetes.version"
+            "spec.kubernetes.version in full"
         )
     if version_tuple(bundle.version or wanted) < OLDEST_KUBERNETES:
         raise InputError(f"{path} holds Kubernetes {bundle.version}; use v1.29.0 or later")
     return bundle
+
+
+def require_known_patch(model: ClusterModel) -> None:
+    """With no bundle, a minor in the file can only stand for the cluster's own version."""
+    kubernetes = model.spec.kubernetes
+    if kubernetes.version and not (model.records and kubernetes.allows(model.version)):
+        raise InputError(
+            f"{model.spec.path} names only the minor {kubernetes.version}; make a bundle with "
+            "`bundle build`, which takes its newest patch, or write the version in full"
+        )
 
 
 def missing_local_files(spec: Cluster) -> list[str]:
@@ -14032,7 +15692,7 @@ class Operation:
     pipeline: ClassVar[Pipeline[Installation]]
     arguments: ClassVar[Sequence[Argument]] = CHANGE_FLAGS
     assumes = "a healthy cluster, as in the file"  # in a dry run
-    installs = False  # it takes a bundle, and runs the preflight
+    installs = False  # it takes a bundle, runs the preflight, and ends with the proof
     locks = True
     may_ignore_errors = False  # where a failed step is not what guards the next
 
@@ -14052,7 +15712,7 @@ class Operation:
 
     def target_version(self, bundle: Bundle | None) -> str:
         """Empty for the bundle's, or else the cluster's."""
-        return self.spec.kubernetes.version if self.installs else ""
+        return self.spec.kubernetes.full_version if self.installs else ""
 
     def needs_bundle(self, model: ClusterModel) -> bool:
         return self.installs
@@ -14096,12 +15756,13 @@ def prepare_operation(
     as_found = Installation(model)
     operation.validate(as_found, runtime)
     install = Installation(model, operation.changes(as_found), operation.options)
-    return replace(runtime.with_config(install), hosts=operation.hosts(model))
+    mark = MARK_UNPROVED if operation.installs else NOTHING
+    return replace(runtime.with_config(install), hosts=operation.hosts(model), before_change=mark)
 
 
 def prepare_dry_run(operation: Operation) -> Runtime[Installation]:
     spec = operation.spec
-    version = spec.kubernetes.version or DEFAULT_VERSIONS["kubernetes"]
+    version = spec.kubernetes.assumed_version
     states = {host.name: operation.assumed_state(host, version) for host in spec.hosts}
     model = make_model(spec, states, None, version)
     return prepare_operation(operation, model, spec.runtime_builder().offline())
@@ -14110,17 +15771,22 @@ def prepare_dry_run(operation: Operation) -> Runtime[Installation]:
 class Create(Operation):
     name = "create"
     summary = "build the cluster, or bring it in line with the file"
+    arguments = (*CHANGE_FLAGS, NO_VERIFY_FLAG)
     assumes = "fresh hosts"
     installs = True
     may_ignore_errors = True
     pipeline = Pipeline(
         "create",
-        Module("record", report_unreachable_hosts, record_hosts, run_pre_install_hooks),
+        Module(
+            "record", report_unreachable_hosts, record_hosts, run_pre_install_hooks, write_drop_ins
+        ),
         Module(
             "host",
             install_packages,
             configure_kernel,
             configure_time,
+            configure_network_daemons,
+            route_services,
             configure_names,
             needs=["record"],
         ),
@@ -14170,15 +15836,9 @@ class Create(Operation):
             install_addons,
             needs=["settings", "dns", "labels"],
         ),
-        Module(
-            "verify",
-            save_kubeconfig,
-            report_unlisted_nodes,
-            wait_for_nodes,
-            wait_for_dns,
-            run_post_install_hooks,
-            needs=["add-ons"],
-        ),
+        Module("verify", save_kubeconfig, report_unlisted_nodes, wait_for_nodes, needs=["add-ons"]),
+        Module("finish", wait_for_dns, run_post_install_hooks, needs=["verify"]),
+        Module("proof", prove_pods, prove_services, needs=["verify", "upkeep"]),
     )
 
     def assumed_state(self, host: Host, version: str) -> HostState:
@@ -14201,7 +15861,8 @@ class Create(Operation):
             runtime.recorder.emit(
                 "notice", "kubernetes.certificateValidity is ignored before v1.31"
             )
-        refuse(unfinished_work(model) or [*other_versions, *install.unsafe_changes()])
+        problems = other_versions or install.etcd.image_problems()
+        refuse(unfinished_work(model) or [*problems, *install.unsafe_changes()])
         install.etcd.refuse_unmendable_loss()
 
     def changes(self, install: Installation) -> Changes:
@@ -14342,6 +16003,7 @@ class Upgrade(Operation):
     summary = "bring the cluster to the file's version"
     arguments = (
         *CHANGE_FLAGS,
+        NO_VERIFY_FLAG,
         DRAIN_FLAG,
         switch("--force-drain", "also evict pods that have no controller"),
         Argument(
@@ -14357,11 +16019,19 @@ class Upgrade(Operation):
         "upgrade",
         Module("check", check_cluster),
         Module("upload", stage_binaries, import_first_images, import_other_images, needs=["check"]),
-        Module("begin", begin_upgrade, configure_kubeadm, needs=["upload"]),
+        Module(
+            "begin",
+            begin_upgrade,
+            write_drop_ins,
+            configure_network_daemons,
+            configure_kubeadm,
+            needs=["upload"],
+        ),
         Module("etcd", upgrade_etcd, needs=["begin"]),
         Module(
             "control plane",
             repair_control_planes,
+            upgrade_stacked_etcd,
             upgrade_control_planes,
             upload_config,
             needs=["etcd"],
@@ -14377,14 +16047,9 @@ class Upgrade(Operation):
             guard_snapshots,
             needs=["nodes"],
         ),
-        Module(
-            "verify",
-            wait_for_nodes,
-            wait_for_dns,
-            save_kubeconfig,
-            finish_upgrade,
-            needs=["services"],
-        ),
+        Module("verify", save_kubeconfig, wait_for_nodes, needs=["services"]),
+        Module("finish", wait_for_dns, finish_upgrade, needs=["verify"]),
+        Module("proof", prove_pods, prove_upgrade, needs=["verify"]),
     )
 
     def assumed_state(self, host: Host, version: str) -> HostState:
@@ -14414,7 +16079,11 @@ class Upgrade(Operation):
             problems.append(
                 f"{oldest} to {model.version} skips a minor; upgrade to v1.{next_minor} first"
             )
+        problems += install.etcd.image_problems()
         refuse([*problems, *unfinished_work(model, "upgrade"), *install.unsafe_changes()])
+
+    def changes(self, install: Installation) -> Changes:
+        return Changes(upgrades=True)
 
 
 class RenewCertificates(Operation):
@@ -14491,6 +16160,7 @@ class Restore(Operation):
     arguments = (
         Argument("archive", type=Path, metavar="BACKUP", help="made by backup"),
         *CHANGE_FLAGS,
+        NO_VERIFY_FLAG,
         Argument(
             "--snapshot",
             type=Path,
@@ -14512,6 +16182,7 @@ class Restore(Operation):
             "host",
             begin_restore,
             record_hosts,
+            write_drop_ins,
             install_kubeadm,
             configure_kubeadm,
             install_etcd_client,
@@ -14519,6 +16190,8 @@ class Restore(Operation):
             install_packages,
             configure_kernel,
             configure_time,
+            configure_network_daemons,
+            route_services,
             install_containerd,
             import_first_images,
             import_other_images,
@@ -14567,9 +16240,10 @@ class Restore(Operation):
             report_unlisted_nodes,
             wait_for_nodes,
             finish_restore,
-            wait_for_dns,
             needs=["network"],
         ),
+        Module("finish", wait_for_dns, needs=["verify"]),
+        Module("proof", prove_pods, prove_services, needs=["verify", "upkeep"]),
     )
     backup: Backup | None = None
 
@@ -15420,6 +17094,9 @@ def _nodes_table(nodes: Sequence[NodeStatus]) -> str:
             "-" if days is None else str(days),
         ]
         rows.append(row)
+    if any(node["proved"] is not None for node in nodes):
+        proved = ["PROVED", *(_yes_or_no(node["proved"], "yes", "NO") for node in nodes)]
+        rows = [[*row, cell] for row, cell in zip(rows, proved)]
     return table(rows)
 
 
@@ -15449,7 +17126,7 @@ def status_text(status: ClusterStatus) -> str:
         f"{status['name']} {status['version'] or ''}: {verdict}",
         _nodes_table(status["nodes"]),
         _members_table(status["etcd"]),
-        "\n".join([*errors, *status["differences"]]),
+        "\n".join([*errors, *status["problems"], *status["differences"]]),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -15483,10 +17160,11 @@ spec:
   hosts:  # add internalAddress if the hosts reach each other on another address
 {hosts}
   kubernetes:
-    # version: {version}  # by default, the bundle's
+    {version}
     autoRenewCerts: true
   network:
-    plugin: bridge  # needs all nodes on one subnet; or calico, flannel, none
+    plugin: bridge  # or calico, flannel, none
+    # bridge: {{mode: vxlan}}  # for a cloud that drops packets with pods' addresses
     # Neither range can change later, and neither may overlap your own networks.
     kubePodsCIDR: {pods}
     kubeServiceCIDR: {services}
@@ -15573,6 +17251,19 @@ class Console:
         return status
 
 
+def execute_quietly(runtime: Runtime[T], graph: ExecutionGraph) -> GraphResult:
+    """For a command that has an output of its own."""
+    result = Engine().execute(runtime, graph)
+    if result.interrupted:
+        raise Interrupted
+    return result
+
+
+def warn_of_versions(versions: Mapping[str, str]) -> None:
+    for note in version_notes(versions, date.today()):
+        warn(f"warning: {note}")
+
+
 def say_json(value: object) -> None:
     say(json.dumps(value, indent=2))
 
@@ -15643,11 +17334,16 @@ def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Inst
     with connect(cluster, console.recorder, probes, operation.locks and not args.check) as runtime:
         states = set_aside_damaged(runtime, read_states(runtime), operation.resets)
         runtime.require([] if states else cluster.hosts)
-        model = make_model(cluster, states, bundle, operation.target_version(bundle))
+        version = operation.target_version(bundle)
+        model = make_model(cluster, states, bundle, version)
+        if operation.installs and not (bundle or version):
+            require_known_patch(model)
         if not bundle and operation.needs_bundle(model):
             prepare_operation(operation, model, runtime)  # any refusal comes before the download
             bundle = download_bundle(console, runtime, model)
             model = make_model(cluster, states, bundle, model.version)
+        if operation.installs:
+            warn_of_versions(model.versions)
         yield prepare_operation(operation, model, runtime)
 
 
@@ -15708,8 +17404,11 @@ def run_preflight(args: argparse.Namespace) -> int:
 
 
 def run_status(args: argparse.Namespace) -> int:
-    with connect_read_only(open_cluster(args), {"certificates": CERTIFICATE_PROBE}) as runtime:
+    with connect_read_only(open_cluster(args), STATUS_PROBES, lock=args.deep) as runtime:
         status = cluster_status(runtime)
+        if args.deep and (proving := deep_runtime(runtime, status)).hosts:
+            add_proof(status, execute_quietly(proving, DEEP_STATUS.plan(proving.task_context())))
+    warn_of_versions({"kubernetes": status["version"] or ""})
     if args.json:
         say_json(status)
     else:
@@ -15747,6 +17446,7 @@ def run_validate(args: argparse.Namespace) -> int:
         refuse(missing_local_files(cluster))
     except InputError as error:  # the file may be meant for another machine
         warn(f"warning: {redact(str(error))}")
+    warn_of_versions({**cluster.artifacts.versions, "kubernetes": cluster.kubernetes.version})
     say(
         f"{cluster.path} is valid: {plural(len(cluster.having(CONTROL_PLANE)), 'control plane')}, "
         f"{plural(len(cluster.having(WORKER)), 'worker')}, "
@@ -15767,18 +17467,21 @@ def free_ranges(addresses: Sequence[str]) -> list[str]:
     return free[:2]
 
 
-def starter_file(name: str, user: str, addresses: Sequence[str], control_planes: int) -> str:
+def starter_file(
+    name: str, user: str, addresses: Sequence[str], control_planes: int, version: str = ""
+) -> str:
     hosts = []
     for number, address in enumerate(addresses, 1):
         roles = f"{CONTROL_PLANE}, {ETCD}" if number <= control_planes else WORKER
         hosts.append(f"    - {{name: node{number}, address: {address}, roles: [{roles}]}}")
     pods, services = free_ranges(addresses)
+    unnamed = f"# version: {DEFAULT_VERSIONS['kubernetes']}  # by default, the bundle's"
     return _STARTER.format(
         api_version=API_VERSION,
         name=json.dumps(name),
         user=json.dumps(user),
         hosts="\n".join(hosts),
-        version=DEFAULT_VERSIONS["kubernetes"],
+        version=f"version: {json.dumps(version)}" if version else unnamed,
         pods=pods,
         services=services,
     )
@@ -15807,8 +17510,9 @@ def run_init(args: argparse.Namespace) -> int:
     control_planes = args.control_planes or (3 if len(addresses) >= 5 else 1)
     if control_planes > len(addresses):
         raise InputError(f"--control-planes {control_planes} needs as many addresses")
-    text = starter_file(args.name, args.user, addresses, control_planes)
+    text = starter_file(args.name, args.user, addresses, control_planes, args.kubernetes)
     require_valid_starter(text)
+    warn_of_versions({"kubernetes": args.kubernetes})
     if args.output:
         save_starter(args.output, text)
     else:
@@ -15833,6 +17537,18 @@ def run_local(
     return console.conclude(status, () if status else then())
 
 
+def newest_patch(cluster: Cluster) -> str:
+    with RuntimeBuilder(cluster, [], cluster.work_dir).build() as runtime:
+        graph = RESOLVE_VERSION.plan(runtime.task_context())
+        [result] = execute_quietly(runtime, graph).node_results.values()
+        if result.status is not Status.SUCCESS:
+            cause = result.host_results[CONTROL_NODE].message
+            raise KubexmError(f"{cause}. Or write spec.kubernetes.version in full")
+        return str(
+            runtime.cache(graph.nodes[0], runtime.control_node, "pipeline").get(NEWEST_PATCH)
+        )
+
+
 def run_bundle_build(args: argparse.Namespace) -> int:
     cluster = open_cluster(args)
     architectures = (
@@ -15842,13 +17558,17 @@ def run_bundle_build(args: argparse.Namespace) -> int:
     )
     wanted = BundleSpec(
         cluster,
-        cluster.kubernetes.version or DEFAULT_VERSIONS["kubernetes"],
+        cluster.kubernetes.assumed_version,
         unique(architectures),
         cache_folder(args, cluster),
     )
+    is_minor = cluster.kubernetes.version and not cluster.kubernetes.full_version
+    if is_minor and not (args.dry_run or args.dot):
+        wanted = replace(wanted, version=newest_patch(cluster))
 
     def pack() -> list[str]:
         Bundle(wanted.folder).pack(args.output, wanted.versions)
+        warn_of_versions(wanted.versions)
         return [describe_bundle(Bundle(args.output))]
 
     return run_local(args, cluster, BUILD_BUNDLE, wanted, pack)
@@ -15926,6 +17646,13 @@ _INIT_ARGUMENTS = [
     Argument("addresses", nargs="+", metavar="ADDRESS", help="the hosts, control planes first"),
     Argument("--name", default="my-cluster", help="the cluster's name"),
     Argument("--user", default="root", help="whom to log in as"),
+    Argument(
+        "--version",
+        dest="kubernetes",
+        default="",
+        metavar="VERSION",
+        help="of Kubernetes, such as v1.36.4 or v1.36 (default: the bundle's)",
+    ),
     Argument("--control-planes", type=positive, metavar="N", help="default: 3 from five hosts on"),
     Argument("-o", "--output", type=Path, metavar="FILE", help="default: stdout"),
 ]
@@ -15965,7 +17692,11 @@ SUBCOMMANDS = [
         "status",
         "show the cluster's health; exit 1 if it is not healthy",
         run_status,
-        [FILE_FLAG, JSON_FLAG],
+        [
+            FILE_FLAG,
+            JSON_FLAG,
+            switch("--deep", "also prove, with a pod on each node, that traffic works"),
+        ],
     ),
     Subcommand(
         "certs check",

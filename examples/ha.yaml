@@ -26,7 +26,7 @@ spec:
   # For one floating address instead of haproxy:
   # controlPlaneEndpoint: {internalLoadbalancer: kube-vip, address: 192.0.2.10}
   kubernetes:
-    version: v1.34.3
+    version: v1.36.4
     autoRenewCerts: true
     apiserverCertExtraSans: [k8s.example.com]
     kubeletConfiguration:

@@ -314,7 +314,7 @@ spec:
   roleGroups:
     worker: [ghost]
   kubernetes:
-    version: 1.30
+    version: 1.3x
   network:
     kubePodsCIDR: 10.96.0.0/24
 """)
@@ -325,8 +325,8 @@ spec:
         "  line 6: spec.hosts[2].address: 192.0.2.11 also belongs to a",
         "  line 6: spec.hosts[2].port: expected a whole number from 1 to 65535",
         "  line 8: spec.roleGroups.worker[0]: spec.hosts has no ghost",
-        "  line 10: spec.kubernetes.version: '1.30' is not a full version; write one such as "
-        "v1.34.3",
+        "  line 10: spec.kubernetes.version: '1.3x' is not a version; write one such as v1.36.4, "
+        "or v1.36",
         "  line 12: spec.network.kubePodsCIDR: 10.96.0.0/24 is too small for 2 nodes with a /24 "
         "each; name a /23 or wider",
         "  line 12: spec.network.kubePodsCIDR: 10.96.0.0/24 overlaps the Service range "

@@ -1,6 +1,7 @@
 """What each component answers and renders, asked directly. tests/golden holds the exact bytes."""
 
 import json
+import re
 import subprocess
 from dataclasses import replace
 from pathlib import Path
@@ -85,7 +86,7 @@ def test_a_host_that_is_only_an_etcd_member_gets_nothing_of_a_node(make):
 
 
 def test_delete_tries_the_links_of_every_network(make):
-    links = {"cni0", "vxlan.calico", "flannel.1", "flannel-wg", "kube-ipvs0"}
+    links = {"cni0", "vxlan.calico", "vxlan.kubexm", "flannel.1", "flannel-wg", "kube-ipvs0"}
     assert set(make(network={"plugin": "none"}).links()) == links
 
 
@@ -128,18 +129,83 @@ def test_the_kernels_files(make):
     assert make(system={"skipConfigureOS": True}).find(k.Kernel) is None
 
 
+def choose_resolver(folder, host, argument):
+    """The script's exit status, with `folder` for the root."""
+    script = re.sub(r"(?<=[ =])/(etc|run)/", rf"{folder}/\1/", k.resolver_script(host))
+    (folder / "etc/kubexm").mkdir(parents=True, exist_ok=True)
+    return subprocess.run(["sh", "-c", script, "sh", argument]).returncode
+
+
+def list_servers(folder, **files):
+    for name, servers in files.items():
+        path = folder / {"own": "etc", "resolved": "run/systemd/resolve"}[name] / "resolv.conf"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text("search lan\n" + "".join(f"nameserver {s}\n" for s in servers.split()))
+
+
 @pytest.mark.parametrize(
-    ("listed", "made"),
+    ("files", "is_link", "servers"),
     [
-        ("/etc/a:nameserver 192.0.2.53", "ln -sfn /etc/a "),
-        ("/etc/a:nameserver 127.0.0.53\n/run/b:nameserver 192.0.2.53", "ln -sfn /run/b "),
-        ("/etc/a:nameserver ::1\n/etc/a:nameserver 192.0.2.53", "echo 'nameserver 192.0.2.53' >"),
-        ("", "echo 'nameserver 192.0.2.3' >"),
+        ({"own": "192.0.2.53", "resolved": "192.0.2.54"}, True, "192.0.2.53"),
+        ({"own": "127.0.0.53", "resolved": "192.0.2.54"}, True, "192.0.2.54"),
+        ({"own": "::1 192.0.2.53 192.0.2.54 192.0.2.53"}, False, "192.0.2.53 192.0.2.54"),
+        ({"own": "127.0.0.1"}, False, "192.0.2.3"),
+        ({}, False, "192.0.2.3"),
     ],
 )
-def test_pods_get_no_loopback_resolver(make, listed, made):
-    install = make()
-    assert made in install.names.resolver_scripts(install.w, Facts(probes={"resolvers": listed}))[0]
+def test_pods_get_no_loopback_resolver(make, tmp_path, files, is_link, servers):
+    host, chosen = make().w, tmp_path / "etc/kubexm/resolv.conf"
+    list_servers(tmp_path, **files)
+    assert [choose_resolver(tmp_path, host, how) for how in ("check", "now", "check")] == [1, 0, 0]
+    assert chosen.is_symlink() == is_link
+    assert re.findall(r"nameserver (\S+)", chosen.read_text()) == servers.split()
+
+
+def test_the_resolver_is_chosen_again_at_a_start_but_waits_for_dhcp(make, tmp_path):
+    host, chosen = make().w, tmp_path / "etc/kubexm/resolv.conf"
+    list_servers(tmp_path, own="127.0.0.53", resolved="192.0.2.54")
+    choose_resolver(tmp_path, host, "now")
+    list_servers(tmp_path, resolved="")
+    choose_resolver(tmp_path, host, "start")
+    assert chosen.resolve() == tmp_path / "run/systemd/resolve/resolv.conf"
+    chosen.resolve().unlink()
+    list_servers(tmp_path, own="192.0.2.53")
+    choose_resolver(tmp_path, host, "start")
+    assert chosen.resolve() == tmp_path / "etc/resolv.conf"
+
+
+def test_only_containerd_keeps_a_proxy(make):
+    install = make(kubernetes={"autoRenewCerts": True})
+    facts = Facts(probes={"proxy": "proxy\nno_proxy=$'.lan, 10.0.0.0/8\"%'"})
+    texts = {
+        file.path.split("/")[-2]: file.text(install.a, facts)
+        for component in install.components
+        for file in component.drop_ins()
+        if file.path.endswith(".conf")
+    }
+    kept = "no_proxy=.lan,10.0.0.0/8,api.kubexm.internal,10.96.0.0/16\n"
+    assert texts.pop("containerd.service.d").endswith(kept)
+    assert sorted(texts) == [
+        f"{unit}.service.d" for unit in ("etcd", "kubelet", "kubexm-renew", "kubexm-snapshot")
+    ]
+    assert all(" https_proxy= " in text and " HTTPS_PROXY= " in text for text in texts.values())
+
+
+def test_kube_vip_restarts_with_a_renewed_certificate(make):
+    def restarted(**endpoint):
+        install = make(controlPlaneEndpoint=endpoint)
+        return re.findall(r"for pod in (.*); do", install.control_plane.renew_script(install.a))[0]
+
+    assert restarted(**KUBE_VIP) == f"{restarted()} kube-vip"
+
+
+@pytest.mark.parametrize(
+    ("version", "kernel", "waived"),
+    [("v1.33.4", (4, 18, 0), True), ("v1.34.3", (4, 18, 0), False), ("v1.33.4", (5, 14, 0), False)],
+)
+def test_kubeadm_is_kept_from_refusing_rhel_8(make, version, kernel, waived):
+    install = make(version=version, states={"w": k.HostState(kernel=kernel)})
+    assert ("SystemVerification" in install.control_plane.init_script(install.a)) == waived
 
 
 # The container runtime.
@@ -291,27 +357,6 @@ def test_kube_vip_announces_on_the_hosts_own_link(make, version, mask):
     assert (env["vip_interface"], env["address"], env[mask]) == ("eth0", "192.0.2.100", "32")
 
 
-# The pod network. Calico and flannel are in test_manifests.py.
-
-
-def test_the_bridge_takes_its_nodes_range_and_its_links_mtu(make):
-    install = make()
-    bridge = json.loads(install.network.conflist(install.a, ETH0, "10.244.7.0/24"))["plugins"][0]
-    assert (bridge["mtu"], bridge["ipam"]["ranges"]) == (9000, [[{"subnet": "10.244.7.0/24"}]])
-    assert f"ExecReload=/bin/sh {k.ROUTES_SCRIPT}" in install.network.routes_unit()
-
-
-def test_routes_lead_only_to_nodes_with_an_address_and_a_range(make):
-    peers = [
-        Node("z", "192.0.2.9", "10.244.9.0/24"),
-        Node("y", "192.0.2.8", "10.244.8.0/24"),
-        Node("waiting", "192.0.2.7"),
-        Node("odd", "$(x)", "10.244.6.0/24"),
-    ]
-    wanted = "wanted='10.244.8.0/24 via 192.0.2.8\n10.244.9.0/24 via 192.0.2.9'\n"
-    assert wanted in make().network.routes_script(peers)
-
-
 # The kubelet.
 
 
@@ -364,7 +409,7 @@ def test_kube_proxy_is_patched_only_to_roll_it_or_give_it_flags(make):
         ([("up", ""), ("up", "")], ""),
         ([("up", ""), ("dead", "")], ""),
         ([("up", ""), ("up", "CrashLoopBackOff")], "CoreDNS: CrashLoopBackOff"),
-        ([("dead", "lost"), ("dead", "lost")], "CoreDNS: lost"),
+        ([("dead", "lost"), ("dead", "lost")], "CoreDNS: its pod is on dead, which does not work"),
         ([], "CoreDNS: no pod yet"),
     ],
 )

@@ -312,6 +312,53 @@ def test_a_bundle_holds_what_upstream_published(site, upstream, pyz):
     assert (packed.version, packed.index["versions"]["etcd"]) == (VERSION, "3.5.30")
 
 
+def test_a_minor_is_built_as_its_newest_patch(site, upstream, capsys):
+    url, output = "https://dl.k8s.io/release/stable-1.34.txt", site.folder / "b.tar"
+    site.spec["kubernetes"] = {"version": "1.34"}
+    build = ["bundle", "build", "-f", str(site.cluster().path), "-o", str(output)]
+    upstream.publish(url, b"<html>Log in to the proxy</html>")
+    assert kubexm.main(build) == 1
+    assert "names no release of v1.34" in capsys.readouterr().err
+    upstream.publish(url, b"v1.34.3\n")
+    assert kubexm.main(build) == 0
+    assert Bundle(output).version == "v1.34.3"
+
+
+def test_an_image_for_another_platform_is_found_by_its_own_config(tmp_path):
+    add_image(tmp_path, PAUSE, "arm64")
+    Bundle(tmp_path).verify()
+    (tmp_path / "arm64").rename(tmp_path / "amd64")
+    with pytest.raises(
+        kubexm.InputError, match=r"pause:3.10.1 in amd64/.* is for arm64, not amd64"
+    ):
+        Bundle(tmp_path).verify()
+
+
+@pytest.mark.parametrize(
+    ("body", "said"),
+    [
+        (b'{"errors": [{"code": "DENIED", "message": "no project"}]}', "(DENIED: no project);"),
+        (b'{"errors": 7}', "403 Forbidden;"),
+        (b"<html>", "403 Forbidden;"),
+    ],
+)
+def test_a_registrys_own_words_are_shown(site, body, said):
+    with scripted(lambda _: (403, {}, body)) as server, pytest.raises(kubexm.Refused) as refusal:
+        site.store().web.open(f"{server.url}/v2/a/manifests/b")
+    assert said in str(refusal.value)
+
+
+@pytest.mark.lab
+def test_python_3_13_takes_a_plain_private_ca(site, pyz):
+    site.spec["kubernetes"] = {"version": VERSION}
+    build = ["bundle", "build", "-f", site.cluster().path, "-o", site.folder / "b.tar"]
+    authority = subprocess.check_output(
+        ["openssl", "x509", "-text", "-in", site.artifacts["caFile"]]
+    )
+    assert b"X509v3 Key Usage" not in authority
+    subprocess.run([stock.python("3.13"), pyz, *build], check=True, capture_output=True)
+
+
 def test_a_running_zipapp_copies_itself(pyz, tmp_path):
     mine = tmp_path / "mine.pyz"
     mine.write_bytes(b"#!/opt/python\n" + pyz.read_bytes())

@@ -547,3 +547,11 @@ def test_a_call_that_was_given_up_on_neither_gives_nor_rolls_back(monkeypatch):
     step = Undoing("give", give, gives=handle, timeout=1, retry=k.RetryPolicy(2, 0))
     assert Run(node("1", step, [A]), node("2", use, [A], after=["1"]))["2"] == "Success"
     assert seen == ["fresh"]
+
+
+def test_a_step_that_another_host_blocks_is_skipped_and_fails_the_run():
+    first = node("a", fail_on("b", error=k.Blocked), retry=k.RetryPolicy(3, 0))
+    run = Run(first, node("b", follows=["a"]))
+    assert (run["a"], run["b"]) == ("Success Skipped Success",) * 2
+    assert (run.jobs("b")[1].message, run.result.status) == ("broken", k.Status.FAILED)
+    assert not [event for event in run.events if event.kind == "retry"]

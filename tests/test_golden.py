@@ -21,7 +21,11 @@ AMENDED = {
 }
 AMENDED_FILES = {"cp1/var/lib/kubexm/addons/app/set.json"}  # held by their digests above
 # What the release did not store. `create` adds none of it to a healthy cluster of that release.
-ADDED = re.compile(r"holds-cluster|guard\.conf|load-snapshot-guard")
+ADDED = re.compile(r"holds-cluster|guard\.conf|load-snapshot-guard|choose-resolver|00-kubexm\.conf")
+# A service restarts on its drop-in too, which changes no digest where there is none.
+DROP_IN = re.compile(r"(?<=\w) \S+/00-kubexm\.conf$")
+# New hosts get a faster script. test_pod_network.py holds that the others keep the released one.
+REWRITTEN = re.compile(r"/etc/kubexm/routes( 644 \w+)?$")
 
 
 @pytest.fixture(scope="module", params=CASES)
@@ -49,7 +53,12 @@ def part(stored, key):
 def without_additions(stored):
     if not isinstance(stored, dict):
         return stored
-    return {name: each for name, each in stored.items() if not ADDED.search(name)}
+    named = {DROP_IN.sub("", name): each for name, each in stored.items()}
+    return {
+        name: each
+        for name, each in named.items()
+        if not ADDED.search(name) and not REWRITTEN.search(name)
+    }
 
 
 def test_every_file_has_the_released_bytes(case, today):
@@ -57,14 +66,22 @@ def test_every_file_has_the_released_bytes(case, today):
     paths = [path for path in folder.glob("*/**/*") if path.is_file()]
     frozen = {path.relative_to(folder).as_posix(): path.read_bytes().decode() for path in paths}
     frozen.update((name, today.files[name]) for name in AMENDED_FILES & frozen.keys())
-    assert without_additions(today.files) == frozen
+    assert without_additions(today.files) == without_additions(frozen)
 
 
 def test_every_command_stores_the_released_modes_digests_and_names(today, released):
-    stores = {
-        title: without_additions(each) for title, each in part(today.stored, "stores").items()
+    def stores(stored):
+        return {title: without_additions(each) for title, each in part(stored, "stores").items()}
+
+    now, then = stores(today.stored), stores(released)
+    # This now moves stacked etcd to the bundle's image too, as `create` does.
+    alone = "upgrade of containerd alone"
+    now[alone] = {
+        fact: hosts
+        for fact, hosts in now[alone].items()
+        if fact in then[alone] or fact not in then["create again"]
     }
-    assert stores == part(released, "stores")
+    assert now == then
 
 
 def test_every_released_node_keeps_its_id_and_hosts(today, released):

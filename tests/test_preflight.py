@@ -28,13 +28,23 @@ FORMAT_1 = """\
 PROBES = {
     **dict.fromkeys([*kubexm.PREFLIGHT_PROBES, *kubexm.HOST_PROBES, "foreign"], ""),
     **dict.fromkeys(["record", "marks", "authorities", "serving", "endpoint"], ""),
-    "disk": "/dev/vda1 50000000 1000000 49000000 2% /",
+    "folders": "",
     "forwarding": "1",
     "programs": "\n".join(kubexm.NODE_PACKAGES),
 }
 UNJOINED = {"joined": False, "api_ready": False, "etcd_member": False, "has_etcd_ca": False}
 WITH_CA = {**UNJOINED, "has_etcd_ca": True}
 SKIPS = {"system": {"skipConfigureOS": True}}
+DROP_IN = "/usr/lib/systemd/system/kubelet.service.d/10-kubeadm.conf"
+STALE_BRIDGE = {
+    "addresses": {"192.0.2.2/24": "eth0", "10.244.9.1/24": "cni0"},
+    "routes": ["10.244.9.0/24 dev cni0 proto kernel"],
+}
+RHEL_10 = {"package_manager": "dnf", "kernel": "6.12.0-55.el10", "modules": "few", "sources": "yes"}
+
+
+def folders(**mounts):
+    return {"folders": "\n".join(f"/var/lib/{name} {mount}" for name, mount in mounts.items())}
 
 
 @pytest.fixture
@@ -75,7 +85,33 @@ def listening(port):
     [
         ({}, {"cpus": 1}, "cpu", "has 1 CPU", True),
         ({}, {"memory_mb": 1699}, "memory", "1699 MiB", True),
-        ({}, {"disk": "my disk 9000000 1 1048576 88% /"}, "disk", "1.0 GiB free", True),
+        (
+            {},
+            folders(etcd="/mnt rw 100 4096"),
+            "disk",
+            "/mnt has 0 MiB free, for /var/lib/etcd",
+            True,
+        ),
+        ({}, folders(etcd="/ rw 2 268435456", kubelet="/ rw 2 268435456"), "disk", "/ has", True),
+        ({}, {"folders": "/opt/cni/bin /opt rw,noexec 99 99999999"}, "mounts", "noexec", True),
+        ({}, {"folders": "/usr/local/bin /usr ro 99 99999999"}, "mounts", "/usr, which", True),
+        (
+            {},
+            {"iptables": "*filter\n-A FORWARD -j REJECT\nCOMMIT"},
+            "forwarding",
+            "-j REJECT",
+            True,
+        ),
+        ({}, {"sysctls": "/etc/sysctl.conf:7:x=0"}, "forwarding", "/etc/sysctl.conf:7", False),
+        ({}, {"services": "nm-cloud-setup"}, "forwarding", "nm-cloud-setup", True),
+        ({}, {"services": "fapolicyd"}, "fapolicyd", "denies", True),
+        ({}, {"drop-ins": f"{DROP_IN}:1"}, "units", f"{DROP_IN} replaces", True),
+        ({}, {"drop-ins": f"{DROP_IN}:0"}, "units", f"{DROP_IN} will apply", False),
+        ({}, {"resolvers": "nameserver 10.96.0.2"}, "ranges", "DNS server 10.96.0.2", True),
+        ({}, STALE_BRIDGE, "foreign", "the link cni0, with 10.244.9.1/24", True),
+        ({}, {"routes": ["blackhole 10.244.3.0/24"]}, "ranges", "blackhole", True),
+        ({}, RHEL_10, "programs", "kernel-modules-extra-6.12.0-55.el10", False),
+        ({"kubernetes": {"version": "v1.33.4"}}, {"kernel": "4.18.0-553"}, "kernel", "4.18", False),
         ({}, {"systemd": False}, "systemd", "does not run", True),
         ({}, {"cgroup_controllers": {"cpu", "cpuset", "pids"}}, "cgroups", "memory", True),
         ({"kubernetes": {"version": "v1.35.0"}}, {"cgroup_version": 1}, "cgroups", "v1", True),
@@ -88,7 +124,13 @@ def listening(port):
         ({}, {"clock_offset": -31}, "clock", "-31 s", True),
         ({}, {"machine_ids": ["b", "a"]}, "clones", "as a", True),
         ({}, {"addresses": {"192.0.2.99/24": "eth0"}}, "address", "not have 192.0.2.2", True),
-        ({}, {"addresses": {"192.0.2.2/31": "eth0"}}, "subnet", "192.0.2.2/31", True),
+        (
+            {"network": {"bridge": {"mode": "routed"}}},
+            {"addresses": {"192.0.2.2/31": "eth0"}},
+            "subnet",
+            "192.0.2.2/31",
+            True,
+        ),
         ({}, {"names": "192.0.2.9 api.kubexm.internal"}, "address", "/etc/hosts", True),
         ({}, {"routes": ["10.96.4.0/24 via 192.0.2.9 "]}, "ranges", "10.96.0.0/16", True),
         ({}, {"listening": listening(2380)}, "ports", "2380", True),
@@ -129,15 +171,48 @@ def test_the_paths_that_are_probed_are_those_with_a_new_end(make):
     [
         {},
         {"w": {"cpus": 1, "memory_mb": 900, "listening": listening(2380)}},
-        {"b": {"swap": "/swapfile", "forwarding": "0", "cgroup_version": 1}},
+        {"b": {"swap": "/swapfile", "forwarding": "0"}},
+        {"b": {"addresses": {"192.0.2.2/32": "eth0"}}},
+        {"b": {"kernel": "4.18.0-553", "modules": "few"}},
+        {"b": {"services": "fapolicyd firewalld", "fapolicyd": "allows"}},
+        {"b": {"sysctls": "/etc/sysctl.d/z-cis.conf:1:net.ipv4.ip_forward=0"}},
+        {"b": folders(etcd="/var rw,noexec 99 99999999")},
+        {"w": {"drop-ins": "/etc/systemd/system/etcd.service.d/a.conf:1"}},
         {"b": {"routes": ["10.0.0.0/8 via 192.0.2.9 dev eth0"]}},
-        {"b": {"disk": ""}},
         {name: {"clock_offset": 9000} for name in ROLES},
         {"a": {"record": FORMAT_1, "foreign": "etcd.service", "listening": listening(6443)}},
     ],
 )
 def test_what_is_no_problem(make, changes):
     assert findings(make(), **changes) == []
+
+
+def test_cgroup_v1_serves_until_1_35_and_then_if_the_file_says_so(make):
+    allowed = {"version": "v1.37.0", "kubeletConfiguration": {"failCgroupV1": False}}
+    for kubernetes in ({"version": "v1.34.3"}, allowed):
+        assert findings(make(kubernetes=kubernetes), b={"cgroup_version": 1}) == []
+
+
+def test_what_stops_a_new_host_only_warns_of_one_that_serves(make):
+    broken = {
+        "iptables": "*filter\n-A FORWARD -j DROP\nCOMMIT",
+        "folders": "/usr/local/bin /usr ro 1 1",
+        "drop-ins": f"{DROP_IN}:1",
+    }
+    found = findings(make(), a={"record": FORMAT_1, "marks": "joined", **broken})
+    assert [(each.check, each.fatal) for each in found] == [
+        ("mounts", False),
+        ("forwarding", False),
+        ("units", False),
+    ]
+
+
+def test_a_kubelet_flag_that_is_gone_is_refused(make):
+    def checks(version):
+        cluster = make(kubernetes={"version": version, "kubeletArgs": ["cloud-config=/a"]})
+        return {(each.check, each.fatal) for each in findings(cluster)}
+
+    assert (checks("v1.33.4"), checks("v1.34.0")) == (set(), {("versions", True)})
 
 
 def test_gaps_in_the_bundle(make, tmp_path):
@@ -173,12 +248,16 @@ def test_the_host_record_of_format_1_is_read_and_written(make):
 def test_each_mark_becomes_its_field():
     upgrading = {**json.loads(FORMAT_1), "upgradingFrom": {"version": "v1.32.3", "images": {}}}
     marks = (
-        "joined founder etcd-ca etcd-member haproxy deleting restoring unguarded-timer unsettled"
+        "joined founder etcd-ca etcd-member haproxy deleting restoring unguarded-timer unsettled "
+        "drop-ins old-routes vxlan"
     )
     probes = {**PROBES, "record": json.dumps(upgrading), "marks": marks, "serving": "ok"}
     probes.update(endpoint="127.0.0.1 api.kubexm.internal", etcd="lost")
     state = HostState.read("a", probes)
-    assert all(vars(state)[name] for name in vars(state).keys() - {"damage", "ca_digests"})
+    assert all(
+        vars(state)[name]
+        for name in vars(state).keys() - {"damage", "ca_digests", "subnet", "kernel"}
+    )
     assert state.unfinished == {"delete", "restore", "upgrade"}
     assert (state.record.running.version, state.record.to_json()) == ("v1.32.3", upgrading)
     assert HostState.read("a", {**probes, "record": ""}) == HostState()
@@ -397,8 +476,30 @@ COMMIT
 
 
 def test_etcd_moves_up_one_minor_from_a_late_patch():
-    kubexm.check_etcd_step((3, 5, 9), (3, 5, 30))
-    kubexm.check_etcd_step((3, 5, 32), (3, 6, 5))
+    assert kubexm.etcd_step_problem((3, 5, 9), (3, 5, 30)) == ""
+    assert kubexm.etcd_step_problem((3, 5, 32), (3, 6, 5)) == ""
     for old, new in [((3, 5, 31), (3, 6, 5)), ((3, 5, 33), (3, 7, 0)), ((3, 6, 11), (3, 5, 33))]:
-        with pytest.raises(KubexmError, match="etcd cannot go from"):
-            kubexm.check_etcd_step(old, new)
+        assert "etcd cannot go from" in kubexm.etcd_step_problem(old, new)
+
+
+@pytest.mark.parametrize(("command", "version"), [("upgrade", "v1.34.3"), ("create", "v1.33.4")])
+def test_stacked_etcd_reaches_a_late_patch_first(make, command, version):
+    cluster = make(etcd={"type": "kubeadm"}, artifacts={"versions": {"etcd-image": "3.6.5-0"}})
+
+    def running_etcd(tag):
+        installed = kubexm.Installed("v1.33.4", {"etcd": f"example.com/etcd:{tag}"})
+        return {
+            name: replace(state, record=replace(state.record, installed=installed))
+            for name, state in running(cluster).items()
+        }
+
+    def attempt(tag):
+        runtime, states = cluster.runtime_builder().offline(), running_etcd(tag)
+        model = kubexm.make_model(cluster, states, None, version)
+        model = replace(model, images=kubexm.upstream_images(cluster, version))
+        kind = next(each for each in kubexm.OPERATIONS if each.name == command)
+        return kubexm.prepare_operation(kind(cluster, kubexm.OperationOptions()), model, runtime)
+
+    assert attempt("3.5.32-0").config.model.images["etcd"].endswith(":3.6.5-0")
+    with pytest.raises(InputError, match=r"from 3.5.21 to 3.6.5.*3.5.32.*etcd-image"):
+        attempt("3.5.21-0")

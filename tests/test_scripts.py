@@ -14,7 +14,7 @@ GOLDEN = Path(__file__).parent / "golden"
 COPIES = GOLDEN / "scripts"
 HOSTILE = "a b'$(x)$leaked"
 # Hosts hold these, so not even a quote or a comment may be added.
-FROZEN = {"POD_OF_LOOP", "ROUTES", "SIGNAL_POD", "SNAPSHOT_ETCD", "WITH_POD_FUNCTIONS"}
+FROZEN = {"POD_OF_LOOP", "SIGNAL_POD", "SNAPSHOT_ETCD", "WITH_POD_FUNCTIONS"}
 WRITTEN = ("sync-hosts", "routes", "snapshot-etcd", "renew-certificates")
 UNQUOTED = {2013, 2086}  # in the frozen ones: paths and names of ours, which hold no space
 EVERYWHERE = {
@@ -24,10 +24,11 @@ EVERYWHERE = {
 WAIVED = {
     "FACT_PROBES.os": {1091},  # it reads the host's file
     **{name: {2012} for name in ("CONTROL_PLANE_LOGS", "LOGS_OF_STOPPED_PODS")},  # ls sorts by time
+    **{name: {2016, 2154} for name in ("ECHO_EACH_SIZE", "RESOLVE_IN_POD")},  # for an inner shell
     # These set or read a variable for the script that they become a part of.
     **{name: {2034} for name in ("JOB_PROGRAM", "SERVICE_DIGEST", "WITH_STATE")},
     **{name: {2034} for name in ("PATCH_IF_ETCD_HAS_DATA", "REPAIR_ETCD_POD", "STOP_ETCD_POD")},
-    **{name: {2154} for name in ("POD_OF_LOOP", "REMOVE_THE_FILE")},
+    **{name: {2154} for name in ("POD_OF_LOOP", "REMOVE_THE_FILE", "START_ECHO", "WRITE_TO_LOG")},
 }
 
 

@@ -595,6 +595,15 @@ def test_packages_come_from_the_hosts_own_source():
     )
     with connect(host()) as runtime:
         step = k.Packages(["sudo", "tiny"])
+        # As unattended-upgrades would after a boot. dpkg takes the lock while a hook runs.
+        LAB.sh(
+            "node1",
+            """mkdir -p /srv/slow/DEBIAN; cd /srv; sed s/tiny/slow/ repo/tiny/DEBIAN/control \\
+                >slow/DEBIAN/control
+            printf '#!/bin/sh\\ntouch /run/busy; sleep 3' >slow/DEBIAN/postinst; chmod -R 755 slow
+            dpkg-deb -b slow slow.deb; systemd-run -q dpkg -i /srv/slow.deb
+            until [ -e /run/busy ]; do sleep 0.1; done""",
+        )
         assert [outcome(runtime, step) for _ in range(2)] == ["changed", "skipped"]
         assert "Unable to locate package absent" in apply(runtime, k.Packages(["absent"])).message
 

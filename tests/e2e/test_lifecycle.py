@@ -27,7 +27,7 @@ class TestLifecycle:
         shared.before = {host: shared.footprint(host) for host in THREE}
         assert "passed every check" in shared.run("preflight")
         shared.run("create")
-        assert shared.ready_nodes() == THREE
+        assert shared.ready_nodes() == shared.proved() == THREE
         assert (shared.work_dir / "kubeconfig").stat().st_mode & 0o777 == 0o600
         assert check_traffic(shared.kubectl, "node2", "node3") == "hello from node2"
         assert shared.get("secrets", "-n", "kube-system")["items"] == []
@@ -42,7 +42,7 @@ class TestLifecycle:
         shared.forget()
         shared.run("kubeconfig")
         shared.run("create")
-        assert shared.changes() == {}
+        assert (shared.changes(), shared.proved()) == ({}, [])
         assert shared.processes(*THREE) == before
         assert "Nothing would change" in shared.run("create", "--check")
         assert shared.status()["differences"] == []
@@ -121,6 +121,7 @@ class TestLifecycle:
         (shared.folder / "cut.tar").write_bytes(archive.read_bytes()[:-20000])
         assert "cut short" in shared.run("restore", "cut.tar", "--yes", status=2)
         shared.run("restore", "backup.tar", "--yes")
+        assert shared.proved() == THREE
         names = {each["metadata"]["name"] for each in shared.get("configmaps")["items"]}
         assert names & {"a", "b"} == {"a"}
         assert check_traffic(shared.kubectl, "node3", "node2") == "hello from node3"

@@ -34,6 +34,7 @@ def test_its_cluster_shows_no_work_and_is_deleted_whole(op, pyz, released):
     op.spec["system"] = {"preInstall": ["true"]}
     before = {host: op.footprint(host) for host in HOSTS}
     op.use(released)
+    op.run("bundle", "pack", op.spec["global"].pop("bundle"), "-o", "bundle.tar", file=False)
     op.run("create")
 
     op.use(pyz)
@@ -42,7 +43,9 @@ def test_its_cluster_shows_no_work_and_is_deleted_whole(op, pyz, released):
     op.run("create")
     assert op.changes() == {}
     assert op.processes(*HOSTS) == processes
-    assert op.status()["differences"] == []
+    status = op.status(deep=True)
+    assert (status["differences"], [node["proved"] for node in status["nodes"]]) == ([], [True] * 4)
+    assert "Nothing would change" in op.run("create", "--check")
 
     op.run("delete", "--yes")
     assert {host: op.footprint(host) for host in HOSTS} == before

@@ -80,15 +80,20 @@ class Fleet:
             (module.time, "strftime", lambda *_: "now"),
         ]
         with contextlib.ExitStack() as patches:
+            # IDs in `bundle build` name images, so they move with the default version.
+            patches.enter_context(mock.patch.dict(module.DEFAULT_VERSIONS, kubernetes="v1.34.3"))
             for owner, name, stand_in in stand_ins:
                 patches.enter_context(mock.patch.object(owner, name, stand_in))
             return module.main([*map(str, argv), "-f", str(self.cluster.path)])
 
     def walk(self, runtime, graph):
-        """Every step both looks and acts, in an order that the edges allow."""
+        """Every step both looks and acts, in an order that the edges allow.
+
+        The proof takes a real cluster, and stores nothing.
+        """
         self.graph = graph
         for node in graph.validate():
-            for host in node.hosts:
+            for host in [] if node.module == "proof" else node.hosts:
                 self.job = (node.id, host.name)
                 context = self.module.StepContext(
                     runtime.config,

@@ -7,7 +7,7 @@
     exec HOST CMD...  run CMD on a host without SSH
     install HOST PACKAGE...  put Debian packages on a host
     stop HOST         cut a host's power; its disk stays
-    start HOST        boot a stopped or new host
+    start HOST [SUITE]  boot a stopped or new host; node200 and up are behind a router
     wipe HOST         boot it with a fresh disk and host key
     down              remove every host
 

@@ -164,9 +164,21 @@ class Operator:
     def etcdctl(self, host: str, arguments: str) -> str:
         return self.lab.sh(host, f"{ETCDCTL} {arguments}")
 
-    def status(self, status: int = 0) -> dict[str, Any]:
-        output = self.run("status", "--json", status=status)
+    def status(self, status: int = 0, deep: bool = False) -> dict[str, Any]:
+        output = self.run("status", "--json", *(["--deep"] if deep else []), status=status)
         return dict(json.loads(output[output.index("{\n") :]))
+
+    def outcomes(self, status: str) -> dict[str, str]:
+        """Of the last run: each host with a job of that status, and the first one's message."""
+        jobs = [job for node in self.result().values() for job in node["hostResults"].values()]
+        return {job["hostName"]: job["message"] for job in jobs[::-1] if job["status"] == status}
+
+    def proved(self) -> list[str]:
+        """The nodes that the last run proved."""
+        jobs = self.result()["prove-services.record-the-proof"]["hostResults"]
+        return [
+            name for name, job in jobs.items() if job["status"] == "Success" and not job["skipped"]
+        ]
 
     def result(self) -> dict[str, Any]:
         return dict(json.loads((self.work_dir / "result.json").read_text())["nodeResults"])

@@ -11,6 +11,9 @@ from .cache import stocked
 from .machine import LabError, Word, call
 
 HOST_SUITE = "bookworm"
+# The habits of Ubuntu 26.04 and of RHEL. A later suite's systemd would not boot on cgroup v1.
+NEWER_SUITE = "trixie"
+NEWER_PACKAGES = "sudo-rs,rust-coreutils,firewalld,network-manager"
 HOST_PACKAGES = (
     "systemd,systemd-sysv,dbus,openssh-server,sudo,iproute2,iptables,nftables,netbase,"
     "conntrack,procps,kmod,ca-certificates,curl"
@@ -26,6 +29,16 @@ rm -f etc/ssh/ssh_host_* etc/apt/apt.conf.d/99* etc/resolv.conf
 : >etc/machine-id
 : >etc/apt/sources.list
 echo 'nameserver 192.0.2.1' >etc/resolv.conf
+"""
+# NetworkManager leaves alone what the lab has set up, and would manage any other link.
+CUSTOMISE_NEWER = """
+ln -sf "$(chroot . sh -c 'command -v sudo-rs')" usr/bin/sudo
+for tool in $(chroot . dpkg -L rust-coreutils | grep 'coreutils/[^/]*$' | grep ^/usr/lib); do
+    [ -d ".$tool" ] || [ ! -e "usr/bin/${tool##*/}" ] || ln -sf "$tool" "usr/bin/${tool##*/}"
+done
+printf '[main]\\ndns=none\\n[keyfile]\\nunmanaged-devices=interface-name:eth0\\n' \
+    >etc/NetworkManager/conf.d/00-lab.conf
+chroot . systemctl -q mask NetworkManager-wait-online.service
 """
 
 
@@ -50,8 +63,10 @@ def root_key() -> Path:
     return stocked("key", fill) / "id_ed25519"
 
 
-def rootfs() -> Path:
-    """The read-only layer under every host. It has no Python and no package source."""
+def rootfs(suite: str = HOST_SUITE) -> Path:
+    """The read-only layer under a host. It has no package source, and the usual one no Python."""
+    is_newer = suite == NEWER_SUITE
+    packages = f"{HOST_PACKAGES},{NEWER_PACKAGES}" if is_newer else HOST_PACKAGES
 
     def fill(folder: Path) -> None:
         # In a mount namespace, so that an interrupted run leaves no /proc or /dev mounted here.
@@ -60,14 +75,15 @@ def rootfs() -> Path:
             "--mount",
             "mmdebstrap",
             "--variant=apt",
-            f"--include={HOST_PACKAGES}",
-            HOST_SUITE,
+            f"--include={packages}",
+            suite,
             folder,
-            _source(HOST_SUITE),
+            _source(suite),
         )
-        call("sh", "-ec", CUSTOMISE, "sh", f"{root_key()}.pub", cwd=folder)
+        script = CUSTOMISE + (CUSTOMISE_NEWER if is_newer else "")
+        call("sh", "-ec", script, "sh", f"{root_key()}.pub", cwd=folder)
 
-    return stocked("rootfs", fill)
+    return stocked(f"rootfs-{suite}" if is_newer else "rootfs", fill)
 
 
 def unpacked(suite: str, *packages: str) -> Path:

@@ -14,6 +14,8 @@ from . import cgroups, debian
 from .machine import HOME, LabError, Word, call, capture, checked, remove, wait_until
 
 BASTION = "192.0.2.1"
+# Hosts from this one on are on a second subnet. The bastion routes between the two, and no further.
+FAR_HOSTS, FAR_SUBNET = 200, "198.51.100"
 PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 BOOT = Path(__file__).resolve().with_name("boot.sh")
 NAMESPACES = Path("/run/netns")
@@ -46,7 +48,7 @@ class Lab:
         return debian.root_key()
 
     def address(self, host: str) -> str:
-        return f"192.0.2.{_last_byte(host)}"
+        return f"{FAR_SUBNET if _is_far(host) else '192.0.2'}.{_last_byte(host)}"
 
     # Power.
 
@@ -60,10 +62,12 @@ class Lab:
         for host in hosts:
             self._await_ssh(host)
 
-    def start(self, host: str) -> None:
-        """Boot a new or stopped host, and wait until it takes logins."""
+    def start(self, host: str, suite: str = debian.HOST_SUITE) -> None:
+        """Boot a stopped host, or a new one of `suite`, and wait until it takes logins."""
         if not (NAMESPACES / self._net).exists():
             self._make_bridge()
+        if not self._disk(host).exists():
+            self._make_disk(host, suite)
         if not self._launcher(host):
             self.stop(host)  # one that shut itself down still has its network and cgroups
             self._boot(host)
@@ -168,6 +172,9 @@ class Lab:
             f"link add br0 address {_mac(1)} type bridge",
             f"addr add {BASTION}/24 dev br0",
             "link set br0 up",
+            f"link add br1 address {_mac(2)} type bridge",
+            f"addr add {FAR_SUBNET}.1/24 dev br1",
+            "link set br1 up",
         )
         call(
             *self.command(
@@ -175,12 +182,13 @@ class Lab:
             )
         )
 
-    def _make_disk(self, host: str) -> None:
+    def _make_disk(self, host: str, suite: str = debian.HOST_SUITE) -> None:
         disk = self._disk(host)
         etc = disk / "upper/etc"
         # These become the host's / and /etc, so the caller's umask must not shape them.
         call("install", "-d", disk / "root", disk / "work", etc / "ssh")
-        call("cp", "-a", debian.rootfs() / "var", disk / "var")
+        call("cp", "-a", debian.rootfs(suite) / "var", disk / "var")
+        (disk / "suite").write_text(suite)
         for name, text in {"hostname": host, "hosts": "127.0.0.1 localhost"}.items():
             (etc / name).write_text(text + "\n")
             (etc / name).chmod(0o644)
@@ -194,12 +202,14 @@ class Lab:
         self.known_hosts.write_text("".join([*others, f"{address} {key}"]))
 
     def _plug_in(self, host: str) -> Path:
-        net = f"{self._net}.{host}"
+        net, is_far = f"{self._net}.{host}", _is_far(host)
+        if is_far:
+            call(*self.command("sysctl", "-qw", "net.ipv4.ip_forward=1"))
         call("ip", "netns", "add", net)
         _ip(
             self._net,
             f"link add {host} type veth peer name eth0 netns {net}",
-            f"link set {host} master br0 up",
+            f"link set {host} master br{int(is_far)} up",
         )
         # The same MAC at every boot, or neighbours would talk to the old one for a while.
         _ip(
@@ -207,7 +217,7 @@ class Lab:
             "link set lo up",
             f"link set eth0 address {_mac(_last_byte(host))} up",
             f"addr add {self.address(host)}/24 dev eth0",
-            f"route add default via {BASTION}",
+            f"route add default via {f'{FAR_SUBNET}.1' if is_far else BASTION}",
         )
         return NAMESPACES / net
 
@@ -232,7 +242,7 @@ class Lab:
             "--kill-child",
             "sh",
             BOOT,
-            debian.rootfs(),
+            debian.rootfs((disk / "suite").read_text()),
             disk,
             *groups,
         ]
@@ -293,6 +303,10 @@ def _last_byte(host: str) -> int:
     if not match or int(match[1]) > 240:
         raise LabError(f"hosts are called node1 to node240, not {host!r}")
     return 10 + int(match[1])
+
+
+def _is_far(host: str) -> bool:
+    return _last_byte(host) >= 10 + FAR_HOSTS
 
 
 def _mac(last_byte: int) -> str:

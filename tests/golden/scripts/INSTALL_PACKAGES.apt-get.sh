@@ -1,3 +1,16 @@
-export DEBIAN_FRONTEND=noninteractive; dpkg --configure -a
-get() { apt-get -qy -oDPkg::Lock::Timeout=120 --no-remove --no-install-recommends "$@"; }
-get install NAMES || { apt-get -q update; get install NAMES; }
+export DEBIAN_FRONTEND=noninteractive
+patiently() {
+  for _ in $(seq 150); do
+    ! said=$("$@" 2>&1) || return 0
+    case $said in *'Could not get lock'* | *'locked by another'*) sleep 2 ;; *) break ;; esac
+  done
+  echo "$said" >&2; return 1
+}
+install() {
+  set -- --no-install-recommends install "$@"
+  [ "$(apt-get -s "$@" | grep ^Remv | cut -d' ' -f2)" = systemd-timesyncd ] ||
+    set -- --no-remove "$@"
+  patiently apt-get -qy "$@"
+}
+patiently dpkg --configure -a
+install NAMES || { patiently apt-get -q update; install NAMES; }

@@ -7,6 +7,10 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $applied/deleting ] && echo deleting
 [ -e $applied/restoring ] && echo restoring
 [ -e /etc/kubexm/snapshot-etcd ] && [ ! -e /etc/kubexm/holds-cluster ] && echo unguarded-timer
+ls /etc/systemd/system/*.service.d/00-kubexm.conf >/dev/null && echo drop-ins
+routes=/etc/kubexm/routes
+if grep -qs 'type vxlan' $routes; then echo vxlan; elif [ -e $routes ]; then echo routed; fi
+grep -qs '^rule nat KUBEXM-MASQUERADE -s [0-9]' $routes && echo old-routes
 for name in apiserver controller-manager scheduler; do
   [ -s $kubernetes/manifests/kube-$name.yaml ] && [ ! -d /var/lib/kubexm/previous ] ||
     echo unsettled

@@ -1,0 +1,1 @@
+[ -e /proc/sys/net/bridge ] || modinfo br_netfilter >/dev/null || echo few

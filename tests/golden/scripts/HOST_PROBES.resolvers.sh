@@ -1,1 +1,0 @@
-grep -H '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf

@@ -1,0 +1,3 @@
+pid=$(cat "$(container_of POD)/init.pid")
+in_pod() { nsenter -t "$pid" -n "$@"; }
+SCRIPT

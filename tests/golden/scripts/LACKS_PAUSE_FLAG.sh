@@ -1,0 +1,1 @@
+! grep -qs pod-infra-container-image /var/lib/kubelet/kubeadm-flags.env

@@ -1,0 +1,1 @@
+echo all >"$STATE/unproved"; sync "$STATE/unproved"

@@ -1,0 +1,2 @@
+[ -e "$STATE/unproved" ] || [ ! -e "$STATE/cluster.json" ] ||
+  { : >"$STATE/unproved"; sync "$STATE/unproved"; }

@@ -1,0 +1,1 @@
+cat /proc/sys/net/bridge/bridge-nf-call-iptables

@@ -1,1 +1,0 @@
-df -Pk /var/lib | tail -n 1

@@ -1,0 +1,1 @@
+{ iptables-save; iptables-legacy-save; } | grep -vE '^(#|:|-A (KUBE|cali-|CNI-|FLANNEL-))'

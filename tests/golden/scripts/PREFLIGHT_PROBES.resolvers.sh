@@ -1,0 +1,1 @@
+grep -h '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf

@@ -1,0 +1,1 @@
+[ ! -e /sys/class/net/vxlan.kubexm ] || ip link del vxlan.kubexm

@@ -1,1 +1,0 @@
-[ ! -L /etc/kubexm/resolv.conf ]; [ "$(cat /etc/kubexm/resolv.conf)" = TEXT ]

@@ -1,1 +1,0 @@
-[ "$(readlink /etc/kubexm/resolv.conf)" = PATH ]

@@ -1,0 +1,8 @@
+first() { sed -n '/BEGIN CERT/,${/END CERT/q; /-----/!p}' | tr -d '\n'; echo; }
+for file in /etc/kubernetes/pki/*.crt /etc/kubernetes/pki/*/*.crt \
+  /var/lib/kubelet/pki/kubelet-client-current.pem /var/lib/kubelet/pki/kubelet.crt; do
+  [ ! -s "$file" ] || { printf '%s ' "$file"; first <"$file"; }
+done
+grep -ls client-certificate-data /etc/kubernetes/*.conf | while read -r file; do
+  printf '%s ' "$file"; sed -n 's/.*client-certificate-data: //p' "$file" | base64 -d | first
+done

@@ -1,0 +1,1 @@
+[ -e /etc/kubexm/resolv.conf ] || echo missing

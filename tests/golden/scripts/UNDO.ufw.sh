@@ -1,0 +1,1 @@
+ufw delete allow from SUBJECT || :

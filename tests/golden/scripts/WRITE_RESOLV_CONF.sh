@@ -1,1 +1,0 @@
-rm -f /etc/kubexm/resolv.conf; echo TEXT >/etc/kubexm/resolv.conf

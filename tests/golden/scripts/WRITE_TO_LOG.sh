@@ -1,0 +1,1 @@
+echo TEXT >>/proc/"$pid"/fd/1

@@ -1,0 +1,187 @@
+"""The proof's decisions, and the causes that it names. tests/e2e has it on real clusters."""
+
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+import kubexm as k
+from kubexm import ApiSnapshot, Facts, Node, Pod
+from planning import prepare, running, write_cluster
+
+PODS = "10.244.0.0/16"
+NO_PROBES = dict.fromkeys([*k.FORWARDING_PROBES, *k.FIREWALL_PROBES, "folders", "mtu"], "")
+
+
+def facts(routes=(), **probes):
+    return Facts(routes=routes, probes={**NO_PROBES, **probes})
+
+
+def iptables(*rules):
+    return facts(iptables="\n".join(["*filter", *(f"-A {rule}" for rule in rules), "COMMIT"]))
+
+
+def nftables(*rules, policy="drop", table="inet site", chain="pass"):
+    body = "".join(f"\t\t{rule}\n" for rule in rules)
+    return facts(
+        nftables=f"table {table} {{\n\tset s {{\n\t\ttype ipv4_addr\n\t}}\n\n\tchain plain {{\n\t}}"
+        f"\n\n\tchain {chain} {{\n\t\ttype filter hook forward priority filter; policy {policy};\n"
+        f"{body}\t}}\n}}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("host", "named"),
+    [
+        (iptables("FORWARD -j REJECT --reject-with icmp-host-prohibited"), "-A FORWARD -j REJECT"),
+        (iptables('FORWARD -m comment --comment "no more" -j DROP'), "no more"),
+        (iptables("FORWARD -j KUBE-FORWARD", "FORWARD -j LOG", "FORWARD -j DROP"), "-j DROP"),
+        (iptables("FORWARD -m state --state ESTABLISHED -j ACCEPT", "FORWARD -j DROP"), "-j DROP"),
+        (iptables(f"FORWARD -s {PODS} -j ACCEPT", "FORWARD -j DROP"), None),
+        (iptables("FORWARD -j KUBEXM-FORWARD", "FORWARD -j DROP"), None),
+        (iptables("FORWARD -i eth9 -j DROP", "INPUT -j DROP"), None),
+        (nftables(), "chain pass of table inet site"),
+        (nftables("ct state established,related accept"), "chain pass"),
+        (nftables("reject with icmpx admin-prohibited", policy="accept"), "chain pass"),
+        (nftables(f"ip saddr {PODS} accept"), None),
+        (nftables("jump other"), None),
+        (nftables(policy="accept"), None),
+        (
+            nftables(table="ip filter", chain="FORWARD"),
+            None,
+        ),  # a policy of iptables, which ours beats
+        (nftables(table="ip filter", chain="forward"), "chain forward of table ip filter"),
+    ],
+)
+def test_only_a_rule_that_surely_stops_pods_is_called_a_block(host, named):
+    problems = [problem for problem, _ in k.forward_blocks(host, PODS)]
+    assert [named in problem for problem in problems] == ([True] if named else [])
+
+
+def test_rules_for_the_host_itself_are_suspected_only_when_they_matter():
+    host = iptables("INPUT -p udp -j DROP", "FORWARD -i eth9 -j DROP")
+    assert k.dropping_rules(host, False) == ["`iptables -t filter -A FORWARD -i eth9 -j DROP`"]
+    assert len(k.dropping_rules(host, True)) == 2
+
+
+@pytest.mark.parametrize(
+    ("host", "said"),
+    [
+        (facts(["10.244.1.0/24 via 192.0.2.2 dev eth0 proto 107 "]), None),
+        (facts(), "no route to the pods of b"),
+        (facts(["10.244.1.0/24 via 1.1.1.1 proto 107", "blackhole 10.244.1.0/25"]), "blackhole"),
+        (facts(forwarding="0", sysctls="/etc/sysctl.conf:3:x"), "is 0; remove /etc/sysctl.conf:3"),
+        (facts(bridging="0"), "bridge-nf-call-iptables is 0"),
+        (facts(rules="9:\tfrom 10.244.0.0/16 prohibit"), "9: from 10.244.0.0/16 prohibit"),
+    ],
+)
+def test_the_likely_cause_comes_from_the_host(tmp_path, host, said):
+    cluster = write_cluster(tmp_path)
+    install, peers = prepare("create", cluster, {}), [Node("b", "192.0.2.2", "10.244.1.0/24")]
+    causes = list(k.traffic_causes(install, cluster.hosts[0], host, peers))
+    assert said in causes[0] if said else causes == []
+
+
+class Network(k.Proof):
+    """A proof among make-believe pods. `works` says whether one reaches another."""
+
+    def __init__(self, names, works, hosts_reach):
+        self.paths, self.evidence, self.ring = k.Paths(), k.Cache(), names
+        self.works, self.hosts_reach, self.tries = works, hosts_reach, 0
+
+    def _path_failure(self, c, source, target):
+        self.tries += 1
+        return "" if self.works(source, target) else f"{source} to {target}"
+
+    def blamed(self):
+        for step in (self.try_next_peers, self.try_other_peers):
+            for name in self.ring:
+                step(SimpleNamespace(host=k.Host(name), memory={"deadline": 0}))
+        suspicion = lambda name: (not self.hosts_reach(name),)  # noqa: E731
+        return {name for name in self.ring if self.paths.faults_of(name, suspicion)}
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_exactly_the_broken_nodes_are_blamed_at_a_linear_cost(seed):
+    chance = random.Random(seed)
+    names = [f"n{number}" for number in range(chance.randint(2, 40))]
+    broken = set(chance.sample(names, chance.randint(0, len(names) - 1)))
+    ways = {name: chance.choice(["in", "out", "in out"]) for name in sorted(broken)}
+
+    def works(source, target):
+        return "out" not in ways.get(source, "") and "in" not in ways.get(target, "")
+
+    network = Network(names, works, lambda name: name not in broken)
+    assert network.blamed() == broken
+    assert network.tries <= (12 if broken else 2) * len(names)
+
+
+def test_a_fault_between_sound_hosts_is_never_passed_over():
+    names, far = list("abcdef"), set("def")
+    split = Network(names, lambda one, other: (one in far) == (other in far), lambda _: True)
+    assert split.blamed()
+    assert Network(names, lambda *_: False, lambda _: True).blamed() == set(names)
+
+
+def test_witnesses_are_few_and_start_with_coredns():
+    assert k.choose_witnesses({"new"}, [*"abcd", "new"], dns={"d", "new"}) == ["d", "a"]
+    assert k.choose_witnesses({"a"}, ["a"], dns={"a"}) == []
+
+
+def test_coredns_on_a_broken_node_is_not_the_others_fault(tmp_path):
+    dns = k.CoreDNS(k.make_model(write_cluster(tmp_path), {}))
+    pods = {"1": Pod("1", "a", "kube-dns"), "2": Pod("2", "w", "kube-dns", problem="503")}
+    snapshot = ApiSnapshot({name: Node(name) for name in "aw"}, pods, {"coredns": 2})
+    assert (dns.problem(snapshot), dns.outage(snapshot)) == ("CoreDNS: 503", "")
+    assert dns.problem(snapshot, broken={"w"}) == ""
+    with pytest.raises(k.Blocked, match="only on a, w"):
+        dns.problem(snapshot, broken={"a", "w"})
+    assert "scaled to 0" in dns.outage(replace(snapshot, pods={}, replicas={"coredns": 0}))
+
+
+def planned(cluster, command, states, **options):
+    runtime = cluster.runtime_builder().offline()
+    runtime = runtime.with_config(prepare(command, cluster, states, **options))
+    kind = next(each for each in k.OPERATIONS if each.name == command)
+    return kind.pipeline.plan(runtime.task_context()).nodes
+
+
+@pytest.mark.parametrize("command", ["create", "upgrade", "restore"])
+@pytest.mark.parametrize("hooks", [[], ["true"]])
+def test_the_proof_ends_a_run_unless_that_is_a_check_or_skips_it(tmp_path, command, hooks):
+    cluster = write_cluster(tmp_path, system={"postInstall": hooks})
+
+    def proof(**options):
+        nodes = planned(cluster, command, running(cluster), **options)
+        return [node for node in nodes if node.module == "proof"]
+
+    assert proof()[-1].id.endswith(".record-the-proof")
+    assert not any(node.step.changes for node in proof())
+    assert proof(no_verify=True) == proof(check=True) == []
+
+
+def test_a_released_host_gets_drop_ins_only_with_an_upgrade_or_a_restore(tmp_path):
+    cluster = write_cluster(tmp_path)
+    states = running(cluster, w={"has_drop_ins": False})
+
+    def hosts(command):
+        nodes = planned(cluster, command, states)
+        return "".join(
+            host.name for node in nodes if "kubelet-drop" in node.id for host in node.hosts
+        )
+
+    assert [hosts(each) for each in ("create", "upgrade", "restore")] == ["abc", "abcw", "abcw"]
+
+
+def test_status_tells_proved_failed_and_untested_nodes_apart():
+    jobs = {
+        "a": k.HostResult(k.Status.SUCCESS, host_name="a"),
+        "b": k.HostResult(k.Status.FAILED, host_name="b", message="no pod starts"),
+        "c": k.HostResult(k.Status.SKIPPED, host_name="c", message="no other node works"),
+    }
+    status = {"healthy": True, "problems": [], "nodes": [{"name": name} for name in "abcd"]}
+    k.add_proof(status, k.GraphResult(node_results={"x": k.NodeResult(host_results=jobs)}))
+    assert [node["proved"] for node in status["nodes"]] == [True, False, None, None]
+    assert status["problems"] == ["b: no pod starts", "c was not proved: no other node works"]
+    assert not status["healthy"]
