@@ -7706,6 +7706,8 @@ MARK_UNPROVED = Script("""\
 [ -e "$STATE/unproved" ] || [ ! -e "$STATE/cluster.json" ] ||
   { : >"$STATE/unproved"; sync "$STATE/unproved"; }""")
 _MARK_ALL_UNPROVED = Script('echo all >"$STATE/unproved"; sync "$STATE/unproved"')
+UNMARK = Script('rm -f "$STATE/unproved"')
+UNMARK_ONLY_THIS_HOST = Script('[ -s "$STATE/unproved" ] || rm -f "$STATE/unproved"')
 
 
 def write_marker(name: str, content: str = "") -> Script:
@@ -7931,7 +7933,7 @@ HOST_PROBES = {
     "services": Script("""\
 systemctl list-units --plain --no-legend --state active firewalld.service NetworkManager.service \\
   fapolicyd.service 'nm-cloud-setup.*' | sed 's/[.].*//'
-! grep -q ^ENABLED=yes /etc/ufw/ufw.conf || echo ufw"""),
+! { grep -q ^ENABLED=yes /etc/ufw/ufw.conf && command -v ufw >/dev/null; } || echo ufw"""),
     "modules": Script("[ -e /proc/sys/net/bridge ] || modinfo br_netfilter >/dev/null || echo few"),
     # A proxy's address may hold a password.
     "proxy": Script("""\
@@ -8178,7 +8180,7 @@ for range in @ranges@; do
 done""")
 _TRUST_IN_UFW = Script("""\
 for range in @ranges@; do
-  ! ufw show added | grep -qxF "ufw allow from $range" || continue
+  ! ufw show added | sed 's/ comment .*//' | grep -qxF "ufw allow from $range" || continue
   @if_untrusted@
   note "ufw $range"; ufw allow from "$range"
 done""")
@@ -12512,19 +12514,26 @@ def forward_blocks(facts: Facts, pods: str) -> Iterator[tuple[str, str]]:
             yield f"{chain.title} drops all pod traffic", fix
 
 
+def _passed_by_forwarded_packets(rules: Sequence[str]) -> list[str]:
+    """Those of a table's rules that are not only for the host's own packets."""
+    by_chain = group_by(rules, lambda rule: rule.split()[1])
+    chains = ["PREROUTING", "FORWARD", "POSTROUTING"]
+    for chain in chains:  # it grows
+        targets = re.findall(r"-[jg] (\S+)", "\n".join(by_chain.get(chain, [])))
+        chains += [target for target in unique(targets) if target not in chains]
+    return [rule for rule in rules if rule.split()[1] in chains]
+
+
 def dropping_rules(facts: Facts, to_host: bool) -> list[str]:
     """Rules that may stop pods' packets; with `to_host`, also the host's own."""
-
-    def counts(chain: str) -> bool:
-        return to_host or not re.search("input|output", chain, re.IGNORECASE)
-
     found = []
     for table, rules in iptables_rules(facts):
-        dropping = [rule for rule in rules if re.search(r"-j (DROP|REJECT)\b", rule)]
-        found += [f"`iptables -t {table} {rule}`" for rule in dropping if counts(rule.split()[1])]
+        for rule in rules if to_host else _passed_by_forwarded_packets(rules):
+            if re.search(r"-j (DROP|REJECT)\b", rule):
+                found.append(f"`iptables -t {table} {rule}`")
     for chain in nftables_chains(facts):
         drops = chain.drops_by_default or re.search(r"\b(drop|reject)\b", " ".join(chain.rules))
-        if drops and counts(chain.hook):
+        if drops and (to_host or chain.hook not in ("input", "output")):
             found.append(chain.title)
     return unique(found)
 
@@ -12554,16 +12563,14 @@ def start_causes(install: Installation, host: Host, facts: Facts, pod_cidr: str)
 
 
 def traffic_causes(
-    install: Installation, host: Host, facts: Facts, peers: Iterable[Node], to_host: bool = False
+    install: Installation, host: Host, facts: Facts, peers: Iterable[Node]
 ) -> Iterator[str]:
     """What would stop its pods' packets."""
     pods, network = install.spec.network.kube_pods_cidr, install.network
     if fault := forwarding_fault(facts, network.bridges):
         yield fault
-    if blocks := list(forward_blocks(facts, str(pods))):
-        yield from (f"{problem}; {fix}" for problem, fix in blocks)
-    elif rules := dropping_rules(facts, to_host or bool(network.tunnel_port)):
-        yield f"the firewall drops packets by {name_some(rules, 3)}"
+    for problem, fix in forward_blocks(facts, str(pods)):
+        yield f"{problem}; {fix}"
     for rule in facts.probes["rules"].splitlines():
         if any(
             word in rule for word in ("blackhole", "unreachable", "prohibit", "from all lookup")
@@ -12594,8 +12601,10 @@ for tool in bash getent nsenter systemd-socket-activate unshare; do
   command -v $tool >/dev/null || { echo "the proof needs $tool; install it" >&2; exit 1; }
 done
 listens() { grep -qs :@hex_port@' [0-9A-F]*:0000 0A ' /proc/"$pid"/net/tcp /proc/"$pid"/net/tcp6; }
-listens || setsid nsenter -t "$pid" -n -p -S 65534 -G 65534 \\
-  systemd-socket-activate -l 0.0.0.0:@port@ -a --inetd "$(command -v cat)" >/dev/null 2>&1 &
+if ! listens; then
+  setsid nsenter -t "$pid" -n -p -S 65534 -G 65534 \\
+    systemd-socket-activate -l 0.0.0.0:@port@ -a --inetd "$(command -v cat)" >/dev/null 2>&1 &
+fi
 until listens; do kill -0 $!; sleep 0.02; done
 in_pod ip -o link show eth0 | grep -o 'mtu [0-9]*'""")
 _WRITE_TO_LOG = Script('echo @text@ >>/proc/"$pid"/fd/1')
@@ -12759,10 +12768,14 @@ class Proof:
         self.objects, self.paths, self.evidence = ProofObjects(install.model), Paths(), Cache()
         self.marks: dict[Host, str | None] = {}  # of the nodes that have come this far
         self.hosts: dict[str, Host] = {}  # those that take part
+        self.marked: set[str] = set()
         self.has_network = False
         self.listeners: dict[str, Listener] = {}
         self.broken: set[str] = set()
         self.service_address = ""
+        self.resolving: set[str] = set()  # this and the next two: those that passed a leg
+        self.served: set[str] = set()
+        self.logged: set[str] = set()
 
     @classmethod
     def of(cls, c: StepContext[Any]) -> Proof:
@@ -12790,7 +12803,8 @@ class Proof:
         changed = {host.name for host, mark in self.marks.items() if is_for_all or mark is not None}
         dns = [pod.node for pod in self.install.dns.pods(snapshot)]
         chosen = [*changed, *choose_witnesses(changed, ready, dns)]
-        self.has_network = self.install.has_network or snapshot.nodes_not_ready.isdisjoint(chosen)
+        is_any_ready = not snapshot.nodes_not_ready.issuperset(snapshot.nodes)
+        self.has_network = self.install.has_network or is_any_ready
         if not self.has_network:
             c.notice("with no network yet, the proof leaves out pod traffic, DNS and Services")
         self.remove_objects(c)  # those of a run that was killed
@@ -12802,8 +12816,9 @@ class Proof:
 
     def start_pod(self, c: RunContext) -> None:
         name = c.host.name
-        if not self.install.options.deep and "marked" not in c.memory:
-            c.memory["marked"] = c.runner.run(MARK_UNPROVED)  # a witness too may need another try
+        if not self.install.options.deep and name not in self.marked:
+            c.runner.run(MARK_UNPROVED)  # a witness too may need another try
+            self.marked.add(name)
         pod = self.api.snapshot(c).pods.get(self.objects.pod_name(name))
         if not pod or pod.problem or not pod.address:
             problem = f"no pod starts on it: {pod.problem if pod else 'the pod is gone'}"
@@ -12897,11 +12912,16 @@ class Proof:
         gather = partial(gather_facts, c.runner_on(host).connector, probes)
         return self.evidence.remember(("facts", name), gather)
 
-    def _causes(self, c: RunContext, name: str, to_host: bool = False) -> list[str]:
+    def _causes(self, c: RunContext, name: str) -> list[str]:
         nodes = self.api.snapshot(c).nodes
         peers = [node for node in nodes.values() if node.name != name]
-        facts = self._facts(c, name)
-        return list(traffic_causes(self.install, self.hosts[name], facts, peers, to_host))
+        return list(traffic_causes(self.install, self.hosts[name], self._facts(c, name), peers))
+
+    def _guesses(self, c: RunContext, name: str, to_host: bool = False) -> list[str]:
+        """Most hosts drop some packets, so this alone settles little."""
+        to_host = to_host or bool(self.install.network.tunnel_port)
+        rules = dropping_rules(self._facts(c, name), to_host)
+        return [f"the firewall drops packets by {name_some(rules, 3)}"] if rules else []
 
     def _talks_to_hosts(self, c: RunContext, name: str) -> bool:
         """Both ways between its pod and other hosts, which takes no other node's forwarding."""
@@ -12917,7 +12937,8 @@ class Proof:
 
     def _suspicion(self, c: RunContext, name: str) -> tuple[bool, ...]:
         def weigh() -> tuple[bool, ...]:
-            return not self._talks_to_hosts(c, name), bool(self._causes(c, name))
+            causes, guesses = self._causes(c, name), self._guesses(c, name)
+            return not self._talks_to_hosts(c, name), bool(causes), bool(guesses)
 
         return self.evidence.remember(("suspicion", name), weigh)
 
@@ -12927,9 +12948,9 @@ class Proof:
             self.broken.add(name)
             causes = self._causes(c, name)
             if any("MTU" in fault for fault in faults):
-                causes.append(mtu_advice(c.host, self._facts(c, name)))
-            advice = f"The host shows no cause. {self.install.network.advice()}"
-            fail_with("; ".join(faults[:2]), causes or [advice])
+                causes += [*self._guesses(c, name), mtu_advice(c.host, self._facts(c, name))]
+            advice = f"The host shows no sure cause. {self.install.network.advice()}"
+            fail_with("; ".join(faults[:2]), causes or [*self._guesses(c, name), advice])
         if (
             not self.paths.is_good(name)
             and len(self.install.spec.having(CONTROL_PLANE, WORKER)) > 1
@@ -12952,20 +12973,37 @@ class Proof:
             self.service_address = address
 
     def check_service(self, c: RunContext) -> None:
-        name, objects = c.host.name, self.objects
-        if outage := self.install.dns.outage(self.api.snapshot(c), self.broken):
-            self._excuse(c, outage)
-        resolve = self._in_pod(name, sh(_RESOLVE_IN_POD, name=f"{objects.dns_name}."))
+        name = c.host.name
+        if name not in self.resolving:
+            self._check_dns(c)
         service = Listener(self.service_address, self.listeners[name].mtu)
-        if service.address not in c.runner.attempt(resolve).stdout.split():
-            problem = f"its pod cannot resolve {objects.dns_name} through the cluster's DNS"
-        elif self._lost_size(c, name, service) is not None:
+        if self._lost_size(c, name, service) is not None:
             problem = f"its pod gets no answer through the Service at {service.address}"
-        else:
+            bear_with(c, problem, SERVICE_PATIENCE)
+            fail_with(problem, self._service_causes(c))
+        self.served.add(name)
+
+    def _check_dns(self, c: RunContext) -> None:
+        name, dns, snapshot = c.host.name, self.install.dns, self.api.snapshot(c)
+        if outage := dns.outage(snapshot, self.broken):
+            if not self.broken:  # a pod of it may be starting
+                bear_with(c, outage, SERVICE_PATIENCE)
+            self._excuse(c, outage)
+        resolve = self._in_pod(name, sh(_RESOLVE_IN_POD, name=f"{self.objects.dns_name}."))
+        if self.service_address in c.runner.attempt(resolve).stdout.split():
+            self.resolving.add(name)
             return
+        problem = f"its pod cannot resolve {self.objects.dns_name} through the cluster's DNS"
         bear_with(c, problem, SERVICE_PATIENCE)
-        proxy = self.install.kube_proxy.problem_on(c.host, self.api.snapshot(c))
-        fail_with(problem, [f"kube-proxy: {proxy}"] if proxy else self._causes(c, name))
+        servers = {pod.node for pod in dns.pods(snapshot)} & set(self.listeners) - self.broken
+        if servers and not self.resolving and name not in servers:
+            self._excuse(c, f"DNS fails even where CoreDNS runs, on {name_some(sorted(servers))}")
+        fail_with(problem, self._service_causes(c))
+
+    def _service_causes(self, c: RunContext) -> list[str]:
+        if proxy := self.install.kube_proxy.problem_on(c.host, self.api.snapshot(c)):
+            return [f"kube-proxy: {proxy}"]
+        return self._causes(c, c.host.name) or self._guesses(c, c.host.name)
 
     def check_logs(self, c: RunContext) -> None:
         pod = self.objects.pod_name(c.host.name)
@@ -12975,7 +13013,8 @@ class Proof:
             said = last_lines(reply.stderr, 1) or "they are empty"
             problem = f"the API server on {self.primary.name} cannot read its pod's logs: {said}"
             bear_with(c, problem, LOGS_PATIENCE)
-            fail_with(problem, self._causes(c, c.host.name, to_host=True))
+            fail_with(problem, self._guesses(c, c.host.name, to_host=True))
+        self.logged.add(c.host.name)
 
     # The end.
 
@@ -12983,10 +13022,22 @@ class Proof:
         kinds = "pods,services,networkpolicies,jobs"
         self._kubectl(c, "delete", kinds, "-l", f"k8s-app={PROOF_APP}", "--wait=false")
 
+    def has_passed(self, name: str) -> bool:
+        """Under global.ignoreErr, a node comes this far though it has failed."""
+        is_served = name in self.served or not self.has_network
+        return is_served and name in self.logged and name not in self.broken
+
+    @cached_property
+    def _misses_a_node(self) -> bool:
+        """Whether one has neither passed, nor a mark of its own for the next run to find."""
+        names = [host.name for host in self.install.spec.having(CONTROL_PLANE, WORKER)]
+        return not all(name in self.marked or self.has_passed(name) for name in names)
+
     def record(self, c: RunContext) -> None:
         pod = self.objects.pod_name(c.host.name)
         end = sh(_AWAIT_POD_END, pod=pod, kill=sh(SIGNAL_POD, pod=pod, signal="KILL"))
-        c.runner.run(with_pod_functions(sh_lines(end, sh_command("rm", "-f", UNPROVED))))
+        unmark = UNMARK_ONLY_THIS_HOST if self._misses_a_node else UNMARK
+        c.runner.run(with_pod_functions(sh_lines(end, unmark)))
 
 
 def mtu_advice(host: Host, facts: Facts) -> str:
@@ -13071,7 +13122,7 @@ def plan_services_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[B
         "remove the test pods", Proof.remove_objects, _has_begun, retry=retry, id="remove-the-pods"
     )
     record = proof_step(
-        "record the proof", Proof.record, _has_pod, timeout=120, id="record-the-proof"
+        "record the proof", Proof.record, Proof.has_passed, timeout=120, id="record-the-proof"
     )
     opened = plan.each_host([c.control_node], offer, after_settled=after)
     checked = plan.each_host(nodes, service, logs, after=opened)
@@ -13570,7 +13621,8 @@ run_post_install_hooks = hooks_task("post_install", id="post-install-hooks", aft
 
 @task(id="prove-pods", required=wants_proof)
 def prove_pods(c: PlanContext, plan: FragmentBuilder) -> None:
-    plan_pods_proof(c, plan, after=[run_post_install_hooks.if_listed()])
+    """An upgrade is finished first, so that `create` may be used to mend what the proof finds."""
+    plan_pods_proof(c, plan, after=[run_post_install_hooks.if_listed(), finish_upgrade.if_listed()])
 
 
 @task(id="prove-services", required=wants_proof)
@@ -14741,14 +14793,8 @@ def finish_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
         name="record the new version",
         id="record-the-new-version",
     )
-    upgraded = [upgrade_control_plane_nodes, upgrade_workers, wait_for_dns]
+    upgraded = [upgrade_control_plane_nodes, upgrade_workers, install_dns]
     plan.each_host(c.hosts(), release, record, after=upgraded)
-
-
-@task(id="prove-upgrade", required=wants_proof)
-def prove_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Once it is finished, so that `create` may be used to mend what the proof finds."""
-    plan_services_proof(c, plan, after=[prove_pods, finish_upgrade])
 
 
 # ==================================================================================================
@@ -15693,6 +15739,7 @@ class Operation:
     arguments: ClassVar[Sequence[Argument]] = CHANGE_FLAGS
     assumes = "a healthy cluster, as in the file"  # in a dry run
     installs = False  # it takes a bundle, runs the preflight, and ends with the proof
+    upgrades = False  # with no bundle it takes today's defaults, not the versions that run
     locks = True
     may_ignore_errors = False  # where a failed step is not what guards the next
 
@@ -16001,6 +16048,7 @@ class Delete(Operation):
 class Upgrade(Operation):
     name = "upgrade"
     summary = "bring the cluster to the file's version"
+    upgrades = True
     arguments = (
         *CHANGE_FLAGS,
         NO_VERIFY_FLAG,
@@ -16048,8 +16096,8 @@ class Upgrade(Operation):
             needs=["nodes"],
         ),
         Module("verify", save_kubeconfig, wait_for_nodes, needs=["services"]),
-        Module("finish", wait_for_dns, finish_upgrade, needs=["verify"]),
-        Module("proof", prove_pods, prove_upgrade, needs=["verify"]),
+        Module("finish", finish_upgrade, wait_for_dns, needs=["verify"]),
+        Module("proof", prove_pods, prove_services, needs=["verify"]),
     )
 
     def assumed_state(self, host: Host, version: str) -> HostState:
@@ -17292,9 +17340,24 @@ def confirm(question: Question, yes: bool) -> None:
             raise InputError("not confirmed, so nothing was changed; --yes skips the question")
 
 
-def download_bundle(console: Console, runtime: Runtime[Cluster], model: ClusterModel) -> Bundle:
+def with_running_versions(model: ClusterModel, facts: Facts) -> Cluster:
+    """The file, naming what the cluster runs, so that a kubexm with newer defaults changes none."""
+    cluster, state = model.spec, model.state(model.primary)
+    if not (state.joined and state.record):
+        return cluster
+    running = {
+        "containerd": re.search(r" v?(\d+\.\d+\.\d+) ", facts.probes["containerd"]),
+        "etcd-image": re.search(r":([\d.]+-\d+)$", state.record.installed.images.get("etcd", "")),
+    }
+    versions = {name: found[1] for name, found in running.items() if found}
+    versions.update(cluster.artifacts.versions)
+    return replace(cluster, artifacts=replace(cluster.artifacts, versions=versions))
+
+
+def download_bundle(
+    console: Console, runtime: Runtime[Cluster], model: ClusterModel, cluster: Cluster
+) -> Bundle:
     """With none at hand, fetch one for the hosts' architectures, as `bundle build` would."""
-    cluster = model.spec
     if cluster.global_.offline_mode or console.args.check:
         raise InputError(
             f"there is no bundle.tar beside {cluster.path}; name one with --bundle, "
@@ -17340,7 +17403,9 @@ def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Inst
             require_known_patch(model)
         if not bundle and operation.needs_bundle(model):
             prepare_operation(operation, model, runtime)  # any refusal comes before the download
-            bundle = download_bundle(console, runtime, model)
+            facts = runtime.connected[model.primary.name].facts
+            wanted = cluster if operation.upgrades else with_running_versions(model, facts)
+            bundle = download_bundle(console, runtime, model, wanted)
             model = make_model(cluster, states, bundle, model.version)
         if operation.installs:
             warn_of_versions(model.versions)

@@ -1,6 +1,8 @@
 """The proof's decisions, and the causes that it names. tests/e2e has it on real clusters."""
 
+import os
 import random
+import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -63,6 +65,17 @@ def test_rules_for_the_host_itself_are_suspected_only_when_they_matter():
     host = iptables("INPUT -p udp -j DROP", "FORWARD -i eth9 -j DROP")
     assert k.dropping_rules(host, False) == ["`iptables -t filter -A FORWARD -i eth9 -j DROP`"]
     assert len(k.dropping_rules(host, True)) == 2
+
+
+def test_a_chain_is_suspected_only_if_forwarded_packets_pass_it():
+    host = iptables(
+        "INPUT -p tcp --dport 22 -j f2b-sshd",
+        "FORWARD -j site",
+        "f2b-sshd -s 192.0.2.9/32 -j REJECT",
+        "site -g deeper",
+        "deeper -p udp -j DROP",
+    )
+    assert k.dropping_rules(host, False) == ["`iptables -t filter -A deeper -p udp -j DROP`"]
 
 
 @pytest.mark.parametrize(
@@ -159,6 +172,69 @@ def test_the_proof_ends_a_run_unless_that_is_a_check_or_skips_it(tmp_path, comma
     assert proof()[-1].id.endswith(".record-the-proof")
     assert not any(node.step.changes for node in proof())
     assert proof(no_verify=True) == proof(check=True) == []
+
+
+def test_an_upgrade_is_finished_before_the_proof_can_fail(tmp_path):
+    cluster = write_cluster(tmp_path)
+    nodes = {node.id: node for node in planned(cluster, "upgrade", running(cluster))}
+
+    def ancestors(id):
+        found, waiting = set(), [id]
+        while waiting:
+            new = set(nodes[waiting.pop()].parents) - found
+            found |= new
+            waiting += new
+        return found
+
+    finish = "finish-upgrade.record-the-new-version"
+    assert finish in ancestors("prove-pods.look-for-changes")
+    assert not any(id.startswith(("prove", "await-dns")) for id in ancestors(finish))
+
+
+def is_still_marked(tmp_path, mark, passed, marked):
+    """Host a, at the end of a proof."""
+    proof = k.Proof(prepare("create", write_cluster(tmp_path), {}))
+    proof.has_network, proof.marked = True, set(marked)
+    proof.served, proof.logged = set(passed), set("abcw")
+    (tmp_path / "unproved").write_text(mark)
+
+    def run(script):
+        last = str(script).splitlines()[-1]
+        subprocess.run(["sh", "-c", last], env={**os.environ, "STATE": str(tmp_path)}, check=True)
+
+    if proof.has_passed("a"):
+        proof.record(SimpleNamespace(host=k.Host("a"), runner=SimpleNamespace(run=run)))
+    return (tmp_path / "unproved").exists()
+
+
+@pytest.mark.parametrize(
+    ("mark", "passed", "marked", "stays"),
+    [
+        ("", "a", "", False),
+        ("", "bcw", "abcw", True),  # it failed, and the run ignores errors
+        ("all\n", "abcw", "", False),
+        ("all\n", "ab", "abcw", False),
+        ("all\n", "abc", "abc", True),  # w did not answer
+    ],
+)
+def test_no_node_is_forgotten_before_it_is_proved(tmp_path, mark, passed, marked, stays):
+    assert is_still_marked(tmp_path, mark, passed, marked) == stays
+
+
+@pytest.mark.parametrize(
+    ("resolving", "node", "outcome"),
+    [("", "a", k.KubexmError), ("", "w", k.Blocked), ("b", "w", k.KubexmError)],
+)
+def test_dns_that_fails_for_all_is_the_fault_of_coredns_s_node(tmp_path, resolving, node, outcome):
+    proof = k.Proof(prepare("create", write_cluster(tmp_path), {}))
+    snapshot = ApiSnapshot({}, {"1": Pod("1", "a", "kube-dns")}, {"coredns": 1})
+    proof.api, proof._service_causes = SimpleNamespace(snapshot=lambda c: snapshot), lambda c: []
+    proof.listeners, proof.resolving = dict.fromkeys("abw"), set(resolving)
+    silent = SimpleNamespace(attempt=lambda _: SimpleNamespace(stdout=""))
+    c = SimpleNamespace(host=k.Host(node), runner=silent, memory={"deadline": 0}, notice=print)
+    with pytest.raises(outcome) as raised:
+        proof.check_service(c)
+    assert raised.type is outcome
 
 
 def test_a_released_host_gets_drop_ins_only_with_an_upgrade_or_a_restore(tmp_path):

@@ -1,6 +1,7 @@
 """Which versions go together, which have ended, and what a file's version means."""
 
 import json
+from dataclasses import replace
 from datetime import date
 
 import pytest
@@ -115,3 +116,22 @@ def test_an_unquoted_minor_keeps_its_zero(tmp_path):
 def test_init_refuses_what_is_no_version(capsys, typed):
     assert k.main(["init", "192.0.2.1", "--version", typed]) == 2
     assert "kubernetes.version" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("named", "containerd"), [({}, "2.1.5"), ({"containerd": "2.2.7"}, "2.2.7")]
+)
+def test_a_download_for_a_running_cluster_keeps_its_versions(tmp_path, named, containerd):
+    cluster = write_cluster(tmp_path, artifacts={"versions": named})
+    installed = k.Installed("v1.37.0", {"etcd": "registry.k8s.io/etcd:3.6.8-0"})
+    states = {
+        name: replace(state, record=replace(state.record, installed=installed))
+        for name, state in running(cluster).items()
+    }
+    facts = k.Facts(
+        probes={"containerd": "containerd github.com/containerd/containerd/v2 v2.1.5 f"}
+    )
+    wanted = k.with_running_versions(k.make_model(cluster, states), facts)
+    assert wanted.version_of("containerd", "v1.37.0") == containerd
+    assert wanted.version_of("etcd-image", "v1.37.0") == "3.6.8-0"
+    assert k.with_running_versions(k.make_model(cluster, {}), facts) is cluster

@@ -1,5 +1,5 @@
 for range in RANGES; do
-  ! ufw show added | grep -qxF "ufw allow from $range" || continue
+  ! ufw show added | sed 's/ comment .*//' | grep -qxF "ufw allow from $range" || continue
   IF_UNTRUSTED
   note "ufw $range"; ufw allow from "$range"
 done

@@ -1,0 +1,1 @@
+[ -s "$STATE/unproved" ] || rm -f "$STATE/unproved"
