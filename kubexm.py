@@ -12398,7 +12398,7 @@ FIREWALL_PROBES = {
 { iptables-save; iptables-legacy-save; } | grep -vE '^(#|:|-A (KUBE|cali-|CNI-|FLANNEL-))'"""),
     "nftables": Script("""\
 nft list tables | grep -vE ' ip6 | ip nat$| kube-proxy$| firewalld$' |
-  sed 's/^/list /' | nft -f -"""),
+  while read -r _ family name; do nft list table "$family" "$name" || :; done"""),
     "rules": Script("ip -4 rule | grep -vE 'from all lookup (local|main|default) *$'"),
 }
 # For each folder: the mount that will hold it, that mount's options, and its free blocks.

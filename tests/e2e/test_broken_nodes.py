@@ -114,7 +114,7 @@ class TestSixHosts:
         shared.run("create", "--no-verify")
         assert not any(id.startswith("prove") for id in shared.result())
         shared.kill_at(["create"], "call the next pods")
-        assert shared.lab.sh("node2", LISTENERS) == "1"
+        assert shared.lab.sh("node2", LISTENERS) == "2"  # nsenter, and its child
         [job] = shared.kubectl("get", "jobs", "-n", "kube-system", "-o", "name").split()
         soon = '{"spec": {"activeDeadlineSeconds": 1}}'
         shared.kubectl("patch", "-n", "kube-system", job, "-p", soon)

@@ -1,2 +1,2 @@
 nft list tables | grep -vE ' ip6 | ip nat$| kube-proxy$| firewalld$' |
-  sed 's/^/list /' | nft -f -
+  while read -r _ family name; do nft list table "$family" "$name" || :; done
