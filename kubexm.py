@@ -13621,8 +13621,7 @@ run_post_install_hooks = hooks_task("post_install", id="post-install-hooks", aft
 
 @task(id="prove-pods", required=wants_proof)
 def prove_pods(c: PlanContext, plan: FragmentBuilder) -> None:
-    """An upgrade is finished first, so that `create` may be used to mend what the proof finds."""
-    plan_pods_proof(c, plan, after=[run_post_install_hooks.if_listed(), finish_upgrade.if_listed()])
+    plan_pods_proof(c, plan, after=[run_post_install_hooks.if_listed()])
 
 
 @task(id="prove-services", required=wants_proof)
@@ -16096,8 +16095,10 @@ class Upgrade(Operation):
             needs=["nodes"],
         ),
         Module("verify", save_kubeconfig, wait_for_nodes, needs=["services"]),
-        Module("finish", finish_upgrade, wait_for_dns, needs=["verify"]),
-        Module("proof", prove_pods, prove_services, needs=["verify"]),
+        Module("finish", finish_upgrade, needs=["verify"]),
+        # After the finish, so that `create` may be used to mend what these two find.
+        Module("dns", wait_for_dns, needs=["finish"]),
+        Module("proof", prove_pods, prove_services, needs=["finish"]),
     )
 
     def assumed_state(self, host: Host, version: str) -> HostState:
