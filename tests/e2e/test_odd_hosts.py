@@ -110,7 +110,7 @@ class TestMixedCluster:
         shared.lab.start("node3", debian.NEWER_SUITE)
         shared.list_hosts({"node1": PLANE, "node2": WORKER, "node3": WORKER})
         tools = shared.lab.sh(
-            "node1", "sudo --version; stat --version; systemctl is-system-running --wait || :"
+            "node1", "sudo -V 2>&1; stat --version; systemctl is-system-running --wait || :"
         )
         assert "sudo-rs" in tools and "GNU" not in tools
         for host in ("node1", "node2", "node3"):

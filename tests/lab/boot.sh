@@ -52,6 +52,7 @@ pivot_root . .old
 umount -l /.old
 rmdir /.old
 mount --make-rshared /
+# Not by `env`: the Rust one starts a child, which would not be PID 1.
+export container=lab
 # In a container systemd takes its arguments for the kernel's. From 256 on, cgroup v1 needs this one.
-exec env -i container=lab setpriv --bounding-set -sys_time,-sys_module /sbin/init \
-    SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1
+exec setpriv --bounding-set -sys_time,-sys_module /sbin/init SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1
