@@ -2103,10 +2103,11 @@ cd "$STATE/jobs"; flock -w @patience@ @name@.lock true || exit 75
 cat @name@.status 2>/dev/null || { echo 137; echo 'it was killed; did the host restart?' >&2; }
 tail -n 40 @name@.log""")
 _JOB_LOG = Script('cat "$STATE"/jobs/@name@.log')
+# The whole process group, if `timeout` has made one yet: the Rust one passes no signal on.
 _STOP_JOB = Script("""\
 cd "$STATE/jobs"
 until flock -n @name@.lock true || [ -s @name@.pid ]; do sleep 0.1; done
-flock -n @name@.lock true || kill "$(cat @name@.pid)"
+flock -n @name@.lock true || { pid=$(cat @name@.pid); kill -s TERM -- "-$pid" || kill "$pid"; }
 flock -w 10 @name@.lock true""")
 
 
@@ -14836,6 +14837,7 @@ CONNECTIONS_AT_ONCE = 50
 _LISTEN = Script("""\
 setsid timeout @seconds@ systemd-socket-activate -a @sockets@ true >/dev/null 2>&1 &
 until @is_listening@; do kill -0 $!; sleep 0.02; done; echo $!""")
+_STOP_LISTENING = Script("kill -s TERM -- -@pid@")  # the group, as for a job
 _NAME_IF_BLOCKED = Script("{ connect @address@ @port@ 2>/dev/null || echo @name@:@port@; } &")
 
 
@@ -15196,7 +15198,7 @@ def listeners(
         return runtime.runner(host).attempt(script).stdout.strip()
 
     def stop(host: Host) -> None:
-        runtime.runner(host).attempt(sh_command("kill", process_ids[host.name]))
+        runtime.runner(host).attempt(sh(_STOP_LISTENING, pid=process_ids[host.name]))
 
     process_ids = runtime.on_each(list(idle), start)
     yield {host for host in idle if not process_ids[host.name]}
