@@ -12817,8 +12817,8 @@ class Proof:
 
     def start_pod(self, c: RunContext) -> None:
         name = c.host.name
-        if not self.install.options.deep and name not in self.marked:
-            c.runner.run(MARK_UNPROVED)  # a witness too may need another try
+        if name not in self.marked:  # a witness too may need another try, or a node in `status`
+            c.runner.run(MARK_UNPROVED)
             self.marked.add(name)
         pod = self.api.snapshot(c).pods.get(self.objects.pod_name(name))
         if not pod or pod.problem or not pod.address:
