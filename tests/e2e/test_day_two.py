@@ -34,7 +34,10 @@ def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
         op.kubectl("patch", "pdb/web", "--type=merge", "-p", '{"spec": {"minAvailable": 1}}')
         op.forget()
         op.run("upgrade")
-    redone = {step: hosts for step, hosts in op.changes().items() if "node1" in hosts}
+    assert "node1" in op.proved()  # the run that upgraded it never came to its proof
+    redone = [
+        step for step, hosts in op.changes().items() if "node1" in hosts and "(prove-" not in step
+    ]
     assert not [step for step in redone if "drain" in step or "start" in step or "kubeadm" in step]
     for host, before in planes.items():  # kube-proxy and CoreDNS may roll; the services stay
         assert op.processes(host)[host].split("/")[0] == before.split("/")[0]

@@ -183,18 +183,8 @@ class Upstream:
             "-pkeyopt",
             "ec_paramgen_curve:prime256v1",
         ]
-        call(
-            *new,
-            "-subj",
-            "/CN=lab CA",
-            "-keyout",
-            "ca.key",
-            "-out",
-            "ca.crt",
-            "-addext",
-            "keyUsage=critical,keyCertSign",
-            cwd=self.root,
-        )
+        # As plain as a site's own: it has no key usage, which strict verifiers miss.
+        call(*new, "-subj", "/CN=lab CA", "-keyout", "ca.key", "-out", "ca.crt", cwd=self.root)
         call(
             *new,
             "-subj",
