@@ -11,6 +11,7 @@ from lab.bastion import VERSION, eventually, shape
 pytestmark = pytest.mark.lab
 THREE = ["node1", "node2", "node3"]
 FIVE = [*THREE, "node4", "node5"]
+ADD_SITE_RULE = "iptables -A INPUT -p tcp --dport 81 -m comment --comment KUBE-own -j DROP"
 
 
 class TestLifecycle:
@@ -19,11 +20,7 @@ class TestLifecycle:
         shared.list_hosts(shape(1, 2))
         shared.run("bundle", "pack", stock.bundle_folder(VERSION), "-o", "bundle.tar", file=False)
         for host in THREE:
-            shared.lab.sh(
-                host,
-                "iptables -A INPUT -p tcp --dport 81 -m comment --comment KUBE-own"
-                " -j DROP; echo '192.0.2.99 printer' >>/etc/hosts",
-            )
+            shared.lab.sh(host, f"{ADD_SITE_RULE}; echo '192.0.2.99 printer' >>/etc/hosts")
         shared.before = {host: shared.footprint(host) for host in THREE}
         assert "passed every check" in shared.run("preflight")
         shared.run("create")
@@ -135,6 +132,7 @@ class TestLifecycle:
         assert done.stdout.split() == ["status", "1", "b.tar"]
         assert "No space left" in done.stderr
 
+    @pytest.mark.long
     def test_the_cluster_returns_unaided_after_a_power_cut(self, shared):
         # As cloud-init would at boot.
         shared.lab.sh("node2", "sed -i '/BEGIN kubexm/,$d' /etc/hosts")
@@ -142,6 +140,7 @@ class TestLifecycle:
             shared.lab.stop(host)
         for host in THREE:
             shared.lab.start(host)
+            shared.lab.sh(host, ADD_SITE_RULE)  # the power cut took it
         eventually(lambda: shared.ready_nodes() == THREE, 180)
         assert await_answer(shared.kubectl, "node2", "node3", 300) == "hello from node2"
 
@@ -152,10 +151,6 @@ class TestLifecycle:
             f"mkdir -p /srv/data '{volume}'; echo precious >/srv/data/file; "
             f"mount --bind /srv/data '{volume}'",
         )
-        for host in THREE:  # the power cut took these
-            shared.lab.sh(
-                host, "iptables -A INPUT -p tcp --dport 81 -m comment --comment KUBE-own -j DROP"
-            )
         assert "not confirmed" in shared.run("delete", status=2)
         assert "is a mounted volume" in shared.run("delete", "--yes")
         assert shared.lab.sh("node3", f"cat '{volume}/file'") == "precious"
@@ -163,6 +158,7 @@ class TestLifecycle:
         for host in THREE:
             assert shared.footprint(host) == shared.before[host]
 
+    @pytest.mark.long
     def test_create_works_on_those_hosts_again(self, shared):
         shared.run("create")
         assert shared.ready_nodes() == THREE
