@@ -7438,6 +7438,10 @@ class KubernetesApi:
             raise NotYet("the node has not registered")
         return node
 
+    def delete_pods_script(self, app: str) -> Script:
+        pods = ["pods", "-n", "kube-system", "-l", f"k8s-app={app}"]
+        return self.kubectl("delete", *pods, "--wait=false")
+
     def apply_script(self, item: Mapping[str, object], manager: str = "kubexm") -> Script:
         options = ["--server-side", "--force-conflicts", "--validate=false"]
         apply = self.kubectl("apply", *options, "--field-manager", manager, "-f", "-", timeout=120)
@@ -10502,6 +10506,11 @@ class KubeProxy(Component):
         pods = [pod for pod in snapshot.pods_by_node.get(host.name, ()) if pod.app == "kube-proxy"]
         return max((pod.problem for pod in pods), default="no pod yet")
 
+    def restart_step(self) -> Step:
+        """Its rules stay in place meanwhile."""
+        script = self.api.delete_pods_script("kube-proxy")
+        return Command("replace kube-proxy's pods", script, id="replace-kube-proxy-pods")
+
 
 class CoreDNS(Component):
     def needs(self) -> Needs:
@@ -10556,8 +10565,7 @@ class CoreDNS(Component):
         )
 
     def restart_step(self) -> Step:
-        pods = ["pods", "-n", "kube-system", "-l", "k8s-app=kube-dns"]
-        script = self.api.kubectl("delete", *pods, "--wait=false")
+        script = self.api.delete_pods_script("kube-dns")
         return Command("replace CoreDNS's pods", script, id="replace-coredns-s-pods")
 
 
@@ -12589,8 +12597,12 @@ PROOF_APP, PROOF_PORT = "kubexm-proof", 8080
 PROOF_PEERS = 2  # that a node tries at first, and that are taken in beside the changed nodes
 PROOF_MORE_PEERS = 5  # that it tries while no node is known to be good
 PROOF_LIFETIME = 900  # seconds, and one more for each pod; then Kubernetes removes it all
+# Once the API has been down, the kubelet, kube-proxy and CoreDNS back off for up to a minute before
+# they watch again, and for another when they are told to list anew.
+WATCH_BACK_OFF = 120
 # Seconds that each part may take to come right. DNS may have cached a denial for 30.
-START_PATIENCE, PATH_PATIENCE, SERVICE_PATIENCE, LOGS_PATIENCE = 90, 20, 45, 15
+START_PATIENCE = SERVICE_PATIENCE = WATCH_BACK_OFF + 30
+PATH_PATIENCE, LOGS_PATIENCE = 20, 15
 TCP_HEADERS, BULK = 52, 65536
 _IN_PROOF_POD = Script("""\
 pid=$(cat "$(container_of @pod@)/init.pid")
@@ -14341,11 +14353,16 @@ def remove_stale_bridge(bridge: Bridge, c: PlanContext, plan: FragmentBuilder) -
 
 @task(id="finish-restore")
 def finish_restore(c: PlanContext, plan: FragmentBuilder) -> None:
+    """kube-proxy and CoreDNS would go on with what they knew, for up to two minutes."""
     install, script = c.config, sh_command("rm", "-f", f"{APPLIED}/restoring")
     done = Command("record the restore as done", script, id="note-the-restore-as-done")
-    plan.each_host(
-        [install.model.primary], install.dns.restart_step(), after_settled=[wait_for_nodes]
-    )
+    primary = [install.model.primary]
+    ready: Sequence[Barrier] = [wait_for_nodes]
+    if install.spec.kubernetes.kube_proxy:
+        replaced = plan.each_host(primary, install.kube_proxy.restart_step(), after_settled=ready)
+        wait = node_ready_step(install, install.has_network)
+        ready = plan.each_host(node_hosts(c), wait, after=replaced)
+    plan.each_host(primary, install.dns.restart_step(), after_settled=ready)
     plan.each_host(c.hosts(), done)
 
 

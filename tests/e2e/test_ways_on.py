@@ -1,5 +1,7 @@
 """Clusters whose API or etcd is down, and that kubexm alone brings back."""
 
+import time
+
 import pytest
 
 from lab import check_traffic, stock
@@ -19,6 +21,32 @@ def api_is_down(op):
 def lose_etcd_data(op, host):
     op.lab.sh(host, "rm -r /var/lib/etcd/member")
     op.reboot(host)
+
+
+def test_a_worker_that_has_backed_off_from_the_api_is_not_blamed(op):
+    def take_the_api_away():
+        op.spec["kubernetes"]["apiserverArgs"] = ["no-such-flag=1"]
+        op.kill_when(["create"], "node1", HAS_BAD_FLAG)
+        del op.spec["kubernetes"]["apiserverArgs"]
+        time.sleep(90)  # by then every client waits its longest between two tries
+
+    def kube_proxy_pods():
+        pods = op.get("pods", "-n", "kube-system", "-l", "k8s-app=kube-proxy")["items"]
+        return {pod["metadata"]["uid"] for pod in pods}
+
+    op.boot(shape(1, 1))
+    op.run("create")
+    op.run("backup", "-o", "backup.tar")
+    before = kube_proxy_pods()
+    take_the_api_away()
+    op.run("create")
+    assert op.proved() == ["node1", "node2"]
+
+    take_the_api_away()
+    op.run("restore", "backup.tar", "--yes")
+    assert op.proved() == ["node1", "node2"]
+    after = kube_proxy_pods()
+    assert len(after) == 2 and after.isdisjoint(before)
 
 
 class TestTheOnlyControlPlane:
