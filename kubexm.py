@@ -13705,6 +13705,7 @@ _KUBELET_MOUNTS = re.compile(
     r"/run/containerd/.*|/var/lib/kubelet/pods/[^/]+/(volume-subpaths/.*|"
     r"volumes/kubernetes\.io~(secret|projected|configmap|downward-api|empty-dir)/[^/]+)"
 )
+_SYNC_ENABLED_UNITS = Script("sync /etc/systemd/system/*.wants 2>/dev/null || :")
 # Through runc, since containerd may be what is broken.
 _STOP_CONTAINERS = Script("""\
 for unit in kubelet kubexm-routes containerd; do
@@ -13789,6 +13790,10 @@ class Ledger:
         written = set(map(posixpath.basename, files))
         return [unit for unit in self.subjects("unit") if written & {unit, f"{unit}.service"}]
 
+    def disable_script(self, *options: str) -> Script:
+        disable = ["systemctl", "-q", "disable", *options]
+        return sh_lines(*(sh(_IF_POSSIBLE, command=[*disable, unit]) for unit in self.own_units()))
+
     def undo_script(self) -> Script:
         """For once our units have stopped and our folders have been emptied."""
         trees, theirs = self.subjects("tree", "contents", "listed"), set(self.subjects("theirs"))
@@ -13868,12 +13873,16 @@ def empty_tree(c: RunContext, tree: str, theirs: Sequence[str], backup_dir: str)
     c.runner.run(sh(_EMPTY_FOLDER, path=real, unentered=unentered, spared=spared))
 
 
+def begin_reset(c: RunContext) -> None:
+    """A host that boots midway must not start again what the next steps take for stopped."""
+    disable = Ledger.read(c.runner).disable_script()
+    c.runner.run(sh_lines(write_marker("deleting"), disable, _SYNC_ENABLED_UNITS))
+
+
 def undo_ledger(backup_dir: str, c: RunContext) -> None:
     """Units that kubexm made go. Those that it only configured restart with their old files."""
-    ledger, disable = Ledger.read(c.runner), ["systemctl", "-q", "disable", "--now"]
-    c.runner.run(
-        sh_lines(*(sh(_IF_POSSIBLE, command=[*disable, unit]) for unit in ledger.own_units()))
-    )
+    ledger = Ledger.read(c.runner)
+    c.runner.run(ledger.disable_script("--now"))
     # Without its list, the timer of a later cluster never prunes this one's snapshots.
     c.runner.run(sh(_IF_POSSIBLE, command=["rm", f"{backup_dir}/.kubexm-snapshots"]))
     for tree in ledger.subjects("tree", "contents", "listed"):
@@ -13887,9 +13896,10 @@ def undo_ledger(backup_dir: str, c: RunContext) -> None:
 def reset_steps(install: Installation) -> Steps:
     """The record goes last, so that an interrupted run finds the host still ours."""
     return [
+        Call("disable kubexm's units", begin_reset, id="disable-the-units"),
         Command(
             "stop the node's containers",
-            sh_lines(write_marker("deleting"), _STOP_CONTAINERS),
+            _STOP_CONTAINERS,
             timeout=300,
             id="stop-the-node-s-containers",
         ),

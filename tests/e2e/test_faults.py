@@ -7,7 +7,7 @@ import pytest
 
 from lab import check_traffic, stock
 from lab.bastion import VERSION, eventually, old_bundle, shape
-from lab.faults import draw, planned_jobs, run_into
+from lab.faults import Fault, draw, planned_jobs, run_into
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 SEED = os.environ.get("FAULT_SEED", "1")
@@ -80,3 +80,18 @@ def test_each_command_carries_on_after_a_fault(op, planes, etcd):
     assert op.footprint(worker) == untouched
     for host in everyone:
         assert op.lab.sh(host, "find /etc/kubernetes /usr/local/bin -mindepth 1") == PLANTED
+
+
+def test_a_host_that_boots_during_delete_starts_nothing_again(op):
+    op.boot(shape(1, 0))
+    untouched = op.footprint("node1")
+    op.run("create")
+    once_stopped = Fault("clean-hosts.stop-the-node-s-containers", "node1", False, delay=300)
+    run_into(op, ["delete", "--yes"], once_stopped)
+    op.reboot("node1")
+    op.lab.sh("node1", "systemctl is-system-running --wait", check=False)
+    assert op.lab.sh("node1", "ls /etc/systemd/system/kubelet.service")  # it was cut off in time
+    states = op.lab.sh("node1", "systemctl is-active kubelet containerd etcd", check=False)
+    assert states.split() == ["inactive"] * 3
+    op.run("delete", "--yes")
+    assert op.footprint("node1") == untouched

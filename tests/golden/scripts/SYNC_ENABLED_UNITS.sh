@@ -1,0 +1,1 @@
+sync /etc/systemd/system/*.wants 2>/dev/null || :
