@@ -2341,6 +2341,11 @@ class Cache:
                 self.put(key, compute())
             return cast(T, self.get(key))
 
+    def forget(self, key: Hashable) -> None:
+        """Also a value that another thread is computing just now."""
+        with self._locks.setdefault(key, threading.Lock()):
+            self._values.pop(key, None)
+
 
 @dataclass(frozen=True)
 class TaskContext(Generic[Config]):
@@ -7427,7 +7432,7 @@ class KubernetesApi:
                 return error
 
         max_age = 0.5 + len(self.model.states) / 100
-        answer = c.cache("pipeline").remember("API snapshot", fetch, max_age)
+        answer = c.cache("pipeline").remember(ApiSnapshot, fetch, max_age)
         if isinstance(answer, CommandError):
             raise NotYet(f"the API server on {primary.name} does not answer: {answer}")
         return answer
@@ -7438,9 +7443,11 @@ class KubernetesApi:
             raise NotYet("the node has not registered")
         return node
 
-    def delete_pods_script(self, app: str) -> Script:
+    def delete_pods(self, app: str, c: RunContext) -> None:
+        """A wait that follows must not see the old pods as Ready."""
         pods = ["pods", "-n", "kube-system", "-l", f"k8s-app={app}"]
-        return self.kubectl("delete", *pods, "--wait=false")
+        c.runner.run(self.kubectl("delete", *pods, "--wait=false"))
+        c.cache("pipeline").forget(ApiSnapshot)
 
     def apply_script(self, item: Mapping[str, object], manager: str = "kubexm") -> Script:
         options = ["--server-side", "--force-conflicts", "--validate=false"]
@@ -10508,8 +10515,8 @@ class KubeProxy(Component):
 
     def restart_step(self) -> Step:
         """Its rules stay in place meanwhile."""
-        script = self.api.delete_pods_script("kube-proxy")
-        return Command("replace kube-proxy's pods", script, id="replace-kube-proxy-pods")
+        delete = partial(self.api.delete_pods, "kube-proxy")
+        return Call("replace kube-proxy's pods", delete, id="replace-kube-proxy-pods")
 
 
 class CoreDNS(Component):
@@ -10565,8 +10572,8 @@ class CoreDNS(Component):
         )
 
     def restart_step(self) -> Step:
-        script = self.api.delete_pods_script("kube-dns")
-        return Command("replace CoreDNS's pods", script, id="replace-coredns-s-pods")
+        delete = partial(self.api.delete_pods, "kube-dns")
+        return Call("replace CoreDNS's pods", delete, id="replace-coredns-s-pods")
 
 
 class Addons(Component):

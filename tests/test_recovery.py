@@ -273,3 +273,23 @@ def test_a_pinned_uid_lasts_until_the_pod_has_to_change(cluster, tmp_path):
     assert (tmp_path / "haproxy.yaml").stat().st_mtime_ns == written
     assert haproxy.keeping_uid(pinned) == pinned
     assert haproxy.keeping_uid(pinned.replace("haproxy:", "older:")) == haproxy.pod()
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_a_restore_replaces_the_pods_of_kube_proxy_if_it_is_ours(cluster, enabled):
+    spec = cluster(kubernetes={"enableKubeProxy": enabled})
+    nodes = plan("restore", spec, running(spec))
+    assert ("finish-restore.replace-kube-proxy-pods" in nodes) == enabled
+    assert "finish-restore.replace-coredns-s-pods" in nodes
+
+
+def test_pods_that_were_deleted_are_not_seen_in_an_earlier_snapshot(cluster, monkeypatch):
+    spec, cache = cluster(), k.Cache()
+    api = prepare("restore", spec, running(spec)).api
+    answers = iter(["before", "after"])
+    monkeypatch.setattr(type(api), "fetch", lambda *_: next(answers))
+    runner = SimpleNamespace(run=lambda script: "")
+    c = SimpleNamespace(runner=runner, runner_on=lambda host: runner, cache=lambda scope: cache)
+    assert api.snapshot(c) == "before"
+    api.delete_pods("kube-dns", c)
+    assert api.snapshot(c) == "after"
