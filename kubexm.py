@@ -15643,8 +15643,23 @@ def connect(
             runtime.require(spec.hosts)
         for host in spec.hosts:
             host.address = host.address or own_address(host, runtime.runner(host).facts)
+        runtime.connected = {
+            name: look_again_at_empty_etcd(each, etcd.loss_probe())
+            for name, each in runtime.connected.items()
+        }
         on_failure.pop_all()
     return runtime
+
+
+def look_again_at_empty_etcd(host: HostRuntime, probe: Script) -> HostRuntime:
+    """A killed run's `kubeadm init` may have filled it while that other host was waited for."""
+    if host.facts.probes.get("etcd") != "empty":
+        return host
+    reply = host.runner.attempt(probe)
+    if reply.status:
+        return host
+    probes = {**host.facts.probes, "etcd": reply.stdout.strip()}
+    return replace(host, facts=replace(host.facts, probes=probes))
 
 
 @contextlib.contextmanager

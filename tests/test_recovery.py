@@ -293,3 +293,20 @@ def test_pods_that_were_deleted_are_not_seen_in_an_earlier_snapshot(cluster, mon
     assert api.snapshot(c) == "before"
     api.delete_pods("kube-dns", c)
     assert api.snapshot(c) == "after"
+
+
+@pytest.mark.parametrize(
+    ("first", "status", "second", "verdict"),
+    [
+        ("empty", 0, "", ""),
+        ("empty", 0, "empty\n", "empty"),
+        ("empty", 1, "", "empty"),
+        ("lost", 0, "", "lost"),
+    ],
+)
+def test_an_empty_etcd_is_asked_again_once_every_earlier_job_has_ended(
+    first, status, second, verdict
+):
+    runner = SimpleNamespace(attempt=lambda script: k.Reply(status, second, ""))
+    host = k.HostRuntime(None, None, k.Facts(probes={"etcd": first}), runner)
+    assert k.look_again_at_empty_etcd(host, "probe").facts.probes == {"etcd": verdict}

@@ -181,6 +181,8 @@ def test_a_create_killed_at_each_stage_carries_on(op):
 def test_a_cut_connection_a_power_cut_and_a_full_disk(op):
     op.boot(shape(1, 2))
     op.lab.sh("node3", "mount -t tmpfs -o size=100m tmpfs /usr/local/bin")
+    assert "/usr/local/bin has 100 MiB free" in op.run("create", status=2)
+    op.spec["preflight"] = {"skip": ["disk"]}
 
     def cut_power_during_init():
         eventually(lambda: op.lab.sh("node1", "ls /etc/kubernetes/manifests/kube-apiserver.yaml"))
