@@ -7374,6 +7374,33 @@ class Pod:
 
 
 @dataclass(frozen=True)
+class Rollout:
+    """Of a DaemonSet or a Deployment."""
+
+    name: str
+    updated: int = 0  # pods of the current template
+    problem: str = ""  # why it is not complete
+
+    @classmethod
+    def from_json(cls, item: JsonObject) -> Rollout:
+        name, status = item["metadata"]["name"], item.get("status", {})
+        if status.get("observedGeneration", 0) < item["metadata"]["generation"]:
+            return cls(name, problem="the controller manager has not seen the change")
+        if item["kind"] == "DaemonSet":
+            wanted = status["desiredNumberScheduled"]
+            updated = status.get("updatedNumberScheduled", 0)
+            available = status.get("numberAvailable", 0)
+        else:  # CoreDNS has a wait of its own, which knows what nodes are broken
+            wanted = available = item["spec"]["replicas"]
+            updated = status.get("updatedReplicas", 0)
+        if updated < wanted:
+            return cls(name, updated, f"{updated} of {wanted} pods are up to date")
+        if available < wanted:
+            return cls(name, updated, f"{available} of {wanted} pods are available")
+        return cls(name, updated)
+
+
+@dataclass(frozen=True)
 class ApiSnapshot:
     """The nodes, and what is in kube-system, each kind by name."""
 
@@ -7442,6 +7469,14 @@ class KubernetesApi:
         if not node:
             raise NotYet("the node has not registered")
         return node
+
+    def rollouts(self, c: RunContext, namespace: str, label: str) -> list[Rollout]:
+        kinds = "daemonsets,deployments"
+        script = self.kubectl("get", kinds, "-n", namespace, "-l", label, "-o", "json")
+        reply = c.runner.attempt(script)
+        if reply.status:
+            raise NotYet(f"the API server does not answer: {last_lines(reply.stderr, 1)}")
+        return [Rollout.from_json(item) for item in json.loads(reply.stdout)["items"]]
 
     def delete_pods(self, app: str, c: RunContext) -> None:
         """A wait that follows must not see the old pods as Ready."""
@@ -13591,10 +13626,13 @@ def install_addons(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host([c.config.model.primary], *c.config.addons.steps(), after_settled=[label_nodes])
 
 
+def is_out(node: Node, has_network: bool) -> bool:
+    return bool(node.problem) and (has_network or "NetworkPluginNotReady" not in node.problem)
+
+
 def node_is_ready(install: Installation, has_network: bool, c: RunContext) -> bool:
-    problem = install.api.node(c).problem
-    if problem and (has_network or "NetworkPluginNotReady" not in problem):
-        raise NotYet(problem)
+    if is_out(node := install.api.node(c), has_network):
+        raise NotYet(node.problem)
     if problem := install.kube_proxy.problem_on(c.host, install.api.snapshot(c)):
         raise NotYet(f"kube-proxy: {problem}")
     return True
@@ -13617,6 +13655,40 @@ def wait_for_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(node_hosts(c), node_ready_step(c.config, c.config.has_network))
 
 
+ROLLOUT_PATIENCE = 300  # seconds for each next pod
+
+
+def is_rolled_out(install: Installation, c: RunContext) -> bool:
+    selectors = [("kube-system", "k8s-app in (kube-proxy,kube-dns)"), install.network.daemon]
+    rollouts = [each for where in selectors if where for each in install.api.rollouts(c, *where)]
+    if not (problem := "; ".join(f"{r.name}: {r.problem}" for r in rollouts if r.problem)):
+        c.cache("pipeline").forget(ApiSnapshot)  # it may hold the old pods
+        return True
+    snapshot = install.api.snapshot(c)
+    # A DaemonSet does not roll past a node that is down, and the file may not even list that one.
+    if out := [node.name for node in snapshot.nodes.values() if is_out(node, install.has_network)]:
+        c.notice(f"not waiting, with {name_some(out)} not Ready, for {problem}")
+        return True
+    if (updated := sum(each.updated for each in rollouts)) > c.memory.get("updated", 0):
+        c.memory.update(updated=updated, deadline=time.monotonic() + ROLLOUT_PATIENCE)
+    bear_with(c, problem, ROLLOUT_PATIENCE)
+    stuck = [pod for pod in snapshot.pods.values() if pod.problem and pod.node]
+    fail_with(problem, [f"{pod.name} on {pod.node}: {pod.problem}" for pod in stuck[:5]])
+
+
+@task(id="await-rollouts", required=lambda c: c.config.is_running and not c.config.options.check)
+def wait_for_rollouts(c: PlanContext, plan: FragmentBuilder) -> None:
+    """A node looks ready, and would pass the proof, with pods that are about to be replaced."""
+    step = WaitFor(
+        "wait for the system pods to roll out",
+        partial(is_rolled_out, c.config),
+        ROLLOUT_PATIENCE * (len(node_hosts(c)) + 2),
+        hint="If a new setting is the cause, change it in the file and run `create`.",
+        id="wait-for-rollouts",
+    )
+    plan.each_host([c.config.model.primary], step, after=[wait_for_nodes])
+
+
 @task(id="install-dns")
 def install_dns(c: PlanContext, plan: FragmentBuilder) -> None:
     """Once the nodes are up: its two pods then land on different ones, and their first connection
@@ -13633,7 +13705,9 @@ def wait_for_dns(c: PlanContext, plan: FragmentBuilder) -> None:
     turn that round: they wait for DNS, and the proof for them."""
     step = c.config.dns.health_step(lambda c: Proof.of(c).broken)
     proved = [] if c.config.spec.system.post_install else [prove_pods]
-    plan.each_host([c.config.model.primary], step, after_settled=proved)
+    plan.each_host(
+        [c.config.model.primary], step, after_settled=[wait_for_rollouts.if_listed(), *proved]
+    )
 
 
 run_post_install_hooks = hooks_task("post_install", id="post-install-hooks", after=[wait_for_dns])
@@ -13641,7 +13715,9 @@ run_post_install_hooks = hooks_task("post_install", id="post-install-hooks", aft
 
 @task(id="prove-pods", required=wants_proof)
 def prove_pods(c: PlanContext, plan: FragmentBuilder) -> None:
-    plan_pods_proof(c, plan, after=[run_post_install_hooks.if_listed()])
+    plan_pods_proof(
+        c, plan, after=[wait_for_rollouts.if_listed(), run_post_install_hooks.if_listed()]
+    )
 
 
 @task(id="prove-services", required=wants_proof)
@@ -15934,6 +16010,7 @@ class Create(Operation):
             needs=["settings", "dns", "labels"],
         ),
         Module("verify", save_kubeconfig, report_unlisted_nodes, wait_for_nodes, needs=["add-ons"]),
+        Module("rollouts", wait_for_rollouts, needs=["verify"]),
         Module("finish", wait_for_dns, run_post_install_hooks, needs=["verify"]),
         Module("proof", prove_pods, prove_services, needs=["verify", "upkeep"]),
     )
@@ -16147,7 +16224,8 @@ class Upgrade(Operation):
         ),
         Module("verify", save_kubeconfig, wait_for_nodes, needs=["services"]),
         Module("finish", finish_upgrade, needs=["verify"]),
-        # After the finish, so that `create` may be used to mend what these two find.
+        # After the finish, so that `create` may be used to mend what these three find.
+        Module("rollouts", wait_for_rollouts, needs=["finish"]),
         Module("dns", wait_for_dns, needs=["finish"]),
         Module("proof", prove_pods, prove_services, needs=["finish"]),
     )

@@ -221,6 +221,70 @@ def test_no_node_is_forgotten_before_it_is_proved(tmp_path, mark, passed, marked
     assert is_still_marked(tmp_path, mark, passed, marked) == stays
 
 
+def workload(kind="DaemonSet", name="kube-proxy", seen=2, **status):
+    return {
+        "kind": kind,
+        "metadata": {"name": name, "generation": 2},
+        "spec": {"replicas": 3},
+        "status": {"observedGeneration": seen, "desiredNumberScheduled": 3, **status},
+    }
+
+
+@pytest.mark.parametrize(
+    ("item", "problem"),
+    [
+        (workload(updatedNumberScheduled=3, numberAvailable=3), ""),
+        (
+            workload(seen=1, updatedNumberScheduled=3, numberAvailable=3),
+            "the controller manager has not seen the change",
+        ),
+        (workload(numberAvailable=3), "0 of 3 pods are up to date"),
+        (workload(updatedNumberScheduled=3, numberAvailable=2), "2 of 3 pods are available"),
+        (workload("Deployment", updatedReplicas=1), "1 of 3 pods are up to date"),
+        (workload("Deployment", updatedReplicas=3), ""),
+    ],
+)
+def test_a_rollout_is_complete_only_with_the_new_pods(item, problem):
+    assert k.Rollout.from_json(item).problem == problem
+
+
+def look_at_rollout(updated, memory, node_problem=""):
+    """The notices, if the wait ends."""
+    pods = {"p": Pod("kube-proxy-p", "w", problem="CrashLoopBackOff")}
+    rollout = k.Rollout.from_json(workload(updatedNumberScheduled=updated))
+    api = SimpleNamespace(
+        rollouts=lambda *_: [rollout],
+        snapshot=lambda c: ApiSnapshot({"w": Node("w", problem=node_problem)}, pods),
+    )
+    install = SimpleNamespace(api=api, network=SimpleNamespace(daemon=()), has_network=False)
+    notices = []
+    assert k.is_rolled_out(install, SimpleNamespace(memory=memory, notice=notices.append))
+    return notices
+
+
+def test_a_rollout_fails_only_once_it_stands_still():
+    with pytest.raises(k.NotYet):
+        look_at_rollout(2, {"updated": 1, "deadline": 0})
+    with pytest.raises(k.KubexmError, match="up to date\nkube-proxy-p on w: CrashLoopBackOff"):
+        look_at_rollout(1, {"updated": 1, "deadline": 0})
+
+
+def test_a_rollout_that_a_dead_node_stalls_is_reported_and_not_waited_for():
+    assert look_at_rollout(1, {}, "NodeStatusUnknown") == [
+        "not waiting, with w not Ready, for kube-proxy: 1 of 3 pods are up to date"
+    ]
+    with pytest.raises(k.NotYet):
+        look_at_rollout(1, {}, "KubeletNotReady NetworkPluginNotReady")
+
+
+@pytest.mark.parametrize("command", ["create", "upgrade"])
+def test_the_proof_waits_for_rollouts_and_runs_even_if_they_fail(tmp_path, command):
+    cluster = write_cluster(tmp_path)
+    nodes = {node.id: node for node in planned(cluster, command, running(cluster))}
+    look = nodes["prove-pods.look-for-changes"]
+    assert "await-rollouts.wait-for-rollouts" in look.tolerates
+
+
 @pytest.mark.parametrize(
     ("resolving", "node", "outcome"),
     [("", "a", k.KubexmError), ("", "w", k.Blocked), ("b", "w", k.KubexmError)],

@@ -181,7 +181,7 @@ def test_a_create_killed_at_each_stage_carries_on(op):
 def test_a_cut_connection_a_power_cut_and_a_full_disk(op):
     op.boot(shape(1, 2))
     op.lab.sh("node3", "mount -t tmpfs -o size=100m tmpfs /usr/local/bin")
-    assert "/usr/local/bin has 100 MiB free" in op.run("create", status=2)
+    assert "/usr/local/bin has 100 MiB free" in op.run("create", status=1)
     op.spec["preflight"] = {"skip": ["disk"]}
 
     def cut_power_during_init():
@@ -230,3 +230,24 @@ def test_a_control_plane_that_keeps_crashing_is_explained_and_can_be_mended(op):
     assert "no-such-flag" not in op.lab.sh("node1", "cat /etc/kubernetes/manifests/*")
     del op.spec["kubernetes"]["schedulerArgs"]
     assert_healthy(op, ["node1"], ["node1"])
+
+
+def test_a_kube_proxy_setting_has_reached_every_node_when_create_ends(op):
+    hosts = shape(1, 2)
+    op.boot(hosts)
+    op.run("create")
+    op.spec["kubernetes"]["kubeProxyArgs"] = ["v=1"]
+    op.kill_at(["create"], "apply kube-proxy", changed=True)
+    op.run("create")
+    assert all("--v=1" in op.lab.sh(host, "ps -ww -o args= -C kube-proxy") for host in hosts)
+    assert op.status()["healthy"]
+
+    op.spec["kubernetes"]["kubeProxyArgs"] = ["no-such-flag=1"]
+    output = op.run("create", status=1)
+    print(output[-3000:])
+    assert "CrashLoopBackOff" in output or "ContainersNotReady" in output
+
+    op.spec["kubernetes"]["kubeProxyArgs"] = ["v=2"]
+    op.run("create")
+    assert all("--v=2" in op.lab.sh(host, "ps -ww -o args= -C kube-proxy") for host in hosts)
+    assert op.status()["healthy"]

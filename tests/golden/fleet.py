@@ -181,6 +181,7 @@ class Fleet:
             r"endpoint health .*-w json": self.etcd_health,
             "endpoint status": lambda: [{"Status": {"header": {"revision": 10**15}}}],
             "snapshot status .* -w json": lambda: {"revision": 42},
+            "get daemonsets,deployments": lambda: {"items": []},
             "kubeadm-config --keys-only": lambda: "the key",
             "proxy/pods": lambda: {"items": []},
             "kubeadm token create": lambda: "abcdef.0123456789abcdef Q0E=",
