@@ -3215,10 +3215,11 @@ class _Worker:
         self.deadline = self.called_at = 0.0
         self.skipped = self.abandoned = self.returned = False
         self.output = Reply(0, "", "")  # of the work's last command, not of looking or undoing
+        self.missing = ""  # what it last waited for
 
     def start_over(self) -> None:
         """Look again before repeating anything. The job's memory stays, for a detached command."""
-        self.deadline, self.output = 0, Reply(0, "", "")
+        self.deadline, self.output, self.missing = 0, Reply(0, "", ""), ""
         self.context.phase, self.context.message = "", ""
 
     def is_overdue(self) -> bool:
@@ -3265,8 +3266,10 @@ class _Worker:
         except BaseException as error:  # even SystemExit must reach the coordinator
             if isinstance(error, NotYet):
                 if time.monotonic() < self.deadline:
+                    self.missing = str(error)
                     return error
-                error = KubexmError(f"timed out: {error}")
+                # The deadline may have cut this last look short, and with that falsified it.
+                error = KubexmError(f"timed out: {self.missing or error}")
             return error if self.abandoned else self._clean_up(error)
 
     def _apply(self) -> ExecutionFragment | None:
@@ -4173,9 +4176,7 @@ class WaitFor(Step):
         if outcome and isinstance(outcome, str):
             reply = c.runner.attempt(outcome)
             if reply.status:
-                if reply.status != 124:  # the last try is cut short by the deadline
-                    c.memory["said"] = last_lines(reply.stderr or reply.stdout, 3)
-                raise NotYet(c.memory.get("said") or "not so yet")
+                raise NotYet(last_lines(reply.stderr or reply.stdout, 3) or "not so yet")
         elif not outcome:
             raise NotYet("not so yet")
 
@@ -7456,6 +7457,8 @@ class KubernetesApi:
             try:
                 return self.fetch(c.runner_on(primary))
             except CommandError as error:
+                if error.reply.status == 124:  # this job's own deadline, which is no news to others
+                    raise NotYet(f"the API server on {primary.name} does not answer") from None
                 return error
 
         max_age = 0.5 + len(self.model.states) / 100

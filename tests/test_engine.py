@@ -225,6 +225,20 @@ def test_a_wait_times_out_saying_what_was_missing():
     assert (run["1"], run.jobs("1")[0].message) == ("Failed", "timed out: broken")
 
 
+def test_a_look_that_the_deadline_cut_short_is_not_the_reason():
+    looks = []
+
+    def look(c):
+        looks.append(c)
+        if len(looks) <= 2:  # the first attempt's precheck and run
+            raise k.NotYet("the pod crashes")
+        time.sleep(1)
+        raise k.NotYet("the API does not answer")
+
+    run = Run(node("1", k.WaitFor("wait", look, timeout=1), [A]))
+    assert run.jobs("1")[0].message == "timed out: the pod crashes"
+
+
 def test_waits_do_not_starve_the_only_worker():
     done = []
     run = Run(
