@@ -2026,8 +2026,8 @@ def gather_facts(connector: Connector, probes: Mapping[str, str]) -> Facts:
         **{f"+{name}": probe for name, probe in probes.items()},
         **dict(reversed(list(_FACT_PROBES.items()))),
     }
-    script = sh_lines(*(sh(_PROBE, probe=Script(probe), mark=mark) for probe in wanted.values()))
-    reply = connector.run(script, 120)
+    parts = [sh(_PROBE, probe=Script(probe or ":"), mark=mark) for probe in wanted.values()]
+    reply = connector.run(sh_lines(*parts), 120)
     answers = reply.stdout.split(mark)
     if len(answers) <= len(wanted):
         raise KubexmError(f"its facts could not be read: {CommandError('', reply)}")

@@ -2,6 +2,8 @@
 
 import json
 import re
+import subprocess
+from types import SimpleNamespace
 
 import pytest
 
@@ -114,3 +116,29 @@ def test_hosts_are_only_ever_sent_scripts(case, tmp_path, monkeypatch):
     monkeypatch.setattr(Fleet, "start_job", watched_start)
     History(kubexm, case, tmp_path)
     assert texts and [text for text in texts if not isinstance(text, kubexm.Script)] == []
+
+
+def test_every_script_parses_as_it_is_put_together(case, tmp_path, monkeypatch):
+    """A part that is empty for this cluster may leave a hole that the shell does not accept."""
+    scripts, answer_for_host = set(), Fleet.gather_facts
+
+    def listen(script, timeout):
+        scripts.add(re.sub(r"echo [0-9a-f]{16}", "echo mark", script))
+        return kubexm.Reply(1, "", "")
+
+    def gather(fleet, connector, probes, real=kubexm.gather_facts):
+        with pytest.raises(kubexm.KubexmError):
+            real(SimpleNamespace(run=listen), probes)
+        return answer_for_host(fleet, connector, probes)
+
+    def read(fleet, host, script, real=Fleet.read_script):
+        scripts.add(script)
+        real(fleet, host, script)
+
+    monkeypatch.setattr(Fleet, "gather_facts", gather)
+    monkeypatch.setattr(Fleet, "read_script", read)
+    History(kubexm, case, tmp_path)
+    assert len(scripts) > 50
+    for script in scripts:
+        parsed = subprocess.run(["sh", "-n"], input=script, capture_output=True, text=True)
+        assert (parsed.returncode, parsed.stderr) == (0, ""), script
