@@ -23,6 +23,13 @@ def lose_etcd_data(op, host):
     op.reboot(host)
 
 
+def make_leader(op, host):
+    members = {each["name"]: each for each in op.status()["etcd"]}
+    (leader,) = [name for name, each in members.items() if each["leader"]]
+    if leader != host:
+        op.etcdctl(leader, f"move-leader {members[host]['id']}")
+
+
 def test_a_worker_that_has_backed_off_from_the_api_is_not_blamed(op):
     def take_the_api_away():
         op.spec["kubernetes"]["apiserverArgs"] = ["no-such-flag=1"]
@@ -127,6 +134,7 @@ class ThreeMembers:
     @pytest.mark.parametrize("host", ["node1", "node3"])
     def test_a_member_that_lost_its_data_is_added_back(self, shared, host):
         node = shared.get(f"node/{host}")["metadata"]["uid"]
+        make_leader(shared, "node2")
         lose_etcd_data(shared, host)
         report = f"etcd on {host} has lost this cluster's data; `create` adds it back"
         eventually(lambda: report in shared.run("status", status=1), 60)
@@ -134,6 +142,15 @@ class ThreeMembers:
         assert [each["name"] for each in shared.status()["etcd"]] == PLANES
         assert "planted" in shared.etcdctl(host, "get /registry/configmaps --prefix --keys-only")
         assert shared.get(f"node/{host}")["metadata"]["uid"] == node
+
+    def test_a_leader_that_lost_its_data_gets_it_from_the_next(self, shared):
+        """Only a leader that knew how long its log was turns such a member away."""
+        make_leader(shared, "node3")
+        lose_etcd_data(shared, "node3")
+        own_copy = "get /registry/configmaps --prefix --keys-only --consistency s"
+        eventually(lambda: "planted" in shared.etcdctl("node3", own_copy))
+        shared.run("create")
+        assert [each["name"] for each in shared.status()["etcd"]] == PLANES
 
     def test_a_full_etcd_shows_and_is_backed_up(self, shared):
         put = f"head -c {MIB} /dev/zero | tr '\\0' x | {ETCDCTL} put /filler/$n"
