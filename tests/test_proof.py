@@ -221,10 +221,10 @@ def test_no_node_is_forgotten_before_it_is_proved(tmp_path, mark, passed, marked
     assert is_still_marked(tmp_path, mark, passed, marked) == stays
 
 
-def workload(kind="DaemonSet", name="kube-proxy", seen=2, **status):
+def workload(kind="DaemonSet", seen=2, **status):
     return {
         "kind": kind,
-        "metadata": {"name": name, "generation": 2},
+        "metadata": {"name": "kube-proxy", "generation": 2},
         "spec": {"replicas": 3},
         "status": {"observedGeneration": seen, "desiredNumberScheduled": 3, **status},
     }

@@ -244,7 +244,6 @@ def test_a_kube_proxy_setting_has_reached_every_node_when_create_ends(op):
 
     op.spec["kubernetes"]["kubeProxyArgs"] = ["no-such-flag=1"]
     output = op.run("create", status=1)
-    print(output[-3000:])
     assert "CrashLoopBackOff" in output or "ContainersNotReady" in output
 
     op.spec["kubernetes"]["kubeProxyArgs"] = ["v=2"]
