@@ -6,16 +6,16 @@ its own pace. The file reads from top to bottom, and a section names only sectio
 Knowing nothing of Kubernetes:
     Basics, Documents, Scripts, Connectors, Runner, Plan, Runtime, Engine, Steps
 What the operator brings:
-    Settings, Versions, Cluster file, Bundle, Manifests, Downloads, Registries, Addon files,
-    Chart values
+    Settings, Versions, Security settings, Cluster file, Bundle, Manifests, Downloads, Registries,
+    Addon files, Chart values
 What a cluster is:
     Cluster state, Backup archive, Kubernetes API, Component, Node maintenance
 Its parts, a class for each:
     Host OS, Container runtime, Kubeadm, Etcd, Load balancer, Pod network, Kubelet, Add-ons,
-    Control plane, Timers, Installation
+    Control plane, Timers, Hardening, Encryption, Installation
 The Tasks:
     Bundle building, Diagnosis, Proof, Create, Reset, Removal, Certificates, Backup, Defragmenting,
-    Upgrade
+    Key changes, Upgrade
 The commands:
     Preflight, Status, Arguments, Connecting, Operations
 What prints or exits:
@@ -50,6 +50,7 @@ import secrets
 import shutil
 import signal
 import socket
+import ssl
 import statistics
 import subprocess
 import sys
@@ -93,7 +94,8 @@ from typing import (
     Union,
     cast,
 )
-from urllib.parse import urlencode, urljoin, urlsplit
+from urllib.parse import quote as url_quote
+from urllib.parse import quote_plus, urlencode, urljoin, urlsplit
 
 if TYPE_CHECKING:
     from typing import Unpack
@@ -4188,6 +4190,11 @@ class WaitFor(Step):
 MAX_RANGE = 100_000  # names that the ranges in one file may stand for
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+# The release 79db149 passed over these keys. So that its files keep opening, a mistake below them
+# stops only the commands that would apply it.
+_LATER_KEYS = re.compile(
+    r"spec\.(containerd|dns|pools|security|kubernetes\.(files|(apiserver\.)?audit))\b", re.I
+)
 
 
 class Mistake(Exception):
@@ -4200,14 +4207,16 @@ class Reading:
 
     path: Path
     errors: list[tuple[int, str]] = field(default_factory=list)
+    deferred: list[tuple[int, str]] = field(default_factory=list)  # errors below _LATER_KEYS
     warnings: list[tuple[int, str]] = field(default_factory=list)
+    unreadable: list[Path] = field(default_factory=list)  # files whose text is a setting
     secrets: list[tuple[Secret, bool]] = field(default_factory=list)  # true: it prompts
     key_files: list[tuple[Entry, Path]] = field(default_factory=list)
     expanded: int = 0
 
-    def raise_errors(self) -> None:
-        if self.errors:
-            lines = [text for _, text in sorted(set(self.errors))]
+    def raise_errors(self, also_deferred: bool = False) -> None:
+        if self.errors or (also_deferred and self.deferred):
+            lines = [text for _, text in sorted({*self.errors, *self.deferred})]
             more = [f"and {len(lines) - 100} more"] if len(lines) > 100 else []
             raise InputError(
                 "\n  ".join(
@@ -4233,7 +4242,8 @@ class Entry:
         return self.value.line, _CONTROL_CHARACTERS.sub("?", line)
 
     def error(self, text: str) -> None:
-        self.reading.errors.append(self._located(text))
+        found = self.reading.deferred if _LATER_KEYS.match(self.path) else self.reading.errors
+        found.append(self._located(text))
 
     def warn(self, text: str) -> None:
         self.reading.warnings.append(self._located(text))
@@ -4313,14 +4323,17 @@ def between(low: int, high: int) -> Callable[[Entry], int]:
     return read
 
 
-def as_seconds(entry: Entry) -> float:
-    units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "": 1}
-    text = as_text(entry)
+def seconds_in(text: str) -> float:
+    units = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "": 1}
     number = r"[0-9]{1,9}(?:\.[0-9]+)?"
-    if re.fullmatch(f"{number}|({number}(ms|s|m|h))+", text):
-        parts = re.findall(f"({number})(ms|s|m|h|)", text)
+    if re.fullmatch(f"{number}|({number}(ms|s|m|h|d))+", text):
+        parts = re.findall(f"({number})(ms|s|m|h|d|)", text)
         return sum(float(count) * units[unit] for count, unit in parts)
     raise Mistake("expected a number of seconds, or a duration such as 30s or 8760h")
+
+
+def as_seconds(entry: Entry) -> float:
+    return seconds_in(as_text(entry))
 
 
 def one_of(*allowed: str, **spelled: str) -> Callable[[Entry], str]:
@@ -4419,6 +4432,24 @@ def read_limited(path: Path) -> bytes:
     return data
 
 
+def as_file_text(entry: Entry) -> str:
+    """The text of a file on this machine. Not every command needs it, so it may be missing."""
+    path = as_path(entry)
+    if not os.access(path, os.R_OK):
+        entry.warn(f"cannot read {path}")
+        entry.reading.unreadable.append(path)
+        return ""
+    try:
+        text = _normal_lines(decode_text(read_limited(path)))
+    except DocumentError as error:
+        raise Mistake(f"{path}: {error}") from None
+    except InputError as error:
+        raise Mistake(str(error)) from None
+    if not text.strip():
+        raise Mistake(f"{path} is empty")
+    return text
+
+
 def as_passthrough(entry: Entry) -> Any:
     """A value for another program, which reads it by its own schema."""
     data, text = entry.value.data, entry.value.text or ""
@@ -4441,6 +4472,11 @@ def as_passthrough(entry: Entry) -> Any:
 def as_configuration(entry: Entry) -> dict[str, Any]:
     entry.items()
     return cast("dict[str, Any]", as_passthrough(entry))
+
+
+def as_content(entry: Entry) -> str:
+    """A file's text, or a mapping, which becomes JSON."""
+    return as_lines(entry) if entry.value.text is not None else to_json(as_configuration(entry))
 
 
 def as_arguments(entry: Entry) -> dict[str, str]:
@@ -4718,6 +4754,158 @@ def containerd_problem(running: str, new: str, kubernetes: str) -> str:
 
 
 # ==================================================================================================
+# Security settings: telling whether an audit policy and a site's CA are what they claim to be
+# ==================================================================================================
+
+_AUDIT_LEVELS = ("None", "Metadata", "Request", "RequestResponse")
+_AUDIT_STAGES = ("RequestReceived", "ResponseStarted", "ResponseComplete", "Panic")
+_AUDIT_FILTERS = ("users", "userGroups", "verbs", "namespaces", "nonResourceURLs")
+_AUDIT_RULE = {
+    **dict.fromkeys((*_AUDIT_FILTERS, "resources", "omitStages"), list),
+    "level": str,
+    "omitManagedFields": bool,
+}
+_AUDIT_RESOURCE = {"group": str, "resources": list, "resourceNames": list}
+_AUDIT_POLICY = {
+    "apiVersion": str,
+    "kind": str,
+    "metadata": dict,
+    "rules": list,
+    "omitStages": list,
+    "omitManagedFields": bool,
+}
+_KIND_NAMES = {list: "a list", dict: "a mapping", str: "text", bool: "true or false"}
+_PEM_BLOCK = re.compile(r"-----BEGIN ([A-Z ]+)-----(.*?)-----END \1-----", re.DOTALL)
+# The identifiers of RSA and of elliptic-curve keys, in DER. kubeadm can sign with no others.
+_KEY_TYPES = (bytes.fromhex("06092a864886f70d010101"), bytes.fromhex("06072a8648ce3d0201"))
+
+
+def _members(item: object, known: Mapping[str, type], place: str) -> JsonObject:
+    """The API server passes over a misspelt key, and the rule then matches more than was meant."""
+    if not isinstance(item, dict):
+        raise Mistake(f"{place} must be a mapping")
+    members = {key: value for key, value in item.items() if value is not None}
+    for key, value in members.items():
+        if key not in known:
+            raise Mistake(f"{place} has the unknown key {key[:40]}{suggest(key, known)}")
+        if not isinstance(value, known[key]):
+            raise Mistake(f"{key} of {place} must be {_KIND_NAMES[known[key]]}")
+    if any(stage not in _AUDIT_STAGES for stage in members.get("omitStages", ())):
+        raise Mistake(f"omitStages of {place} may hold only {', '.join(_AUDIT_STAGES)}")
+    return members
+
+
+def audit_rules(text: str) -> list[JsonObject]:
+    """Those of a policy that the API server would accept."""
+    try:
+        [policy] = [each for each in parse_yaml(text) if each is not None]
+        is_policy = (policy["apiVersion"], policy["kind"]) == ("audit.k8s.io/v1", "Policy")
+    except DocumentError as error:
+        raise Mistake(f"the policy cannot be read: {error}") from None
+    except (ValueError, TypeError, KeyError):
+        is_policy = False
+    if not is_policy or not _members(policy, _AUDIT_POLICY, "the policy").get("rules"):
+        raise Mistake(
+            "this is no audit policy; write one document with apiVersion: audit.k8s.io/v1, "
+            "kind: Policy and at least one of rules"
+        )
+    return [_audit_rule(item, f"rule {n}") for n, item in enumerate(policy["rules"], 1)]
+
+
+def _audit_rule(item: object, place: str) -> JsonObject:
+    rule = _members(item, _AUDIT_RULE, place)
+    if rule.get("level") not in _AUDIT_LEVELS:
+        raise Mistake(f"{place} needs a level: {' or '.join(_AUDIT_LEVELS)}")
+    if rule.get("nonResourceURLs") and (rule.get("resources") or rule.get("namespaces")):
+        raise Mistake(f"{place} names both URLs and resources; make two rules of it")
+    listed = rule.get("resources", ())
+    rule["resources"] = [_members(each, _AUDIT_RESOURCE, f"{place}'s resources") for each in listed]
+    return rule
+
+
+def rule_that_records_secrets(rules: Sequence[JsonObject]) -> int:
+    """The number of the first that can put a Secret's body in the log, or 0."""
+    for number, rule in enumerate(rules, 1):
+        matches = [
+            each
+            for each in rule["resources"] or [{}]
+            if not each.get("group")
+            and any(name in ("secrets", "*") for name in each.get("resources") or ["*"])
+        ]
+        if not matches or rule.get("nonResourceURLs"):
+            continue
+        if rule["level"].startswith("Request"):
+            return number
+        takes_all = not all(each.get("resourceNames") for each in matches)
+        if takes_all and not any(map(rule.get, _AUDIT_FILTERS)):
+            break
+    return 0
+
+
+def pem_blocks(text: str, kind: str) -> list[str]:
+    """Those whose label ends with `kind`, in the form in which Kubernetes writes them."""
+    blocks = []
+    for label, body in _PEM_BLOCK.findall(text):
+        if label.endswith(kind):
+            lines = textwrap.wrap("".join(body.split()), 64)
+            blocks.append(
+                "\n".join([f"-----BEGIN {label}-----", *lines, f"-----END {label}-----\n"])
+            )
+    return blocks
+
+
+def _describe_authority(certificate: str, place: str) -> Mapping[str, object]:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(cadata=certificate)
+    except (ssl.SSLError, TypeError):
+        raise Mistake(f"{place} is damaged; copy the file again") from None
+    if not context.get_ca_certs():
+        raise Mistake(f"{place} may not sign others; ask for one with CA:TRUE and keyCertSign")
+    return context.get_ca_certs()[0]
+
+
+def as_ca_chain(entry: Entry) -> list[str]:
+    """A CA's certificate, and then each one's issuer."""
+    text = as_file_text(entry)
+    chain = pem_blocks(text, "CERTIFICATE")
+    if text and not chain:
+        raise Mistake("the file holds no certificate; name one in PEM form")
+    facts = [_describe_authority(each, f"certificate {n}") for n, each in enumerate(chain, 1)]
+    for number, (own, following) in enumerate(zip(facts, facts[1:]), 1):
+        if own["issuer"] != following["subject"]:
+            raise Mistake(
+                f"certificate {number} was not issued by the next; put the cluster's CA first, "
+                "and after each certificate its issuer"
+            )
+    return chain
+
+
+def read_ca_key(path: Path, chain: Sequence[str]) -> Secret:
+    """The key of the chain's first certificate, if a new cluster can be made with the two."""
+    for number, certificate in enumerate(chain, 1):
+        facts = _describe_authority(certificate, f"certificate {number}")
+        start, end = str(facts["notBefore"]), str(facts["notAfter"])
+        if not ssl.cert_time_to_seconds(start) <= time.time() < ssl.cert_time_to_seconds(end):
+            raise Mistake(f"certificate {number} is valid only from {start} to {end}; renew it")
+    if not any(each in ssl.PEM_cert_to_DER_cert(chain[0]) for each in _KEY_TYPES):
+        raise Mistake("kubeadm signs only with RSA and ECDSA keys; use a CA with one of those")
+    text = decode_text(read_limited(path))
+    keys = pem_blocks(text, "PRIVATE KEY")
+    if len(keys) != 1 or "ENCRYPTED" in text:
+        raise Mistake(f"{path} must hold one key in PEM form, without a passphrase")
+    with tempfile.TemporaryDirectory() as scratch:  # ssl reads keys only from files
+        save_text(Path(scratch, "pair"), chain[0] + keys[0])
+        try:
+            ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(Path(scratch, "pair"))
+        except ssl.SSLError as error:
+            is_weak = "TOO_" in str(error.reason)
+            cause = "is too weak" if is_weak else "is not the key of the first certificate"
+            raise Mistake(f"{path} {cause}; name the CA's own key, of 2048 bits or more") from None
+    return Secret(keys[0])
+
+
+# ==================================================================================================
 # Cluster file: the model, its dialects and its rules
 # ==================================================================================================
 
@@ -4929,6 +5117,36 @@ class EndpointSpec:
         return 6443 if self.balancer == "external" else self.port
 
 
+def as_file_in_pod(entry: Entry) -> str:
+    return matching(r"(/[\w@+-][\w.@+-]*){2,}", "a file's absolute path, of plain names")(entry)
+
+
+def as_log_path(entry: Entry) -> str:
+    if as_text(entry) == "-":  # the pod's own log
+        return "-"
+    if _SYSTEM_FOLDERS.fullmatch(folder := posixpath.dirname(as_file_in_pod(entry))):
+        raise Mistake(f"{folder} belongs to the system; give the log a folder of its own")
+    return as_text(entry)
+
+
+@dataclass
+class AuditSpec:
+    enabled: bool | None = setting(as_flag)
+    policy: str = setting(as_content, "")
+    policy_file: str = setting(as_file_text, "")
+    log_path: str = setting(as_log_path, "/var/log/kubernetes/audit/audit.log")
+    max_age: int = setting(between(0, 10**5), 30)  # days
+    max_backups: int = setting(between(0, 10**5), 10)
+    max_size: int = setting(between(0, 10**6), 100)  # megabytes
+
+
+@dataclass
+class ControlPlaneFile(Located):
+    path: str = setting(as_file_in_pod, "")
+    source: str = setting(as_file_text, "")
+    content: str = setting(as_content, "")
+
+
 @dataclass
 class KubernetesSpec:
     version: str = setting(as_version, "")
@@ -4962,6 +5180,8 @@ class KubernetesSpec:
     kube_proxy_args: dict[str, str] = setting(as_arguments, dict)
     kubelet_configuration: dict[str, Any] = setting(as_configuration, dict)
     kube_proxy_configuration: dict[str, Any] = setting(as_configuration, dict)
+    audit: AuditSpec = section(AuditSpec)
+    files: list[ControlPlaneFile] = setting(list_of(Schema(ControlPlaneFile)), list)
 
     @property
     def kube_proxy(self) -> bool:
@@ -5168,6 +5388,138 @@ class Artifacts:
 
 
 @dataclass
+class AuthoritySpec:
+    cert_file: list[str] = setting(as_ca_chain, list)
+    key_file: Path | None = setting(as_path)
+
+
+@dataclass
+class SecuritySpec:
+    """A switch that is None was neither written, nor turned on by the profile."""
+
+    profile: str = setting(one_of("cis", "none"), "none")
+    encrypt_secrets: bool | None = setting(as_flag)
+    kubelet_serving_certificates: bool | None = setting(as_flag)
+    etcd_user: bool | None = setting(as_flag)
+    ca: AuthoritySpec = section(AuthoritySpec)
+
+    @property
+    def unit_mode(self) -> int:
+        return 0o600 if self.profile == "cis" else 0o644
+
+
+def as_toml(entry: Entry) -> JsonObject:
+    def refuse_empty_values(each: Entry) -> None:
+        if isinstance(each.value.data, dict):
+            for _, child in each.items():
+                refuse_empty_values(child)
+        elif isinstance(each.value.data, list):
+            for child in each.elements():
+                refuse_empty_values(child)
+        elif each.value.data is None:
+            each.error("needs a value, since TOML has no null")
+
+    refuse_empty_values(entry)
+    return as_configuration(entry)
+
+
+def as_containerd_config(entry: Entry) -> JsonObject:
+    ours = {
+        "version": "kubexm writes version 2",
+        "root": "set registry.containerdDataDir",
+        "imports": "files in /etc/containerd/conf.d are imported",
+    }
+    for key, child in entry.items():
+        if key in ours:
+            child.error(f"take it out: {ours[key]}")
+        for plugin, place in (child.read(Entry.items) or ()) if key == "plugins" else ():
+            if plugin.startswith("io.containerd.cri.v1.") or not plugin.startswith("io."):
+                place.error("name the plugin as version 2 does, such as io.containerd.grpc.v1.cri")
+    return as_toml(entry)
+
+
+RUNC_SHIM = "io.containerd.runc.v2"
+
+
+@dataclass
+class RuntimeSpec(Located):
+    type: str = setting(as_word, RUNC_SHIM)
+    binary: str = setting(matching(r"(/[\w.@+-]+)+", "a program's absolute path"), "")
+    options: JsonObject = setting(as_toml, dict)
+
+
+@dataclass
+class ContainerdSpec:
+    config: JsonObject = setting(as_containerd_config, dict)
+    runtimes: dict[str, RuntimeSpec] = setting(
+        map_of(matching(_LABEL, "a lower-case name"), Schema(RuntimeSpec)), dict
+    )
+    proxy: Secret | None = setting(as_secret)
+    no_proxy: list[str] = setting(
+        list_of(matching(r"[\w.:/*-]+(, ?[\w.:/*-]+)*", "a name, an address or a range")), list
+    )
+
+
+@dataclass
+class Pool(Located):
+    kubelet_configuration: JsonObject = setting(as_configuration, dict)
+    kubelet_args: dict[str, str] = setting(as_arguments, dict)
+    containerd: ContainerdSpec = section(ContainerdSpec)
+    labels: dict[str, str] = setting(map_of(as_label_key, as_label_value), dict)
+    taints: list[Taint] = setting(list_of(Schema(Taint)), list)
+
+
+def as_name_server(entry: Entry) -> str:
+    found = re.fullmatch(r"(?:dns://|tls://)?([\d.]+)(:[0-9]{1,5})?", as_text(entry))
+    if not (found and is_ipv4(found[1])) and as_text(entry) != "/etc/resolv.conf":
+        raise Mistake(f"{as_text(entry)[:80]!r} is not an IPv4 address, with or without :PORT")
+    return as_text(entry)
+
+
+def as_hosts_lines(entry: Entry) -> list[str]:
+    """As in /etc/hosts: one text, or a list of lines."""
+    lines = []
+    for line in "\n".join(list_of(as_lines)(entry)).splitlines():
+        if not (words := line.partition("#")[0].split()):
+            continue
+        has_address = is_ipv4(words[0]) or re.fullmatch(r"[0-9a-f]*:[0-9a-f:]+", words[0])
+        if not (has_address and re.fullmatch(r"\w[\w. -]*", " ".join(words[1:]), re.ASCII)):
+            raise Mistake(f"{line[:80]!r} is not an address followed by names")
+        lines.append(" ".join(words))
+    return lines
+
+
+def as_corefile_lines(entry: Entry) -> str:
+    text = "\n".join(each.strip("\n") for each in list_of(as_lines)(entry))
+    if text.count("{") != text.count("}"):
+        raise Mistake("its braces do not pair up")
+    return text
+
+
+@dataclass
+class ExternalZone(Located):
+    zones: list[str] = setting(list_of(matching(r"\w[\w./-]*(:53)?", "a zone's name")), list)
+    nameservers: list[str] = setting(list_of(as_name_server), list)
+    cache: int = setting(between(0, 86400), 30)  # seconds
+    rewrite: list[str] = setting(list_of(as_corefile_lines), list)
+
+
+@dataclass
+class CoreDnsSpec:
+    upstream_dns_servers: list[str] = setting(list_of(as_name_server), list)
+    external_zones: list[ExternalZone] = setting(list_of(Schema(ExternalZone)), list)
+    rewrite_block: str = setting(as_corefile_lines, "")
+    additional_configs: str = setting(as_corefile_lines, "")
+
+
+@dataclass
+class DnsSpec:
+    dns_etc_hosts: list[str] = setting(as_hosts_lines, list)
+    node_etc_hosts: list[str] = setting(as_hosts_lines, list)
+    coredns: CoreDnsSpec = section(CoreDnsSpec)
+
+
+@dataclass
 class Cluster(Located):
     """A cluster file. `hosts` are its machines, in its order, with their logins and roles."""
 
@@ -5180,6 +5532,10 @@ class Cluster(Located):
     network: NetworkSpec = section(NetworkSpec)
     registry: RegistrySpec = section(RegistrySpec)
     system: SystemSpec = section(SystemSpec)
+    security: SecuritySpec = section(SecuritySpec)
+    containerd: ContainerdSpec = section(ContainerdSpec)
+    pools: dict[str, Pool] = setting(map_of(as_word, Schema(Pool)), dict)
+    dns: DnsSpec = section(DnsSpec)
     artifacts: Artifacts = section(Artifacts)
     addons: list[Addon] = setting(list_of(Schema(Addon, ignored="preInstall postInstall")), list)
     waive: list[str] = setting(list_of(one_of(*CHECKS)), list)
@@ -5195,6 +5551,30 @@ class Cluster(Located):
 
     def having(self, *roles: str) -> list[Host]:
         return [host for host in self.hosts if not host.roles.isdisjoint(roles)]
+
+    def pools_of(self, host: Host) -> list[Pool]:
+        """In the file's order, in which the later wins."""
+        named = {*host.roles, *(["master"] if CONTROL_PLANE in host.roles else [])}
+        return [pool for group, pool in self.pools.items() if group in named]
+
+    def labellers_of(self, host: Host) -> list[Pool | HostSpec]:
+        """Those that give it labels and taints. The later wins."""
+        return [*self.pools_of(host), self.specs[host.name]]
+
+    @property
+    def all_containerd(self) -> list[ContainerdSpec]:
+        return [self.containerd, *(pool.containerd for pool in self.pools.values())]
+
+    def ca_key(self) -> Secret:
+        """Of the site's CA. Only a new cluster needs it."""
+        path, chain = self.security.ca.key_file, self.security.ca.cert_file
+        try:
+            if not path:
+                raise Mistake("a new cluster needs the CA's keyFile too")
+            return read_ca_key(path, chain)
+        except (Mistake, InputError) as error:
+            line = self.at("security.ca").value.line
+            raise InputError(f"{self.path}: line {line}: spec.security.ca: {error}") from None
 
     def version_of(self, component: str, kubernetes: str) -> str:
         return {**default_versions(kubernetes), **self.artifacts.versions}[component]
@@ -5254,6 +5634,7 @@ ALIASES = {
         "kubernetes.",
         "kubernetes.",
         """containerRuntime.type=containerManager
+        apiServer.audit=audit audit.policyFileContent=audit.policy
         apiServer.certExtraSans=apiserverCertExtraSans apiServer.autoRenewCerts=autoRenewCerts
         apiServer.extraArgs=apiserverArgs apiServer.featureGates=apiserverArgs/feature-gates
         controllerManager.extraArgs=controllerManagerArgs scheduler.extraArgs=schedulerArgs
@@ -5302,11 +5683,11 @@ ALIASES = {
     **_aliases("registry.mirroring.", "registry.", "privateRegistry namespaceOverride"),
     **_aliases("system.", "system.", "preInstallScripts=preInstall postInstallScripts=postInstall"),
 }
-_NOT_IMPLEMENTED = """dns storage gateway helmRepo extra kubesphere certs.caDuration
+_NOT_IMPLEMENTED = """dns.nodelocaldns storage gateway helmRepo extra kubesphere certs.caDuration
     global.hostWorkDir system.packageManager controlPlaneEndpoint.highAvailability
-    kubernetes.imageRepo kubernetes.nodelocaldns kubernetes.audit kubernetes.kata kubernetes.addons
+    kubernetes.imageRepo kubernetes.nodelocaldns kubernetes.kata kubernetes.addons
     kubernetes.nodeFeatureDiscovery kubernetes.nvidiaRuntime kubernetes.containerRuntimeEndpoint
-    kubernetes.nodeCidrMaskSizeIPv6 kubernetes.apiServer.audit kubernetes.apiServer.bindAddress
+    kubernetes.nodeCidrMaskSizeIPv6 kubernetes.apiServer.bindAddress
     kubernetes.controllerManager.nodeCidrMaskSizeIPv6
     kubernetes.controllerManager.podEvictionTimeout
     etcd.backupScript etcd.backup.scriptPath etcd.cluster.clusterToken network.multusCNI
@@ -5369,6 +5750,13 @@ def load_cluster(path: str | Path) -> Cluster:
         _check_ranges,
         _check_version,
         _check_extras,
+        _apply_profile,
+        _check_audit,
+        _check_security,
+        _check_files,
+        _check_pools,
+        _check_runtimes,
+        _check_zones,
     ):
         check(cluster)
     if reading.errors:
@@ -5501,9 +5889,9 @@ def _roles_by_host(cluster: Cluster) -> dict[str, set[str]]:
         for place, names in undefined.items():
             place.error(f"spec.hosts has no {name_some(names)}")
         near = suggest(group, (CONTROL_PLANE, WORKER, ETCD, "master"))
-        if members and group not in (CONTROL_PLANE, WORKER, ETCD, "master"):
+        if members and group not in (CONTROL_PLANE, WORKER, ETCD, "master", *cluster.pools):
             members[0][1].warn(
-                f"nothing is installed for the group {group}; only hooks can name it{near}"
+                f"nothing is installed for the group {group}; hooks and pools can name it{near}"
             )
     return roles
 
@@ -5690,6 +6078,145 @@ def _check_extras(cluster: Cluster) -> None:
             addons[-1].at("name").error("each addon needs a name of its own")
         if len(addons[-1].charts) > 1 or not (addons[-1].charts or addons[-1].manifests):
             addons[-1].at("sources").error("give one chart, or yaml.path, or both")
+
+
+ENCRYPTION_FLAG = "encryption-provider-config"
+# The kubelet sets these as it starts, or with protectKernelDefaults insists on them.
+KUBELET_SYSCTLS = {
+    "vm.overcommit_memory": "1",
+    "vm.panic_on_oom": "0",
+    "kernel.panic": "10",
+    "kernel.panic_on_oops": "1",
+    "kernel.keys.root_maxkeys": "1000000",
+    "kernel.keys.root_maxbytes": "25000000",
+}
+# The folders of the host that kubeadm shows to the API server and the controller manager.
+KUBEADM_MOUNTS = (
+    "/etc/kubernetes/pki",
+    "/etc/ssl/certs",
+    "/etc/pki",
+    "/etc/ca-certificates",
+    "/usr/share/ca-certificates",
+    "/usr/local/share/ca-certificates",
+)
+# kubexm prepares hosts by these, and so takes them only for the whole cluster.
+_NOT_FOR_A_POOL = (
+    *("apiVersion", "kind", "cgroupDriver", "port", "failSwapOn", "failCgroupV1"),
+    *("serverTLSBootstrap", "protectKernelDefaults"),
+)
+
+
+def is_within(path: str, places: Iterable[str]) -> bool:
+    return any(f"{posixpath.normpath(path)}/".startswith(f"{place}/") for place in places)
+
+
+def _apply_profile(cluster: Cluster) -> None:
+    """It turns on the parts that the file does not mention, or set up by other means."""
+    security, kubernetes = cluster.security, cluster.kubernetes
+    if security.profile != "cis":
+        return
+    if kubernetes.audit.enabled is None:
+        kubernetes.audit.enabled = True
+    if security.encrypt_secrets is None and ENCRYPTION_FLAG not in kubernetes.apiserver_args:
+        security.encrypt_secrets = True
+    if security.kubelet_serving_certificates is None:
+        bootstraps = kubernetes.kubelet_configuration.get("serverTLSBootstrap")
+        security.kubelet_serving_certificates = bootstraps is not False
+    if security.etcd_user is None:
+        security.etcd_user = True
+
+
+def _check_audit(cluster: Cluster) -> None:
+    audit = cluster.kubernetes.audit
+    key = "kubernetes.audit." + ("policy" if audit.policy else "policyFile")
+    if audit.enabled is None and cluster.has("kubernetes.audit"):
+        cluster.at("kubernetes.audit").warn("ignored, since it lacks enabled: true")
+    if audit.policy and cluster.has("kubernetes.audit.policyFile"):
+        cluster.at("kubernetes.audit.policyFile").error("the policy is given here too; keep one")
+    if text := audit.enabled and (audit.policy or audit.policy_file):
+        rules = cluster.at(key).read(lambda _: audit_rules(text))
+        if number := rule_that_records_secrets(rules or ()):
+            cluster.at(key).warn(
+                f"rule {number} can put Secrets' values in the log; put a rule before it that "
+                "gives secrets the level Metadata"
+            )
+
+
+def _check_security(cluster: Cluster) -> None:
+    security, kubelet = cluster.security, cluster.kubernetes.kubelet_configuration
+    if security.kubelet_serving_certificates and kubelet.get("serverTLSBootstrap") is False:
+        cluster.at("security.kubeletServingCertificates").error(
+            "needs serverTLSBootstrap, which kubeletConfiguration turns off; keep one"
+        )
+    if security.ca.key_file and not cluster.has("security.ca.certFile"):
+        cluster.at("security.ca.certFile").error("is required beside keyFile")
+    if security.profile == "cis" and kubelet.get("protectKernelDefaults") is not False:
+        for key, value in cluster.system.sysctl_params.items():
+            if KUBELET_SYSCTLS.get(key, value) != value:
+                cluster.at("security.profile").error(
+                    f"the kubelet would not start with {key} at {value}; take that out of "
+                    "system.sysctlParams, or set kubeletConfiguration.protectKernelDefaults false"
+                )
+
+
+def _check_files(cluster: Cluster) -> None:
+    taken: list[str] = []
+    for file in cluster.kubernetes.files:
+        if file.has("source") == file.has("content"):
+            file.at().error("give either source, a file on this machine, or content")
+        if not file.has("path"):
+            file.at("path").error("is required: where the programs are to find the file")
+        elif is_within(file.path, [*KUBEADM_MOUNTS, "/proc", "/sys", "/dev"]):
+            file.at("path").error("is in a folder that is mounted already; use /etc/kubernetes")
+        elif is_within(file.path, taken) or any(is_within(each, [file.path]) for each in taken):
+            file.at("path").error("collides with the path of an earlier file; choose another")
+        taken += filter(None, [file.path])
+
+
+def _check_pools(cluster: Cluster) -> None:
+    known = {CONTROL_PLANE, WORKER, "master", *cluster.role_groups}
+    for group, pool in cluster.pools.items():
+        if group not in known:
+            pool.at().error(f"roleGroups has no group {group}{suggest(group, known)}")
+        if key := name_some(key for key in _NOT_FOR_A_POOL if key in pool.kubelet_configuration):
+            pool.at("kubeletConfiguration").error(
+                f"{key} cannot differ between nodes; move it to kubernetes.kubeletConfiguration"
+            )
+        if key := name_some(
+            sorted({"root-dir", "config", "config-dir"} & pool.kubelet_args.keys())
+        ):
+            pool.at("kubeletArgs").error(f"{key} is not supported; take it out")
+        if pool.kubelet_configuration and "config-dir" in cluster.kubernetes.kubelet_args:
+            pool.at("kubeletConfiguration").error("needs the kubelet's config-dir for itself")
+        for taint in pool.taints:
+            if not taint.has("key"):
+                taint.at("key").error("is required")
+
+
+def _check_runtimes(cluster: Cluster) -> None:
+    for each in cluster.all_containerd:
+        for name, runtime in each.runtimes.items():
+            if name == "runc":
+                runtime.at().error("is kubexm's own; change it under containerd.config")
+            elif runtime.type == RUNC_SHIM and not runtime.has("binary"):
+                runtime.at("binary").error("is required: the runtime's program on the hosts")
+            elif runtime.type != RUNC_SHIM and runtime.binary:
+                runtime.at("binary").error(f"only {RUNC_SHIM} takes one; use options")
+    has_proxy = any(each.proxy for each in cluster.all_containerd)
+    if cluster.containerd.no_proxy and not has_proxy:
+        cluster.at("containerd.noProxy").warn("ignored, since there is no containerd.proxy")
+
+
+def _check_zones(cluster: Cluster) -> None:
+    seen = {cluster.kubernetes.dns_domain}
+    for zone in cluster.dns.coredns.external_zones:
+        if not (zone.has("zones") and zone.has("nameservers")):
+            zone.at().error("give both zones and nameservers")
+        for written in zone.zones:
+            name = written.partition(":")[0].rstrip(".").lower()
+            if name in seen:
+                zone.at("zones").error(f"{name} is served already; name each zone once")
+            seen.add(name)
 
 
 # ==================================================================================================
@@ -6828,7 +7355,7 @@ def chart_values(addon: Addon, values_file: Callable[[], str]) -> str:
 # Cluster state: what the hosts say of themselves, and the model that joins it to the file
 # ==================================================================================================
 
-RECORD_FORMAT = 1
+RECORD_FORMAT = 2  # only with encrypted Secrets, which an older kubexm would make unreadable
 # Hosts keep these places from release to release, so scripts spell them out.
 BIN = "/usr/local/bin"
 UNITS = "/etc/systemd/system"
@@ -6848,6 +7375,9 @@ CLUSTER_KEY_FILES = tuple(
 )
 ETCD_CA_FILES = (f"{PKI}/etcd/ca.key", f"{PKI}/etcd/ca.crt")
 CA_CERTIFICATES = (f"{PKI}/ca.crt", f"{PKI}/etcd/ca.crt")
+KEYRING = f"{KUBEXM_DIR}/encryption-keys.json"  # every key that Secrets have had
+KEY_NAME = "kubexm-[0-9]{4}-[0-9a-f]{8}"  # with its number, by which the newest sorts last
+ENCRYPTED, PLAIN = "encrypted", "plain"  # how Secrets are stored, once they have been encrypted
 
 KUBECTL = Script(
     "kubectl --kubeconfig /etc/kubernetes/admin.conf --cache-dir /var/lib/kubexm/cache "
@@ -6865,6 +7395,12 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $applied/restoring ] && echo restoring
 [ -e /etc/kubexm/snapshot-etcd ] && [ ! -e /etc/kubexm/holds-cluster ] && echo unguarded-timer
 ls /etc/systemd/system/*.service.d/00-kubexm.conf >/dev/null && echo drop-ins
+if [ -e /etc/kubexm/encryption-keys.json ]; then
+  loaded=$(cat $applied/loaded-keys) rewritten=$(cat $applied/rewritten-with)
+  [ -n "$rewritten" ] && [ "${loaded% identity}" = "$rewritten" ] || echo changing-keys
+fi
+[ -e /etc/systemd/system/kubexm-approve.timer ] && echo approver
+ls /etc/containerd/conf.d/*.toml >/dev/null && echo containerd-drop-ins
 routes=/etc/kubexm/routes
 if grep -qs 'type vxlan' $routes; then echo vxlan; elif [ -e $routes ]; then echo routed; fi
 grep -qs '^rule nat KUBEXM-MASQUERADE -s [0-9]' $routes && echo old-routes
@@ -6872,6 +7408,9 @@ for name in apiserver controller-manager scheduler; do
   [ -s $kubernetes/manifests/kube-$name.yaml ] && [ ! -d /var/lib/kubexm/previous ] ||
     echo unsettled
 done""")
+_LIST_PATH_FLAGS = Script(
+    "sed -n 's|^ *- --\\([a-z-]*=/.*\\)|\\1|p' /etc/kubernetes/manifests/kube-*.yaml"
+)
 
 
 def kubectl(spec: Cluster, *arguments: str, timeout: int = 30) -> Script:
@@ -6887,6 +7426,8 @@ def state_probes(spec: Cluster) -> dict[str, Script]:
         "endpoint": sh_command("cat", ENDPOINT_FILE),
         "marks": sh(_LIST_MARKS, etcd_data=spec.etcd.data_dir),
         "authorities": sh_command("sha256sum", *CA_CERTIFICATES),
+        "path flags": _LIST_PATH_FLAGS,
+        "keys": sh_command("grep", "-oE", KEY_NAME, KEYRING),
         "serving": sh(_API_IS_READY, readyz=kubectl(spec, "get", "--raw", "/readyz", timeout=3)),
     }
 
@@ -6929,6 +7470,7 @@ class HostRecord:
     address: str
     roles: frozenset[str]
     upgrading_from: Installed | None = None
+    secrets: str = ""  # ENCRYPTED or PLAIN
 
     @property
     def running(self) -> Installed:
@@ -6949,11 +7491,12 @@ class HostRecord:
             address=typed_member(host, "address", str),
             roles=frozenset(typed_member(host, "roles", list)),
             upgrading_from=Installed.from_json(document["upgradingFrom"]) if upgrading else None,
+            secrets=typed_member({"secrets": "", **document}, "secrets", str),
         )
 
     def to_json(self) -> dict[str, object]:
         document = {
-            "format": RECORD_FORMAT,
+            "format": RECORD_FORMAT if self.secrets else 1,
             "name": self.cluster_name,
             "id": self.cluster_id,
             **self.installed.to_json(),
@@ -6962,6 +7505,8 @@ class HostRecord:
         }
         if self.upgrading_from:
             document["upgradingFrom"] = self.upgrading_from.to_json()
+        if self.secrets:
+            document["secrets"] = self.secrets
         return document
 
 
@@ -6983,6 +7528,11 @@ class HostState:
     has_unguarded_timer: bool = False  # it takes snapshots without a look at what they hold
     has_drop_ins: bool = False  # the release 79db149 wrote none
     has_old_routes: bool = False  # that release's script
+    has_approver: bool = False  # of kubelets' certificates
+    has_containerd_drop_ins: bool = False
+    path_flags: Sequence[str] = ()  # those of its static pods that name a path, as name=value
+    key_names: Sequence[str] = ()  # in its KEYRING
+    is_changing_keys: bool = False
     bridge_mode: str = ""
     api_ready: bool = False
     pods_unsettled: bool = False  # a control plane's manifest is gone, or half-way through a change
@@ -7036,6 +7586,11 @@ class HostState:
             has_unguarded_timer="unguarded-timer" in marks,
             has_drop_ins="drop-ins" in marks,
             has_old_routes="old-routes" in marks,
+            has_approver="approver" in marks,
+            has_containerd_drop_ins="containerd-drop-ins" in marks,
+            path_flags=probes.get("path flags", "").splitlines(),
+            is_changing_keys="changing-keys" in marks,
+            key_names=probes.get("keys", "").split(),
             bridge_mode=next((mode for mode in ("routed", "vxlan") if mode in marks), ""),
             api_ready=probes["serving"] == "ok",
             pods_unsettled="unsettled" in marks,
@@ -7048,8 +7603,9 @@ class HostState:
     def assumed(cls, spec: Cluster, host: Host, version: str) -> HostState:
         """For a dry run: a healthy host of a cluster that runs `version`."""
         installed = Installed(version, {})
+        record = HostRecord(spec.name, "", installed, {}, host.name, host.address, host.roles)
         return cls(
-            HostRecord(spec.name, "", installed, {}, host.name, host.address, host.roles),
+            replace(record, secrets=ENCRYPTED if spec.security.encrypt_secrets else ""),
             joined=is_node(host),
             etcd_member=ETCD in host.roles,
             has_etcd_ca=CONTROL_PLANE in host.roles or ETCD in host.roles,
@@ -7130,6 +7686,22 @@ class ClusterModel:
     version: str
     images: Mapping[str, str]  # by short name
     bundle: Bundle | None = None  # a dry run has none, so only code that runs later may use it
+    restored_secrets: str = ""  # how a backup that is being restored has them
+
+    @cached_property
+    def recorded_secrets(self) -> str:
+        said = {self.restored_secrets, *(record.secrets for record in self.records)}
+        return next((each for each in (ENCRYPTED, PLAIN) if each in said), "")
+
+    @property
+    def secrets(self) -> str:
+        """How they are to be stored, or nothing in a cluster that has never encrypted them."""
+        return ENCRYPTED if self.spec.security.encrypt_secrets else self.recorded_secrets and PLAIN
+
+    @property
+    def has_key_change_due(self) -> bool:
+        is_under_way = any(state.is_changing_keys for state in self.states.values())
+        return is_under_way or self.secrets != self.recorded_secrets
 
     def state(self, host: Host) -> HostState:
         return self.states.get(host.name, FRESH_HOST)
@@ -7227,7 +7799,7 @@ def make_model(
 # Backup archive: opening one, and finding it whole
 # ==================================================================================================
 
-BACKUP_FORMAT = 1
+BACKUP_FORMAT = 2  # only with a KEYRING, which an older kubexm would leave behind
 BACKUP_INDEX, SNAPSHOT = "backup.json", "snapshot.db"
 BACKUP_CHECKSUM = f"{BACKUP_INDEX}.sha256"  # the first member, where there is one
 BACKUP_KEY_FILES = (*CLUSTER_KEY_FILES, *ETCD_CA_FILES)  # what every backup holds
@@ -7275,6 +7847,19 @@ class Backup:
     def keys(self, paths: Iterable[str] = BACKUP_KEY_FILES) -> dict[str, str]:
         """Those of them that it holds: it may be older than a component."""
         return {path: self._text(path[1:]) for path in paths if path[1:] in self.files}
+
+    @property
+    def keyring(self) -> str:
+        return self.keys([KEYRING]).get(KEYRING, "")
+
+    def keys_in_use(self) -> set[str]:
+        """The names of those with which Secrets in the snapshot are encrypted."""
+        pattern, tail = re.compile(f"k8s:enc:secretbox:v1:({KEY_NAME}):".encode()), b""
+        names = set()
+        for chunk in self.files[SNAPSHOT].chunks():
+            names.update(pattern.findall(tail + chunk))
+            tail = chunk[-64:]
+        return {name.decode() for name in names}
 
     def use_snapshot(self, path: Path) -> None:
         """Take the data from one of the timer's snapshots. Its cluster shows by the CA in it."""
@@ -7409,6 +7994,7 @@ class ApiSnapshot:
     pods: Mapping[str, Pod] = field(default_factory=dict)
     replicas: Mapping[str, int] = field(default_factory=dict)  # that each Deployment asks for
     markers: Mapping[str, str] = field(default_factory=dict)  # the ConfigMap kubexm
+    kubelet_config: str = ""  # what kubeadm gives each kubelet
 
     @classmethod
     def from_json(cls, listing: JsonObject) -> ApiSnapshot:
@@ -7420,6 +8006,7 @@ class ApiSnapshot:
             {name: Pod.from_json(item) for name, item in kinds["Pod"].items()},
             {name: item["spec"]["replicas"] for name, item in kinds["Deployment"].items()},
             kinds["ConfigMap"].get("kubexm", {}).get("data", {}),
+            kinds["ConfigMap"].get("kubelet-config", {}).get("data", {}).get("kubelet", ""),
         )
 
     @cached_property
@@ -7503,11 +8090,13 @@ class KubernetesApi:
         script: Lazy[Script],
         detach: bool = False,
         guard: Action | None = None,
+        only_undoes: bool = False,
         **options: Unpack[StepOptions],
     ) -> Command:
         """A command that runs when `content` differs from the last time, whichever host ran it.
 
-        The digest is kept in the ConfigMap kubexm, under the step's ID.
+        The digest is kept in the ConfigMap kubexm, under the step's ID. With `only_undoes` it is
+        skipped if there was no last time.
         """
         key = options["id"]
 
@@ -7521,7 +8110,8 @@ class KubernetesApi:
             return sh_lines(value_of(script, c), self.apply_script(marker, f"kubexm-{key}"))
 
         def is_applied(c: RunContext) -> bool:
-            return self.snapshot(c).markers.get(key) == digest_of(value_of(content, c))
+            wanted = digest_of(value_of(content, c))
+            return self.snapshot(c).markers.get(key, wanted if only_undoes else "") == wanted
 
         options.setdefault("retry", RetryPolicy(3, 2))
         options.setdefault("timeout", 300)
@@ -7571,6 +8161,39 @@ class HostFile:
         )
 
 
+API_SERVER, CONTROLLER_MANAGER, SCHEDULER = CONTROL_PLANE_IMAGES
+MOUNTED_FILES = f"{KUBEXM_DIR}/mounted"
+
+
+@dataclass(frozen=True)
+class Volume:
+    """What programs of the control plane see at `path`: a file's `content`, or the host's folder.
+
+    On the host a file is named after its content. So a change makes another static pod, which
+    rolls out and is taken back like one with a changed flag.
+    """
+
+    path: str
+    content: str | None = None
+    programs: Sequence[str] = (API_SERVER,)
+    writable: bool = False
+
+    @property
+    def host_path(self) -> str:
+        if self.content is None:
+            return self.path
+        return f"{MOUNTED_FILES}/{digest_of(self.content)[:12]}-{posixpath.basename(self.path)}"
+
+    def to_json(self) -> dict[str, object]:
+        return {
+            "name": f"kubexm-{digest_of(self.path)[:8]}",
+            "hostPath": self.host_path,
+            "mountPath": self.path,
+            "readOnly": not self.writable,
+            "pathType": "DirectoryOrCreate" if self.content is None else "File",
+        }
+
+
 class Component:
     """One part of a cluster. Its answers do no I/O, and by default are nothing.
 
@@ -7608,9 +8231,20 @@ class Component:
         """Waits until it serves."""
         return None
 
-    def api_server_flags(self) -> dict[str, str]:
-        """Defaults, which kubernetes.apiserverArgs overrides."""
+    def control_plane_flags(self) -> dict[str, dict[str, str]]:
+        """By program. They are defaults, which kubernetes.apiserverArgs and the like override."""
         return {}
+
+    def volumes(self) -> list[Volume]:
+        return []
+
+    def kubelet_settings(self) -> dict[str, object]:
+        """Defaults, which kubernetes.kubeletConfiguration overrides."""
+        return {}
+
+    def problems(self) -> list[str]:
+        """Why the file may not be applied to the hosts as they are."""
+        return []
 
     def fixed_settings(self) -> dict[str, object]:
         """What cannot change under a running cluster, by its key in the file."""
@@ -7668,10 +8302,12 @@ def drop_in_path(unit: str) -> str:
 
 
 def drop_in(
-    unit: str, content: str | Callable[[Host, Facts], str] = f"[Service]\n{NO_PROXY}\n"
+    unit: str,
+    content: str | Callable[[Host, Facts], str] = f"[Service]\n{NO_PROXY}\n",
+    mode: int = 0o644,
 ) -> HostFile:
     name = f"write the drop-in of {unit}"
-    return HostFile(drop_in_path(unit), content, name=name, id=f"write-{unit}-drop-in")
+    return HostFile(drop_in_path(unit), content, mode, name, id=f"write-{unit}-drop-in")
 
 
 def exec_start(program: str, flags: Mapping[str, str], *more: str) -> str:
@@ -8164,6 +8800,20 @@ _SET_SYSCTL = Script(
 )
 
 
+def sysctl_file(path: str, values: Mapping[str, str]) -> HostFile:
+    text = "".join(f"{key} = {value}\n" for key, value in values.items())
+    return HostFile(path, text, name="list sysctls for boot", id="list-sysctls-for-boot")
+
+
+def set_sysctls_step(values: Mapping[str, str]) -> Step:
+    tests, writes = [], []
+    for key, written in values.items():
+        path, value = "/proc/sys/" + key.replace(".", "/"), " ".join(written.split())
+        tests.append(sh(_SYSCTL_IS, path=path, value=value))
+        writes.append(sh(_SET_SYSCTL, is_set=tests[-1], path=path, value=value))
+    return Command("set sysctls", sh_lines(*writes), sh_lines(*tests), id="set-sysctls")
+
+
 class Kernel(Component):
     """Swap stays off after a reboot through the kubelet's unit, so /etc/fstab is never edited."""
 
@@ -8182,17 +8832,12 @@ class Kernel(Component):
             name="list kernel modules for boot",
             id="list-kernel-modules-for-boot",
         )
-        sysctls = HostFile(
-            SYSCTL_FILE,
-            "".join(f"{key} = {value}\n" for key, value in self.sysctls().items()),
-            name="list sysctls for boot",
-            id="list-sysctls-for-boot",
-        )
-        return [modules, sysctls]
+        return [modules, sysctl_file(SYSCTL_FILE, self.sysctls())]
 
     def steps(self) -> Steps:
         modules, sysctls = self.files()
-        return [self._swap(), modules.step(), self._load(), sysctls.step(), self._set()]
+        set_sysctls = set_sysctls_step(self.sysctls())
+        return [self._swap(), modules.step(), self._load(), sysctls.step(), set_sysctls]
 
     def _swap(self) -> Step | None:
         if keeps_swap(self.spec):
@@ -8208,14 +8853,6 @@ class Kernel(Component):
         return Command(
             "load kernel modules", sh_lines(*loads), sh_lines(*tests), id="load-kernel-modules"
         )
-
-    def _set(self) -> Step:
-        tests, writes = [], []
-        for key, written in self.sysctls().items():
-            path, value = "/proc/sys/" + key.replace(".", "/"), " ".join(written.split())
-            tests.append(sh(_SYSCTL_IS, path=path, value=value))
-            writes.append(sh(_SET_SYSCTL, is_set=tests[-1], path=path, value=value))
-        return Command("set sysctls", sh_lines(*writes), sh_lines(*tests), id="set-sysctls")
 
 
 # Without a reload, which would drop the rules of others. A range that has a zone keeps it.
@@ -8336,6 +8973,7 @@ class NameResolution(Component):
 
     def files(self) -> list[HostFile]:
         names = "".join(sorted(f"{host.address} {host.name}\n" for host in self.spec.hosts))
+        names += "".join(f"{line}\n" for line in self.spec.dns.node_etc_hosts)
         return [
             HostFile(HOSTS_SCRIPT, SYNC_HOSTS),
             HostFile(HOSTS_LIST, names, name="list the hosts' names", id="list-the-hosts-names"),
@@ -8422,6 +9060,20 @@ def hook_steps(hook: Hook, key: str) -> Steps:
 
 CONTAINERD_CONFIG, REGISTRY_HOSTS = "/etc/containerd/config.toml", "/etc/containerd/certs.d"
 CONTAINERD_UNIT = f"{UNITS}/containerd.service"
+CONTAINERD_DROP_INS = "/etc/containerd/conf.d"  # for vendors' files, which kubexm never touches
+CONTAINERD_PROXY = f"{KUBEXM_DIR}/containerd-proxy.env"  # in a unit, any user could read it
+CONTAINERD_AS_WRITTEN = f"{STATE_DIR}/containerd.toml"  # by which an edit by hand is told
+CONTAINERD_DRAFT = f"{STATE_DIR}/containerd-draft.toml"
+RUNTIME_LABEL = "runtime.kubexm.io/"  # with a runtime's name, on the nodes that have it
+_TRY_CONTAINERD_DRAFT = Script("""\
+draft=/var/lib/kubexm/containerd-draft.toml; trap 'rm -f $draft' EXIT
+for program in @programs@; do
+  [ -x "$program" ] || { echo "the runtime $program is not installed" >&2; exit 1; }
+done
+merged=$(containerd --config $draft config dump)
+echo "$merged" | grep -qF -e @pause@ || {
+  echo 'a file in /etc/containerd/conf.d would replace all settings for Kubernetes' >&2; exit 1
+}""")
 PINNED = "io.cri-containerd.pinned"
 CAP_SYS_RESOURCE = 1 << 24
 _EACH_UNLISTED_REGISTRY_FILE = Script("""\
@@ -8447,14 +9099,102 @@ _UNPIN_IMAGE = Script(
 )
 
 
+def toml_key(key: str) -> str:
+    return key if re.fullmatch(r"[A-Za-z0-9_-]+", key) else toml_value(key)
+
+
+def toml_value(value: object) -> str:
+    """JSON's strings, numbers and booleans are TOML's too."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{toml_key(k)} = {toml_value(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return f"[{', '.join(map(toml_value, value))}]"
+    return json.dumps(value, ensure_ascii=False)
+
+
 def toml(tables: Mapping[str, Mapping[str, object]]) -> str:
-    """JSON's strings, numbers, booleans and lists are TOML's too."""
     parts = []
     for name, table in tables.items():
         lines = [f"[{name}]"] if name else []
-        lines += [f"{key} = {json.dumps(each, ensure_ascii=False)}" for key, each in table.items()]
+        lines += [f"{toml_key(key)} = {toml_value(each)}" for key, each in table.items()]
         parts.append("".join(f"{line}\n" for line in lines))
     return "\n".join(parts)
+
+
+def merge_into_tables(
+    tables: dict[str, dict[str, object]], settings: Mapping[str, object], name: str = ""
+) -> None:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            merge_into_tables(tables, value, f"{name}.{toml_key(key)}".lstrip("."))
+        else:
+            tables.setdefault(name, {})[key] = value
+
+
+def toml_settings(text: str) -> list[str]:
+    """Each line with its table, less layout and quotes: a vendor's tool writes the file anew."""
+    table, settings = "", []
+    for written in text.splitlines():
+        line = re.sub(r"""["'\s]""", "", re.sub(r"""(^|\s)#[^"']*$|^\s*#.*""", "", written))
+        if header := re.fullmatch(r"\[+([^],]+)\]+", line):
+            table = f"{header[1]}."
+        elif line and line != f"imports=[{CONTAINERD_DROP_INS}/*.toml]":
+            settings.append(table + line)
+    return settings
+
+
+def containerd_edits(written: str | None, present: str, wanted: str) -> list[str]:
+    """What somebody changed in the file that was `written`, and that the `wanted` one would undo.
+
+    The release 79db149 kept no copy. There, what kubexm itself may have changed is passed over.
+    """
+    before, now, after = map(toml_settings, (written or wanted, present, wanted))
+    edits = [line for line in now if line not in before and line not in after]
+    keys = {line.partition("=")[0] for line in now}
+    if written:
+        gone = [line for line in before if line in after and line.partition("=")[0] not in keys]
+        edits += [f"{line.partition('=')[0]} (taken out)" for line in gone if now]
+    else:
+        ours = r"\.(sandbox_image|restrict_oom_score_adj|auth\.username|auth\.password)="
+        edits = [line for line in edits if not re.search(ours, line)]
+    return list(map(without_login, edits))
+
+
+def without_login(setting: str) -> str:
+    key, equals, value = setting.partition("=")
+    if not equals and not setting.endswith("(taken out)"):
+        return "(a line that is no setting, not shown)"
+    if re.search(r"(?i)auth|passw|token|secret|user|header|key", setting) or "@" in value:
+        return f"{key}=***" if equals else setting
+    return setting
+
+
+class ContainerdFile(File):
+    """containerd's configuration, which is tried before it is written and copied afterwards."""
+
+    def __init__(self, file: HostFile, trial: Callable[[Host], Script]) -> None:
+        hint = (
+            "Check containerd.config and containerd.runtimes. A vendor's file must have version = "
+            "2, and before containerd 2.0 repeat the whole table of each plugin that it names."
+        )
+        super().__init__(
+            file.path, lambda c: file.text(c.host, c.facts), file.mode, file.name, id=file.id
+        )
+        self.trial, self.hint = trial, hint
+
+    def run(self, c: RunContext) -> None:
+        if trial := self.trial(c.host):
+            c.runner.write(CONTAINERD_DRAFT, value_of(self.content, c), self.mode)
+            reply = c.runner.attempt(trial, "try containerd's new configuration")
+            if reply.status:
+                raise KubexmError(f"it was left as it was: {last_lines(reply.stderr, 3)}")
+            for key in unique(
+                re.findall(r'unknown key in TOML.* key="?([^"=\n]+)"?', reply.stderr)
+            ):
+                c.notice(f"containerd does not know the key {key}, and ignores it")
+        c.runner.run(sh_command("rm", "-f", CONTAINERD_AS_WRITTEN))
+        super().run(c)
+        c.runner.run(sh_command("cp", "-p", self.path, CONTAINERD_AS_WRITTEN))
 
 
 def ctr(*arguments: str) -> Script:
@@ -8482,7 +9222,25 @@ class Containerd(Component):
     def _own_files(self) -> list[HostFile]:
         name, id = "configure containerd", "configure-containerd"
         config = HostFile(CONTAINERD_CONFIG, self.config, 0o600, name, id)
-        return [config, HostFile(CONTAINERD_UNIT, self.unit())]
+        return [config, HostFile(CONTAINERD_UNIT, self.unit)]
+
+    def settings_of(self, host: Host) -> ContainerdSpec:
+        """The cluster's, with those of the host's pools over them."""
+        own = self.spec.containerd
+        for pool in self.spec.pools_of(host):
+            over = pool.containerd
+            own = ContainerdSpec(
+                merged(own.config, over.config),
+                {**own.runtimes, **over.runtimes},
+                over.proxy or own.proxy,
+                [*own.no_proxy, *over.no_proxy],
+            )
+        return own
+
+    def imports(self, host: Host) -> bool:
+        """Only where it is of use, so that the other hosts keep their file as it is."""
+        own = self.settings_of(host)
+        return bool(own.config or own.runtimes) or self.model.state(host).has_containerd_drop_ins
 
     def config(self, host: Host, facts: Facts) -> str:
         """Version 2, which 1.7 reads as it is and 2.x migrates when it starts."""
@@ -8496,7 +9254,7 @@ class Containerd(Component):
                 "restrict_oom_score_adj": not facts.capabilities & CAP_SYS_RESOURCE,
             },
             f"{cri}.cni": {"bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d"},
-            runc: {"runtime_type": "io.containerd.runc.v2"},
+            runc: {"runtime_type": RUNC_SHIM},
             f"{runc}.options": {"SystemdCgroup": True, "BinaryName": f"{BIN}/runc"},
             f"{cri}.registry": {"config_path": REGISTRY_HOSTS},
         }
@@ -8504,11 +9262,67 @@ class Containerd(Component):
             if auth.password:
                 name = f'{cri}.registry.configs."{registry_server(server)}".auth'
                 tables[name] = {"username": auth.username, "password": auth.password.reveal()}
+        if self.imports(host):
+            tables[""]["imports"] = [f"{CONTAINERD_DROP_INS}/*.toml"]
+        own = self.settings_of(host)
+        for name, runtime in own.runtimes.items():
+            options = (
+                {"SystemdCgroup": True, "BinaryName": runtime.binary} if runtime.binary else {}
+            )
+            table = {"runtime_type": runtime.type, "options": {**options, **runtime.options}}
+            merge_into_tables(tables, table, f"{cri}.containerd.runtimes.{name}")
+        merge_into_tables(tables, own.config)
         return toml(tables)
 
-    def unit(self) -> str:
+    def trial_script(self, host: Host) -> Script:
+        """A drop-in of another version can make containerd forget our settings, without a word."""
+        if not self.imports(host):
+            return NOTHING
+        programs = [each.binary for each in self.settings_of(host).runtimes.values() if each.binary]
+        return sh(_TRY_CONTAINERD_DRAFT, programs=programs, pause=self.model.images["pause"])
+
+    def refuse_edits(self, c: RunContext) -> None:
+        present, wanted = c.runner.read(CONTAINERD_CONFIG) or "", self.config(c.host, c.facts)
+        if present == wanted:
+            return
+        if edits := containerd_edits(c.runner.read(CONTAINERD_AS_WRITTEN), present, wanted):
+            fix = (
+                "Put them in the cluster file (containerd.config, containerd.runtimes, "
+                f"registry.auths) or in a file in {CONTAINERD_DROP_INS}. Or remove "
+                f"{CONTAINERD_CONFIG}, to have it written anew"
+            )
+            heading = f"{CONTAINERD_CONFIG} has edits that this would erase:"
+            raise KubexmError("\n".join([heading, *unique(edits)[:LINES_SHOWN], fix]))
+
+    def edits_step(self) -> Step:
+        name, id = "look for edits to containerd's file", "look-for-edits-to-containerd"
+        return Call(name, self.refuse_edits, changes=False, id=id)
+
+    def proxy_environment(self, host: Host, facts: Facts) -> str:
+        """Its CNI plugins inherit it, and must reach the API and the pods directly."""
+        own, spec = self.settings_of(host), self.spec
+        endpoint, network = spec.control_plane_endpoint, spec.network
+        direct = [
+            *("localhost", "127.0.0.0/8", endpoint.domain, endpoint.address),
+            str(own_networks(facts).get(host.address, host.address)),
+            *map(str, (network.kube_pods_cidr, network.kube_service_cidr)),
+            *(".svc", f".{spec.kubernetes.dns_domain}"),
+            spec.registry.private_registry.partition("/")[0],
+            *re.findall(r"[^, ]+", ",".join(own.no_proxy)),
+        ]
+        url = url_quote(own.proxy.reveal(), safe=":/@%[]") if own.proxy else ""
+        values = {"http": url, "https": url, "no": ",".join(unique(filter(None, direct)))}
+        lines = [f"{kind}_proxy={v}\n{kind.upper()}_PROXY={v}\n" for kind, v in values.items()]
+        return "".join(lines) if url else ""
+
+    @cached_property
+    def _has_proxy(self) -> bool:
+        return any(each.proxy for each in self.spec.all_containerd)
+
+    def unit(self, host: Host, facts: Facts) -> str:
         service = [
             "Type=notify",
+            *([f"EnvironmentFile={CONTAINERD_PROXY}"] if self.settings_of(host).proxy else []),
             f"ExecStart={BIN}/containerd",
             "Delegate=yes",
             "KillMode=process",
@@ -8607,10 +9421,14 @@ class Containerd(Component):
             sh(_EACH_UNLISTED_REGISTRY_FILE, listed=listed, action=["exit", "1"]),
             id="forget-unlisted-registries",
         )
+        config, unit = self._own_files()
+        proxy = HostFile(CONTAINERD_PROXY, self.proxy_environment, 0o600)
         return [
             *(file.step() for file in registries),
             remove_unlisted,
-            *(file.step() for file in self._own_files()),
+            ContainerdFile(config, self.trial_script),
+            proxy.step() if self._has_proxy else None,
+            unit.step(),
         ]
 
     def service(self) -> Step:
@@ -8620,6 +9438,7 @@ class Containerd(Component):
             CONTAINERD_CONFIG,
             CONTAINERD_UNIT,
             f"{BIN}/containerd",
+            *([CONTAINERD_PROXY] if self._has_proxy else []),
             drop_in_path("containerd"),
         ]
         return Service(
@@ -8652,6 +9471,39 @@ class Containerd(Component):
 
     def unpin_script(self, images: Iterable[str]) -> Script:
         return sh_lines(*(sh(_UNPIN_IMAGE, image=image) for image in images))
+
+
+class RuntimeClasses(Component):
+    """One for each further runtime, which sends its pods to the nodes that have that."""
+
+    def names(self) -> list[str]:
+        return sorted({name for each in self.spec.all_containerd for name in each.runtimes})
+
+    def item(self, name: str) -> dict[str, object]:
+        return {
+            "apiVersion": "node.k8s.io/v1",
+            "kind": "RuntimeClass",
+            "metadata": {"name": name, "labels": {f"{RUNTIME_LABEL}name": name}},
+            "handler": name,
+            "scheduling": {"nodeSelector": {RUNTIME_LABEL + name: "true"}},
+        }
+
+    def steps(self) -> Steps:
+        """For one control plane."""
+        names = self.names()
+        unlisted = [f"{RUNTIME_LABEL}name", *(f"{RUNTIME_LABEL}name!={name}" for name in names)]
+        script = sh_lines(
+            *(self.api.apply_script(self.item(name)) for name in names),
+            self.api.kubectl("delete", "runtimeclasses", "-l", ",".join(unlisted)),
+        )
+        apply = self.api.apply_on_change(
+            "apply the RuntimeClasses",
+            " ".join(names),
+            script,
+            only_undoes=not names,
+            id="apply-runtime-classes",
+        )
+        return [apply]
 
 
 def pinned_images(listing: str) -> dict[str, str]:
@@ -8707,9 +9559,10 @@ class Kubeadm(Component):
 
     def taints(self, host: Host) -> list[Mapping[str, object]]:
         """A control plane takes workloads if it is a worker too, or if there is no worker."""
+        owners = self.spec.labellers_of(host)
+        listed = {(taint.key, taint.effect): taint for each in owners for taint in each.taints}
         own = [
-            given(key=taint.key, value=taint.value, effect=taint.effect)
-            for taint in self.spec.specs[host.name].taints
+            given(key=each.key, value=each.value, effect=each.effect) for each in listed.values()
         ]
         takes_workloads = WORKER in host.roles or not self.model.has_workers
         return [*([] if takes_workloads else [CONTROL_PLANE_TAINT]), *own]
@@ -9288,10 +10141,23 @@ class SystemdEtcd(Etcd):
         return issue_certs_step(name, ETCD_PKI_CONFIG, ETCD_CLIENT_CERTIFICATE, id)
 
     def files(self) -> list[HostFile]:
-        return [HostFile(ETCD_UNIT, self.unit)]
+        return [HostFile(ETCD_UNIT, self.unit, self.spec.security.unit_mode)]
 
     def drop_ins(self) -> list[HostFile]:
-        return [drop_in("etcd")]
+        return [drop_in("etcd", mode=self.spec.security.unit_mode)]
+
+    def _as_its_own_user(self) -> list[str]:
+        """Its keys stay root's, and it reads them anew for each connection: hence the capability.
+        Its data is handed over at each start, since a restore or an earlier run wrote as root."""
+        if not self.spec.security.etcd_user:
+            return []
+        return [
+            "User=etcd",
+            "Group=etcd",
+            "AmbientCapabilities=CAP_DAC_READ_SEARCH CAP_NET_BIND_SERVICE",
+            "NoNewPrivileges=yes",
+            f"ExecStartPre=-+/bin/chown -Rf etcd:etcd {self.spec.etcd.data_dir}/member",
+        ]
 
     def unit(self, host: Host, facts: Facts) -> str:
         etcd = self.spec.etcd
@@ -9312,6 +10178,7 @@ class SystemdEtcd(Etcd):
             "Type=notify",
             # The first members are listed in a file of their own, so that growth changes no unit.
             f"EnvironmentFile={ETCD_BOOTSTRAP}",
+            *self._as_its_own_user(),
             exec_start(f"{BIN}/etcd", {**flags, **etcd.extra_args}),
             "Restart=always",
             "RestartSec=2",
@@ -9578,10 +10445,10 @@ class LoadBalancer(Component):
             "controlPlaneEndpoint.port": self.endpoint.port,
         }
 
-    def api_server_flags(self) -> dict[str, str]:
-        """It fails its health check for longer than a balancer takes to notice, and then stops
-        without lingering for open watches."""
-        return {"shutdown-delay-duration": "5s", "shutdown-send-retry-after": "true"}
+    def control_plane_flags(self) -> dict[str, dict[str, str]]:
+        """An API server fails its health check for longer than a balancer takes to notice, and
+        then stops without lingering for open watches."""
+        return {API_SERVER: {"shutdown-delay-duration": "5s", "shutdown-send-retry-after": "true"}}
 
     def address_for(self, host: Host) -> str:
         """Where the name leads on a node that has joined."""
@@ -10284,6 +11151,8 @@ class ServiceRoute(Component):
 KUBELET_UNIT = f"{UNITS}/kubelet.service"
 KUBELET_PKI = "/var/lib/kubelet/pki"
 KUBELET_SETTINGS = f"{KUBEXM_DIR}/kubelet-configuration.json"
+KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"  # kubeadm's, and the same on every node
+POOL_SETTINGS = f"{KUBEXM_DIR}/kubelet.conf.d/50-pools.conf"  # the kubelet lays it over that
 MANAGED = "kubexm.io/managed"  # lists the labels and taints that came from the file
 # For a control plane: prints a certificate and key for a node's kubelet.
 PRINT_KUBELET_CLIENT = Script("""\
@@ -10301,10 +11170,35 @@ _LACKS_PAUSE_FLAG = Script(
 _USE_KUBELET_CLIENT = Script("""\
 cd /var/lib/kubelet/pki; ln -sf @path@ kubelet-client-current.pem
 rm -f kubelet.crt kubelet.key; systemctl restart kubelet""")
+# Without its marker and its stamp, the steps that follow fetch it anew and restart the kubelet.
+_FORGET_KUBELET_CONFIG = Script("""\
+cp /var/lib/kubelet/config.yaml /var/lib/kubexm/edited-kubelet.yaml || :
+rm -f /var/lib/kubexm/stamps/kubelet /var/lib/kubexm/applied/kubelet""")
+_HAS_CPU_POLICY = Script(
+    "[ ! -e /var/lib/kubelet/cpu_manager_state ] || "
+    "grep -qF -e @policy@ /var/lib/kubelet/cpu_manager_state"
+)
+_FORGET_CPU_POLICY = Script("systemctl stop kubelet; rm /var/lib/kubelet/cpu_manager_state")
+
+
+def changed_keys(text: str, original: str) -> list[str]:
+    """Between a node's KubeletConfiguration and the cluster's, to which kubeadm adds a socket."""
+    try:
+        now, before = (dict(parse_yaml(each)[0]) for each in (text, original))
+    except (DocumentError, LookupError, TypeError, ValueError):
+        return ["the whole file"]
+    keys = {*now, *before} - {"containerRuntimeEndpoint"}
+    return sorted(key for key in keys if now.get(key) != before.get(key))
 
 
 class Kubelet(Component):
+    """Its configuration holds the settings of all `peers`."""
+
     units = ("kubelet",)
+
+    def __init__(self, model: ClusterModel, peers: Sequence[Component] = ()) -> None:
+        super().__init__(model)
+        self.peers = peers
 
     @property
     def port(self) -> int:
@@ -10333,7 +11227,28 @@ class Kubelet(Component):
                 featureGates=kubernetes.feature_gates,
             ),
         }
+        for peer in self.peers:
+            ours.update(peer.kubelet_settings())
         return merged(ours, kubernetes.kubelet_configuration)
+
+    def pool_configuration(self, host: Host) -> dict[str, object]:
+        own = [pool.kubelet_configuration for pool in self.spec.pools_of(host)]
+        return reduce(merged, own, {})
+
+    def pool_settings(self, host: Host, facts: Facts) -> str:
+        heading = {"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"}
+        return to_json({**heading, **self.pool_configuration(host)})
+
+    def pool_file(self) -> HostFile:
+        name, id = "write the pool's kubelet settings", "write-pool-settings"
+        return HostFile(POOL_SETTINGS, self.pool_settings, 0o600, name, id)
+
+    def flags(self, host: Host) -> dict[str, str]:
+        """Those that the cluster file adds."""
+        flags = dict(self.spec.kubernetes.kubelet_args)
+        for pool in self.spec.pools_of(host):
+            flags.update(pool.kubelet_args)
+        return flags
 
     def settings(self) -> str:
         return to_json(self.configuration())
@@ -10342,12 +11257,20 @@ class Kubelet(Component):
         flags = {
             "bootstrap-kubeconfig": f"{KUBERNETES_DIR}/bootstrap-kubelet.conf",
             "kubeconfig": f"{KUBERNETES_DIR}/kubelet.conf",
-            "config": "/var/lib/kubelet/config.yaml",
+            "config": KUBELET_CONFIG,
             "hostname-override": host.name,
             "node-ip": host.address,
-            **self.spec.kubernetes.kubelet_args,
+            **self.flags(host),
         }
         service = ["EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env"]
+        if self.pool_configuration(host):
+            flags["config-dir"] = posixpath.dirname(POOL_SETTINGS)
+            # With this digest in its unit, it restarts on new settings and no other kubelet does.
+            service.append(f"# pools: {digest_of(self.pool_settings(host, facts))}")
+            if self.model.minor < 30:
+                service.append("Environment=KUBELET_CONFIG_DROPIN_DIR_ALPHA=on")
+        if self.spec.security.unit_mode == 0o600:  # kubeadm writes it for all to read
+            service.append(f"ExecStartPre=-/bin/chmod 600 {KUBELET_CONFIG}")
         if not (keeps_swap(self.spec) or self.spec.system.skip_configure_os):
             service.append("ExecStartPre=-/bin/sh -c 'swapoff -a'")
         service += [
@@ -10359,7 +11282,7 @@ class Kubelet(Component):
         return unit_file("kubelet", service, "containerd.service swap.target")
 
     def unit_file(self) -> HostFile:
-        return HostFile(KUBELET_UNIT, self.unit)
+        return HostFile(KUBELET_UNIT, self.unit, self.spec.security.unit_mode)
 
     def files(self) -> list[HostFile]:
         return [self.unit_file(), HostFile(KUBELET_SETTINGS, self.settings())]
@@ -10373,7 +11296,7 @@ class Kubelet(Component):
             f"ExecStartPre=-/bin/sh {RESOLVER_SCRIPT} start",
         ]
         resolver = HostFile(RESOLVER_SCRIPT, lambda host, _: resolver_script(host))
-        return [resolver, drop_in("kubelet", "\n".join([*lines, ""]))]
+        return [resolver, drop_in("kubelet", "\n".join([*lines, ""]), self.spec.security.unit_mode)]
 
     def install_step(self) -> Step:
         return install_binaries(self.model, "install kubelet", ["kubelet"], "install-kubelet")
@@ -10394,6 +11317,38 @@ class Kubelet(Component):
         )
         unit, settings = self.files()
         return [unit.step(), fetch, settings.step()]
+
+    def drift_step(self) -> Step:
+        """Before `steps`, for a node whose configuration is not about to be replaced anyway."""
+
+        def is_unchanged(c: RunContext) -> bool:
+            present = c.runner.read(KUBELET_CONFIG) or ""
+            original = self.api.snapshot(c).kubelet_config
+            keys = changed_keys(present, original) if original else []
+            if not keys or not c.runner.succeeds(has_marker("kubelet", self.settings())):
+                return True
+            c.notice(
+                f"{KUBELET_CONFIG} on {c.host.name} differs from the cluster's in "
+                f"{name_some(keys)}; `create` sets it back, and keeps a copy in {STATE_DIR}"
+            )
+            return False
+
+        name, id = "undo edits to the kubelet's configuration", "undo-edits-to-the-kubelet"
+        return Command(name, _FORGET_KUBELET_CONFIG, is_unchanged, id=id)
+
+    def cpu_policy_step(self) -> Step | None:
+        """Just before `service`. A kubelet refuses to start on the state of another policy."""
+        of_pools = [pool.kubelet_configuration for pool in self.spec.pools.values()]
+        if not any("cpuManagerPolicy" in each for each in [self.configuration(), *of_pools]):
+            return None
+
+        def has_it(c: RunContext) -> Script:
+            settings = {**self.configuration(), **self.pool_configuration(c.host)}
+            policy = self.flags(c.host).get("cpu-manager-policy", settings.get("cpuManagerPolicy"))
+            return sh(_HAS_CPU_POLICY, policy=f'"policyName":"{policy or "none"}"')
+
+        name, id = "forget the CPU manager's old policy", "forget-the-cpu-policy"
+        return Command(name, _FORGET_CPU_POLICY, has_it, id=id)
 
     def service(self, verb: str = "restart") -> Step:
         """It restarts when the endpoint moves too, or would cling to a control plane that dies."""
@@ -10434,7 +11389,10 @@ class Kubelet(Component):
     def node_patch(self, host: Host, node: Node) -> dict[str, object]:
         """What brings the Node in line with the file, leaving alone what others have put on it."""
         labels = {"node-role.kubernetes.io/worker": ""} if WORKER in host.roles else {}
-        labels.update(self.spec.specs[host.name].labels)
+        for runtime in Containerd(self.model).settings_of(host).runtimes:
+            labels[RUNTIME_LABEL + runtime] = "true"
+        for owner in self.spec.labellers_of(host):
+            labels.update(owner.labels)
         taints = _by_key_and_effect(Kubeadm(self.model).taints(host))
         ours, ours_before = sorted([*labels, *taints]), node.annotations.get(MANAGED, "").split()
 
@@ -10557,14 +11515,102 @@ class KubeProxy(Component):
         return Call("replace kube-proxy's pods", delete, id="replace-kube-proxy-pods")
 
 
+# A Corefile that was made by hand is kept. New pods show a mistake, where a reload would hide it.
+_APPLY_COREFILE = Script("""\
+before=/var/lib/kubexm/Corefile.before
+[ -s $before ] || @print_corefile@ >$before
+@apply@
+deployment=$(@find@)
+[ -z "$deployment" ] || @restart@""")
+
+
+def corefile_block(heading: str, *parts: str) -> str:
+    body = textwrap.indent("\n".join(filter(None, parts)), "    ")
+    return f"{heading} {{\n{body}\n}}"
+
+
 class CoreDNS(Component):
     def needs(self) -> Needs:
         return Needs(images=["coredns"])
 
+    @property
+    def has_site_settings(self) -> bool:
+        return bool(self.spec.dns.dns_etc_hosts) or self.spec.dns.coredns != CoreDnsSpec()
+
+    def _hosts_block(self) -> str:
+        lines = self.spec.dns.dns_etc_hosts
+        return corefile_block("hosts", *lines, "fallthrough") if lines else ""
+
+    def _zone_block(self, zone: ExternalZone) -> str:
+        return corefile_block(
+            " ".join(zone.zones),
+            "errors",
+            *(f"rewrite {rule}" for rule in zone.rewrite),
+            self._hosts_block(),
+            f"forward . {' '.join(zone.nameservers)}",
+            f"cache {zone.cache}" if zone.cache else "",
+            "loadbalance",
+        )
+
+    def corefile(self) -> str:
+        """kubeadm's, with the site's settings."""
+        site, domain = self.spec.dns.coredns, self.spec.kubernetes.dns_domain
+        upstream = " ".join(site.upstream_dns_servers) or "/etc/resolv.conf"
+        reverse = "in-addr.arpa ip6.arpa"
+        main = corefile_block(
+            ".:53",
+            site.additional_configs,
+            "errors",
+            corefile_block("health", "lameduck 5s"),
+            "ready",
+            site.rewrite_block,
+            self._hosts_block(),
+            corefile_block(
+                f"kubernetes {domain} {reverse}",
+                "pods insecure",
+                f"fallthrough {reverse}",
+                "ttl 30",
+            ),
+            "prometheus :9153",
+            corefile_block(f"forward . {upstream}", "max_concurrent 1000"),
+            corefile_block("cache 30", f"disable success {domain}", f"disable denial {domain}"),
+            *("loop", "reload", "loadbalance"),
+        )
+        return "\n".join([*map(self._zone_block, site.external_zones), main, ""])
+
+    def corefile_step(self) -> Step:
+        """kubeadm keeps a Corefile that it finds, but an upgrade may reword it."""
+        item = {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": "coredns", "namespace": "kube-system"},
+            "data": {"Corefile": self.corefile()},
+        }
+        get = ["get", "-n", "kube-system", "--ignore-not-found"]
+        script = sh(
+            _APPLY_COREFILE,
+            print_corefile=self.api.kubectl(*get, "cm/coredns", "-o", "jsonpath={.data.Corefile}"),
+            apply=self.api.apply_script(item),
+            find=self.api.kubectl(*get, "deploy/coredns", "-o", "name"),
+            restart=self.api.kubectl("rollout", "restart", "-n", "kube-system", "deploy/coredns"),
+        )
+        return self.api.apply_on_change(
+            "configure CoreDNS",
+            self.model.version + self.corefile() if self.has_site_settings else "",
+            script,
+            guard=mark_all_unproved,
+            only_undoes=not self.has_site_settings,
+            id="configure-coredns",
+        )
+
     def steps(self) -> Steps:
         """For one control plane."""
         image, script = self.model.images["coredns"], init_phase("addon", "coredns")
-        return [self.api.apply_on_change("apply CoreDNS", image, script, id="apply-coredns")]
+        may_have_settings = self.has_site_settings or self.model.initialized
+        return [
+            self.corefile_step() if may_have_settings else None,
+            self.api.apply_on_change("apply CoreDNS", image, script, id="apply-coredns"),
+        ]
 
     def pods(self, snapshot: ApiSnapshot) -> list[Pod]:
         return [pod for pod in snapshot.pods.values() if pod.app == "kube-dns"]
@@ -10811,6 +11857,12 @@ if [ ! -d /var/lib/kubexm/previous ]; then
   mv $draft /var/lib/kubexm/previous
 fi""")
 _DROP_PREVIOUS = Script("rm -rf /var/lib/kubexm/previous")
+_DROP_UNMOUNTED_FILES = Script("""\
+for file in /etc/kubexm/mounted/*; do
+  grep -qsF -e "$file" /etc/kubernetes/manifests/*.yaml || rm -f "$file"
+done""")
+_VALIDATE_TEXT = Script("@print@ | kubeadm config validate --config /dev/stdin")
+_NAMES_A_FILE = re.compile(r".*(file|path|config|certificate|key|certificate-authority)")
 _RESTORE_PREVIOUS = Script("""\
 if [ -d /var/lib/kubexm/previous ]; then
   cp -p /var/lib/kubexm/previous/*.yaml /etc/kubernetes/manifests
@@ -10932,7 +11984,7 @@ def stop_when_crashing(c: RunContext) -> None:
 def watched_command(
     name: str,
     script: Lazy[Script],
-    unless: Script | None = None,
+    unless: Condition | None = None,
     undo: Script = NOTHING,
     guard: Action | None = None,
     **options: Unpack[StepOptions],
@@ -10963,6 +12015,15 @@ def manifest_drift(
         if line and line not in now and not is_overridden:
             removed.append(f"{line} (taken out)")
     return [*added, *removed]
+
+
+def site_flags(spec: Cluster) -> dict[str, dict[str, str]]:
+    """The cluster file's, by program."""
+    return {
+        API_SERVER: spec.kubernetes.apiserver_args,
+        CONTROLLER_MANAGER: spec.kubernetes.controller_manager_args,
+        SCHEDULER: spec.kubernetes.scheduler_args,
+    }
 
 
 class ControlPlane(Component):
@@ -11004,22 +12065,65 @@ class ControlPlane(Component):
     def flags(self) -> dict[str, dict[str, str]]:
         """What is added to kubeadm's own, for each program."""
         kubernetes = self.spec.kubernetes
-        api_server = {}
-        for peer in self.peers:
-            api_server.update(peer.api_server_flags())
-        flags = {
-            "kube-apiserver": {**api_server, **kubernetes.apiserver_args},
-            "kube-controller-manager": {
-                "node-cidr-mask-size": str(kubernetes.node_cidr_mask_size),
-                **kubernetes.controller_manager_args,
-            },
-            "kube-scheduler": dict(kubernetes.scheduler_args),
+        flags: dict[str, dict[str, str]] = {
+            API_SERVER: {},
+            CONTROLLER_MANAGER: {"node-cidr-mask-size": str(kubernetes.node_cidr_mask_size)},
+            SCHEDULER: {},
         }
+        for layer in [*(peer.control_plane_flags() for peer in self.peers), site_flags(self.spec)]:
+            for program, added in layer.items():
+                flags[program].update(added)
         gates = [f"{name}={str(on).lower()}" for name, on in kubernetes.feature_gates.items()]
         if gates:
             for own in flags.values():
                 own["feature-gates"] = ",".join(filter(None, [*gates, own.get("feature-gates")]))
         return flags
+
+    def volumes_of(self, *programs: str) -> list[Volume]:
+        volumes = [volume for peer in self.peers for volume in peer.volumes()]
+        return [each for each in volumes if not set(programs).isdisjoint(each.programs)]
+
+    def unmounted_flags(self) -> dict[str, str]:
+        """The file's flags that name a path which their program cannot see, with what to do."""
+        kubeadm_mounts = {
+            API_SERVER: KUBEADM_MOUNTS,
+            CONTROLLER_MANAGER: (*KUBEADM_MOUNTS, f"{KUBERNETES_DIR}/controller-manager.conf"),
+            SCHEDULER: (f"{KUBERNETES_DIR}/scheduler.conf",),
+        }
+        found = {}
+        for program, flags in site_flags(self.spec).items():
+            volumes = self.volumes_of(program)
+            for name, path in flags.items():
+                places = [*kubeadm_mounts[program], *(each.path for each in volumes)]
+                fix = "list the file under kubernetes.files"
+                if name == "audit-log-path":
+                    places = [each.path for each in volumes if each.writable]
+                    fix = "take the flag out, and set kubernetes.audit's enabled and logPath"
+                names_a_file = _NAMES_A_FILE.fullmatch(name) and path.startswith("/")
+                if names_a_file and not is_within(path, [*places, "/dev"]):
+                    found[f"{name}={path}"] = (
+                        f"{program}'s flag {name} names {path}, which is outside every mount of "
+                        f"its container; {fix}"
+                    )
+        return found
+
+    def problems(self) -> list[str]:
+        """A flag that a cluster already runs with stops no command."""
+        states = map(self.model.state, self.model.control_planes)
+        running = {flag for state in states for flag in state.path_flags}
+        paths = Counter(each.path for each in self.volumes_of(*CONTROL_PLANE_IMAGES))
+        folders = [each.path for each in self.volumes_of(API_SERVER) if each.content is None]
+        return [
+            *(text for flag, text in self.unmounted_flags().items() if flag not in running),
+            *(
+                f"kubernetes.files: kubexm itself mounts something at {file.path}; choose another"
+                for file in self.spec.kubernetes.files
+                if paths[file.path] > 1 or is_within(file.path, folders)
+            ),
+        ]
+
+    def _extra_volumes(self, program: str) -> dict[str, object]:
+        return given(extraVolumes=[each.to_json() for each in self.volumes_of(program)])
 
     def certificate_names(self) -> list[str]:
         names = {"localhost", "127.0.0.1", self.endpoint.domain, self.endpoint.address}
@@ -11030,7 +12134,10 @@ class ControlPlane(Component):
 
     def cluster_configuration(self) -> dict[str, object]:
         kubernetes, network, images = self.spec.kubernetes, self.spec.network, self.model.images
-        args = {name: self.kubeadm.extra_args(flags) for name, flags in self.flags().items()}
+        args = {
+            name: {**self.kubeadm.extra_args(flags), **self._extra_volumes(name)}
+            for name, flags in self.flags().items()
+        }
         without_proxy = self.model.minor >= 31 and not kubernetes.kube_proxy
         return self.kubeadm.document(
             "ClusterConfiguration",
@@ -11061,7 +12168,30 @@ class ControlPlane(Component):
         )
 
     def files(self) -> list[HostFile]:
-        return [HostFile(KUBEADM_CONFIG, self.kubeadm_config)]
+        mounted = [
+            HostFile(each.host_path, each.content, 0o600, f"place {each.path}", "place-a-file")
+            for each in self.volumes_of(*CONTROL_PLANE_IMAGES)
+            if each.content is not None
+        ]
+        return [*mounted, HostFile(KUBEADM_CONFIG, self.kubeadm_config)]
+
+    def validate_pools_step(self) -> Step | None:
+        """Each as laid over the cluster's settings, before any kubelet gets it."""
+        pools = {name: pool for name, pool in self.spec.pools.items() if pool.kubelet_configuration}
+
+        def validate(c: RunContext) -> None:
+            for name, pool in pools.items():
+                settings = merged(self.kubelet.configuration(), pool.kubelet_configuration)
+                text = yaml_documents(
+                    self.kubeadm.init_configuration(c.host), self.cluster_configuration(), settings
+                )
+                reply = c.runner.attempt(sh(_VALIDATE_TEXT, print=print_script(text)))
+                if reply.status:
+                    said = last_lines(reply.stderr, 3)
+                    raise KubexmError(f"pools.{name}.kubeletConfiguration is not valid: {said}")
+
+        name, id = "check the pools' kubelet settings", "validate-the-pools"
+        return Call(name, validate, changes=False, id=id) if pools else None
 
     def validate_step(self) -> Step:
         return Command(
@@ -11091,10 +12221,11 @@ class ControlPlane(Component):
     def markers(self) -> dict[str, str]:
         """What its certificate and its static pods are made from, by the marker of each."""
         etcd, image = self.etcd.kubeadm_section(), self.model.images["kube-apiserver"]
+        volumes = filter(None, map(self._extra_volumes, CONTROL_PLANE_IMAGES))
         return {
             "names": " ".join(self.certificate_names()),
             "stacked-etcd": to_json(etcd.get("local")),
-            "control-plane": to_json([self.flags(), etcd.get("external"), image]),
+            "control-plane": to_json([self.flags(), etcd.get("external"), image, *volumes]),
         }
 
     def _write_markers(self, *names: str) -> Script:
@@ -11275,16 +12406,24 @@ class ControlPlane(Component):
             id="revoke-the-join-tokens",
         )
 
-    def admin_kubeconfig(self, admin_conf: str) -> str:
+    def issue_kubeconfig_script(self, user: str, groups: Sequence[str], seconds: float) -> Script:
+        options = [f"--client-name={user}", *(f"--org={group}" for group in groups)]
+        options += ["--validity-period", f"{seconds:.0f}s", "--config", KUBEADM_CONFIG]
+        return sh_command("kubeadm", "kubeconfig", "user", *options)
+
+    def portable_kubeconfig(self, issued: str, user: str = "admin") -> str:
         """For this machine, which does not know the endpoint's name, so it names addresses.
 
         Beside the first context there is one for each control plane, for the day that one is lost.
         """
-        admin, endpoint, name = parse_yaml(admin_conf)[0], self.endpoint, self.spec.name
+        original, endpoint, name = parse_yaml(issued)[0], self.endpoint, self.spec.name
+        trust = original["clusters"][0]["cluster"]
+        if chain := "".join(self.spec.security.ca.cert_file):
+            trust["certificate-authority-data"] = base64.b64encode(chain.encode()).decode()
 
         def entry(address: str, port: int) -> dict[str, str]:
             server = {"server": f"https://{address}:{port}", "tls-server-name": endpoint.domain}
-            return {**admin["clusters"][0]["cluster"], **server}
+            return {**trust, **server}
 
         def direct(host: Host) -> dict[str, str]:
             address = host.login.address
@@ -11294,7 +12433,7 @@ class ControlPlane(Component):
         clusters = {name: entry(shared, endpoint.port) if shared else direct(self.model.primary)}
         for host in self.model.control_planes:
             clusters[f"{name}@{host.name}"] = direct(host)
-        return kubeconfig_text(f"{name}-admin", clusters, admin["users"][0]["user"])
+        return kubeconfig_text(f"{name}-{user}", clusters, original["users"][0]["user"])
 
     # Changed settings.
 
@@ -11342,6 +12481,7 @@ class ControlPlane(Component):
             guard=partial(self.refuse_drift, flags_changed=True),
             id="apply-the-control-plane-s-settings",
             also=self._has_cluster_name(),
+            then=_DROP_UNMOUNTED_FILES,
         )
         return [certificate, self.etcd_settings_step(lambda host: self.health()), own]
 
@@ -11372,13 +12512,15 @@ class ControlPlane(Component):
         guard: Action,
         id: str,
         also: Script = NOTHING,
+        then: Script = NOTHING,
     ) -> Step:
         """Have kubeadm write them anew, and wait for those that changed to be replaced."""
 
         def script(c: RunContext) -> Script:
             wait = self._await_changed_pods(c.host, health(c.host))
             record = self._write_markers(marker)
-            return with_pod_functions(sh_lines(_KEEP_PREVIOUS, phase, wait, record, _DROP_PREVIOUS))
+            lines = [_KEEP_PREVIOUS, phase, wait, record, _DROP_PREVIOUS, then]
+            return with_pod_functions(sh_lines(*lines))
 
         is_current = sh_lines(has_marker(marker, self.markers()[marker]), also)
         return watched_command(
@@ -11439,7 +12581,7 @@ class ControlPlane(Component):
         names = ("apiserver", "apiserver-kubelet-client", "front-proxy-client")
         rewrite, markers = self.etcd.manifest_script(), self.markers()
         etcd = sh(_REPAIR_ETCD_POD, is_healthy=self.etcd.health(host), rewrite=rewrite)
-        stop = self._stop_pods_script(host, CONTROL_PLANE_IMAGES)
+        stop = self.stop_pods_script(host, CONTROL_PLANE_IMAGES)
         record = sh(
             _RECORD_REPAIR,
             write_marker=write_marker("control-plane", markers["control-plane"]),
@@ -11456,7 +12598,7 @@ class ControlPlane(Component):
         )
         return with_pod_functions(script)
 
-    def _stop_pods_script(self, host: Host, pods: Sequence[str]) -> Script:
+    def stop_pods_script(self, host: Host, pods: Sequence[str]) -> Script:
         terminate = signal_each_pod(host, "TERM")
         return sh(_STOP_PODS_GRACEFULLY, pods=pods, terminate=terminate, host=host.name)
 
@@ -11520,7 +12662,7 @@ class ControlPlane(Component):
         return run_on_change(
             "stop the static pods for the new kubelet",
             self.model.version,
-            lambda c: with_pod_functions(self._stop_pods_script(c.host, CONTROL_PLANE_PODS)),
+            lambda c: with_pod_functions(self.stop_pods_script(c.host, CONTROL_PLANE_PODS)),
             marker="kubelet-upgrade",
             detach=True,
             guard=self.etcd.guard_static_pods,
@@ -11717,6 +12859,547 @@ class RenewalTimer(Timer):
 
 
 # ==================================================================================================
+# Hardening: the audit log, a site's files and CA, kubelets' certificates, the CIS profile
+# ==================================================================================================
+
+AUDIT_POLICY = f"{KUBERNETES_DIR}/audit-policy.yaml"
+CA_CHAIN = f"{KUBERNETES_DIR}/ca-chain.crt"
+# Only changes to rights are logged with their bodies: any other object may hold a password.
+DEFAULT_AUDIT_POLICY = """\
+apiVersion: audit.k8s.io/v1
+kind: Policy
+omitStages: [RequestReceived]
+omitManagedFields: true
+rules:
+  - level: None
+    nonResourceURLs: ["/healthz*", "/livez*", "/readyz*", /version]
+  - level: None
+    verbs: [get, update]
+    resources: [{group: coordination.k8s.io, resources: [leases]}]
+  - level: Request
+    verbs: [create, update, patch, delete, deletecollection]
+    resources: [{group: rbac.authorization.k8s.io}]
+  - level: Metadata
+"""
+
+
+class ControlPlaneAddition(Component):
+    def runs_on(self, host: Host) -> bool:
+        return CONTROL_PLANE in host.roles
+
+
+class AuditLog(ControlPlaneAddition):
+    """The API server rotates the log itself. `delete` leaves it, as evidence."""
+
+    def control_plane_flags(self) -> dict[str, dict[str, str]]:
+        audit = self.spec.kubernetes.audit
+        flags = {
+            "audit-policy-file": AUDIT_POLICY,
+            "audit-log-path": audit.log_path,
+            "audit-log-maxage": str(audit.max_age),
+            "audit-log-maxbackup": str(audit.max_backups),
+            "audit-log-maxsize": str(audit.max_size),
+        }
+        return {API_SERVER: flags}
+
+    def volumes(self) -> list[Volume]:
+        audit = self.spec.kubernetes.audit
+        policy = Volume(AUDIT_POLICY, audit.policy or audit.policy_file or DEFAULT_AUDIT_POLICY)
+        folder = posixpath.dirname(audit.log_path)
+        return [policy, Volume(folder, writable=True)] if folder else [policy]
+
+
+class SiteFiles(ControlPlaneAddition):
+    def volumes(self) -> list[Volume]:
+        """A file goes to the programs whose flags name it. One that only another file names is
+        taken to be the API server's."""
+        volumes = []
+        for file in self.spec.kubernetes.files:
+            users = [
+                name for name, own in site_flags(self.spec).items() if file.path in own.values()
+            ]
+            volumes.append(Volume(file.path, file.content or file.source, users or [API_SERVER]))
+        return volumes
+
+
+class SiteAuthority(ControlPlaneAddition):
+    """ca.crt gets only the first certificate, since every one in that file may issue logins.
+    Pods and kubeconfigs get the whole chain, without which OpenSSL trusts no intermediate."""
+
+    @property
+    def chain(self) -> list[str]:
+        return self.spec.security.ca.cert_file
+
+    def control_plane_flags(self) -> dict[str, dict[str, str]]:
+        return {CONTROLLER_MANAGER: {"root-ca-file": CA_CHAIN}} if self.chain[1:] else {}
+
+    def volumes(self) -> list[Volume]:
+        chain = Volume(CA_CHAIN, "".join(self.chain), [CONTROLLER_MANAGER])
+        return [chain] if self.chain[1:] else []
+
+    def problems(self) -> list[str]:
+        held = [state.ca_digests.get(f"{PKI}/ca.crt") for state in self.model.states.values()]
+        if set(held) <= {None, digest_of(self.chain[0])}:
+            return []
+        return [
+            "spec.security.ca is not the CA that the cluster has, and kubexm does not rotate "
+            "CAs; set it back, or delete the cluster first"
+        ]
+
+    def steps(self) -> Steps:
+        """For the control plane that begins the cluster. kubeadm keeps what it finds."""
+        return [
+            File(f"{PKI}/ca.key", lambda _: self.spec.ca_key().reveal(), 0o600),
+            File(f"{PKI}/ca.crt", self.chain[0]),
+        ]
+
+
+KUBELET_REQUESTS = f"{KUBEXM_DIR}/kubelet-requests"
+KUBELET_CA_FLAG = "kubelet-certificate-authority"
+APPROVE_KUBELETS = Script("""\
+# Approves a kubelet's request for a serving certificate only if it is, but for its key and its
+# signature, byte for byte one of those in /etc/kubexm/kubelet-requests.
+set -e
+pending=$(@list@)
+approved=$(echo "$pending" | while read -r name user groups usages request; do
+  case $name in *[!a-z0-9-]*) continue ;; csr-*) ;; *) continue ;; esac
+  expected=$(grep -F -e "$user " /etc/kubexm/kubelet-requests) || continue
+  body=$(echo "$request" | base64 -d | sed '1d; $d')
+  case $body in *-*) continue ;; esac  # a second request could hide behind the first
+  bytes=$(echo "$body" | base64 -d | od -An -v -tx1 | tr -d ' \\n')
+  ! echo "$user $groups $usages $bytes" | grep -qx -e "$expected" || echo "$name"
+done)
+[ -z "$approved" ] || echo "$approved" | xargs @approve@
+""")
+# What a requester chooses is escaped, so that it cannot pass for another field or line.
+_PENDING_REQUESTS = (
+    "go-template={{range .items}}{{if not .status.conditions}}{{urlquery .metadata.name}} "
+    "{{urlquery .spec.username}} {{urlquery .spec.groups}} {{urlquery .spec.usages}} "
+    '{{.spec.request}}{{"\\n"}}{{end}}{{end}}'
+)
+_HAS_SERVING_CERTIFICATE = Script("[ -s /var/lib/kubelet/pki/kubelet-server-current.pem ]")
+_DROP_SELF_SIGNED = Script(
+    "rm -f /var/lib/kubelet/pki/kubelet.crt /var/lib/kubelet/pki/kubelet.key"
+)
+_ASK_FOR_SERVING_CERTIFICATE = Script(
+    "rm -f /var/lib/kubelet/pki/kubelet-server-*.pem; systemctl restart kubelet"
+)
+
+
+def der(tag: int, *parts: str) -> str:
+    """One ASN.1 value in hex, where a dot stands for any digit."""
+    body = "".join(parts)
+    size = len(body) // 2
+    length = f"{size:02x}" if size < 128 else f"81{size:02x}" if size < 256 else f"82{size:04x}"
+    return f"{tag:02x}{length}{body}"
+
+
+def serving_request_pattern(host: Host) -> str:
+    """The PKCS #10 request that this host's kubelet makes. Comparing bytes needs no parser on the
+    control planes, and leaves no room for a name that a parser would overlook."""
+    sequence, set_of, identifier = partial(der, 0x30), partial(der, 0x31), partial(der, 0x06)
+
+    def attribute(kind: str, text: str) -> str:
+        return set_of(sequence(identifier(kind), der(0x13, text.encode().hex())))
+
+    organization, common_name, alt_names = "55040a", "550403", "551d11"
+    extension_request, ec_key, p256 = "2a864886f70d01090e", "2a8648ce3d0201", "2a8648ce3d030107"
+    subject = sequence(
+        attribute(organization, "system:nodes"), attribute(common_name, f"system:node:{host.name}")
+    )
+    key = sequence(sequence(identifier(ec_key), identifier(p256)), der(0x03, "0004", "." * 128))
+    address = socket.inet_aton(host.address).hex()
+    names = sequence(der(0x82, host.name.encode().hex()), der(0x87, address))
+    extensions = sequence(sequence(identifier(alt_names), der(0x04, names)))
+    attributes = der(0xA0, sequence(identifier(extension_request), set_of(extensions)))
+    return f"3082....{sequence(der(0x02, '00'), subject, key, attributes)}.*"
+
+
+class KubeletCertificates(Timer):
+    """Kubelets ask for serving certificates, and for their renewal. Kubernetes approves neither,
+    so each control plane does, from a timer."""
+
+    name = "kubexm-approve"
+    description = "Approve the serving certificates of listed kubelets"
+    path = f"{KUBEXM_DIR}/approve-kubelets"
+
+    def runs_on(self, host: Host) -> bool:
+        return CONTROL_PLANE in host.roles
+
+    @property
+    def is_verified(self) -> bool:
+        return bool(self.spec.security.kubelet_serving_certificates)
+
+    def is_wanted(self) -> bool:
+        """Also for a file that only has the kubelets ask, unless it leaves approving to others."""
+        asks = self.spec.kubernetes.kubelet_configuration.get("serverTLSBootstrap") is True
+        return self.is_verified or (
+            asks and self.spec.security.kubelet_serving_certificates is None
+        )
+
+    def begins_to_verify(self) -> bool:
+        states = map(self.model.state, self.model.control_planes)
+        flag = f"{KUBELET_CA_FLAG}={PKI}/ca.crt"
+        return self.is_verified and any(s.joined and flag not in s.path_flags for s in states)
+
+    def control_plane_flags(self) -> dict[str, dict[str, str]]:
+        return {API_SERVER: {KUBELET_CA_FLAG: f"{PKI}/ca.crt"}} if self.is_verified else {}
+
+    def kubelet_settings(self) -> dict[str, object]:
+        return given(serverTLSBootstrap=self.is_verified)
+
+    def requests(self, host: Host, facts: Facts) -> str:
+        groups, usages = "[system:nodes system:authenticated]", "[digital signature server auth]"
+        lines = []
+        for node in sorted(self.spec.having(CONTROL_PLANE, WORKER), key=lambda each: each.name):
+            fields = map(quote_plus, (f"system:node:{node.name}", groups, usages))
+            lines.append(f"{' '.join(fields)} {serving_request_pattern(node)}\n")
+        return "".join(lines)
+
+    def script(self, host: Host, facts: Facts) -> str:
+        signer = "spec.signerName=kubernetes.io/kubelet-serving"
+        return sh(
+            APPROVE_KUBELETS,
+            list=self.api.kubectl(
+                "get", "csr", "--field-selector", signer, "-o", _PENDING_REQUESTS
+            ),
+            approve=self.api.kubectl("certificate", "approve"),
+        )
+
+    def schedule(self, host: Host) -> list[str]:
+        return ["OnActiveSec=1min", "OnUnitActiveSec=1min", "AccuracySec=10s"]
+
+    def files(self) -> list[HostFile]:
+        return [HostFile(KUBELET_REQUESTS, self.requests), *super().files()]
+
+    def approval_step(self) -> Step | None:
+        """For a node whose kubelet has started. It does not wait for the timer."""
+
+        def approve(c: RunContext) -> None:
+            if c.runner.succeeds(sh_lines(_HAS_SERVING_CERTIFICATE, _DROP_SELF_SIGNED)):
+                return
+            run = partial(c.runner_on(self.model.primary).attempt, sh_command("sh", self.path))
+            said = last_lines(c.cache("pipeline").remember(self.path, run, max_age=1).stderr, 1)
+            raise NotYet(said or "the kubelet has no serving certificate")
+
+        approval = Call(
+            "approve the kubelet's certificate",
+            approve,
+            _HAS_SERVING_CERTIFICATE,
+            timeout=300,
+            diagnose=KUBELET_ERRORS,
+            hint="A request is approved only if it has just the node's name and internalAddress; "
+            "`kubectl describe csr` shows what this one has.",
+            id="approve-the-kubelet",
+        )
+        return approval if self.is_wanted() else None
+
+    def renew_steps(self) -> Steps:
+        name, id = "ask for a new serving certificate", "ask-for-a-serving-certificate"
+        return [Command(name, _ASK_FOR_SERVING_CERTIFICATE, id=id), self.approval_step()]
+
+
+STRONG_CIPHERS = [
+    f"TLS_ECDHE_{key}_WITH_{cipher}"
+    for cipher in ("AES_128_GCM_SHA256", "AES_256_GCM_SHA384", "CHACHA20_POLY1305")
+    for key in ("ECDSA", "RSA")
+]
+_KUBELET_CONFIG_IS_PRIVATE = Script("""\
+config=/var/lib/kubelet/config.yaml; [ ! -e $config ] || [ "$(stat -c %a $config)" = 600 ]""")
+
+
+class CisProfile(Component):
+    """What the CIS Kubernetes Benchmark asks beyond kubeadm's defaults and the other components."""
+
+    @property
+    def protects_kernel(self) -> bool:
+        wanted = self.spec.kubernetes.kubelet_configuration.get("protectKernelDefaults", True)
+        return bool(wanted) and not self.spec.system.skip_configure_os
+
+    def control_plane_flags(self) -> dict[str, dict[str, str]]:
+        flags = {program: {"profiling": "false"} for program in CONTROL_PLANE_IMAGES}
+        flags[API_SERVER]["service-account-extend-token-expiration"] = "false"
+        flags[API_SERVER]["tls-cipher-suites"] = ",".join(STRONG_CIPHERS)
+        return flags
+
+    def kubelet_settings(self) -> dict[str, object]:
+        return given(tlsCipherSuites=STRONG_CIPHERS, protectKernelDefaults=self.protects_kernel)
+
+    def files(self) -> list[HostFile]:
+        sysctls = sysctl_file("/etc/sysctl.d/zz-kubexm-kubelet.conf", KUBELET_SYSCTLS)
+        return [sysctls] if self.protects_kernel else []
+
+    def steps(self) -> Steps:
+        restrict = Command(
+            "keep the kubelet's configuration for root alone",
+            sh_command("chmod", "600", KUBELET_CONFIG),
+            _KUBELET_CONFIG_IS_PRIVATE,
+            id="restrict-the-kubelet-s-configuration",
+        )
+        set_sysctls = set_sysctls_step(KUBELET_SYSCTLS) if self.protects_kernel else None
+        return [*super().steps(), set_sysctls, restrict]
+
+
+_ADD_ETCD_USER = Script("""\
+getent group etcd >/dev/null || { note 'group etcd'; groupadd -r etcd; }
+getent passwd etcd >/dev/null ||
+  { note 'user etcd'; useradd -r -M -g etcd -d /nonexistent -s /sbin/nologin etcd; }
+noted 'tree '@data@ || [ ! -d @data@ ] || [ "$(stat -Lc %U @data@)" = etcd ] ||
+  note "owner $(stat -Lc %u:%g @data@) "@data@
+mkdir -p @data@; chown etcd:etcd @data@; chmod 700 @data@""")
+_ETCD_OWNS_ITS_DATA = Script("""[ "$(stat -Lc '%U:%G %a' @data@)" = 'etcd:etcd 700' ]""")
+
+
+class EtcdUser(Component):
+    """It owns etcd's folder. Under systemd etcd also runs as it; kubeadm's pod stays root."""
+
+    def runs_on(self, host: Host) -> bool:
+        return ETCD in host.roles
+
+    def steps(self) -> Steps:
+        data = self.spec.etcd.data_dir
+        script, is_done = sh(_ADD_ETCD_USER, data=data), sh(_ETCD_OWNS_ITS_DATA, data=data)
+        return [Command("give etcd its own user", script, is_done, id="add-the-etcd-user")]
+
+
+# ==================================================================================================
+# Encryption: the keys of Secrets in etcd, and how the API servers go from one to the next
+# ==================================================================================================
+
+ENCRYPTION_CONFIG = f"{KUBERNETES_DIR}/encryption/config.yaml"
+KEYRING_FORMAT = 1
+IDENTITY = "identity"  # stands among the keys' names for plain text
+# The names of the keys that the running API server has, and of the one that all Secrets are in.
+LOADED_KEYS, REWRITTEN_WITH = f"{APPLIED}/loaded-keys", f"{APPLIED}/rewritten-with"
+_USES_ENCRYPTION_CONFIG = Script("""\
+grep -qsF =/etc/kubernetes/encryption/config.yaml /etc/kubernetes/manifests/kube-apiserver.yaml""")
+_PRINT_LOADED_KEYS = Script("""\
+if @is_used@ && [ ! -d /var/lib/kubexm/previous ]; then
+  cat /var/lib/kubexm/applied/loaded-keys 2>/dev/null || :
+fi""")
+_RECORD_LOADED_KEYS = Script("""\
+mkdir -p /var/lib/kubexm/applied; echo @names@ >/var/lib/kubexm/applied/loaded-keys
+sync /var/lib/kubexm/applied/loaded-keys""")
+# No API server runs with the file yet, so the first that does will have loaded this.
+_RECORD_FIRST_KEYS = Script("""\
+if [ -z "$(container_of @pod@)" ] || ! @is_used@; then
+  @record@
+fi""")
+_FORGET = Script("rm -f @paths@; [ ! -d /var/lib/kubexm/applied ] || sync /var/lib/kubexm/applied")
+_RESTART_API_SERVER = Script("""\
+(@stop@)
+until { @is_healthy@; } >/dev/null 2>&1; do sleep 0.5; done
+@record@""")
+# An empty patch stores a Secret anew if its key is not the first. `replace` would also change
+# what `kubectl apply` has noted on it.
+_REWRITE_SECRETS = Script("""\
+secrets=$(@list@)
+[ -n "$secrets" ] || exit 0
+said=$(echo "$secrets" | @patch@ 2>&1 >/dev/null) ||
+  ! echo "$said" | grep -v '(NotFound)' >&2""")
+_NAMES_OF_SECRETS = (
+    'go-template={{range .items}}{"apiVersion": "v1", "kind": "Secret", "metadata": {"namespace": '
+    '"{{.metadata.namespace}}", "name": "{{.metadata.name}}"}}{{"\\n"}}{{end}}'
+)
+_COUNT_OTHER_SECRETS = Script("""\
+{ @get@ || echo '"value":"unread"'; } | grep -o '"value":"[^"]*' | grep -vcF -e @wanted@ || :""")
+
+
+def keyring_text(keys: Mapping[str, Secret]) -> str:
+    listed = {name: keys[name].reveal() for name in sorted(keys)}
+    return to_json({"format": KEYRING_FORMAT, "keys": listed})
+
+
+def keys_in(text: str) -> dict[str, Secret]:
+    """Of a keyring or an EncryptionConfiguration, even of one that is damaged in part."""
+    if (found := re.search(r'"format": (\d+)', text)) and int(found[1]) > KEYRING_FORMAT:
+        raise InputError("the Secrets' keys were written by a newer kubexm; use that one")
+    pairs = re.findall(rf'({KEY_NAME})(?:": "|\s+secret: )([A-Za-z0-9+/]{{43}}=)', text)
+    return {name: Secret(key) for name, key in pairs}
+
+
+def key_order(config: str) -> list[str]:
+    """The first writes, and all read."""
+    return re.findall(rf"{KEY_NAME}|(?<=- ){IDENTITY}", config)
+
+
+def encryption_config(order: Sequence[str], keys: Mapping[str, Secret]) -> str:
+    lines = ["apiVersion: apiserver.config.k8s.io/v1", "kind: EncryptionConfiguration"]
+    lines += ["resources:", "- resources: [secrets]", "  providers:"]
+    for is_plain, names in itertools.groupby(order, IDENTITY.__eq__):
+        lines += ["  - identity: {}"] if is_plain else ["  - secretbox:", "      keys:"]
+        for name in () if is_plain else names:
+            lines += [f"      - name: {name}", f"        secret: {keys[name].reveal()}"]
+    return "\n".join([*lines, ""])
+
+
+def with_new_key(keys: Mapping[str, Secret]) -> dict[str, Secret]:
+    number = max((int(name.split("-")[1]) for name in keys), default=0) + 1
+    key = Secret(base64.b64encode(secrets.token_bytes(32)).decode())
+    return {**keys, f"kubexm-{number:04}-{secrets.token_bytes(4).hex()}": key}
+
+
+@dataclass(frozen=True)
+class KeyUse:
+    """What a control plane that serves has on its disk."""
+
+    order: Sequence[str] = ()
+    loaded: Sequence[str] = ()
+    rewritten_with: str = ""
+
+    def has_settled_on(self, key: str) -> bool:
+        final = unique([key, IDENTITY])
+        return self.rewritten_with == key and list(self.order) == list(self.loaded) == final
+
+
+@dataclass(frozen=True)
+class KeyChange:
+    """The way from what the hosts have to every Secret being in `target`, a key or IDENTITY.
+
+    It is worked out anew by each run, so any run finishes what another began.
+    """
+
+    keys: Mapping[str, Secret]
+    target: str
+    readers: Collection[str]  # in which some Secret may be
+    writers: Mapping[str, str]  # by host; "" is for one that has no configuration
+    is_rewritten: bool
+
+    @classmethod
+    def towards(
+        cls, target: str, keys: Mapping[str, Secret], uses: Mapping[str, KeyUse], is_empty: bool
+    ) -> KeyChange:
+        """With `is_empty`, etcd has no Secret yet."""
+        writers = {name: use.order[0] for name, use in uses.items() if use.order}
+        # A key is written with only once all can read it, so any host's writer will do.
+        writers[""] = next(iter(writers.values()), IDENTITY if uses else target)
+        is_rewritten = is_empty or (
+            bool(uses)
+            and set(writers.values()) == {target}
+            and all(use.rewritten_with == target for use in uses.values())
+        )
+        in_use = {name for use in uses.values() for name in use.order} or set(keys)
+        return cls(keys, target, () if is_rewritten else in_use, writers, is_rewritten)
+
+    def _order(self, writer: str) -> list[str]:
+        others = sorted({*self.readers, self.target} - {IDENTITY}, reverse=True)
+        return unique([writer, *others, IDENTITY])
+
+    def reading(self, host: Host) -> list[str]:
+        return self._order(self.writers.get(host.name, self.writers[""]))
+
+    def writing(self, host: Host) -> list[str]:
+        return self._order(self.target)
+
+    def final(self, host: Host) -> list[str]:
+        return unique([self.target, IDENTITY])
+
+
+Phase = Callable[[KeyChange, Host], Sequence[str]]
+
+
+class Encryption(ControlPlaneAddition):
+    """Once turned on, it stays with the cluster: turned off, it has only IDENTITY to write with.
+
+    Each step asks the hosts whether it is safe, since global.ignoreErr lets one follow a failure.
+    """
+
+    def control_plane_flags(self) -> dict[str, dict[str, str]]:
+        return {API_SERVER: {ENCRYPTION_FLAG: ENCRYPTION_CONFIG}}
+
+    def volumes(self) -> list[Volume]:
+        return [Volume(posixpath.dirname(ENCRYPTION_CONFIG))]
+
+    def is_in_use_on(self, host: Host) -> bool:
+        return f"{ENCRYPTION_FLAG}={ENCRYPTION_CONFIG}" in self.model.state(host).path_flags
+
+    def problems(self) -> list[str]:
+        if self.spec.security.encrypt_secrets is None and self.model.recorded_secrets == ENCRYPTED:
+            return [
+                "the cluster's Secrets are encrypted, and the file no longer says so; set "
+                "spec.security.encryptSecrets to true, or to false to decrypt them"
+            ]
+        flags = [*self.spec.kubernetes.apiserver_args]
+        for host in self.model.control_planes:
+            if not self.is_in_use_on(host):
+                flags += [flag.partition("=")[0] for flag in self.model.state(host).path_flags]
+        if ENCRYPTION_FLAG in flags:
+            return [
+                f"the API server has an {ENCRYPTION_FLAG} of the site's own, and kubexm cannot "
+                "manage keys beside it; keep only one of that flag and security.encryptSecrets"
+            ]
+        return []
+
+    def loaded_keys(self, runner: Runner) -> list[str]:
+        return runner.run(sh(_PRINT_LOADED_KEYS, is_used=_USES_ENCRYPTION_CONFIG)).split()
+
+    def read_keys(self, c: RunContext) -> dict[str, Secret]:
+        keys = {}
+        for host in self.model.answering(CONTROL_PLANE):
+            for path in (ENCRYPTION_CONFIG, KEYRING):
+                keys.update(keys_in(c.runner_on(host).read(path) or ""))
+        return keys
+
+    def read_use(self, runner: Runner) -> KeyUse:
+        order = key_order(runner.read(ENCRYPTION_CONFIG) or "")
+        return KeyUse(order, self.loaded_keys(runner), runner.read(REWRITTEN_WITH) or "")
+
+    def require_everywhere(self, c: RunContext, key: str, to_write: bool) -> None:
+        """Every API server reads with the key, or with `to_write` also writes with it."""
+        for node in self.api.snapshot(c).nodes.values():
+            if CONTROL_PLANE_TAINT["key"] in node.labels and node.name not in self.spec.specs:
+                raise KubexmError(
+                    f"the control plane {node.name} is not in the file, and would not get the "
+                    "key; list it, or take it out with remove-node"
+                )
+        for host in self.model.control_planes:
+            loaded = self.loaded_keys(c.runner_on(host)) if host.name in self.model.states else []
+            if key not in loaded[: 1 if to_write else None]:
+                raise KubexmError(
+                    f"the API server on {host.name} has not taken up the new key, so the change "
+                    "stops here, with every Secret readable. Bring that host back, or take it "
+                    "out with remove-node, and run `create`"
+                )
+
+    def write_first(self, c: RunContext, change: KeyChange) -> None:
+        order, pod = change.reading(c.host), f"{API_SERVER}-{c.host.name}"
+        c.runner.run(sh(_FORGET, paths=[LOADED_KEYS, REWRITTEN_WITH]))
+        c.runner.write(ENCRYPTION_CONFIG, encryption_config(order, change.keys), 0o600)
+        if change.is_rewritten:
+            c.runner.write(REWRITTEN_WITH, change.target)
+        record = sh(_RECORD_LOADED_KEYS, names=order)
+        script = sh(_RECORD_FIRST_KEYS, pod=pod, is_used=_USES_ENCRYPTION_CONFIG, record=record)
+        c.runner.run(with_pod_functions(script))
+
+    def set_order(self, c: RunContext, change: KeyChange, order: Sequence[str]) -> None:
+        use, outdated = self.read_use(c.runner), [LOADED_KEYS]
+        if use.order and order[0] != use.order[0]:
+            self.require_everywhere(c, order[0], to_write=False)
+            outdated.append(REWRITTEN_WITH)
+        if set(use.order) - set(order) and use.rewritten_with != change.target:
+            raise KubexmError("the old key stays, since Secrets may still be in it")
+        c.runner.run(sh(_FORGET, paths=outdated))
+        c.runner.write(ENCRYPTION_CONFIG, encryption_config(order, change.keys), 0o600)
+
+    def rewrite_script(self) -> Script:
+        patch = ["patch", "-f", "-", "--type", "merge", "-p", "{}"]
+        return sh(
+            _REWRITE_SECRETS,
+            list=self.api.kubectl("get", "secrets", "-A", "-o", _NAMES_OF_SECRETS, timeout=300),
+            patch=self.api.kubectl(*patch),
+        )
+
+    def count_others_script(self, etcd: Etcd, host: Host, key: str) -> Script:
+        """Prints how many Secrets in etcd are not in this key, or 1 if it cannot tell."""
+        start = b"k8s\0" if key == IDENTITY else f"k8s:enc:secretbox:v1:{key}:".encode()
+        encoded = base64.b64encode(start).decode()[: len(start) * 8 // 6]
+        get = ["get", f"{etcd.prefix}secrets/", "--prefix", "-w", "json", "--command-timeout", "5m"]
+        return sh(
+            _COUNT_OTHER_SECRETS, get=etcd.etcdctl_on(host, *get), wanted=f'"value":"{encoded}'
+        )
+
+
+# ==================================================================================================
 # Installation: the components that the file chooses, and what a command is to change
 # ==================================================================================================
 
@@ -11754,6 +13437,10 @@ class OperationOptions:
     no_verify: bool = False
     check: bool = False
     deep: bool = False  # the proof is for every node, and marks none
+    user: str = ""  # for whom a kubeconfig is issued
+    groups: Sequence[str] = ()
+    valid: float = 0  # seconds
+    output: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -11768,7 +13455,24 @@ class Changes:
     leaving: Host | None = None  # that node, if the file lists it
     restores: bool = False  # the keys and etcd's data come from a backup
     upgrades: bool = False
+    rotates_key: bool = False
     backup: Backup | None = None  # that backup, which a dry run does not open
+
+
+def hardening(model: ClusterModel) -> list[Component]:
+    """Those that the file asks for, or that the hosts still have."""
+    spec, security = model.spec, model.spec.security
+    has_approver = any(state.has_approver for state in model.states.values())
+    wanted: dict[type[Component], object] = {
+        CisProfile: security.profile == "cis",
+        EtcdUser: security.etcd_user,
+        AuditLog: spec.kubernetes.audit.enabled,
+        Encryption: model.secrets,
+        KubeletCertificates: has_approver or KubeletCertificates(model).is_wanted(),
+        SiteAuthority: security.ca.cert_file,
+        SiteFiles: spec.kubernetes.files,
+    }
+    return [kind(model) for kind, is_wanted in wanted.items() if is_wanted]
 
 
 class Installation:
@@ -11786,7 +13490,8 @@ class Installation:
         self.network = POD_NETWORKS[spec.network.plugin](model)
         self.balancer = LOAD_BALANCERS[spec.control_plane_endpoint.balancer](model)
         self.etcd = ETCD_TYPES[spec.etcd.type](model)
-        self.runtime, self.kubelet = Containerd(model), Kubelet(model)
+        hardened = hardening(model)
+        self.runtime, self.kubelet = Containerd(model), Kubelet(model, hardened)
         self.kube_proxy, self.dns = KubeProxy(model), CoreDNS(model)
         self.names, self.addons = NameResolution(model), Addons(model)
         host_os = [SystemPackages(model), Kernel(model), Clock(model), NetworkDaemons(model)]
@@ -11804,7 +13509,9 @@ class Installation:
             self.dns,
             self.addons,
             ServiceRoute(model),
+            RuntimeClasses(model),
             SnapshotTimer(model, self.etcd),
+            *hardened,
         ]
         self.control_plane = ControlPlane(model, self.etcd, self.kubelet, self.kube_proxy, peers)
         self.components = [self.control_plane, *peers, RenewalTimer(model, self.control_plane)]
@@ -11862,13 +13569,14 @@ class Installation:
             host.address,
             host.roles & {CONTROL_PLANE, WORKER, ETCD},
             upgrading_from,
+            self.model.secrets,
         )
         return to_json(record.to_json())
 
     def unsafe_changes(self) -> list[str]:
         """Differences between the file and the hosts that no command can apply."""
         owners = {key: each for each in self.components for key in each.fixed_settings()}
-        problems = []
+        problems = [problem for each in self.components for problem in each.problems()]
         for host in self.spec.hosts:
             state = self.model.state(host)
             if not (state.record and state.in_cluster):
@@ -11882,6 +13590,10 @@ class Installation:
                     )
             problems += _identity_changes(host, state.record, state.joined)
         return unique(problems)
+
+    def kubelet_health(self) -> Steps:
+        certificates = self.find(KubeletCertificates)
+        return [self.kubelet.health_step(), certificates.approval_step() if certificates else None]
 
     # The hosts, by what is to become of them.
 
@@ -13223,6 +14935,13 @@ def report_unreachable_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(unreachable, Command("reach the host", sh_command("true"), id="reach-the-host"))
 
 
+@task(id="check-containerd")
+def check_containerd_file(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Before anything changes on the host."""
+    joined = [host for host in node_hosts(c) if c.config.model.state(host).joined]
+    plan.each_host(joined, c.config.runtime.edits_step())
+
+
 def record_steps(install: Installation) -> Steps:
     """Ownership is recorded before any change, so that a half-made host is always known as ours."""
     identity = File(
@@ -13266,6 +14985,9 @@ run_pre_install_hooks = hooks_task("pre_install", id="pre-install-hooks")
 run_post_cluster_install_hooks = hooks_task("post_cluster_install", id="post-cluster-install-hooks")
 configure_kernel = install_component(Kernel, id="configure-kernel")
 install_kubeadm = install_component(Kubeadm, id="install-kubeadm")
+apply_cis_profile = install_component(CisProfile, id="apply-cis-profile")
+add_etcd_user = install_component(EtcdUser, id="add-etcd-user")
+schedule_approval = install_component(KubeletCertificates, id="schedule-approval")
 
 
 @component_task(SystemPackages, id="install-packages")
@@ -13441,6 +15163,20 @@ def may_change_settings(c: PlanContext) -> bool:
 def configure_kubeadm(c: PlanContext, plan: FragmentBuilder) -> None:
     control_plane = c.config.control_plane
     plan.each_host(c.hosts(CONTROL_PLANE), *control_plane.steps(), control_plane.validate_step())
+    plan.each_host([c.config.model.primary], control_plane.validate_pools_step())
+
+
+@component_task(SiteAuthority, id="place-the-ca")
+def place_site_ca(authority: SiteAuthority, c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host(c.config.changes.init, *authority.steps())
+
+
+@task(id="configure-pools")
+def configure_pools(c: PlanContext, plan: FragmentBuilder) -> None:
+    """A kubelet takes them up when its unit changes."""
+    kubelet = c.config.kubelet
+    members = list(filter(kubelet.pool_configuration, node_hosts(c)))
+    plan.each_host(members, kubelet.pool_file().step(), after=[configure_kubeadm])
 
 
 def empty_etcd_step(etcd: Etcd) -> Step:
@@ -13539,14 +15275,17 @@ def delete_bootstrap_tokens(c: PlanContext, plan: FragmentBuilder) -> None:
 @task(id="reconfigure-planes", required=may_change_settings)
 def reconfigure_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
     """After any new ones have joined, which then carry the load."""
-    control_plane = c.config.control_plane
+    control_plane, certificates = c.config.control_plane, c.config.find(KubeletCertificates)
+    ready = [upload_config, reconfigure_etcd.if_listed()]
+    if certificates and certificates.begins_to_verify() and not c.config.changes.remove:
+        ready.append(reconfigure_kubelets)
     node_maintenance(
         plan,
         c.config.serving_nodes(CONTROL_PLANE),
         control_plane.reconfigure_steps(),
         health=[control_plane.health_step()],
         slots=1,
-        after=[upload_config, reconfigure_etcd.if_listed()],
+        after=ready,
         after_settled=[join_nodes.if_listed()],
     )
 
@@ -13586,10 +15325,12 @@ def set_endpoint_address(c: PlanContext, plan: FragmentBuilder) -> None:
 @task(id="reconfigure-kubelets", required=may_change_settings)
 def reconfigure_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
     kubelet, serving = c.config.kubelet, c.config.serving_nodes()
-    service, health = kubelet.service(), kubelet.health_step()
-    plan.each_host(c.config.new_nodes(), service, health)
-    plan.each_host(serving, *kubelet.steps(), after=[upload_config])
-    node_maintenance(plan, serving, [service], health=[health], slots=a_tenth_of(serving))
+    service, health = kubelet.service(), c.config.kubelet_health()
+    drift = kubelet.drift_step() if c.config.is_running and not c.config.changes.remove else None
+    plan.each_host(c.config.new_nodes(), service, *health)
+    plan.each_host(serving, drift, *kubelet.steps(), after=[upload_config])
+    restart = [kubelet.cpu_policy_step(), service]
+    node_maintenance(plan, serving, restart, health=health, slots=a_tenth_of(serving))
 
 
 configure_bridge = install_component(Bridge, id="configure-bridge")
@@ -13621,6 +15362,12 @@ def install_kube_proxy(c: PlanContext, plan: FragmentBuilder) -> None:
 @task(id="label-nodes")
 def label_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(node_hosts(c), c.config.kubelet.label_step())
+
+
+@component_task(RuntimeClasses, id="apply-runtime-classes")
+def apply_runtime_classes(classes: RuntimeClasses, c: PlanContext, plan: FragmentBuilder) -> None:
+    if classes.names() or c.config.is_running:  # or there is none to remove
+        plan.each_host([c.config.model.primary], *classes.steps())
 
 
 @task(id="install-addons")
@@ -13763,13 +15510,30 @@ def report_unlisted_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host([install.model.primary], Call(name, report, changes=False, timeout=180, id=id))
 
 
-@task(id="save-kubeconfig")
+@task(id="issue-kubeconfig", required=lambda c: c.config.options.user)
+def issue_kubeconfig(c: PlanContext, plan: FragmentBuilder) -> None:
+    control_plane, options = c.config.control_plane, c.config.options
+
+    def issue(c: RunContext) -> None:
+        script = control_plane.issue_kubeconfig_script(options.user, options.groups, options.valid)
+        issued = c.runner.run(script, "kubeadm kubeconfig user")
+        assert options.output
+        save_text(options.output, control_plane.portable_kubeconfig(issued, options.user))
+
+    step = Call("issue a kubeconfig", issue, id="issue-a-kubeconfig")
+    plan.each_host([c.config.model.primary], step)
+
+
+@task(id="save-kubeconfig", required=lambda c: not c.config.options.user)
 def save_kubeconfig(c: PlanContext, plan: FragmentBuilder) -> None:
-    control_plane, path = c.config.control_plane, c.work_dir / "kubeconfig"
+    control_plane, path = (
+        c.config.control_plane,
+        c.config.options.output or c.work_dir / "kubeconfig",
+    )
 
     def is_current(c: RunContext) -> bool:
         admin_conf = c.runner.run(sh_command("cat", ADMIN_CONF), f"read {ADMIN_CONF}")
-        c.memory["text"] = control_plane.admin_kubeconfig(admin_conf)
+        c.memory["text"] = control_plane.portable_kubeconfig(admin_conf)
         return path.exists() and path.read_bytes() == to_bytes(c.memory["text"])
 
     save = Call(
@@ -13844,6 +15608,9 @@ if grep -qx '# END kubexm' @subject@; then
 fi"""),
     "sysctl": Script("""entry=@subject@; printf '%s\\n' "${entry#* }" >"${entry%% *}" || :"""),
     "swap": Script("swapon -a || :"),
+    "owner": Script("""entry=@subject@; chown "${entry%% *}" "${entry#* }" || :"""),
+    "user": Script("userdel @subject@ || :"),
+    "group": Script("groupdel @subject@ || :"),
     "address": Script("ip -4 address flush to @subject@ || :"),
     "firewalld": Script("""\
 firewall-cmd -q --zone=trusted --remove-source=@subject@ || :
@@ -13954,7 +15721,8 @@ def empty_tree(c: RunContext, tree: str, theirs: Sequence[str], backup_dir: str)
     mounted = unique(mounts_below(c.runner, real))
     for point in mounted:
         c.notice(f"{point} is a mounted volume, and was left as it is")
-    unentered = _any_path([*mounted, f"{real}/lost+found", backup_dir, *inside([backup_dir])])
+    others = [backup_dir, *inside([backup_dir, CONTAINERD_DROP_INS])]
+    unentered = _any_path([*mounted, f"{real}/lost+found", *others])
     spared = [*_any_path(inside(theirs)), "-o", "-name", SNAPSHOT_NAME]
     c.runner.run(sh(_EMPTY_FOLDER, path=real, unentered=unentered, spared=spared))
 
@@ -14148,8 +15916,11 @@ def delete_node(c: PlanContext, plan: FragmentBuilder) -> None:
 
 CERTIFICATE_PROBE = Script("""\
 first() { sed -n '/BEGIN CERT/,${/END CERT/q; /-----/!p}' | tr -d '\\n'; echo; }
+serving=kubelet.crt
+! grep -q '^serverTLSBootstrap: true' /var/lib/kubelet/config.yaml ||
+  serving=kubelet-server-current.pem
 for file in /etc/kubernetes/pki/*.crt /etc/kubernetes/pki/*/*.crt \\
-  /var/lib/kubelet/pki/kubelet-client-current.pem /var/lib/kubelet/pki/kubelet.crt; do
+  /var/lib/kubelet/pki/kubelet-client-current.pem /var/lib/kubelet/pki/$serving; do
   [ ! -s "$file" ] || { printf '%s ' "$file"; first <"$file"; }
 done
 grep -ls client-certificate-data /etc/kubernetes/*.conf | while read -r file; do
@@ -14223,6 +15994,17 @@ def renew_control_plane_certificates(c: PlanContext, plan: FragmentBuilder) -> N
     )
 
 
+@component_task(KubeletCertificates, id="renew-serving-certificates")
+def renew_serving_certificates(
+    certificates: KubeletCertificates, c: PlanContext, plan: FragmentBuilder
+) -> None:
+    """Last, since only a working API server issues them."""
+    nodes, ready = c.config.serving_nodes(), [renew_control_plane_certificates]
+    if certificates.is_wanted() and c.config.model.state(c.config.model.primary).has_approver:
+        steps = certificates.renew_steps()
+        node_maintenance(plan, nodes, steps, slots=ALL_AT_ONCE, after=ready)
+
+
 # ==================================================================================================
 # Backup: the Tasks that take one, and that restore from one
 # ==================================================================================================
@@ -14274,6 +16056,8 @@ def fetch_snapshot(etcd: Etcd, c: RunContext, out: IO[bytes]) -> int:
 def write_archive(install: Installation, c: RunContext, scratch: Path) -> Path:
     script = print_files_script([*install.shared_keys(), KUBEADM_CONFIG])
     texts = split_files(c.runner.run(script, "read the CAs"))
+    if keyring := c.runner.read(KEYRING):
+        texts[KEYRING] = keyring
     with replacing(scratch / SNAPSHOT) as out:
         revision = fetch_snapshot(install.etcd, c, out)
     snapshot = Source.of(scratch / SNAPSHOT)
@@ -14281,9 +16065,11 @@ def write_archive(install: Installation, c: RunContext, scratch: Path) -> Path:
         raise KubexmError("the snapshot arrived damaged; run the command again")
     record = install.model.state(c.host).record
     assert record
+    if keyring and not record.secrets:  # this very run has begun to encrypt
+        record = replace(record, secrets=ENCRYPTED)
     digests = {path[1:]: digest_of(text) for path, text in texts.items()}
     index = {
-        "format": BACKUP_FORMAT,
+        "format": BACKUP_FORMAT if keyring else 1,
         "created": datetime.now(timezone.utc).isoformat(),
         "cluster": record.to_json(),
         "revision": revision,
@@ -14538,25 +16324,34 @@ def reconfigure_stacked_etcd(etcd: StackedEtcd, c: PlanContext, plan: FragmentBu
     node_maintenance(plan, members, steps, slots=1)
 
 
+def defragment_step(etcd: Etcd, unless: Condition | None = None, is_guarded: bool = True) -> Step:
+    """A member serves nothing meanwhile, so each is treated as if it were restarted."""
+    return Command(
+        "defragment the member",
+        lambda c: etcd.etcdctl_on(c.host, "defrag", *SLOW),
+        unless,
+        detach=True,
+        guard=etcd.require_quorum_without if is_guarded else None,
+        timeout=660,
+        id="defragment",
+    )
+
+
 @task(id="defragment")
 def defragment_members(c: PlanContext, plan: FragmentBuilder) -> None:
-    """A member serves nothing meanwhile, so each is treated as if it were restarted."""
     etcd, members = c.config.etcd, c.config.existing_etcd_members()
     compact = Call(
         "compact etcd's history", partial(compact_history, etcd), timeout=660, id="compact"
     )
-    defragment = Command(
-        "defragment the member",
-        lambda c: etcd.etcdctl_on(c.host, "defrag", *SLOW),
-        detach=True,
-        guard=etcd.require_quorum_without,
-        timeout=660,
-        id="defragment",
-    )
     settled = [reconfigure_etcd, reconfigure_stacked_etcd]
     compacted = plan.each_host(members[:1], compact, after=settled)
     node_maintenance(
-        plan, members, [defragment], health=[etcd.health_step()], slots=1, after=compacted
+        plan,
+        members,
+        [defragment_step(etcd)],
+        health=[etcd.health_step()],
+        slots=1,
+        after=compacted,
     )
 
 
@@ -14571,6 +16366,168 @@ def reopen_etcd(c: PlanContext, plan: FragmentBuilder) -> None:
     clear = Call("clear the alarm", partial(clear_alarm, etcd), timeout=60, id="clear-the-alarm")
     write = Command("prove a write", write_script, retry=RetryPolicy(3, 2), id="prove-a-write")
     plan.each_host(etcd.existing_hosts()[:1], clear, write, after=[defragment_members])
+
+
+# ==================================================================================================
+# Key changes: the Tasks that encrypt Secrets, move them to a new key, or decrypt them
+# ==================================================================================================
+
+SECRETS_REWRITTEN: Handle[str] = Handle("rewriting of the Secrets")
+SECRETS_CHECKED: Handle[None] = Handle("check of the Secrets")
+
+
+def work_out_key_change(install: Installation, c: RunContext) -> KeyChange:
+    model, changes, encryption = install.model, install.changes, Encryption(install.model)
+    keys = {**keys_in(changes.backup.keyring if changes.backup else ""), **encryption.read_keys(c)}
+    serving = [host for host in install.serving_nodes(CONTROL_PLANE) if host.name in model.states]
+    uses = {host.name: encryption.read_use(c.runner_on(host)) for host in serving}
+    if not keys and model.secrets == ENCRYPTED and any(map(encryption.is_in_use_on, serving)):
+        raise KubexmError(f"the Secrets' keys are gone; put {KEYRING} back from a backup")
+    if model.secrets == ENCRYPTED:
+        is_settled = keys and all(use.has_settled_on(max(keys)) for use in uses.values())
+        if not keys or (changes.rotates_key and is_settled):
+            keys = with_new_key(keys)
+    is_empty = not (install.is_running or changes.restores or model.state(model.primary).began_init)
+    target = max(keys) if model.secrets == ENCRYPTED else IDENTITY
+    return KeyChange.towards(target, keys, uses, is_empty)
+
+
+def key_change(c: StepContext[Any]) -> KeyChange:
+    """One for the whole run. Every step that writes asks for it first."""
+    return c.cache("pipeline").remember(KeyChange, partial(work_out_key_change, c.config, c))
+
+
+def is_rewritten(c: StepContext[Any]) -> bool:
+    return key_change(c).is_rewritten
+
+
+@component_task(Encryption, id="place-keys")
+def place_keys(encryption: Encryption, c: PlanContext, plan: FragmentBuilder) -> None:
+    """Before an API server is told of the file. One that serves keeps the file that it has."""
+    install = c.config
+    keyring = File(KEYRING, lambda c: keyring_text(key_change(c).keys), 0o600)
+    first = Call(
+        "write the first encryption configuration",
+        lambda c: encryption.write_first(c, key_change(c)),
+        lambda c: install.is_serving(c.host) and c.host.name in key_change(c).writers,
+        id="write-the-first-configuration",
+    )
+    plan.each_host(c.hosts(CONTROL_PLANE), keyring, first)
+
+
+def plan_phase(
+    c: PlanContext, plan: FragmentBuilder, name: str, phase: Phase, after: Sequence[Barrier]
+) -> list[str]:
+    """One API server at a time gets the keys in this order."""
+    control_plane, encryption = c.config.control_plane, Encryption(c.config.model)
+
+    def order(c: StepContext[Any]) -> Sequence[str]:
+        return phase(key_change(c), c.host)
+
+    def is_written(c: StepContext[Any]) -> bool:
+        text = encryption_config(order(c), key_change(c).keys)
+        return c.runner.holds(ENCRYPTION_CONFIG, text, 0o600)
+
+    def restart_script(c: StepContext[Any]) -> Script:
+        written = key_order(c.runner.read(ENCRYPTION_CONFIG) or "")
+        script = sh(
+            _RESTART_API_SERVER,
+            stop=control_plane.stop_pods_script(c.host, [API_SERVER]),
+            is_healthy=control_plane.health(),
+            record=sh(_RECORD_LOADED_KEYS, names=written),
+        )
+        return with_pod_functions(script)
+
+    def write(c: StepContext[Any]) -> None:
+        encryption.set_order(c, key_change(c), order(c))
+
+    restart = watched_command(
+        "restart the API server",
+        restart_script,
+        lambda c: encryption.loaded_keys(c.runner) == order(c),
+        timeout=300,
+        id="restart-the-api-server",
+    )
+    steps = [Call(name, write, is_written, timeout=180, id=phase.__name__), restart]
+    return node_maintenance(plan, c.hosts(CONTROL_PLANE), steps, slots=1, after_settled=after)
+
+
+def plan_rewrite(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]) -> list[str]:
+    install, etcd, encryption = c.config, c.config.etcd, Encryption(c.config.model)
+
+    def check(c: StepContext[Any]) -> None:
+        c.get(SECRETS_REWRITTEN)
+        if members:
+            script = encryption.count_others_script(etcd, members[0], key_change(c).target)
+            if (left := c.runner_on(members[0]).run(script).strip()) != "0":
+                raise KubexmError(f"etcd does not show all Secrets as rewritten ({left} not)")
+            compact_history(etcd, replace(c, via=members[0], host=members[0]))
+
+    members = install.existing_etcd_members() or c.hosts(ETCD)
+    rewrite = Command(
+        "rewrite every Secret",
+        encryption.rewrite_script(),
+        is_rewritten,
+        detach=True,
+        guard=lambda c: encryption.require_everywhere(c, key_change(c).target, to_write=True),
+        gives=SECRETS_REWRITTEN,
+        retry=RetryPolicy(3, 2),
+        timeout=3600,
+        hint="An admission webhook may be refusing; mend it, and run the same command again.",
+        id="rewrite-the-secrets",
+    )
+    name, id = "check the Secrets in etcd, and compact it", "check-and-compact"
+    checked = Call(name, check, is_rewritten, gives=SECRETS_CHECKED, timeout=1200, id=id)
+    done = plan.each_host([install.model.primary], rewrite, checked, after_settled=after)
+    # Until then the database keeps what the Secrets were.
+    steps = [defragment_step(etcd, is_rewritten, is_guarded=install.is_running)]
+    health = [etcd.health_step()]
+    return (
+        node_maintenance(plan, members, steps, health=health, slots=1, after_settled=done) or done
+    )
+
+
+def back_up_key_step(install: Installation) -> Step | None:
+    """No earlier backup could open the snapshots that the timer takes from here on."""
+
+    def back_up(c: RunContext) -> None:
+        if install.etcd.managed and install.is_running:
+            back_up_before(install, "new-key", c)
+        else:
+            c.notice(f"the Secrets' keys are in {KEYRING}; see that a backup has them")
+
+    def is_needless(c: StepContext[Any]) -> bool:
+        return is_rewritten(c) or key_change(c).target == IDENTITY
+
+    return Call("back up the key", back_up, is_needless, timeout=3600, id="back-up-the-key")
+
+
+def record_rewrite(c: StepContext[Any]) -> None:
+    c.get(SECRETS_CHECKED)
+    change = key_change(c)
+    c.runner.write(REWRITTEN_WITH, change.target)
+    if change.target != IDENTITY and c.config.is_running and len(change.keys) == 1:
+        c.notice(
+            "Secrets are now encrypted. What they held until now is still in earlier snapshots "
+            "and backups, and for a while in etcd's write-ahead log; change those that matter"
+        )
+
+
+@component_task(Encryption, id="change-keys")
+def change_keys(encryption: Encryption, c: PlanContext, plan: FragmentBuilder) -> None:
+    """All read with the new key before any writes with it, and the old one goes last. With no
+    change to make, each step finds its work done."""
+    install = c.config
+    settled = [reconfigure_control_planes.if_listed()]
+    saved = plan.each_host(
+        [install.model.primary], back_up_key_step(install), after_settled=settled
+    )
+    reading = plan_phase(c, plan, "add the new key", KeyChange.reading, saved)
+    writing = plan_phase(c, plan, "write with the new key", KeyChange.writing, reading)
+    rewritten = plan_rewrite(c, plan, writing)
+    record = Call("record the rewriting", record_rewrite, is_rewritten, id="record-the-rewriting")
+    recorded = plan.each_host(c.hosts(CONTROL_PLANE), record, after_settled=rewritten)
+    plan_phase(c, plan, "drop the old key", KeyChange.final, recorded)
 
 
 # ==================================================================================================
@@ -14685,6 +16642,7 @@ def check_cluster(c: PlanContext, plan: FragmentBuilder) -> None:
     )
     plan.each_host([c.config.model.primary], health)
     plan.each_host(c.hosts(CONTROL_PLANE), drift)
+    plan.each_host(node_hosts(c), c.config.runtime.edits_step())
 
 
 @task(id="stage-programs")
@@ -14828,8 +16786,9 @@ def node_upgrade_steps(install: Installation) -> Steps:
         *runtime.steps(),
         runtime.service(),
         *kubelet.steps(),
+        kubelet.cpu_policy_step(),
         kubelet.service(),
-        kubelet.health_step(),
+        *install.kubelet_health(),
     ]
 
 
@@ -15097,7 +17056,7 @@ def check_versions(install: Installation, host: Host, facts: Facts) -> Iterator[
     if not is_node(host):
         return
     found, model = partial(Finding, host.name, "versions"), install.model
-    for problem in removed_flag_problems(install.spec.kubernetes.kubelet_args, model.version):
+    for problem in removed_flag_problems(install.kubelet.flags(host), model.version):
         yield found(problem, "take it out of kubernetes.kubeletArgs")
     new = model.versions.get("containerd", "")
     if problem := containerd_problem(facts.probes["containerd"], new, model.version):
@@ -15499,6 +17458,8 @@ def differences(
     found += etcd_problems(install.etcd, etcd)
     if model.upgrading:
         found.append("an upgrade is unfinished; run upgrade again")
+    if model.has_key_change_due:
+        found.append("the Secrets' encryption is not yet as the file says; `create` finishes it")
     wanted = install.spec.kubernetes.version
     if not install.spec.kubernetes.allows(model.version):
         found.append(f"the file says {wanted}, and the cluster is {model.version}")
@@ -15668,6 +17629,25 @@ def node_name(text: str) -> str:
     return text
 
 
+def subject_name(text: str) -> str:
+    if not re.fullmatch(r"\w[\w .:@+/=-]{0,63}", text):
+        raise argparse.ArgumentTypeError(
+            f"{text[:80]!r} is not a name: up to 64 letters, digits, spaces and _ . : @ + / = -"
+        )
+    if text.startswith("system:"):
+        raise argparse.ArgumentTypeError(
+            f"{text} is Kubernetes' own; choose another name, and give it rights by a RoleBinding"
+        )
+    return text
+
+
+def lifetime(text: str) -> float:
+    with contextlib.suppress(Mistake):
+        if text[-1:].isalpha() and 60 <= seconds_in(text) <= 3650 * 86400:
+            return seconds_in(text)
+    raise argparse.ArgumentTypeError(f"{text[:80]!r} is not a duration from 1m to 3650d")
+
+
 FILE_FLAG = Argument(
     "-f", "--file", type=Path, required=True, help="the cluster file, JSON or YAML"
 )
@@ -15796,6 +17776,10 @@ def missing_local_files(spec: Cluster) -> list[str]:
     paths = Installation(make_model(spec, {})).etcd.local_files()
     paths += [auth.ca_file for auth in spec.registry.auths.values() if auth.ca_file]
     paths += [path for hook in spec.system.hooks for path in hook.materials]
+    return unreadable_files(spec, paths)
+
+
+def unreadable_files(spec: Cluster, paths: Iterable[Path]) -> list[str]:
     unreadable = [path for path in paths if not os.access(path, os.R_OK)]
     return [f"{spec.path} names {path}, which cannot be read" for path in unreadable]
 
@@ -15870,6 +17854,7 @@ class Operation:
     installs = False  # it takes a bundle, runs the preflight, and ends with the proof
     upgrades = False  # with no bundle it takes today's defaults, not the versions that run
     locks = True
+    configures = True  # it renders settings from the file, and so needs all of them sound
     may_ignore_errors = False  # where a failed step is not what guards the next
 
     def __init__(self, spec: Cluster, options: OperationOptions) -> None:
@@ -15912,7 +17897,8 @@ class Operation:
 
     def closing_words(self, install: Installation) -> list[str]:
         primary, endpoint = install.model.primary, self.spec.control_plane_endpoint
-        lines = [f"export KUBECONFIG={quote(str(self.spec.work_dir / 'kubeconfig'))}"]
+        path = self.options.output or self.spec.work_dir / "kubeconfig"
+        lines = [f"export KUBECONFIG={quote(str(path.absolute()))}"]
         if jump := primary.login.jump:
             port, login = endpoint.bind_port, quote(f"{jump.user}@{jump.address}".lstrip("@"))
             lines += [
@@ -15954,7 +17940,12 @@ class Create(Operation):
     pipeline = Pipeline(
         "create",
         Module(
-            "record", report_unreachable_hosts, record_hosts, run_pre_install_hooks, write_drop_ins
+            "record",
+            report_unreachable_hosts,
+            check_containerd_file,
+            record_hosts,
+            run_pre_install_hooks,
+            write_drop_ins,
         ),
         Module(
             "host",
@@ -15964,11 +17955,21 @@ class Create(Operation):
             configure_network_daemons,
             route_services,
             configure_names,
+            apply_cis_profile,
             needs=["record"],
         ),
-        Module("kubeadm", install_kubeadm, configure_kubeadm, needs=["record"]),
+        Module(
+            "kubeadm",
+            install_kubeadm,
+            configure_kubeadm,
+            place_site_ca,
+            place_keys,
+            schedule_approval,
+            needs=["record"],
+        ),
         Module(
             "etcd",
+            add_etcd_user,
             issue_etcd_certificates,
             install_etcd_client,
             install_etcd,
@@ -15978,7 +17979,7 @@ class Create(Operation):
             needs=["kubeadm"],
         ),
         Module("runtime", install_containerd, import_first_images, needs=["host"]),
-        Module("kubelet", install_kubelet, needs=["host"]),
+        Module("kubelet", configure_pools, install_kubelet, needs=["host"]),
         Module(
             "control plane",
             init_control_plane,
@@ -16005,14 +18006,15 @@ class Create(Operation):
         Module(
             "upkeep", schedule_snapshots, schedule_renewal, delete_bootstrap_tokens, needs=["join"]
         ),
-        Module("labels", label_nodes, needs=["join"]),
+        Module("labels", label_nodes, apply_runtime_classes, needs=["join"]),
         Module(
             "add-ons",
             run_post_cluster_install_hooks,
             install_addons,
             needs=["settings", "dns", "labels"],
         ),
-        Module("verify", save_kubeconfig, report_unlisted_nodes, wait_for_nodes, needs=["add-ons"]),
+        Module("secrets", change_keys, needs=["add-ons"]),
+        Module("verify", save_kubeconfig, report_unlisted_nodes, wait_for_nodes, needs=["secrets"]),
         Module("rollouts", wait_for_rollouts, needs=["verify"]),
         Module("finish", wait_for_dns, run_post_install_hooks, needs=["verify"]),
         Module("proof", prove_pods, prove_services, needs=["verify", "upkeep"]),
@@ -16041,6 +18043,10 @@ class Create(Operation):
         problems = other_versions or install.etcd.image_problems()
         refuse(unfinished_work(model) or [*problems, *install.unsafe_changes()])
         install.etcd.refuse_unmendable_loss()
+        for problem in install.control_plane.unmounted_flags().values():
+            runtime.recorder.emit("notice", problem)
+        if install.find(SiteAuthority) and not joined and runtime.connected:  # not in a dry run
+            self.spec.ca_key()
 
     def changes(self, install: Installation) -> Changes:
         model = install.model
@@ -16059,10 +18065,42 @@ class AddNodes(Create):
 
 class Kubeconfig(Operation):
     name = "kubeconfig"
-    summary = "fetch a working kubeconfig into the work directory"
-    arguments = RUN_FLAGS
+    summary = "fetch the admin's kubeconfig, or issue one for a person"
+    arguments = (
+        *RUN_FLAGS,
+        Argument("--user", type=subject_name, metavar="NAME", help="whom to issue one for"),
+        Argument(
+            "--group",
+            dest="groups",
+            type=subject_name,
+            action="append",
+            metavar="GROUP",
+            help="a group of that user's; may be repeated",
+        ),
+        Argument("--valid", type=lifetime, metavar="DURATION", help="such as 30d (default: 8h)"),
+        Argument(
+            "-o", "--output", type=Path, metavar="FILE", help="default: in the work directory"
+        ),
+    )
     locks = False
-    pipeline = Pipeline("kubeconfig", Module("kubeconfig", save_kubeconfig))
+    configures = False
+    pipeline = Pipeline("kubeconfig", Module("kubeconfig", save_kubeconfig, issue_kubeconfig))
+
+    def __init__(self, spec: Cluster, options: OperationOptions) -> None:
+        if options.user and not options.output:
+            raise InputError("--user needs -o FILE, the place for that person's kubeconfig")
+        if (options.groups or options.valid) and not options.user:
+            raise InputError("--group and --valid need --user NAME")
+        super().__init__(spec, replace(options, valid=options.valid or 8 * 3600))
+
+    def closing_words(self, install: Installation) -> list[str]:
+        lines = super().closing_words(install)
+        if user := self.options.user:
+            lines.append(
+                f"{user} has only the rights that RoleBindings give to that user or to its groups. "
+                "The file cannot be revoked before it expires."
+            )
+        return lines
 
 
 class RemoveNode(Operation):
@@ -16081,6 +18119,10 @@ class RemoveNode(Operation):
         Module(
             "settings",
             configure_kubeadm,
+            place_keys,
+            schedule_approval,
+            apply_cis_profile,
+            configure_pools,
             upload_config,
             reconfigure_control_planes,
             reconfigure_kubelets,
@@ -16156,6 +18198,7 @@ class Delete(Operation):
     name = "delete"
     summary = "remove the cluster from its hosts"
     may_ignore_errors = True
+    configures = False
     pipeline = Pipeline("delete", Module("reset", report_unreachable_hosts, reset_hosts))
 
     def resets(self, name: str) -> bool:
@@ -16202,7 +18245,12 @@ class Upgrade(Operation):
             begin_upgrade,
             write_drop_ins,
             configure_network_daemons,
+            apply_cis_profile,
+            add_etcd_user,
             configure_kubeadm,
+            place_keys,
+            schedule_approval,
+            configure_pools,
             needs=["upload"],
         ),
         Module("etcd", upgrade_etcd, needs=["begin"]),
@@ -16260,6 +18308,11 @@ class Upgrade(Operation):
             problems.append(
                 f"{oldest} to {model.version} skips a minor; upgrade to v1.{next_minor} first"
             )
+        if model.has_key_change_due and not model.upgrading:
+            problems.append(
+                "the Secrets' encryption is not yet as the file says; run `create` first, with "
+                "the cluster's present version"
+            )
         problems += install.etcd.image_problems()
         refuse([*problems, *unfinished_work(model, "upgrade"), *install.unsafe_changes()])
 
@@ -16278,6 +18331,7 @@ class RenewCertificates(Operation):
             renew_etcd_certificates,
             renew_kubelet_certificates,
             renew_control_plane_certificates,
+            renew_serving_certificates,
         ),
         Module("verify", save_kubeconfig, wait_for_nodes, needs=["renew"]),
     )
@@ -16301,6 +18355,7 @@ class TakeBackup(Operation):
     name = "backup"
     summary = "save etcd, the CAs and the settings in one archive"
     arguments = (*RUN_FLAGS, Argument(*OUTPUT_FLAG.flags, **OUTPUT_FLAG.settings, dest="archive"))
+    configures = False
     pipeline = Pipeline("backup", Module("backup", take_backup))
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
@@ -16335,6 +18390,42 @@ class Defragment(Operation):
         return []
 
 
+class RotateKey(Operation):
+    name = "secrets rotate-key"
+    summary = "encrypt every Secret with a new key, or finish doing so"
+    arguments = RUN_FLAGS
+    configures = False
+    pipeline = Pipeline(
+        "secrets-rotate-key", Module("secrets", report_unreachable_hosts, place_keys, change_keys)
+    )
+
+    def assumed_state(self, host: Host, version: str) -> HostState:
+        flags = [f"{ENCRYPTION_FLAG}={ENCRYPTION_CONFIG}"]
+        return replace(super().assumed_state(host, version), path_flags=flags)
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        model = install.model
+        require_cluster(model, runtime)
+        runtime.require(model.control_planes)
+        if model.secrets != ENCRYPTED:
+            raise InputError("the file asks for no encryption; set spec.security.encryptSecrets")
+        problems = [
+            f"the API server on {host.name} is down or does not encrypt yet; run `create` first"
+            for host in model.control_planes
+            if not (Encryption(model).is_in_use_on(host) and model.state(host).api_ready)
+        ]
+        refuse(unfinished_work(model) or problems)
+
+    def changes(self, install: Installation) -> Changes:
+        return Changes(rotates_key=True)
+
+    def hosts(self, model: ClusterModel) -> list[Host]:
+        return [host for host in present_hosts(model) if host.roles & {CONTROL_PLANE, ETCD}]
+
+    def closing_words(self, install: Installation) -> list[str]:
+        return ["Every Secret is in the new key. Backups from now on also hold the old ones."]
+
+
 class Restore(Operation):
     name = "restore"
     summary = "set the cluster back to a backup, on the same hosts or on fresh ones"
@@ -16366,6 +18457,10 @@ class Restore(Operation):
             write_drop_ins,
             install_kubeadm,
             configure_kubeadm,
+            schedule_approval,
+            configure_pools,
+            apply_cis_profile,
+            add_etcd_user,
             install_etcd_client,
             install_etcd,
             install_packages,
@@ -16381,6 +18476,7 @@ class Restore(Operation):
         Module(
             "restore",
             replace_etcd_data,
+            place_keys,
             configure_names,
             install_kubelet,
             issue_etcd_certificates,
@@ -16414,6 +18510,7 @@ class Restore(Operation):
             delete_bootstrap_tokens,
             needs=["control plane"],
         ),
+        Module("secrets", change_keys, needs=["network"]),
         Module(
             "verify",
             label_nodes,
@@ -16421,7 +18518,7 @@ class Restore(Operation):
             report_unlisted_nodes,
             wait_for_nodes,
             finish_restore,
-            needs=["network"],
+            needs=["secrets"],
         ),
         Module("finish", wait_for_dns, needs=["verify"]),
         Module("proof", prove_pods, prove_services, needs=["verify", "upkeep"]),
@@ -16441,15 +18538,33 @@ class Restore(Operation):
         return not all(state.record for state in model.states.values())
 
     def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
-        return replace(model, id=self.backup.record.cluster_id) if self.backup else model
+        if not self.backup:
+            return model
+        saved = self.backup.record
+        return replace(model, id=saved.cluster_id, restored_secrets=saved.secrets)
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         require_managed_etcd(install)
         runtime.require(self.spec.having(CONTROL_PLANE, ETCD))
         if self.backup:
             mismatches = self._mismatches(install, self.backup.record)
+            mismatches = mismatches or list(self._key_problems(install, self.backup))
             unfinished = unfinished_work(install.model, "restore", "upgrade")
             refuse([*mismatches, *unfinished, *install.unsafe_changes()])
+
+    def _key_problems(self, install: Installation, backup: Backup) -> Iterator[str]:
+        """A snapshot may be newer than the backup, and the hosts may still have its keys."""
+        held = {name for state in install.model.states.values() for name in state.key_names}
+        if lacking := name_some(sorted(backup.keys_in_use() - held - {*keys_in(backup.keyring)})):
+            yield (
+                f"the snapshot has Secrets in the key {lacking}, which neither {backup.path} nor a "
+                "host has; name a backup that was taken after that key was made"
+            )
+        if install.spec.security.ca.cert_file[:1] not in (
+            [],
+            [*backup.keys([f"{PKI}/ca.crt"]).values()],
+        ):
+            yield f"spec.security.ca is not the CA in {backup.path}; set it back"
 
     def _mismatches(self, install: Installation, saved: HostRecord) -> list[str]:
         model, path = install.model, self.options.archive
@@ -16499,6 +18614,7 @@ OPERATIONS: Sequence[type[Operation]] = (
     TakeBackup,
     Restore,
     Defragment,
+    RotateKey,
 )
 
 
@@ -17343,6 +19459,8 @@ spec:
   kubernetes:
     {version}
     autoRenewCerts: true
+  security:
+    profile: cis  # with an audit log, encrypted Secrets and verified kubelets; or none
   network:
     plugin: bridge  # or calico, flannel, none
     # bridge: {{mode: vxlan}}  # for a cloud that drops packets with pods' addresses
@@ -17368,9 +19486,11 @@ def warn(text: str) -> None:
     say(text, sys.stderr)
 
 
-def open_cluster(args: argparse.Namespace) -> Cluster:
+def open_cluster(args: argparse.Namespace, to_apply: bool = False) -> Cluster:
     cluster = load_cluster(args.file)
-    for warning in cluster.warnings:
+    reading = cluster.at().reading
+    reading.raise_errors(also_deferred=to_apply)
+    for warning in [*cluster.warnings, *(text for _, text in sorted(set(reading.deferred)))]:
         warn(f"warning: {cluster.path}: {redact(warning)}")
     return cluster
 
@@ -17562,9 +19682,11 @@ def operation_options(args: argparse.Namespace) -> OperationOptions:
 
 
 def run_operation(kind: type[Operation], args: argparse.Namespace) -> int:
-    operation = kind(open_cluster(args), operation_options(args))
+    operation = kind(open_cluster(args, kind.configures), operation_options(args))
     if args.dry_run or args.dot:
         return dry_run(args, kind.pipeline, prepare_dry_run(operation), operation.assumes)
+    if kind.configures:
+        refuse(unreadable_files(operation.spec, operation.spec.at().reading.unreadable))
     operation.open_inputs()
     if getattr(args, "bundle", None) and not operation.installs:
         warn(f"warning: {kind.name} installs nothing, so --bundle is not used")
@@ -17580,7 +19702,7 @@ def run_operation(kind: type[Operation], args: argparse.Namespace) -> int:
 
 
 def run_preflight(args: argparse.Namespace) -> int:
-    cluster = open_cluster(args)
+    cluster = open_cluster(args, to_apply=True)
     bundle = find_bundle(cluster, args.bundle)
     if bundle:
         bundle.verify()
@@ -17635,7 +19757,13 @@ def run_certs_check(args: argparse.Namespace) -> int:
 
 
 def run_validate(args: argparse.Namespace) -> int:
-    cluster = open_cluster(args)
+    cluster = open_cluster(args, to_apply=True)
+    refuse(Installation(make_model(cluster, {})).unsafe_changes())
+    authority = cluster.security.ca
+    if authority.cert_file and authority.key_file and os.access(authority.key_file, os.R_OK):
+        cluster.ca_key()
+    elif authority.cert_file:
+        warn("warning: there is no key for spec.security.ca; only a running cluster can do without")
     for addon in cluster.addons:
         if addon.charts:  # not on reading: a file with such a mistake must still serve `delete`
             chart_assignments(addon)
@@ -17872,6 +20000,7 @@ _GROUPS = {
     "bundle": "make, check and load the file that crosses the air gap",
     "certs": "check or renew certificates",
     "etcd": "look after etcd's database",
+    "secrets": "look after the key with which Secrets are encrypted",
 }
 SUBCOMMANDS = [
     Subcommand("init", "write a cluster file to start from", run_init, _INIT_ARGUMENTS),

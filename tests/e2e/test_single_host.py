@@ -1,21 +1,23 @@
-"""The upgrade and the renewal that every test run makes."""
+"""The hardened cluster, the upgrade and the renewal that every test run makes."""
 
 import pytest
 
 from lab import check_traffic, stock
 from lab.bastion import VERSION, old_bundle, shape
+from lab.cis import failed_checks
 
 pytestmark = pytest.mark.lab
 CERTIFICATES = """cd /etc/kubernetes
 sha256sum pki/apiserver.crt pki/etcd/server.crt pki/apiserver-etcd-client.crt admin.conf \\
-  /var/lib/kubelet/pki/kubelet-client-current.pem"""
+  /var/lib/kubelet/pki/kubelet-client-current.pem /var/lib/kubelet/pki/kubelet-server-current.pem"""
 
 
 def test_one_host_is_upgraded_and_its_certificates_renewed(op):
     op.boot(shape(1, 0), old_bundle())
+    op.spec["security"] = {"profile": "cis"}
     op.run("create")
     assert op.versions() == ({("v1.33.4", "containerd://1.7")}, {"3.5.16"})
-    op.kubectl("create", "configmap", "earlier")
+    op.kubectl("create", "secret", "generic", "earlier", "--from-literal=word=value-of-earlier")
 
     op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
     op.run("upgrade")
@@ -26,6 +28,8 @@ def test_one_host_is_upgraded_and_its_certificates_renewed(op):
     assert set(before).isdisjoint(op.lab.sh("node1", CERTIFICATES).splitlines())
     assert op.authorities("node1") == ca
 
-    assert op.get("configmap/earlier")
+    assert op.get("secret/earlier")["data"]
+    assert op.lab.sh("node1", "grep -rl value-of-earlier /var/lib/etcd || [ $? = 1 ]") == ""
+    assert failed_checks(op) == set()
     assert check_traffic(op.kubectl, "node1", "node1") == "hello from node1"
     assert "Nothing would change" in op.run("create", "--check")

@@ -8,6 +8,12 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $applied/restoring ] && echo restoring
 [ -e /etc/kubexm/snapshot-etcd ] && [ ! -e /etc/kubexm/holds-cluster ] && echo unguarded-timer
 ls /etc/systemd/system/*.service.d/00-kubexm.conf >/dev/null && echo drop-ins
+if [ -e /etc/kubexm/encryption-keys.json ]; then
+  loaded=$(cat $applied/loaded-keys) rewritten=$(cat $applied/rewritten-with)
+  [ -n "$rewritten" ] && [ "${loaded% identity}" = "$rewritten" ] || echo changing-keys
+fi
+[ -e /etc/systemd/system/kubexm-approve.timer ] && echo approver
+ls /etc/containerd/conf.d/*.toml >/dev/null && echo containerd-drop-ins
 routes=/etc/kubexm/routes
 if grep -qs 'type vxlan' $routes; then echo vxlan; elif [ -e $routes ]; then echo routed; fi
 grep -qs '^rule nat KUBEXM-MASQUERADE -s [0-9]' $routes && echo old-routes

@@ -1,0 +1,1 @@
+rm -f /var/lib/kubelet/pki/kubelet-server-*.pem; systemctl restart kubelet

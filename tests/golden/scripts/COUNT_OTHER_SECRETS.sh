@@ -1,0 +1,1 @@
+{ GET || echo '"value":"unread"'; } | grep -o '"value":"[^"]*' | grep -vcF -e WANTED || :

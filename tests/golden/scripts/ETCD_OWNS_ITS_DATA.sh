@@ -1,0 +1,1 @@
+[ "$(stat -Lc '%U:%G %a' DATA)" = 'etcd:etcd 700' ]

@@ -1,0 +1,1 @@
+systemctl stop kubelet; rm /var/lib/kubelet/cpu_manager_state

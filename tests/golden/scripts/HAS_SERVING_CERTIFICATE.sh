@@ -1,0 +1,1 @@
+[ -s /var/lib/kubelet/pki/kubelet-server-current.pem ]

@@ -1,0 +1,1 @@
+sed -n 's|^ *- --\([a-z-]*=/.*\)|\1|p' /etc/kubernetes/manifests/kube-*.yaml

@@ -1,0 +1,3 @@
+if [ -z "$(container_of POD)" ] || ! IS_USED; then
+  RECORD
+fi

@@ -1,0 +1,1 @@
+entry=SUBJECT; chown "${entry%% *}" "${entry#* }" || :

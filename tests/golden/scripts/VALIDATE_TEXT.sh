@@ -1,0 +1,1 @@
+PRINT | kubeadm config validate --config /dev/stdin
