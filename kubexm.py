@@ -4476,7 +4476,9 @@ def as_configuration(entry: Entry) -> dict[str, Any]:
 
 def as_content(entry: Entry) -> str:
     """A file's text, or a mapping, which becomes JSON."""
-    return as_lines(entry) if entry.value.text is not None else to_json(as_configuration(entry))
+    if entry.value.text is not None:
+        return as_lines(entry)
+    return json.dumps(as_configuration(entry), indent=2, sort_keys=True) + "\n"
 
 
 def as_arguments(entry: Entry) -> dict[str, str]:
@@ -9063,17 +9065,21 @@ CONTAINERD_UNIT = f"{UNITS}/containerd.service"
 CONTAINERD_DROP_INS = "/etc/containerd/conf.d"  # for vendors' files, which kubexm never touches
 CONTAINERD_PROXY = f"{KUBEXM_DIR}/containerd-proxy.env"  # in a unit, any user could read it
 CONTAINERD_AS_WRITTEN = f"{STATE_DIR}/containerd.toml"  # by which an edit by hand is told
-CONTAINERD_DRAFT = f"{STATE_DIR}/containerd-draft.toml"
+CRI_TABLE = 'plugins."io.containerd.grpc.v1.cri"'
+RUNC_TABLE = f"{CRI_TABLE}.containerd.runtimes.runc"
 RUNTIME_LABEL = "runtime.kubexm.io/"  # with a runtime's name, on the nodes that have it
-_TRY_CONTAINERD_DRAFT = Script("""\
-draft=/var/lib/kubexm/containerd-draft.toml; trap 'rm -f $draft' EXIT
+# What containerd makes of a configuration and its drop-ins may hold logins, and is not printed.
+_TRY_CONTAINERD_CONFIG = Script("""\
 for program in @programs@; do
   [ -x "$program" ] || { echo "the runtime $program is not installed" >&2; exit 1; }
 done
-merged=$(containerd --config $draft config dump)
-echo "$merged" | grep -qF -e @pause@ || {
+draft=$(mktemp /var/lib/kubexm/containerd-XXXXXX); trap 'rm -f "$draft"' EXIT
+@print@ >"$draft"
+merged=$(containerd --config "$draft" config dump)
+echo "$merged" | grep -qF -e @runc@ || {
   echo 'a file in /etc/containerd/conf.d would replace all settings for Kubernetes' >&2; exit 1
-}""")
+}
+echo "$merged" | grep -qF -e @pause@ || echo masked""")
 PINNED = "io.cri-containerd.pinned"
 CAP_SYS_RESOURCE = 1 << 24
 _EACH_UNLISTED_REGISTRY_FILE = Script("""\
@@ -9132,15 +9138,19 @@ def merge_into_tables(
 
 
 def toml_settings(text: str) -> list[str]:
-    """Each line with its table, less layout and quotes: a vendor's tool writes the file anew."""
-    table, settings = "", []
-    for written in text.splitlines():
-        line = re.sub(r"""["'\s]""", "", re.sub(r"""(^|\s)#[^"']*$|^\s*#.*""", "", written))
-        if header := re.fullmatch(r"\[+([^],]+)\]+", line):
+    """Each with its table, less layout and quotes: a vendor's tool writes the file anew."""
+    table, settings, statement = "", [], ""
+    for line in text.splitlines():
+        statement += re.sub(r"""(^|\s)#[^"']*$|^\s*#.*""", "", line)
+        is_quoting = len(re.findall(r"\"{3}|'{3}", statement)) % 2
+        if is_quoting or statement.count("[") > statement.count("]"):
+            continue
+        bare, statement = re.sub(r"""["'\s]""", "", statement).replace(",]", "]"), ""
+        if header := re.fullmatch(r"\[+(.+?)\]+", bare):
             table = f"{header[1]}."
-        elif line and line != f"imports=[{CONTAINERD_DROP_INS}/*.toml]":
-            settings.append(table + line)
-    return settings
+        elif bare and bare != f"imports=[{CONTAINERD_DROP_INS}/*.toml]":
+            settings.append(table + bare)
+    return [*settings, *([table + statement] if statement else [])]
 
 
 def containerd_edits(written: str | None, present: str, wanted: str) -> list[str]:
@@ -9170,28 +9180,16 @@ def without_login(setting: str) -> str:
 
 
 class ContainerdFile(File):
-    """containerd's configuration, which is tried before it is written and copied afterwards."""
+    """containerd's configuration. `guard` may keep it from being written."""
 
-    def __init__(self, file: HostFile, trial: Callable[[Host], Script]) -> None:
-        hint = (
-            "Check containerd.config and containerd.runtimes. A vendor's file must have version = "
-            "2, and before containerd 2.0 repeat the whole table of each plugin that it names."
-        )
+    def __init__(self, file: HostFile, guard: Action) -> None:
         super().__init__(
             file.path, lambda c: file.text(c.host, c.facts), file.mode, file.name, id=file.id
         )
-        self.trial, self.hint = trial, hint
+        self.guard = guard
 
     def run(self, c: RunContext) -> None:
-        if trial := self.trial(c.host):
-            c.runner.write(CONTAINERD_DRAFT, value_of(self.content, c), self.mode)
-            reply = c.runner.attempt(trial, "try containerd's new configuration")
-            if reply.status:
-                raise KubexmError(f"it was left as it was: {last_lines(reply.stderr, 3)}")
-            for key in unique(
-                re.findall(r'unknown key in TOML.* key="?([^"=\n]+)"?', reply.stderr)
-            ):
-                c.notice(f"containerd does not know the key {key}, and ignores it")
+        self.guard(c)
         c.runner.run(sh_command("rm", "-f", CONTAINERD_AS_WRITTEN))
         super().run(c)
         c.runner.run(sh_command("cp", "-p", self.path, CONTAINERD_AS_WRITTEN))
@@ -9243,43 +9241,68 @@ class Containerd(Component):
         return bool(own.config or own.runtimes) or self.model.state(host).has_containerd_drop_ins
 
     def config(self, host: Host, facts: Facts) -> str:
+        return toml(self._tables(host, facts))
+
+    def _tables(self, host: Host, facts: Facts) -> dict[str, dict[str, object]]:
         """Version 2, which 1.7 reads as it is and 2.x migrates when it starts."""
-        cri, registry = 'plugins."io.containerd.grpc.v1.cri"', self.spec.registry
-        runc = f"{cri}.containerd.runtimes.runc"
+        registry = self.spec.registry
         tables: dict[str, dict[str, object]] = {
             "": {"version": 2, "root": registry.containerd_data_dir},
-            cri: {
+            CRI_TABLE: {
                 "sandbox_image": self.model.images["pause"],
                 # In a container without this capability, no pod could start otherwise.
                 "restrict_oom_score_adj": not facts.capabilities & CAP_SYS_RESOURCE,
             },
-            f"{cri}.cni": {"bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d"},
-            runc: {"runtime_type": RUNC_SHIM},
-            f"{runc}.options": {"SystemdCgroup": True, "BinaryName": f"{BIN}/runc"},
-            f"{cri}.registry": {"config_path": REGISTRY_HOSTS},
+            f"{CRI_TABLE}.cni": {"bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d"},
+            RUNC_TABLE: {"runtime_type": RUNC_SHIM},
+            f"{RUNC_TABLE}.options": {"SystemdCgroup": True, "BinaryName": f"{BIN}/runc"},
+            f"{CRI_TABLE}.registry": {"config_path": REGISTRY_HOSTS},
         }
         for server, auth in registry.auths.items():
             if auth.password:
-                name = f'{cri}.registry.configs."{registry_server(server)}".auth'
+                name = f'{CRI_TABLE}.registry.configs."{registry_server(server)}".auth'
                 tables[name] = {"username": auth.username, "password": auth.password.reveal()}
         if self.imports(host):
             tables[""]["imports"] = [f"{CONTAINERD_DROP_INS}/*.toml"]
         own = self.settings_of(host)
         for name, runtime in own.runtimes.items():
-            options = (
-                {"SystemdCgroup": True, "BinaryName": runtime.binary} if runtime.binary else {}
-            )
-            table = {"runtime_type": runtime.type, "options": {**options, **runtime.options}}
-            merge_into_tables(tables, table, f"{cri}.containerd.runtimes.{name}")
+            ours = {"SystemdCgroup": True, "BinaryName": runtime.binary} if runtime.binary else {}
+            table = {"runtime_type": runtime.type, "options": {**ours, **runtime.options}}
+            merge_into_tables(tables, table, f"{CRI_TABLE}.containerd.runtimes.{name}")
         merge_into_tables(tables, own.config)
-        return toml(tables)
+        return tables
 
-    def trial_script(self, host: Host) -> Script:
+    def _guard_config(self, c: RunContext) -> None:
+        if self.model.state(c.host).joined:
+            self.refuse_edits(c)
+        if self.imports(c.host):
+            self._try_config(c)
+
+    def _try_config(self, c: RunContext) -> None:
         """A drop-in of another version can make containerd forget our settings, without a word."""
-        if not self.imports(host):
-            return NOTHING
-        programs = [each.binary for each in self.settings_of(host).runtimes.values() if each.binary]
-        return sh(_TRY_CONTAINERD_DRAFT, programs=programs, pause=self.model.images["pause"])
+        tables, runtimes = self._tables(c.host, c.facts), self.settings_of(c.host).runtimes
+        pause = str(tables[CRI_TABLE]["sandbox_image"])
+        script = sh(
+            _TRY_CONTAINERD_CONFIG,
+            programs=[each.binary for each in runtimes.values() if each.binary],
+            print=print_script(toml(tables)),
+            runc=str(tables[f"{RUNC_TABLE}.options"]["BinaryName"]),
+            pause=pause,
+        )
+        reply = c.runner.attempt(script, "try containerd's new configuration")
+        if reply.status:
+            raise KubexmError(
+                f"{last_lines(reply.stderr, 3)}\nThe file was left as it was. Check "
+                "containerd.config and containerd.runtimes. A vendor's file must have version = 2, "
+                "and before containerd 2.0 repeat the whole table of each plugin that it names"
+            )
+        if reply.stdout:
+            c.notice(
+                f"on {c.host.name}, a file in {CONTAINERD_DROP_INS} names another pause image "
+                f"than {pause}; have its tool write it anew"
+            )
+        for key in unique(re.findall(r'unknown key in TOML.* key="?([^"=\n]+)', reply.stderr)):
+            c.notice(f"containerd does not know the key {key}, and ignores it")
 
     def refuse_edits(self, c: RunContext) -> None:
         present, wanted = c.runner.read(CONTAINERD_CONFIG) or "", self.config(c.host, c.facts)
@@ -9426,7 +9449,7 @@ class Containerd(Component):
         return [
             *(file.step() for file in registries),
             remove_unlisted,
-            ContainerdFile(config, self.trial_script),
+            ContainerdFile(config, self._guard_config),
             proxy.step() if self._has_proxy else None,
             unit.step(),
         ]
@@ -11862,7 +11885,7 @@ for file in /etc/kubexm/mounted/*; do
   grep -qsF -e "$file" /etc/kubernetes/manifests/*.yaml || rm -f "$file"
 done""")
 _VALIDATE_TEXT = Script("@print@ | kubeadm config validate --config /dev/stdin")
-_NAMES_A_FILE = re.compile(r".*(file|path|config|certificate|key|certificate-authority)")
+_NAMES_A_FILE = re.compile(r".*(file|path|config|certificate|key|certificate-authority)$")
 _RESTORE_PREVIOUS = Script("""\
 if [ -d /var/lib/kubexm/previous ]; then
   cp -p /var/lib/kubexm/previous/*.yaml /etc/kubernetes/manifests
@@ -12093,33 +12116,35 @@ class ControlPlane(Component):
         found = {}
         for program, flags in site_flags(self.spec).items():
             volumes = self.volumes_of(program)
-            for name, path in flags.items():
+            for name, value in flags.items():
                 places = [*kubeadm_mounts[program], *(each.path for each in volumes)]
                 fix = "list the file under kubernetes.files"
                 if name == "audit-log-path":
                     places = [each.path for each in volumes if each.writable]
                     fix = "take the flag out, and set kubernetes.audit's enabled and logPath"
-                names_a_file = _NAMES_A_FILE.fullmatch(name) and path.startswith("/")
-                if names_a_file and not is_within(path, [*places, "/dev"]):
-                    found[f"{name}={path}"] = (
+                named = re.findall(r"(?:^|,)(/[^,:]*)", value) if _NAMES_A_FILE.match(name) else []
+                if path := name_some(
+                    each for each in named if not is_within(each, [*places, "/dev"])
+                ):
+                    found[f"{name}={value}"] = (
                         f"{program}'s flag {name} names {path}, which is outside every mount of "
                         f"its container; {fix}"
                     )
         return found
 
-    def problems(self) -> list[str]:
-        """A flag that a cluster already runs with stops no command."""
+    def new_unmounted_flags(self) -> list[str]:
+        """One that a cluster already runs with stops no command."""
         states = map(self.model.state, self.model.control_planes)
         running = {flag for state in states for flag in state.path_flags}
+        return [text for flag, text in self.unmounted_flags().items() if flag not in running]
+
+    def problems(self) -> list[str]:
         paths = Counter(each.path for each in self.volumes_of(*CONTROL_PLANE_IMAGES))
         folders = [each.path for each in self.volumes_of(API_SERVER) if each.content is None]
         return [
-            *(text for flag, text in self.unmounted_flags().items() if flag not in running),
-            *(
-                f"kubernetes.files: kubexm itself mounts something at {file.path}; choose another"
-                for file in self.spec.kubernetes.files
-                if paths[file.path] > 1 or is_within(file.path, folders)
-            ),
+            f"kubernetes.files: kubexm itself mounts something at {file.path}; choose another path"
+            for file in self.spec.kubernetes.files
+            if paths[file.path] > 1 or is_within(file.path, folders)
         ]
 
     def _extra_volumes(self, program: str) -> dict[str, object]:
@@ -12965,7 +12990,8 @@ approved=$(echo "$pending" | while read -r name user groups usages request; do
   case $name in *[!a-z0-9-]*) continue ;; csr-*) ;; *) continue ;; esac
   expected=$(grep -F -e "$user " /etc/kubexm/kubelet-requests) || continue
   body=$(echo "$request" | base64 -d | sed '1d; $d')
-  case $body in *-*) continue ;; esac  # a second request could hide behind the first
+  # Behind a header or a second block, Kubernetes could read another request than we do.
+  ! echo "$body" | LC_ALL=C grep -q '[^A-Za-z0-9+/=]' || continue
   bytes=$(echo "$body" | base64 -d | od -An -v -tx1 | tr -d ' \\n')
   ! echo "$user $groups $usages $bytes" | grep -qx -e "$expected" || echo "$name"
 done)
@@ -13261,7 +13287,6 @@ class KeyChange:
 
     keys: Mapping[str, Secret]
     target: str
-    readers: Collection[str]  # in which some Secret may be
     writers: Mapping[str, str]  # by host; "" is for one that has no configuration
     is_rewritten: bool
 
@@ -13278,11 +13303,11 @@ class KeyChange:
             and set(writers.values()) == {target}
             and all(use.rewritten_with == target for use in uses.values())
         )
-        in_use = {name for use in uses.values() for name in use.order} or set(keys)
-        return cls(keys, target, () if is_rewritten else in_use, writers, is_rewritten)
+        return cls(keys, target, writers, is_rewritten)
 
     def _order(self, writer: str) -> list[str]:
-        others = sorted({*self.readers, self.target} - {IDENTITY}, reverse=True)
+        """Until the rewriting, a Secret may be in any key that there has ever been."""
+        others = [] if self.is_rewritten else sorted(self.keys, reverse=True)
         return unique([writer, *others, IDENTITY])
 
     def reading(self, host: Host) -> list[str]:
@@ -13326,7 +13351,8 @@ class Encryption(ControlPlaneAddition):
         if ENCRYPTION_FLAG in flags:
             return [
                 f"the API server has an {ENCRYPTION_FLAG} of the site's own, and kubexm cannot "
-                "manage keys beside it; keep only one of that flag and security.encryptSecrets"
+                "manage keys beside it. Keep to that flag alone, or to security.encryptSecrets; "
+                "to go from one to the other, decrypt first"
             ]
         return []
 
@@ -13463,11 +13489,13 @@ def hardening(model: ClusterModel) -> list[Component]:
     """Those that the file asks for, or that the hosts still have."""
     spec, security = model.spec, model.spec.security
     has_approver = any(state.has_approver for state in model.states.values())
+    is_decrypted = model.secrets == PLAIN and not model.has_key_change_due
+    has_handed_over = is_decrypted and ENCRYPTION_FLAG in spec.kubernetes.apiserver_args
     wanted: dict[type[Component], object] = {
         CisProfile: security.profile == "cis",
         EtcdUser: security.etcd_user,
         AuditLog: spec.kubernetes.audit.enabled,
-        Encryption: model.secrets,
+        Encryption: model.secrets and not has_handed_over,
         KubeletCertificates: has_approver or KubeletCertificates(model).is_wanted(),
         SiteAuthority: security.ca.cert_file,
         SiteFiles: spec.kubernetes.files,
@@ -13559,8 +13587,8 @@ class Installation:
     def has_network(self) -> bool:
         return self.network.carries_traffic or bool(self.spec.addons)
 
-    def host_record(self, host: Host, upgrading_from: Installed | None = None) -> str:
-        record = HostRecord(
+    def record_of(self, host: Host, upgrading_from: Installed | None = None) -> HostRecord:
+        return HostRecord(
             self.spec.name,
             self.model.id,
             Installed(self.model.version, self.model.images),
@@ -13571,7 +13599,9 @@ class Installation:
             upgrading_from,
             self.model.secrets,
         )
-        return to_json(record.to_json())
+
+    def host_record(self, host: Host, upgrading_from: Installed | None = None) -> str:
+        return to_json(self.record_of(host, upgrading_from).to_json())
 
     def unsafe_changes(self) -> list[str]:
         """Differences between the file and the hosts that no command can apply."""
@@ -15163,7 +15193,11 @@ def may_change_settings(c: PlanContext) -> bool:
 def configure_kubeadm(c: PlanContext, plan: FragmentBuilder) -> None:
     control_plane = c.config.control_plane
     plan.each_host(c.hosts(CONTROL_PLANE), *control_plane.steps(), control_plane.validate_step())
-    plan.each_host([c.config.model.primary], control_plane.validate_pools_step())
+
+
+@task(id="validate-pools")
+def validate_pools(c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host([c.config.model.primary], c.config.control_plane.validate_pools_step())
 
 
 @component_task(SiteAuthority, id="place-the-ca")
@@ -15176,7 +15210,7 @@ def configure_pools(c: PlanContext, plan: FragmentBuilder) -> None:
     """A kubelet takes them up when its unit changes."""
     kubelet = c.config.kubelet
     members = list(filter(kubelet.pool_configuration, node_hosts(c)))
-    plan.each_host(members, kubelet.pool_file().step(), after=[configure_kubeadm])
+    plan.each_host(members, kubelet.pool_file().step(), after=[validate_pools])
 
 
 def empty_etcd_step(etcd: Etcd) -> Step:
@@ -16028,10 +16062,11 @@ mv @data@/restored/member @data@; rmdir @data@/restored""")
 _FORGET_UPGRADE = Script("rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/previous")
 
 
-def member_to_back_up(etcd: Etcd, c: RunContext) -> Host:
+def member_to_back_up(install: Installation, c: RunContext) -> Host:
     """The first that has a quorum and holds this cluster."""
+    etcd = install.etcd
     problem = "no etcd member is healthy, so there is nothing sound to back up"
-    for host in etcd.existing_hosts():
+    for host in etcd.existing_hosts() if install.is_running else install.model.etcd_hosts:
         reply = c.runner_on(host).attempt(etcd.find_cluster_script(etcd.client_url(host)))
         if not reply.status and reply.stdout.strip():
             return host
@@ -16040,9 +16075,9 @@ def member_to_back_up(etcd: Etcd, c: RunContext) -> Host:
     raise KubexmError(problem)
 
 
-def fetch_snapshot(etcd: Etcd, c: RunContext, out: IO[bytes]) -> int:
+def fetch_snapshot(install: Installation, c: RunContext, out: IO[bytes]) -> int:
     """Return its revision."""
-    host = member_to_back_up(etcd, c)
+    etcd, host = install.etcd, member_to_back_up(install, c)
     runner = c.runner_on(host)
     try:
         save = etcd.etcdctl_on(host, "snapshot", "save", HOST_SNAPSHOT)
@@ -16059,11 +16094,11 @@ def write_archive(install: Installation, c: RunContext, scratch: Path) -> Path:
     if keyring := c.runner.read(KEYRING):
         texts[KEYRING] = keyring
     with replacing(scratch / SNAPSHOT) as out:
-        revision = fetch_snapshot(install.etcd, c, out)
+        revision = fetch_snapshot(install, c, out)
     snapshot = Source.of(scratch / SNAPSHOT)
     if not is_whole_snapshot(snapshot):
         raise KubexmError("the snapshot arrived damaged; run the command again")
-    record = install.model.state(c.host).record
+    record = install.model.state(c.host).record if install.is_running else install.record_of(c.host)
     assert record
     if keyring and not record.secrets:  # this very run has begun to encrypt
         record = replace(record, secrets=ENCRYPTED)
@@ -16416,7 +16451,12 @@ def place_keys(encryption: Encryption, c: PlanContext, plan: FragmentBuilder) ->
 
 
 def plan_phase(
-    c: PlanContext, plan: FragmentBuilder, name: str, phase: Phase, after: Sequence[Barrier]
+    c: PlanContext,
+    plan: FragmentBuilder,
+    name: str,
+    phase: Phase,
+    after: Sequence[Barrier] = (),
+    after_settled: Sequence[Barrier] = (),
 ) -> list[str]:
     """One API server at a time gets the keys in this order."""
     control_plane, encryption = c.config.control_plane, Encryption(c.config.model)
@@ -16449,7 +16489,8 @@ def plan_phase(
         id="restart-the-api-server",
     )
     steps = [Call(name, write, is_written, timeout=180, id=phase.__name__), restart]
-    return node_maintenance(plan, c.hosts(CONTROL_PLANE), steps, slots=1, after_settled=after)
+    hosts = c.hosts(CONTROL_PLANE)
+    return node_maintenance(plan, hosts, steps, slots=1, after=after, after_settled=after_settled)
 
 
 def plan_rewrite(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]) -> list[str]:
@@ -16471,9 +16512,9 @@ def plan_rewrite(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]
         detach=True,
         guard=lambda c: encryption.require_everywhere(c, key_change(c).target, to_write=True),
         gives=SECRETS_REWRITTEN,
-        retry=RetryPolicy(3, 2),
+        retry=RetryPolicy(6, 4),  # a webhook's pod may be starting
         timeout=3600,
-        hint="An admission webhook may be refusing; mend it, and run the same command again.",
+        hint="An admission webhook may be refusing. Once that is mended, `create` carries on.",
         id="rewrite-the-secrets",
     )
     name, id = "check the Secrets in etcd, and compact it", "check-and-compact"
@@ -16491,13 +16532,15 @@ def back_up_key_step(install: Installation) -> Step | None:
     """No earlier backup could open the snapshots that the timer takes from here on."""
 
     def back_up(c: RunContext) -> None:
-        if install.etcd.managed and install.is_running:
+        if install.etcd.managed:
             back_up_before(install, "new-key", c)
         else:
-            c.notice(f"the Secrets' keys are in {KEYRING}; see that a backup has them")
+            c.notice(f"the Secrets' keys are in {KEYRING}; keep a copy with etcd's backups")
 
     def is_needless(c: StepContext[Any]) -> bool:
-        return is_rewritten(c) or key_change(c).target == IDENTITY
+        restored = install.changes.backup
+        covered = [IDENTITY, *keys_in(restored.keyring if restored else "")]
+        return is_rewritten(c) or key_change(c).target in covered
 
     return Call("back up the key", back_up, is_needless, timeout=3600, id="back-up-the-key")
 
@@ -16522,12 +16565,14 @@ def change_keys(encryption: Encryption, c: PlanContext, plan: FragmentBuilder) -
     saved = plan.each_host(
         [install.model.primary], back_up_key_step(install), after_settled=settled
     )
-    reading = plan_phase(c, plan, "add the new key", KeyChange.reading, saved)
-    writing = plan_phase(c, plan, "write with the new key", KeyChange.writing, reading)
+    reading = plan_phase(c, plan, "add the new key", KeyChange.reading, after=saved)
+    writing = plan_phase(
+        c, plan, "write with the new key", KeyChange.writing, after_settled=reading
+    )
     rewritten = plan_rewrite(c, plan, writing)
     record = Call("record the rewriting", record_rewrite, is_rewritten, id="record-the-rewriting")
     recorded = plan.each_host(c.hosts(CONTROL_PLANE), record, after_settled=rewritten)
-    plan_phase(c, plan, "drop the old key", KeyChange.final, recorded)
+    plan_phase(c, plan, "drop the old key", KeyChange.final, after_settled=recorded)
 
 
 # ==================================================================================================
@@ -17854,7 +17899,7 @@ class Operation:
     installs = False  # it takes a bundle, runs the preflight, and ends with the proof
     upgrades = False  # with no bundle it takes today's defaults, not the versions that run
     locks = True
-    configures = True  # it renders settings from the file, and so needs all of them sound
+    configures = True  # it applies the whole file, and so needs all of it sound
     may_ignore_errors = False  # where a failed step is not what guards the next
 
     def __init__(self, spec: Cluster, options: OperationOptions) -> None:
@@ -17962,6 +18007,7 @@ class Create(Operation):
             "kubeadm",
             install_kubeadm,
             configure_kubeadm,
+            validate_pools,
             place_site_ca,
             place_keys,
             schedule_approval,
@@ -18041,6 +18087,7 @@ class Create(Operation):
                 "notice", "kubernetes.certificateValidity is ignored before v1.31"
             )
         problems = other_versions or install.etcd.image_problems()
+        problems += install.control_plane.new_unmounted_flags()
         refuse(unfinished_work(model) or [*problems, *install.unsafe_changes()])
         install.etcd.refuse_unmendable_loss()
         for problem in install.control_plane.unmounted_flags().values():
@@ -18122,6 +18169,7 @@ class RemoveNode(Operation):
             place_keys,
             schedule_approval,
             apply_cis_profile,
+            validate_pools,
             configure_pools,
             upload_config,
             reconfigure_control_planes,
@@ -18158,7 +18206,8 @@ class RemoveNode(Operation):
                     f"{self.options.node} is the last working host with the role {role}; add "
                     "another first, or use `delete` to end the whole cluster"
                 )
-        refuse([*unfinished_work(install.model, "delete", "upgrade"), *install.unsafe_changes()])
+        problems = [*install.unsafe_changes(), *install.control_plane.new_unmounted_flags()]
+        refuse([*unfinished_work(install.model, "delete", "upgrade"), *problems])
 
     def changes(self, install: Installation) -> Changes:
         """The file may have renamed the host, and the cluster knows it by its record.
@@ -18250,6 +18299,7 @@ class Upgrade(Operation):
             configure_kubeadm,
             place_keys,
             schedule_approval,
+            validate_pools,
             configure_pools,
             needs=["upload"],
         ),
@@ -18313,7 +18363,7 @@ class Upgrade(Operation):
                 "the Secrets' encryption is not yet as the file says; run `create` first, with "
                 "the cluster's present version"
             )
-        problems += install.etcd.image_problems()
+        problems += [*install.etcd.image_problems(), *install.control_plane.new_unmounted_flags()]
         refuse([*problems, *unfinished_work(model, "upgrade"), *install.unsafe_changes()])
 
     def changes(self, install: Installation) -> Changes:
@@ -18323,6 +18373,7 @@ class Upgrade(Operation):
 class RenewCertificates(Operation):
     name = "certs renew"
     summary = "renew every certificate but the CAs, even after expiry"
+    configures = False
     pipeline = Pipeline(
         "certs-renew",
         Module(
@@ -18370,10 +18421,13 @@ class Defragment(Operation):
     name = "etcd defrag"
     summary = "give etcd its space back, also when it is full and the API is down"
     arguments = RUN_FLAGS
+    configures = False
     pipeline = Pipeline(
         "etcd-defrag",
         Module("backup", report_unreachable_hosts, back_up_before_defrag),
-        Module("settings", reconfigure_etcd, reconfigure_stacked_etcd, needs=["backup"]),
+        Module(
+            "settings", add_etcd_user, reconfigure_etcd, reconfigure_stacked_etcd, needs=["backup"]
+        ),
         Module("defragment", defragment_members, reopen_etcd, needs=["settings"]),
     )
 
@@ -18446,6 +18500,7 @@ class Restore(Operation):
         Module(
             "unpack",
             report_unreachable_hosts,
+            check_containerd_file,
             record_fresh_hosts,
             run_pre_install_hooks,
             unpack_snapshot,
@@ -18458,6 +18513,7 @@ class Restore(Operation):
             install_kubeadm,
             configure_kubeadm,
             schedule_approval,
+            validate_pools,
             configure_pools,
             apply_cis_profile,
             add_etcd_user,
@@ -18510,7 +18566,6 @@ class Restore(Operation):
             delete_bootstrap_tokens,
             needs=["control plane"],
         ),
-        Module("secrets", change_keys, needs=["network"]),
         Module(
             "verify",
             label_nodes,
@@ -18518,10 +18573,12 @@ class Restore(Operation):
             report_unlisted_nodes,
             wait_for_nodes,
             finish_restore,
-            needs=["secrets"],
+            needs=["network"],
         ),
-        Module("finish", wait_for_dns, needs=["verify"]),
-        Module("proof", prove_pods, prove_services, needs=["verify", "upkeep"]),
+        # After the restore is recorded as done, so that `create` may be used to finish this.
+        Module("secrets", change_keys, needs=["verify"]),
+        Module("finish", wait_for_dns, needs=["secrets"]),
+        Module("proof", prove_pods, prove_services, needs=["secrets", "upkeep"]),
     )
     backup: Backup | None = None
 
@@ -19758,7 +19815,8 @@ def run_certs_check(args: argparse.Namespace) -> int:
 
 def run_validate(args: argparse.Namespace) -> int:
     cluster = open_cluster(args, to_apply=True)
-    refuse(Installation(make_model(cluster, {})).unsafe_changes())
+    install = Installation(make_model(cluster, {}))
+    refuse([*install.unsafe_changes(), *install.control_plane.new_unmounted_flags()])
     authority = cluster.security.ca
     if authority.cert_file and authority.key_file and os.access(authority.key_file, os.R_OK):
         cluster.ca_key()

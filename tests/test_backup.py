@@ -122,7 +122,7 @@ def test_a_damaged_index_is_refused(saved, changes):
 
 def test_a_later_format_asks_for_a_later_kubexm(saved):
     with pytest.raises(InputError, match="use a newer kubexm"):
-        Backup(saved(archive(format=2)))
+        Backup(saved(archive(format=3)))
 
 
 def test_a_later_snapshot_must_be_whole_and_of_the_same_cluster(saved):

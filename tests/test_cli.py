@@ -22,14 +22,20 @@ from test_bundle import FILES, write_folder
 ROOT = Path(__file__).parent.parent
 EXAMPLES = sorted([*ROOT.glob("examples/*.json"), *ROOT.glob("examples/*.yaml")])
 CHART = {"name": "app", "repo": "https://charts.example.com", "version": "1.0.0"}
+CIS = {"security": {"profile": "cis"}}
 # Each shape: its control planes, workers and dedicated etcd hosts, and the rest of its spec.
 SHAPES = {
     "single": (1, 0, 0, {}),
-    "small": (1, 2, 0, {}),
+    "small": (1, 2, 0, CIS),
     "ha": (3, 2, 0, {"kubernetes": {"version": "v1.29.4", "autoRenewCerts": True}}),
-    "stacked": (3, 2, 0, {"etcd": {"type": "kubeadm"}}),
-    "external": (2, 2, 0, {"etcd": {"type": "external", "external": {"endpoints": "https://e"}}}),
-    "dedicated": (2, 2, 3, {}),
+    "stacked": (3, 2, 0, {"etcd": {"type": "kubeadm"}, **CIS}),
+    "external": (
+        2,
+        2,
+        0,
+        {"etcd": {"type": "external", "external": {"endpoints": "https://e"}}, **CIS},
+    ),
+    "dedicated": (2, 2, 3, CIS),
     "kube-vip": (
         *(3, 2, 0),
         {"controlPlaneEndpoint": {"internalLoadbalancer": "kube-vip", "address": "192.0.2.10"}},
@@ -48,7 +54,8 @@ SHAPES = {
                 "preInstall": [{"name": 'say "a\\b" <é>', "bash": "true", "materials": ["m"]}],
                 "postClusterInstall": ["true", "true"],
                 "postInstall": [{"bash": "true", "role": "worker"}],
-            }
+            },
+            **CIS,
         },
     ),
     "registry": (1, 2, 0, {"registry": {"privateRegistry": "hub.example.com"}}),
@@ -64,6 +71,7 @@ DRY_RUNS = {
     "backup": "-o backup.tar",
     "restore": "backup.tar",
     "etcd defrag": "",
+    "secrets rotate-key": "",
     "bundle build": "-o bundle.tar",
 }
 
@@ -227,6 +235,9 @@ def test_every_dry_run(cli, shape):
         status, text, err = cli(words)
         if shape == "external" and command in ("backup", "restore", "etcd defrag"):
             assert (status, "etcd is external" in err) == (2, True)
+            continue
+        if command == "secrets rotate-key" and "security" not in SHAPES[shape][3]:
+            assert (status, "asks for no encryption" in err) == (2, True)
             continue
         assert status == 0, err
         assert "nothing was contacted or written" in err

@@ -514,7 +514,8 @@ def texts(value):
 
 FREE_TEXT = (  # all else is put into scripts and unit files, and must be a plain word
     "password passphrase privatekey privatekeypath workdir bundle cafile certfile keyfile "
-    "ipautodetectionmethod preinstall postinstall postclusterinstall proxy"
+    "ipautodetectionmethod preinstall postinstall postclusterinstall proxy "
+    "policy policyfile rewriteblock additionalconfigs"
 )
 
 
@@ -526,12 +527,14 @@ def test_odd_text_in_any_key_arrives_intact_or_is_refused(load, text):
             value = {part: value}
         try:
             cluster = load(HEAD + "  " + json.dumps(value)[1:-1])
+            cluster.at().reading.raise_errors(also_deferred=True)
         except InputError as error:
             assert "line 6: " in str(error)
             assert not re.search("[\0\x1b]", str(error))
         else:
             assert key.endswith((*FREE_TEXT.split(), "knownhostsfile")), key
-            assert any(each.endswith(text) for each in texts(cluster)), key
+            arrived = [*texts(cluster), *texts(cluster.at().reading.unreadable)]
+            assert any(each.endswith(text) for each in arrived), key
 
 
 @pytest.mark.parametrize("source", [KUBEKEY, GO_KUBEXM], ids=["kubekey", "go"])

@@ -51,7 +51,11 @@ def test_every_component_class_is_listed(make):
         return {leaf for each in ours for leaf in leaves(each)} or {kind}
 
     tables = (k.ETCD_TYPES, k.LOAD_BALANCERS, k.POD_NETWORKS)
-    listed = {*map(type, make().components), *(kind for each in tables for kind in each.values())}
+    site_file = {"path": "/etc/site/file", "content": "text"}
+    hardened = make(security={"profile": "cis"}, kubernetes={"files": [site_file]})
+    hardened.spec.security.ca.cert_file = ["a certificate"]
+    components = k.Installation(hardened.model).components
+    listed = {*map(type, components), *(kind for each in tables for kind in each.values())}
     assert leaves(k.Component) <= listed
 
 
@@ -217,7 +221,7 @@ def test_containerd_holds_the_logins_and_minds_a_missing_capability(make):
     assert 'configs."registry-1.docker.io".auth]\nusername = "me"\npassword = "a\\"b c"' in config
     assert "restrict_oom_score_adj = true" in config
     assert "restrict_oom_score_adj = false" in install.runtime.config(install.w, Facts())
-    assert "KillMode=process" in install.runtime.unit().splitlines()
+    assert "KillMode=process" in install.runtime.unit(install.w, ETH0).splitlines()
 
 
 def test_registry_files(make):
@@ -487,7 +491,9 @@ def test_only_the_first_upgrade_applies_and_only_old_kubeadm_is_given_a_crictl(m
 
 def test_the_kubeconfig_names_addresses(make):
     admin = "{clusters: [{cluster: {server: 'https://name'}}], users: [{user: {key: k}}]}"
-    config = json.loads(make(controlPlaneEndpoint=KUBE_VIP).control_plane.admin_kubeconfig(admin))
+    config = json.loads(
+        make(controlPlaneEndpoint=KUBE_VIP).control_plane.portable_kubeconfig(admin)
+    )
     assert {each["name"]: each["cluster"]["server"] for each in config["clusters"]} == {
         "demo": "https://192.0.2.100:6443",
         "demo@a": "https://192.0.2.1:6443",

@@ -23,7 +23,10 @@ AMENDED = {
 }
 AMENDED_FILES = {"cp1/var/lib/kubexm/addons/app/set.json"}  # held by their digests above
 # What the release did not store. `create` adds none of it to a healthy cluster of that release.
-ADDED = re.compile(r"holds-cluster|guard\.conf|load-snapshot-guard|choose-resolver|00-kubexm\.conf")
+ADDED = re.compile(
+    r"holds-cluster|guard\.conf|load-snapshot-guard|choose-resolver|00-kubexm\.conf"
+    r"|configure-coredns|apply-runtime-classes"  # these two only undo what a file once asked for
+)
 # A service restarts on its drop-in too, which changes no digest where there is none.
 DROP_IN = re.compile(r"(?<=\w) \S+/00-kubexm\.conf$")
 # New hosts get a faster script. test_pod_network.py holds that the others keep the released one.

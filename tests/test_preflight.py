@@ -249,10 +249,11 @@ def test_each_mark_becomes_its_field():
     upgrading = {**json.loads(FORMAT_1), "upgradingFrom": {"version": "v1.32.3", "images": {}}}
     marks = (
         "joined founder etcd-ca etcd-member haproxy deleting restoring unguarded-timer unsettled "
-        "drop-ins old-routes vxlan"
+        "drop-ins old-routes vxlan approver containerd-drop-ins changing-keys"
     )
     probes = {**PROBES, "record": json.dumps(upgrading), "marks": marks, "serving": "ok"}
-    probes.update(endpoint="127.0.0.1 api.kubexm.internal", etcd="lost")
+    probes.update(endpoint="127.0.0.1 api.kubexm.internal", etcd="lost", keys="kubexm-0001-0a")
+    probes["path flags"] = "client-ca-file=/etc/kubernetes/pki/ca.crt"
     state = HostState.read("a", probes)
     assert all(
         vars(state)[name]
@@ -271,7 +272,7 @@ def test_each_mark_becomes_its_field():
         ({"record": FORMAT_1.replace('"demo"', '"other"')}, "b belongs to the cluster other"),
         ({"record": FORMAT_1.replace("0123", "ffff")}, "different clusters: a; b"),
         ({"record": FORMAT_1, "authorities": f"22 {kubexm.PKI}/ca.crt"}, "different clusters"),
-        ({"record": '{"format": 2}'}, "newer kubexm"),
+        ({"record": '{"format": 3}'}, "newer kubexm"),
         ({"record": "{", "authorities": f"22 {kubexm.PKI}/ca.crt"}, "different clusters"),
     ],
 )
@@ -440,7 +441,8 @@ def test_a_restore_says_what_it_intends_and_leaves_the_states_as_reported(make):
 
 
 def test_a_backup_must_be_of_this_cluster(make):
-    backup = SimpleNamespace(record=kubexm.HostRecord.from_json(json.loads(FORMAT_1)))
+    record = kubexm.HostRecord.from_json(json.loads(FORMAT_1))
+    backup = SimpleNamespace(record=record, keyring="", keys_in_use=set, keys=lambda paths: {})
     assert prepare("restore", make(), {}, backup=backup).model.id == "0123456789abcdef"
     with pytest.raises(InputError, match="a backup of another cluster"):
         prepare("restore", make(), running(make()), backup=backup)
