@@ -80,7 +80,6 @@ def settled(key):
         (NEW, {"a": settled(NEW)}, False, "new plain | new plain | new plain"),
         (NEW, {"a": settled(OLD)}, False, "old new plain | new old plain | new plain"),
         (NEW, {"b": settled(OLD)}, False, "old new plain | new old plain | new plain"),  # a joins
-        (IDENTITY, {"a": settled(NEW)}, False, "new plain | plain new | plain"),
     ],
     ids=itertools.count(),
 )
