@@ -142,3 +142,10 @@ def test_nothing_pending_is_no_failure_but_a_failing_kubectl_is(approve):
     with pytest.raises(subprocess.CalledProcessError):
         approve(None)
     assert approve([]) == []
+
+
+def test_a_good_request_in_the_pem_header_of_another_is_passed_over(approve):
+    """Kubernetes takes a line with a colon for a header, and reads what follows."""
+    good, other = request().splitlines(), request("a", "DNS:a,IP:192.0.2.1").splitlines()
+    lines = [good[0], b"".join(good[1:-1]) + b": x", b"", *other[1:], b""]
+    assert approve([line(b"\n".join(lines))]) == []
