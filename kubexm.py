@@ -4782,8 +4782,11 @@ _PEM_BLOCK = re.compile(r"-----BEGIN ([A-Z ]+)-----(.*?)-----END \1-----", re.DO
 _KEY_TYPES = (bytes.fromhex("06092a864886f70d010101"), bytes.fromhex("06072a8648ce3d0201"))
 
 
-def _members(item: object, known: Mapping[str, type], place: str) -> JsonObject:
-    """The API server passes over a misspelt key, and the rule then matches more than was meant."""
+def _members(item: object, known: Mapping[str, type], place: str, mappings: str = "") -> JsonObject:
+    """The API server passes over a misspelt key, and the rule then matches more than was meant.
+
+    Every list holds words, but the one under the key `mappings`.
+    """
     if not isinstance(item, dict):
         raise Mistake(f"{place} must be a mapping")
     members = {key: value for key, value in item.items() if value is not None}
@@ -4792,6 +4795,9 @@ def _members(item: object, known: Mapping[str, type], place: str) -> JsonObject:
             raise Mistake(f"{place} has the unknown key {key[:40]}{suggest(key, known)}")
         if not isinstance(value, known[key]):
             raise Mistake(f"{key} of {place} must be {_KIND_NAMES[known[key]]}")
+        words = value if isinstance(value, list) and key != mappings else []
+        if not all(isinstance(each, str) for each in words):
+            raise Mistake(f"{key} of {place} must be a list of words")
     if any(stage not in _AUDIT_STAGES for stage in members.get("omitStages", ())):
         raise Mistake(f"omitStages of {place} may hold only {', '.join(_AUDIT_STAGES)}")
     return members
@@ -4806,7 +4812,7 @@ def audit_rules(text: str) -> list[JsonObject]:
         raise Mistake(f"the policy cannot be read: {error}") from None
     except (ValueError, TypeError, KeyError):
         is_policy = False
-    if not is_policy or not _members(policy, _AUDIT_POLICY, "the policy").get("rules"):
+    if not is_policy or not _members(policy, _AUDIT_POLICY, "the policy", "rules").get("rules"):
         raise Mistake(
             "this is no audit policy; write one document with apiVersion: audit.k8s.io/v1, "
             "kind: Policy and at least one of rules"
@@ -4815,13 +4821,22 @@ def audit_rules(text: str) -> list[JsonObject]:
 
 
 def _audit_rule(item: object, place: str) -> JsonObject:
-    rule = _members(item, _AUDIT_RULE, place)
+    rule = _members(item, _AUDIT_RULE, place, "resources")
     if rule.get("level") not in _AUDIT_LEVELS:
         raise Mistake(f"{place} needs a level: {' or '.join(_AUDIT_LEVELS)}")
     if rule.get("nonResourceURLs") and (rule.get("resources") or rule.get("namespaces")):
         raise Mistake(f"{place} names both URLs and resources; make two rules of it")
     listed = rule.get("resources", ())
     rule["resources"] = [_members(each, _AUDIT_RESOURCE, f"{place}'s resources") for each in listed]
+    if not all(re.fullmatch(r"/[^*]*\*?|\*", url) for url in rule.get("nonResourceURLs", ())):
+        raise Mistake(f"each URL of {place} must begin with /, and may have * only at its end")
+    for each in rule["resources"]:
+        if not re.fullmatch(r"[a-z0-9.-]*|\*", each.get("group", "")):
+            raise Mistake(
+                f"{place} names a group with its version or in capitals; write it as apps"
+            )
+        if each.get("resourceNames") and not each.get("resources"):
+            raise Mistake(f"{place} has resourceNames; name their resources too")
     return rule
 
 
@@ -4831,8 +4846,10 @@ def rule_that_records_secrets(rules: Sequence[JsonObject]) -> int:
         matches = [
             each
             for each in rule["resources"] or [{}]
-            if not each.get("group")
-            and any(name in ("secrets", "*") for name in each.get("resources") or ["*"])
+            if each.get("group", "") in ("", "*")
+            and any(
+                name in ("secrets", "secrets/*", "*") for name in each.get("resources") or ["*"]
+            )
         ]
         if not matches or rule.get("nonResourceURLs"):
             continue
@@ -5434,10 +5451,20 @@ def as_containerd_config(entry: Entry) -> JsonObject:
     for key, child in entry.items():
         if key in ours:
             child.error(f"take it out: {ours[key]}")
+        elif "." in key:
+            child.error("write each part of the name as a key of its own, one below the other")
         for plugin, place in (child.read(Entry.items) or ()) if key == "plugins" else ():
-            if plugin.startswith("io.containerd.cri.v1.") or not plugin.startswith("io."):
+            if not re.fullmatch(r"io\.containerd\.(?!cri\.)[\w-]+\.v\d+\.[\w-]+", plugin):
                 place.error("name the plugin as version 2 does, such as io.containerd.grpc.v1.cri")
     return as_toml(entry)
+
+
+def as_proxy(entry: Entry) -> Secret:
+    if entry.value.text is not None and not re.fullmatch(
+        r"(\w+://)?(.*@)?\w[\w.:-]*/?", as_text(entry)
+    ):
+        raise Mistake("expected a URL such as http://proxy.example:3128")
+    return as_secret(entry)
 
 
 RUNC_SHIM = "io.containerd.runc.v2"
@@ -5456,7 +5483,7 @@ class ContainerdSpec:
     runtimes: dict[str, RuntimeSpec] = setting(
         map_of(matching(_LABEL, "a lower-case name"), Schema(RuntimeSpec)), dict
     )
-    proxy: Secret | None = setting(as_secret)
+    proxy: Secret | None = setting(as_proxy)
     no_proxy: list[str] = setting(
         list_of(matching(r"[\w.:/*-]+(, ?[\w.:/*-]+)*", "a name, an address or a range")), list
     )
@@ -5472,8 +5499,9 @@ class Pool(Located):
 
 
 def as_name_server(entry: Entry) -> str:
-    found = re.fullmatch(r"(?:dns://|tls://)?([\d.]+)(:[0-9]{1,5})?", as_text(entry))
-    if not (found and is_ipv4(found[1])) and as_text(entry) != "/etc/resolv.conf":
+    found = re.fullmatch(r"(?:dns://|tls://)?([\d.]+)(?::([0-9]{1,5}))?", as_text(entry))
+    is_address = found and is_ipv4(found[1]) and 0 < int(found[2] or 53) < 2**16
+    if not is_address and as_text(entry) != "/etc/resolv.conf":
         raise Mistake(f"{as_text(entry)[:80]!r} is not an IPv4 address, with or without :PORT")
     return as_text(entry)
 
@@ -5484,7 +5512,7 @@ def as_hosts_lines(entry: Entry) -> list[str]:
     for line in "\n".join(list_of(as_lines)(entry)).splitlines():
         if not (words := line.partition("#")[0].split()):
             continue
-        has_address = is_ipv4(words[0]) or re.fullmatch(r"[0-9a-f]*:[0-9a-f:]+", words[0])
+        has_address = is_ipv4(words[0]) or re.fullmatch(r"(?i)[0-9a-f]*:[0-9a-f:]+", words[0])
         if not (has_address and re.fullmatch(r"\w[\w. -]*", " ".join(words[1:]), re.ASCII)):
             raise Mistake(f"{line[:80]!r} is not an address followed by names")
         lines.append(" ".join(words))
@@ -6162,7 +6190,8 @@ def _check_security(cluster: Cluster) -> None:
 
 
 def _check_files(cluster: Cluster) -> None:
-    taken: list[str] = []
+    kubeconfigs = [f"/etc/kubernetes/{name}.conf" for name in ("controller-manager", "scheduler")]
+    taken = [*KUBEADM_MOUNTS, *kubeconfigs]
     for file in cluster.kubernetes.files:
         if file.has("source") == file.has("content"):
             file.at().error("give either source, a file on this machine, or content")
@@ -6171,7 +6200,9 @@ def _check_files(cluster: Cluster) -> None:
         elif is_within(file.path, [*KUBEADM_MOUNTS, "/proc", "/sys", "/dev"]):
             file.at("path").error("is in a folder that is mounted already; use /etc/kubernetes")
         elif is_within(file.path, taken) or any(is_within(each, [file.path]) for each in taken):
-            file.at("path").error("collides with the path of an earlier file; choose another")
+            file.at("path").error(
+                "collides with an earlier file, or with one of kubeadm's; choose another"
+            )
         taken += filter(None, [file.path])
 
 
@@ -6212,7 +6243,7 @@ def _check_runtimes(cluster: Cluster) -> None:
 def _check_zones(cluster: Cluster) -> None:
     seen = {cluster.kubernetes.dns_domain}
     for zone in cluster.dns.coredns.external_zones:
-        if not (zone.has("zones") and zone.has("nameservers")):
+        if not (zone.zones and zone.nameservers):
             zone.at().error("give both zones and nameservers")
         for written in zone.zones:
             name = written.partition(":")[0].rstrip(".").lower()
@@ -7410,9 +7441,9 @@ for name in apiserver controller-manager scheduler; do
   [ -s $kubernetes/manifests/kube-$name.yaml ] && [ ! -d /var/lib/kubexm/previous ] ||
     echo unsettled
 done""")
-_LIST_PATH_FLAGS = Script(
-    "sed -n 's|^ *- --\\([a-z-]*=/.*\\)|\\1|p' /etc/kubernetes/manifests/kube-*.yaml"
-)
+_LIST_PATH_FLAGS = Script("""\
+sed -nE 's/^ *- --([a-z-]*(file|path|config|certificate|key|authority)=.*)/\\1/p' \\
+  /etc/kubernetes/manifests/kube-*.yaml""")
 
 
 def kubectl(spec: Cluster, *arguments: str, timeout: int = 30) -> Script:
@@ -9148,7 +9179,7 @@ def toml_settings(text: str) -> list[str]:
         bare, statement = re.sub(r"""["'\s]""", "", statement).replace(",]", "]"), ""
         if header := re.fullmatch(r"\[+(.+?)\]+", bare):
             table = f"{header[1]}."
-        elif bare and bare != f"imports=[{CONTAINERD_DROP_INS}/*.toml]":
+        elif bare and bare not in ("imports=[]", f"imports=[{CONTAINERD_DROP_INS}/*.toml]"):
             settings.append(table + bare)
     return [*settings, *([table + statement] if statement else [])]
 
@@ -9334,6 +9365,7 @@ class Containerd(Component):
             *re.findall(r"[^, ]+", ",".join(own.no_proxy)),
         ]
         url = url_quote(own.proxy.reveal(), safe=":/@%[]") if own.proxy else ""
+        url = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", url)  # one in a password
         values = {"http": url, "https": url, "no": ",".join(unique(filter(None, direct)))}
         lines = [f"{kind}_proxy={v}\n{kind.upper()}_PROXY={v}\n" for kind, v in values.items()]
         return "".join(lines) if url else ""
@@ -11568,7 +11600,7 @@ class CoreDNS(Component):
         return corefile_block(
             " ".join(zone.zones),
             "errors",
-            *(f"rewrite {rule}" for rule in zone.rewrite),
+            *(re.sub(r"^(rewrite )?", "rewrite ", rule) for rule in zone.rewrite),
             self._hosts_block(),
             f"forward . {' '.join(zone.nameservers)}",
             f"cache {zone.cache}" if zone.cache else "",
@@ -11885,7 +11917,7 @@ for file in /etc/kubexm/mounted/*; do
   grep -qsF -e "$file" /etc/kubernetes/manifests/*.yaml || rm -f "$file"
 done""")
 _VALIDATE_TEXT = Script("@print@ | kubeadm config validate --config /dev/stdin")
-_NAMES_A_FILE = re.compile(r".*(file|path|config|certificate|key|certificate-authority)$")
+_NAMES_A_FILE = re.compile(r"(?!runtime-config).*(file|path|config|certificate|key|authority)$")
 _RESTORE_PREVIOUS = Script("""\
 if [ -d /var/lib/kubexm/previous ]; then
   cp -p /var/lib/kubexm/previous/*.yaml /etc/kubernetes/manifests
@@ -12122,10 +12154,9 @@ class ControlPlane(Component):
                 if name == "audit-log-path":
                     places = [each.path for each in volumes if each.writable]
                     fix = "take the flag out, and set kubernetes.audit's enabled and logPath"
-                named = re.findall(r"(?:^|,)(/[^,:]*)", value) if _NAMES_A_FILE.match(name) else []
-                if path := name_some(
-                    each for each in named if not is_within(each, [*places, "/dev"])
-                ):
+                named = value.partition(":")[0].split(",") if _NAMES_A_FILE.match(name) else []
+                unseen = [each for each in named if not is_within(each, [*places, "/dev"])]
+                if path := name_some(each for each in unseen if each not in ("", "-")):
                     found[f"{name}={value}"] = (
                         f"{program}'s flag {name} names {path}, which is outside every mount of "
                         f"its container; {fix}"
@@ -13402,8 +13433,10 @@ class Encryption(ControlPlaneAddition):
         if use.order and order[0] != use.order[0]:
             self.require_everywhere(c, order[0], to_write=False)
             outdated.append(REWRITTEN_WITH)
-        if set(use.order) - set(order) and use.rewritten_with != change.target:
-            raise KubexmError("the old key stays, since Secrets may still be in it")
+        if set(use.order) - set(order):
+            marks = {c.runner_on(host).read(REWRITTEN_WITH) for host in self.model.control_planes}
+            if marks != {change.target}:
+                raise KubexmError("the old key stays, since Secrets may still be in it")
         c.runner.run(sh(_FORGET, paths=outdated))
         c.runner.write(ENCRYPTION_CONFIG, encryption_config(order, change.keys), 0o600)
 
@@ -16416,7 +16449,8 @@ def work_out_key_change(install: Installation, c: RunContext) -> KeyChange:
     keys = {**keys_in(changes.backup.keyring if changes.backup else ""), **encryption.read_keys(c)}
     serving = [host for host in install.serving_nodes(CONTROL_PLANE) if host.name in model.states]
     uses = {host.name: encryption.read_use(c.runner_on(host)) for host in serving}
-    if not keys and model.secrets == ENCRYPTED and any(map(encryption.is_in_use_on, serving)):
+    told = [uses[host.name] for host in serving if encryption.is_in_use_on(host)]
+    if not keys and any(list(use.order) != [IDENTITY] for use in told):
         raise KubexmError(f"the Secrets' keys are gone; put {KEYRING} back from a backup")
     if model.secrets == ENCRYPTED:
         is_settled = keys and all(use.has_settled_on(max(keys)) for use in uses.values())
@@ -20159,6 +20193,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         for output in (getattr(args, "output", None), args.command == "backup" and args.archive):
             if output and (output.is_dir() or not output.parent.is_dir()):  # not after the work
                 raise InputError(f"cannot write {output}; name a file in a folder that exists")
+            if output and "file" in args and output.resolve() == args.file.resolve():
+                raise InputError(f"{output} is the cluster file; write to another")
         return int(args.function(args))
     except (KeyboardInterrupt, Interrupted):
         warn("kubexm: interrupted; the same command carries on")

@@ -388,7 +388,8 @@ def test_on_rotate_and_off_each_leave_one_key_and_the_keyring_keeps_all(make_wor
         assert set(k.keys_in(plane.files[k.KEYRING])) == set(keys) - {IDENTITY}
 
 
-@pytest.mark.parametrize("seed", range(60))
+# 324 turns it off before any key exists; 970 leaves one host with a stale mark of a rewriting.
+@pytest.mark.parametrize("seed", [*range(60), 324, 970])
 def test_every_server_reads_every_secret_however_runs_are_broken_off(make_world, seed):
     size = seed % 3 + 1
     world = make_world(size, seed)

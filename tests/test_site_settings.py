@@ -62,6 +62,12 @@ def zone(name):
         ({"containerd": {"runtimes": {"My_Run": {"binary": "/a"}}}}, "a lower-case name"),
         ({"containerd": {"runtimes": {"kata": {"type": "a.b", "binary": "/a"}}}}, "use options"),
         ({"containerd": {"proxy": {"http": "http://proxy"}}}, "expected text"),
+        ({"containerd": {"proxy": "not a url"}}, "expected a URL"),
+        ({"containerd": {"config": {"debug.level": "debug"}}}, "a key of its own"),
+        ({"containerd": {"config": {"plugins": {f"{CRI}.enable_cdi": True}}}}, "as version 2"),
+        ({"dns": {"coredns": {"upstreamDNSServers": "192.0.2.53:99999"}}}, "not an IPv4 address"),
+        ({"dns": {"coredns": {"externalZones": {"zones": "a", "nameservers": []}}}}, "give both"),
+        ({"kubernetes": {"files": {"path": "/etc/kubernetes", "content": "a"}}}, "collides"),
         ({"pools": {"gpus": {}}}, "no group gpus; did you mean gpu"),
         (gpu(kubeletConfiguration={"cgroupDriver": "cgroupfs"}), "cannot differ between nodes"),
         (gpu(kubeletArgs=["root-dir=/data"]), "root-dir is not supported"),
@@ -186,10 +192,11 @@ NEWER, DEBUG = OURS.replace("pause:1", "pause:2"), '[debug]\nlevel = "debug"\n'
         (OURS + DEBUG, OURS + DEBUG, OURS, []),
         (OURS, NEWER, OURS, [f"plugins.{CRI}.sandbox_image=pause:2"]),
         (OURS, OURS.replace("bin_dir", "# "), OURS, [f"plugins.{CRI}.cni.bin_dir (taken out)"]),
+        (OURS, "imports = []\n" + OURS, NEWER, []),
         (None, OURS, NEWER, []),
         (None, OURS + DEBUG, NEWER, ["debug.level=debug"]),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_edits_that_a_new_file_would_erase(written, present, wanted, edits):
     assert k.containerd_edits(written, present, wanted) == edits
@@ -203,6 +210,7 @@ def test_edits_that_a_new_file_would_erase(written, present, wanted, edits):
         '[registry.headers]\nX-Site = ["hunter2"]',
         'endpoint = ["https://ann:hunter2@hub"]',
         'endpoint = [\n  "https://ann:hunter2@hub",\n]',
+        '[registry.headers]\nAuthorization = [\n  "Basic hunter2==",\n]',
         'configs = {hub = {auth = {password = "hunter2"}}}',
     ],
 )

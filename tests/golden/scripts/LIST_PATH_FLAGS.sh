@@ -1,1 +1,2 @@
-sed -n 's|^ *- --\([a-z-]*=/.*\)|\1|p' /etc/kubernetes/manifests/kube-*.yaml
+sed -nE 's/^ *- --([a-z-]*(file|path|config|certificate|key|authority)=.*)/\1/p' \
+  /etc/kubernetes/manifests/kube-*.yaml
