@@ -6,18 +6,18 @@ its own pace. The file reads from top to bottom, and a section names only sectio
 Knowing nothing of Kubernetes:
     Basics, Documents, Scripts, Connectors, Runner, Plan, Runtime, Engine, Steps
 What the operator brings:
-    Settings, Versions, Security settings, Cluster file, Bundle, Manifests, Downloads, Registries,
-    Addon files, Chart values
+    Settings, Versions, Security settings, Cluster file, Signatures, Bundle, Partial bundles,
+    Manifests, Downloads, Registries, Image archives, Addon files, Chart values
 What a cluster is:
     Cluster state, Backup archive, Kubernetes API, Component, Node maintenance
 Its parts, a class for each:
     Host OS, Container runtime, Kubeadm, Etcd, Load balancer, Pod network, Kubelet, Add-ons,
     Control plane, Timers, Hardening, Encryption, Installation
 The Tasks:
-    Bundle building, Diagnosis, Proof, Create, Reset, Removal, Certificates, Backup, Defragmenting,
-    Key changes, Upgrade
+    Bundle building, Bundle contents, Diagnosis, Proof, Create, Reset, Removal, Certificates,
+    Backup, Defragmenting, Key changes, Upgrade, Power, Image loading, Exec
 The commands:
-    Preflight, Status, Arguments, Connecting, Operations
+    Preflight, Status, Support, Arguments, Connecting, Operations
 What prints or exits:
     Reports, CLI
 """
@@ -33,6 +33,7 @@ import errno
 import fcntl
 import fnmatch
 import getpass
+import gzip
 import hashlib
 import heapq
 import html
@@ -1241,7 +1242,9 @@ printf '%s\\n' @holder@ >@path@; echo '[kubexm:locked]'
 while (limit @lease@ sh -c 'read beat') 9>&-; do touch @path@; done; exit; }
 """)
 _DENIED = r"Permission denied \(|Too many authentication failures"
+_NO_LOGINS = "System is (booting up|going down)"  # pam_nologin, which then refuses any password
 _SSH_FAILURES: tuple[tuple[str, type[KubexmError], str], ...] = (
+    (_NO_LOGINS, Unreachable, "it takes no logins while it boots or shuts down"),
     (
         "IDENTIFICATION HAS CHANGED|host key .* has changed",
         Refused,
@@ -1589,11 +1592,14 @@ class Connector:
     @staticmethod
     def _next_prompt(shell: Shell, login: Login, answered: set[str]) -> str:
         try:
-            return shell.expect(_SIGNAL, login.timeout + 60)[0]
+            prompt, said = shell.expect(_SIGNAL, login.timeout + 60)
         except Unreachable:
-            if "password" in answered and login.password and re.search(_DENIED, shell.unread()):
-                return "password"  # sshd hung up instead of asking again
-            raise
+            prompt, said = "password", shell.unread()  # sshd may hang up instead of asking again
+            if not (prompt in answered and login.password and re.search(_DENIED, said)):
+                raise
+        if prompt == "password" and (found := re.search(_NO_LOGINS, said)):
+            raise Unreachable(found[0])
+        return prompt
 
     def _lock(self, shell: Shell) -> None:
         script = sh(
@@ -1685,7 +1691,7 @@ class SSHConnector(Connector):
             except Unreachable as error:
                 self._discard(shell)
                 self.pool.check_open()
-                raise self._explain(shell.unread() or str(error)) from None
+                raise self._explain(shell.unread().strip() or str(error)) from None
             except KubexmError:
                 self._discard(shell)
                 raise
@@ -1898,6 +1904,17 @@ class ConnectionPool:
         for connector in [*self.connectors.values(), *self._jumps.values()]:
             connector.close()
         shutil.rmtree(self._directory, ignore_errors=True)
+
+
+def run_program(argv: Sequence[str], stdin: bytes = b"") -> Reply:
+    """On this machine. Unlike a Shell it keeps the terminal, on which it may ask for a PIN."""
+    try:
+        done = subprocess.run(argv, input=stdin, capture_output=True)
+    except OSError as error:
+        raise InputError(f"cannot start {argv[0]} here: {error.strerror}") from None
+    return Reply(
+        done.returncode, *(each.decode(errors="replace") for each in (done.stdout, done.stderr))
+    )
 
 
 def _ssh_version() -> tuple[int, ...]:
@@ -2359,6 +2376,7 @@ class TaskContext(Generic[Config]):
     failures: Mapping[str, KubexmError]
     control_node: Host
     work_dir: Path
+    limit: Collection[str] | None = None  # the names of the only hosts to plan for
 
     def hosts(self, *roles: str) -> list[Host]:
         """The hosts that answered and have any of these roles; with no role named, all of them."""
@@ -2661,9 +2679,9 @@ Barrier = Union["Task[Any]", str]  # a Task, or the ID of a node
 class FragmentBuilder:
     """Collects a Task's steps. Each follows the one before it on the same host."""
 
-    def __init__(self, prefix: str) -> None:
+    def __init__(self, prefix: str, limit: Collection[str] | None = None) -> None:
         self.fragment = ExecutionFragment()
-        self._prefix = prefix
+        self._prefix, self._limit = prefix, limit
         self._taken: Counter[str] = Counter()
         self._tails: list[ExecutionNode] = []
 
@@ -2674,12 +2692,18 @@ class FragmentBuilder:
         after: Sequence[Barrier] = (),
         after_settled: Sequence[Barrier] = (),
         rolling: Rolling | None = None,
+        beyond_limit: bool = False,
     ) -> list[str]:
         """Add a chain, leaving out steps that are None. Return its end, for use in `after`.
 
         `after` are barriers on Tasks or earlier chains. `after_settled` hold even if those fail.
+        Hosts outside a run's limit are left out, but for work that the others need: `beyond_limit`.
         """
         hosts = list(hosts)
+        if self._limit is not None and not beyond_limit:
+            hosts = [
+                each for each in hosts if each.name in self._limit or each.name == CONTROL_NODE
+            ]
         chain = [self._add(step, hosts, rolling) for step in steps if step and hosts]
         if not chain:
             return []
@@ -2728,7 +2752,7 @@ class Task(Generic[Config]):
         return self._required is None or bool(self._required(c))
 
     def plan(self, c: TaskContext[Config]) -> ExecutionFragment:
-        builder = FragmentBuilder(self.name)
+        builder = FragmentBuilder(self.name, c.limit)
         if self._declare:
             self._declare(c, builder)
         return builder.fragment
@@ -2963,6 +2987,7 @@ class Runtime(Generic[Config]):
     failures: dict[str, KubexmError] = field(default_factory=dict)
     caches: dict[tuple[str, str], Cache] = field(default_factory=dict)
     before_change: Script = NOTHING
+    limit: Collection[str] | None = None  # see TaskContext
 
     def __enter__(self) -> Runtime[Config]:
         return self
@@ -2981,7 +3006,13 @@ class Runtime(Generic[Config]):
         facts = dict.fromkeys((host.name for host in [*self.hosts, self.control_node]), Facts())
         facts.update((name, each.facts) for name, each in self.connected.items())
         return TaskContext(
-            self.config, self.hosts, facts, self.failures, self.control_node, self.work_dir
+            self.config,
+            self.hosts,
+            facts,
+            self.failures,
+            self.control_node,
+            self.work_dir,
+            self.limit,
         )
 
     def runner(self, host: Host) -> Runner:
@@ -3003,6 +3034,11 @@ class Runtime(Generic[Config]):
             "host": host.name,
         }[scope]
         return self.caches.get((scope, owner)) or self.caches.setdefault((scope, owner), Cache())
+
+    @property
+    def shared(self) -> Cache:
+        """What steps have as the pipeline's cache."""
+        return self.caches.setdefault(("pipeline", ""), Cache())
 
     def on_each(self, hosts: Sequence[Host], action: Callable[[Host], T]) -> dict[str, T]:
         """For looking, outside a graph: run `action` for all hosts at once."""
@@ -4710,6 +4746,7 @@ CONTAINERD_LEAPS = {((1, 7), (2, 0)), ((1, 7), (2, 3))}
 def default_versions(kubernetes: str) -> dict[str, str]:
     minor = version_tuple(kubernetes)[1]
     versions = {**DEFAULT_VERSIONS, **KUBEADM_IMAGE_TAGS[min(minor, max(KUBEADM_IMAGE_TAGS))]}
+    versions["crictl"] = f"1.{min(minor, max(KUBEADM_IMAGE_TAGS))}.0"
     for last, older in OLDER_DEFAULTS.items():
         versions.update(older if minor <= last else {})
     return versions
@@ -5037,18 +5074,30 @@ def as_names(entry: Entry) -> list[tuple[str, Entry]]:
     names = []
     for each in entry.elements():
         text = "" if each.absent else each.read(as_text) or ""
-        found = re.fullmatch(r"(.*)\[([0-9]{1,9}):([0-9]{1,9})\](.*)", text)
-        if not found:
-            names += [(text, each)] if text else []
+        try:
+            expanded = names_in_range(text, MAX_RANGE - entry.reading.expanded)
+        except Mistake as mistake:
+            each.error(str(mistake))
             continue
-        head, first, last, tail = found.groups()
-        numbers = range(int(first), int(last) + 1)
-        entry.reading.expanded += len(numbers)
-        if not numbers or entry.reading.expanded > MAX_RANGE:
-            each.error(f"a range must rise, and all ranges may name at most {MAX_RANGE} hosts")
-        else:
-            names += [(f"{head}{number:0{len(first)}}{tail}", each) for number in numbers]
+        entry.reading.expanded += len(expanded) if expanded != [text] else 0
+        names += [(name, each) for name in expanded if name]
     return names
+
+
+def names_in_range(text: str, most: int = MAX_RANGE) -> list[str]:
+    found = re.fullmatch(r"(.*)\[([0-9]{1,9}):([0-9]{1,9})\](.*)", text)
+    if not found:
+        return [text]
+    head, first, last, tail = found.groups()
+    numbers = range(int(first), int(last) + 1)
+    if not 0 < len(numbers) <= most:
+        raise Mistake(f"a range must rise, and all ranges may name at most {MAX_RANGE} hosts")
+    return [f"{head}{number:0{len(first)}}{tail}" for number in numbers]
+
+
+def unpadded(name: str) -> str:
+    """As KubeKey reads a range: node01 may stand for node1."""
+    return re.sub(r"(?<!\d)0+(?=\d+\D*$)", "", name)
 
 
 @dataclass
@@ -5083,6 +5132,7 @@ class GlobalSpec(HostAccess):
     verbose: bool = setting(as_flag, False)
     skip_preflight: bool = setting(as_flag, False)
     offline_mode: bool = setting(as_flag, False)
+    signers: Path | None = setting(as_path)
 
 
 @dataclass
@@ -5343,15 +5393,28 @@ class SystemSpec:
         return [*self.pre_install, *self.post_cluster_install, *self.post_install]
 
 
+def as_oci_url(entry: Entry) -> str:
+    """Nothing for a text that does not claim to be one."""
+    if not as_text(entry).startswith("oci://"):
+        return ""
+    return matching(r"oci://\w[\w.-]*(:\d+)?(/[\w.-]+)*(:\w[\w.+-]*)?/?", "oci://HOST/PATH")(entry)
+
+
 @dataclass
 class Chart:
     name: str = setting(as_word, "")
-    repo: str = setting(as_url, "")
-    path: str = setting(as_location, "")
+    repo: str = setting(lambda entry: as_oci_url(entry) or as_url(entry), "")
+    path: str = setting(lambda entry: as_oci_url(entry) or as_location(entry), "")
     version: str = setting(as_word, "")
     values_file: str = setting(as_location, "")
     values: list[str] = setting(list_of(as_text), list)  # as for helm's --set
     wait: bool = setting(as_flag, False)
+
+    @property
+    def oci_reference(self) -> str:
+        """Its place in a registry, if it is in one."""
+        places = (self.path, self.name, f"{self.repo.rstrip('/')}/{self.name}")
+        return next((each[6:].rstrip("/") for each in places if each.startswith("oci://")), "")
 
 
 @dataclass
@@ -5386,7 +5449,7 @@ class Artifacts:
     architectures: list[str] = setting(list_of(one_of("amd64", "arm64")), list)
     versions: dict[str, str] = setting(
         map_of(
-            one_of(*list(DEFAULT_VERSIONS)[1:], *KUBEADM_IMAGE_TAGS[29]),
+            one_of(*list(DEFAULT_VERSIONS)[1:], *KUBEADM_IMAGE_TAGS[29], "crictl"),
             matching(r"\w[\w.-]*", "a version"),
         ),
         dict,
@@ -5581,6 +5644,26 @@ class Cluster(Located):
 
     def having(self, *roles: str) -> list[Host]:
         return [host for host in self.hosts if not host.roles.isdisjoint(roles)]
+
+    def names_matching(self, limit: str) -> frozenset[str]:
+        """Hosts, ranges, roles and groups, separated by commas."""
+        known = {host.name: [host.name] for host in self.hosts}
+        for role in {role for host in self.hosts for role in host.roles}:
+            known[role] = [*known.get(role, ()), *(host.name for host in self.having(role))]
+        known.setdefault("master", known[CONTROL_PLANE])
+        names = set()
+        for word in map(str.strip, limit.split(",")):
+            try:
+                listed = names_in_range(word)
+            except Mistake as mistake:
+                raise InputError(f"--limit {word}: {mistake}") from None
+            for name in listed:
+                found = known.get(name) or (name != word and known.get(unpadded(name)))
+                if not found:
+                    what = f"{self.path} has no host, role or group {name[:80]!r}"
+                    raise InputError(f"--limit: {what}{suggest(name, known)}")
+                names.update(found)
+        return frozenset(names)
 
     def pools_of(self, host: Host) -> list[Pool]:
         """In the file's order, in which the later wins."""
@@ -5909,9 +5992,8 @@ def _roles_by_host(cluster: Cluster) -> dict[str, set[str]]:
     for group, members in cluster.role_groups.items():
         undefined: dict[Entry, list[str]] = defaultdict(list)
         for name, place in members:
-            unpadded = re.sub(r"(?<!\d)0+(?=\d+\D*$)", "", name)  # as KubeKey reads a range
-            if name not in roles and "[" in (place.value.text or "") and unpadded in roles:
-                name = unpadded
+            if name not in roles and "[" in (place.value.text or "") and unpadded(name) in roles:
+                name = unpadded(name)
             if name in roles:
                 roles[name].add(CONTROL_PLANE if group == "master" else group)
             else:
@@ -6253,11 +6335,55 @@ def _check_zones(cluster: Cluster) -> None:
 
 
 # ==================================================================================================
+# Signatures: made and checked by ssh-keygen, so that kubexm has no cryptography of its own
+# ==================================================================================================
+
+SIGNATURE_NAMESPACE = "kubexm-bundle"  # so that nothing else which a key signs can pass for one
+MAX_SIGNATURE_SIZE = 65536
+
+
+def ssh_keygen(action: str, *arguments: str, stdin: bytes = b"") -> Reply:
+    reply = run_program(["ssh-keygen", "-Y", action, *arguments], stdin)
+    if re.search("^usage:|(unknown|illegal) option|Unsupported operation", reply.stderr, re.M):
+        raise InputError("signatures need OpenSSH 8.2 or later, and this machine's is older")
+    return reply
+
+
+def signature_of(data: bytes, key: Path) -> bytes:
+    reply = ssh_keygen("sign", "-f", str(key.absolute()), "-n", SIGNATURE_NAMESPACE, stdin=data)
+    if reply.status or not reply.stdout:
+        raise InputError(f"cannot sign with {key}: {last_lines(reply.stderr, 1)}")
+    return reply.stdout.encode()
+
+
+def signer_of(data: bytes, signature: bytes, signers: Path) -> str:
+    """Who among the `signers` has signed exactly this. A Mistake says why nobody has."""
+    listed = decode_text(read_limited(signers)).replace("\r\n", "\n")
+    if not re.search(r"^[^#\s]\S*\s.*\b(ssh|ecdsa|sk)-\S+ AAAA", listed, re.MULTILINE):
+        raise InputError(
+            f"{signers} lists no signer; give each a line with a name, and then its public key"
+        )
+    with tempfile.TemporaryDirectory() as scratch:
+        save_text(Path(scratch, "signers"), listed)
+        Path(scratch, "signature").write_bytes(signature)
+        files = ["-f", f"{scratch}/signers", "-s", f"{scratch}/signature"]
+        names = ssh_keygen("find-principals", *files).stdout.splitlines()
+        for name in names:
+            options = ["-I", name, "-n", SIGNATURE_NAMESPACE]
+            if not ssh_keygen("verify", *files, *options, stdin=data).status:
+                return name
+    if names:
+        raise Mistake("was changed after it was signed")
+    raise Mistake(f"has no signature by anybody in {signers}")
+
+
+# ==================================================================================================
 # Bundle: programs and images, read in place from a folder or a tar
 # ==================================================================================================
 
-BUNDLE_FORMAT = 1
-BUNDLE_INDEX = "bundle.json"
+BUNDLE_FORMAT, PARTIAL_FORMAT = 1, 2
+BUNDLE_INDEX, WHOLE_INDEX = "bundle.json", "whole.json"  # the second is in a partial bundle
+SIGNED = (BUNDLE_INDEX, WHOLE_INDEX)  # each by the member of its name and .sig
 ARCHITECTURES = {"amd64": 62, "arm64": 183}  # with their machine numbers in an ELF header
 CONTAINERD_BINARIES = ("containerd", "containerd-shim-runc-v2", "ctr", "runc")
 BRIDGE_PLUGINS = ("bridge", "host-local", "loopback", "portmap")
@@ -6319,15 +6445,21 @@ def upstream_images(cluster: Cluster, version: str) -> dict[str, str]:
     }
 
 
-def tar_members(archive: Source, label: str) -> dict[str, Source]:
+def tar_members(archive: Source, label: str, follows_links: bool = False) -> dict[str, Source]:
     """Where each file lies inside an uncompressed tar. Nothing is ever unpacked."""
     members: dict[str, Source] = {}
     try:
         with open(archive.path, "rb") as file:
             file.seek(archive.offset)
             with tarfile.open(fileobj=file, mode="r:") as tar:
+                links = {}
                 for member in tar:
-                    _note_member(members, member, archive, label)
+                    if follows_links and member.issym():
+                        target = posixpath.join(posixpath.dirname(member.name), member.linkname)
+                        links[posixpath.normpath(member.name)] = posixpath.normpath(target)
+                    else:
+                        _note_member(members, member, archive, label)
+                members.update({name: members[to] for name, to in links.items() if to in members})
     except tarfile.TarError as error:
         if members:
             raise InputError(
@@ -6353,6 +6485,34 @@ def _note_member(
             raise tarfile.ReadError("the data ends early")
     elif not member.isdir():
         raise InputError(f"{label}: {name} is a link or a special file; pack it with `bundle pack`")
+
+
+TarContent = Union[bytes, Source, Sequence[Source]]
+
+
+def tar_parts(members: Iterable[tuple[str, TarContent]]) -> Iterator[bytes | Source]:
+    """A tar whose bytes depend only on the members' names and contents."""
+    for name, content in members:
+        parts: Sequence[bytes | Source] = (
+            [content] if isinstance(content, (bytes, Source)) else content
+        )
+        header = tarfile.TarInfo(name)
+        header.size = sum(each.size if isinstance(each, Source) else len(each) for each in parts)
+        header.mode = 0o755 if re.match(r"\w+/(bin|cni)/|kubexm\.pyz", name) else 0o644
+        yield header.tobuf(tarfile.PAX_FORMAT, "utf-8")
+        yield from parts
+        yield bytes(-header.size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)
+
+
+def tar_chunks(members: Iterable[tuple[str, TarContent]]) -> Iterator[bytes]:
+    for part in tar_parts(members):
+        yield from part.chunks() if isinstance(part, Source) else [part]
+
+
+def write_tar(out: IO[bytes], members: Iterable[tuple[str, TarContent]]) -> None:
+    for chunk in tar_chunks(members):
+        out.write(chunk)
 
 
 def folder_members(folder: Path) -> dict[str, Source]:
@@ -6392,32 +6552,34 @@ def image_architectures(blobs: Mapping[str, Source], digest: str) -> set[str]:
     return {arch for part in parts for arch in image_architectures(blobs, part["digest"])}
 
 
-class Bundle:
-    """Opening reads only headers. `verify` reads every byte, and gives each file its digest."""
+class Package:
+    """Files under an index with their checksums, which may be signed: a bundle, whole or partial.
+
+    Opening reads only headers. `verify` reads every byte, and gives each file its digest.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
+        with self._readable():
             self.files = self._list()
-            self.index = self._read_index()
-            self.images = {
-                arch: self._read_images(arch) for arch in ARCHITECTURES if self.folder(arch)
+            self.signatures = {
+                name: found.part(0, min(found.size, MAX_SIGNATURE_SIZE)).read()
+                for name in SIGNED
+                if (found := self.files.pop(f"{name}.sig", None))
             }
+            self.listing = b""  # the index, as it is stored and signed
+            self.index = self._read_index()
+
+    @property
+    def is_partial(self) -> bool:
+        return self.index.get("format") == PARTIAL_FORMAT
+
+    @contextlib.contextmanager
+    def _readable(self) -> Iterator[None]:
+        try:
+            yield
         except OSError as error:
             raise InputError(f"cannot read the bundle {error.filename}: {error.strerror}") from None
-        if not self.images:
-            raise InputError(f"{path} is not a bundle: it has no amd64 or arm64 folder")
-        versions = unique(
-            split_image(image.name)[1]
-            for images in self.images.values()
-            for image in images
-            if short_name(image.name) == "kube-apiserver"
-        )
-        if len(versions) > 1:
-            raise InputError(f"{path} mixes Kubernetes {' and '.join(versions)}; keep one")
-        self.version: str = (
-            versions[0] if versions else self.index.get("versions", {}).get("kubernetes", "")
-        )
 
     def _list(self) -> dict[str, Source]:
         found = (
@@ -6436,10 +6598,10 @@ class Bundle:
     def _read_index(self) -> dict[str, Any]:
         if BUNDLE_INDEX not in self.files:
             return {}
-        with self._damaged(BUNDLE_INDEX):
+        with self.damaged(BUNDLE_INDEX):
             index: dict[str, Any] = json.loads(self.text(BUNDLE_INDEX))
-            del self.files[BUNDLE_INDEX]
-            if index["format"] > BUNDLE_FORMAT:
+            self.listing = self.files.pop(BUNDLE_INDEX).read()
+            if index["format"] > PARTIAL_FORMAT:
                 raise InputError(f"{self.path} has format {index['format']}; use a newer kubexm")
             sizes = {name: int(each["size"]) for name, each in index["files"].items()}
             if not all(each["sha256"] for each in index["files"].values()):
@@ -6462,7 +6624,7 @@ class Bundle:
         return "copy the bundle again" + (edited if self.path.is_dir() else "")
 
     @contextlib.contextmanager
-    def _damaged(self, name: str) -> Iterator[None]:
+    def damaged(self, name: str) -> Iterator[None]:
         try:
             yield
         except (KeyError, TypeError, ValueError, AttributeError, RecursionError):
@@ -6471,10 +6633,115 @@ class Bundle:
                 "copy or pack the bundle again"
             ) from None
 
+    def text(self, name: str) -> str:
+        if self.files[name].size > MAX_DOCUMENT_SIZE:
+            raise InputError(f"{self.path}: {name} is over {size_text(MAX_DOCUMENT_SIZE)}")
+        return decode_text(self.files[name].read())
+
+    def verify(self, memo: Path | None = None) -> None:
+        """`memo` is a file that spares hashing what has not been touched since the last time."""
+        known: dict[str, str] = {}
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            known = dict(json.loads(memo.read_text())) if memo else {}
+        keys = {name: self._fingerprint(source) for name, source in self.files.items()}
+
+        def digest(name: str) -> Source:
+            source, key = self.files[name], keys[name]
+            return replace(source, sha256=known[key]) if key in known else source.hashed()
+
+        with ThreadPoolExecutor(4) as threads:
+            self.files = dict(zip(self.files, threads.map(digest, self.files)))
+        for name, source in self.files.items():
+            if self.index and self.index["files"][name]["sha256"] != source.sha256:
+                raise InputError(
+                    f"{self.path}: {name} is corrupt (wrong SHA-256); " + self._remedy()
+                )
+        if memo and not known.keys() >= set(keys.values()):
+            save_text(memo, to_json({keys[name]: each.sha256 for name, each in self.files.items()}))
+
+    @staticmethod
+    def _fingerprint(source: Source) -> str:
+        info = source.path.stat()
+        return f"{info.st_dev}:{info.st_ino}:{info.st_ctime_ns}:{source.offset}:{source.size}"
+
+    def members(self) -> list[tuple[str, TarContent]]:
+        signatures = [(f"{name}.sig", each) for name, each in self.signatures.items()]
+        return [(BUNDLE_INDEX, self.listing), *signatures, *sorted(self.files.items())]
+
+    def _signed_texts(self) -> dict[str, bytes]:
+        """A partial bundle's second signature is for the whole one that is made of it."""
+        if not self.index:
+            raise InputError(f"{self.path} has no {BUNDLE_INDEX} to sign; `bundle pack` adds one")
+        whole = {WHOLE_INDEX: self.files[WHOLE_INDEX].read()} if self.is_partial else {}
+        return {BUNDLE_INDEX: self.listing, **whole}
+
+    def sign(self, key: Path) -> None:
+        self.verify()
+        self.signatures = {name: signature_of(t, key) for name, t in self._signed_texts().items()}
+        if self.path.is_dir():
+            for name, signature in self.signatures.items():
+                with replacing(self.path / f"{name}.sig", 0o644) as out:
+                    out.write(signature)
+        else:
+            with replacing(self.path.resolve(), self.path.stat().st_mode & 0o777) as out:
+                write_tar(out, self.members())
+
+    def signer(self, signers: Path) -> str:
+        """Of the index. `verify` then holds the files to that."""
+        try:
+            if not (self.index and self.signatures):
+                raise Mistake("is not signed")
+            texts = self._signed_texts().items()
+            names = [
+                signer_of(text, self.signatures.get(name, b""), signers) for name, text in texts
+            ]
+            if self.path.is_file() and not self._has_only_its_members():
+                raise Mistake("was changed after it was signed")
+        except Mistake as mistake:
+            raise InputError(f"{self.path} {mistake}; do not use it, and ask its maker") from None
+        return names[0]
+
+    def _has_only_its_members(self) -> bool:
+        """No checksum covers a tar's headers and padding, but `sign` writes them in one way."""
+        with open(self.path, "rb") as file:
+            for part in tar_parts(self.members()):
+                if isinstance(part, Source):
+                    file.seek(part.size, os.SEEK_CUR)
+                elif file.read(len(part)) != part:
+                    return False
+            return not file.read(1)
+
+
+class Bundle(Package):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        if self.is_partial:
+            raise InputError(
+                f"{path} holds only what its base lacks; make a whole bundle with "
+                f"`bundle merge BASE {path} -o FILE`"
+            )
+        with self._readable():
+            self.images = {
+                arch: self._read_images(arch) for arch in ARCHITECTURES if self.folder(arch)
+            }
+        if not self.images:
+            raise InputError(f"{path} is not a bundle: it has no amd64 or arm64 folder")
+        versions = unique(
+            split_image(image.name)[1]
+            for images in self.images.values()
+            for image in images
+            if short_name(image.name) == "kube-apiserver"
+        )
+        if len(versions) > 1:
+            raise InputError(f"{path} mixes Kubernetes {' and '.join(versions)}; keep one")
+        self.version: str = (
+            versions[0] if versions else self.index.get("versions", {}).get("kubernetes", "")
+        )
+
     def _read_images(self, arch: str) -> list[Image]:
         images = []
         for archive in self.folder(f"{arch}/images"):
-            with self._damaged(f"{archive} (an OCI image archive)"):
+            with self.damaged(f"{archive} (an OCI image archive)"):
                 listing = self.blobs(archive)["index.json"]
                 found = []
                 text = listing.part(0, min(listing.size, CHUNK)).read()
@@ -6499,11 +6766,6 @@ class Bundle:
     def folder(self, name: str) -> dict[str, Source]:
         return {path: each for path, each in self.files.items() if path.startswith(name + "/")}
 
-    def text(self, name: str) -> str:
-        if self.files[name].size > MAX_DOCUMENT_SIZE:
-            raise InputError(f"{self.path}: {name} is over {size_text(MAX_DOCUMENT_SIZE)}")
-        return decode_text(self.files[name].read())
-
     def find_image(self, usual: str) -> str:
         """The image here that stands for `usual`: that one, another tag, or another source."""
         names = [
@@ -6523,34 +6785,12 @@ class Bundle:
         )
 
     def verify(self, memo: Path | None = None) -> None:
-        """`memo` is a file that spares hashing what has not been touched since the last time."""
-        known: dict[str, str] = {}
-        with contextlib.suppress(OSError, ValueError, TypeError):
-            known = dict(json.loads(memo.read_text())) if memo else {}
-        keys = {name: self._fingerprint(source) for name, source in self.files.items()}
-
-        def digest(name: str) -> Source:
-            source, key = self.files[name], keys[name]
-            return replace(source, sha256=known[key]) if key in known else source.hashed()
-
-        with ThreadPoolExecutor(4) as threads:
-            self.files = dict(zip(self.files, threads.map(digest, self.files)))
+        super().verify(memo)
         for name, source in self.files.items():
-            if self.index and self.index["files"][name]["sha256"] != source.sha256:
-                raise InputError(
-                    f"{self.path}: {name} is corrupt (wrong SHA-256); " + self._remedy()
-                )
             self._check_architecture(name, source)
         for arch, images in self.images.items():
             for image in images:
                 self._check_platform(arch, image)
-        if memo and not known.keys() >= set(keys.values()):
-            save_text(memo, to_json({keys[name]: each.sha256 for name, each in self.files.items()}))
-
-    @staticmethod
-    def _fingerprint(source: Source) -> str:
-        info = source.path.stat()
-        return f"{info.st_dev}:{info.st_ino}:{info.st_ctime_ns}:{source.offset}:{source.size}"
 
     def _check_architecture(self, name: str, source: Source) -> None:
         arch = name.partition("/")[0]
@@ -6563,7 +6803,7 @@ class Bundle:
             raise InputError(f"{self.path}: {name} is not a program for {arch}; replace it")
 
     def _check_platform(self, arch: str, image: Image) -> None:
-        with self._damaged(image.archive):
+        with self.damaged(image.archive):
             found = image_architectures(self.blobs(image.archive), image.descriptor["digest"])
         if found and arch not in found:
             raise InputError(
@@ -6571,43 +6811,127 @@ class Bundle:
                 f"not {arch}; save it again for linux/{arch}"
             )
 
-    def pack(self, output: Path, versions: Mapping[str, str] | None = None) -> None:
-        """Write a tar, with the same bytes for the same files."""
+    def new_listing(
+        self, versions: Mapping[str, str] | None = None, origins: Mapping[str, str] | None = None
+    ) -> bytes:
+        """Its index, after `verify`. The same files give the same bytes."""
+        index = {
+            "format": BUNDLE_FORMAT,
+            "versions": {
+                **self.index.get("versions", {}),
+                **(versions or {}),
+                "kubernetes": self.version,
+            },
+            "images": {arch: [image.name for image in each] for arch, each in self.images.items()},
+            "files": checksums_of(self.files),
+        }
+        if origins := origins or self.index.get("origins"):
+            index["origins"] = origins
+        return to_bytes(to_json(index))
+
+    def pack(
+        self,
+        output: Path,
+        versions: Mapping[str, str] | None = None,
+        origins: Mapping[str, str] | None = None,
+    ) -> None:
         self.verify()
-        index = to_bytes(
-            to_json(
-                {
-                    "format": BUNDLE_FORMAT,
-                    "versions": {
-                        **self.index.get("versions", {}),
-                        **(versions or {}),
-                        "kubernetes": self.version,
-                    },
-                    "images": {
-                        arch: [image.name for image in each] for arch, each in self.images.items()
-                    },
-                    "files": {
-                        name: {"size": each.size, "sha256": each.sha256}
-                        for name, each in sorted(self.files.items())
-                    },
-                }
-            )
-        )
+        listing = self.new_listing(versions, origins)
+        if listing != self.listing:
+            self.listing, self.signatures = listing, {}
         with replacing(output, 0o644) as out:
-            write_tar(out, [(BUNDLE_INDEX, index), *sorted(self.files.items())])
+            write_tar(out, self.members())
 
 
-def write_tar(out: IO[bytes], members: Iterable[tuple[str, bytes | Source]]) -> None:
-    """Stream a tar whose bytes depend only on the members' names and contents."""
-    for name, content in members:
-        header = tarfile.TarInfo(name)
-        header.size = content.size if isinstance(content, Source) else len(content)
-        header.mode = 0o755 if re.match(r"\w+/(bin|cni)/|kubexm\.pyz", name) else 0o644
-        out.write(header.tobuf(tarfile.PAX_FORMAT, "utf-8"))
-        for chunk in content.chunks() if isinstance(content, Source) else [content]:
-            out.write(chunk)
-        out.write(bytes(-header.size % tarfile.BLOCKSIZE))
-    out.write(bytes(2 * tarfile.BLOCKSIZE))
+def checksums_of(files: Mapping[str, Source]) -> dict[str, object]:
+    return {
+        name: {"size": each.size, "sha256": each.sha256} for name, each in sorted(files.items())
+    }
+
+
+# ==================================================================================================
+# Partial bundles: only what an earlier bundle lacks, and making a whole one of the two
+# ==================================================================================================
+
+
+def identity_of(bundle: Bundle) -> str:
+    """After `verify`. It does not depend on how the bundle was packed or signed."""
+    return digest_of(to_json(checksums_of(bundle.files)))
+
+
+def pieces_of(bundle: Bundle, name: str) -> list[Source]:
+    """A file's stretches, in order. An image archive is cut around its blobs, since a new version
+    of an image has most of the old one's layers."""
+    file, pieces, at = bundle.files[name], [], 0
+    is_image = re.match(r"\w+/images/", name)
+    blobs = bundle.blobs(name).values() if is_image else ()
+    for blob in sorted({each for each in blobs if each.size > 4096}, key=lambda each: each.offset):
+        start = blob.offset - file.offset
+        pieces += [file.part(at, start - at), blob]
+        at = start + blob.size
+    if not pieces:
+        return [file]
+    return [each.hashed() for each in [*pieces, file.part(at, file.size - at)]]
+
+
+def stock_of(base: Bundle) -> dict[str, Source]:
+    """All that it offers a partial bundle, by SHA-256."""
+    pieces = [piece for name in base.files for piece in pieces_of(base, name)]
+    return {each.sha256: each for each in [*pieces, *base.files.values()]}
+
+
+def write_partial(output: Path, whole: Bundle, listing: bytes, base: Bundle) -> None:
+    """Both have been verified. `listing` is the index that the merged bundle is to have."""
+    stock, recipes, files = stock_of(base), {}, {}
+    for name, file in sorted(whole.files.items()):
+        pieces = [file] if file.sha256 in stock else pieces_of(whole, name)
+        recipes[name] = [each.sha256 for each in pieces]
+        files.update({f"pieces/{each.sha256}": each for each in pieces if each.sha256 not in stock})
+    of_listing = {"size": len(listing), "sha256": hashlib.sha256(listing).hexdigest()}
+    index = {
+        "format": PARTIAL_FORMAT,
+        "base": identity_of(base),
+        "recipes": recipes,
+        "files": {**checksums_of(files), WHOLE_INDEX: of_listing},
+    }
+    members: list[tuple[str, TarContent]] = [(BUNDLE_INDEX, to_bytes(to_json(index)))]
+    with replacing(output, 0o644) as out:
+        write_tar(out, [*members, *sorted(files.items()), (WHOLE_INDEX, listing)])
+
+
+def whole_index(package: Package) -> JsonObject:
+    """That of the bundle which it is, or which it becomes when it is merged."""
+    if not package.is_partial:
+        return package.index
+    with package.damaged(WHOLE_INDEX):
+        return dict(json.loads(package.text(WHOLE_INDEX)))
+
+
+def merge_bundles(base: Bundle, part: Package, output: Path) -> None:
+    """`output` is replaced only by a bundle that has been read back whole."""
+    if not part.is_partial:
+        raise InputError(
+            f"{part.path} is a whole bundle; name the base first, then the partial one"
+        )
+    base.verify()
+    part.verify()
+    if part.index.get("base") != identity_of(base):
+        raise InputError(
+            f"{part.path} was not built on {base.path}; name the bundle that --base named"
+        )
+    stock = {**stock_of(base), **{each.sha256: each for each in part.files.values()}}
+    with part.damaged(BUNDLE_INDEX):
+        members: list[tuple[str, TarContent]] = [(BUNDLE_INDEX, part.files[WHOLE_INDEX])]
+        if WHOLE_INDEX in part.signatures:
+            members.append((f"{BUNDLE_INDEX}.sig", part.signatures[WHOLE_INDEX]))
+        for name, digests in sorted(part.index["recipes"].items()):
+            members.append((name, [stock[digest] for digest in digests]))
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".kubexm-") as scratch:
+        draft = Path(scratch, output.name)
+        with replacing(draft, 0o644) as out:
+            write_tar(out, members)
+        Bundle(draft).verify()
+        os.replace(draft, output)
 
 
 # ==================================================================================================
@@ -6849,8 +7173,6 @@ class Web:
 
     def _opener(self, auth: RegistryAuth) -> urllib.request.OpenerDirector:
         """Without urllib's own redirects, which hand credentials on, and without file: URLs."""
-        import ssl
-
         context = ssl.create_default_context()
         # From Python 3.13 on, this flag refuses a CA from a plain `openssl req -x509`.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
@@ -7084,6 +7406,14 @@ class ImageManifest:
         raise Refused(f"{image} is not published for linux/{arch}")
 
 
+def archive_heading(descriptor: Mapping[str, object], *names: str) -> list[tuple[str, TarContent]]:
+    """What comes before the blobs, in an OCI archive of one image."""
+    keys = (IMAGE_NAME, "org.opencontainers.image.ref.name")
+    entries = [{**descriptor, "annotations": dict.fromkeys(keys, name)} for name in names]
+    index = to_bytes(to_json({"schemaVersion": 2, "manifests": entries}))
+    return [("oci-layout", b'{"imageLayoutVersion":"1.0.0"}'), ("index.json", index)]
+
+
 class Repository:
     """The place of one image, named in full, in its registry or in that registry's mirror."""
 
@@ -7132,18 +7462,23 @@ class Repository:
         built_for = json.loads(blob(manifest.blobs[0]).read())["architecture"]
         if built_for != arch:
             raise Refused(f"{self.image} is published only for {built_for}, not for {arch}")
-        names = dict.fromkeys((IMAGE_NAME, "org.opencontainers.image.ref.name"), self.image)
-        index = {
-            "schemaVersion": 2,
-            "manifests": [{**manifest.descriptor(arch), "annotations": names}],
-        }
-        members: list[tuple[str, bytes | Source]] = [
-            ("oci-layout", b'{"imageLayoutVersion":"1.0.0"}'),
-            ("index.json", to_bytes(to_json(index))),
+        members: list[tuple[str, TarContent]] = [
+            *archive_heading(manifest.descriptor(arch), self.image),
             (_blob_path(manifest.digest), manifest.data),
             *((_blob_path(digest), blob(digest)) for digest in manifest.blobs),
         ]
         return store.keep(lambda out: write_tar(out, members))
+
+    def tags(self) -> list[str]:
+        url = f"{self.url}/tags/list"
+        tags: list[str] = []
+        while url and len(tags) < MAX_RANGE:
+            with self.web.open(url) as reply:
+                page = json.loads(self.web.read(reply))["tags"] or []
+                following = re.match(r'<([^>]+)>; *rel="?next', reply.headers.get("Link", ""))
+            url = self.web.onward(url, following[1]) if following and page else ""
+            tags += page
+        return tags
 
     def has(self, reference: str, manifests: Iterable[ImageManifest]) -> bool:
         """An index that lists more counts too: an amd64 bundle must not evict the arm64 image."""
@@ -7167,6 +7502,135 @@ class Repository:
             {"Content-Type": manifest.media_type},
             manifest.data,
         ).close()
+
+
+# ==================================================================================================
+# Image archives: what `images load` is given, as OCI archives, `docker save` files or bundles
+# ==================================================================================================
+
+OCI_CONFIG = "application/vnd.oci.image.config.v1+json"
+OCI_LAYER = "application/vnd.oci.image.layer.v1.tar"
+
+
+@dataclass(frozen=True)
+class StoredImage:
+    """An image for one architecture, with all the blobs of its archive."""
+
+    name: str
+    arch: str
+    descriptor: Mapping[str, object]
+    blobs: Mapping[str, Source]
+
+    @classmethod
+    def of(cls, bundle: Bundle, arch: str, image: Image) -> StoredImage:
+        return cls(image.name, arch, image.descriptor, bundle.blobs(image.archive))
+
+    @property
+    def digest(self) -> str:
+        return str(self.descriptor["digest"])
+
+    def manifests(self) -> list[ImageManifest]:
+        """From the one that its name stands for, which may be an index, down to its own."""
+        found: list[ImageManifest] = []
+
+        def load(digest: str) -> ImageManifest:
+            found.append(ImageManifest(self.blobs[_blob_path(digest)].read()))
+            return found[-1]
+
+        load(self.digest).narrowed(self.name, self.arch, load)
+        return found
+
+    def names(self) -> list[str]:
+        """By tag and by digest. A pod may ask for either, and containerd knows only those given."""
+        return unique([self.name, f"{split_image(self.name)[0]}@{self.digest}"])
+
+    def members(self) -> list[tuple[str, TarContent]]:
+        """Of an archive that holds this image alone."""
+        manifests = self.manifests()
+        paths = map(_blob_path, [*(each.digest for each in manifests), *manifests[-1].blobs])
+        blobs = [(path, self.blobs[path]) for path in paths]
+        return [*archive_heading(self.descriptor, *self.names()), *blobs]
+
+
+def images_of(bundle: Bundle) -> list[StoredImage]:
+    return [StoredImage.of(bundle, arch, i) for arch, each in bundle.images.items() for i in each]
+
+
+def _json_in(source: Source) -> Any:
+    return json.loads(source.part(0, min(source.size, MAX_DOCUMENT_SIZE)).read())
+
+
+def _oci_images(files: Mapping[str, Source]) -> Iterator[StoredImage]:
+    for entry in _json_in(files["index.json"])["manifests"]:
+        notes = entry.get("annotations", {})
+        name = notes.get(IMAGE_NAME) or notes.get("org.opencontainers.image.ref.name", "")
+        if re.search("[:/]", name):  # and not a tag alone
+            for arch in sorted(image_architectures(files, entry["digest"]) & ARCHITECTURES.keys()):
+                yield StoredImage(full_image_name(name), arch, entry, files)
+
+
+def _docker_images(files: Mapping[str, Source], scratch: Path) -> Iterator[StoredImage]:
+    """This older layout has no manifest, so one is made: the same for the same archive."""
+
+    def describe(blob: Source, kind: str) -> JsonObject:
+        return {"mediaType": kind, "digest": f"sha256:{blob.sha256}", "size": blob.size}
+
+    def kind_of(layer: Source) -> str:
+        return OCI_LAYER + ("+gzip" if layer.part(0, 2).read() == b"\x1f\x8b" else "")
+
+    for entry in _json_in(files["manifest.json"]):
+        config, *layers = (files[name].hashed() for name in (entry["Config"], *entry["Layers"]))
+        content = {
+            "schemaVersion": 2,
+            "mediaType": OCI_MANIFEST,
+            "config": describe(config, OCI_CONFIG),
+            "layers": [describe(layer, kind_of(layer)) for layer in layers],
+        }
+        save_text(path := scratch / digest_of(to_json(content)), to_json(content))
+        manifest, arch = Source.of(path), _json_in(config)["architecture"]
+        blobs = {f"blobs/sha256/{each.sha256}": each for each in (manifest, config, *layers)}
+        for name in entry["RepoTags"] or ():
+            yield StoredImage(full_image_name(name), arch, describe(manifest, OCI_MANIFEST), blobs)
+
+
+def archive_images(path: Path, files: Mapping[str, Source], scratch: Path) -> list[StoredImage]:
+    """Each has been found whole. `scratch` is a folder that outlives them."""
+    try:
+        images = list(_oci_images(files)) if "index.json" in files else []
+        if not images and "manifest.json" in files:
+            images = list(_docker_images(files, scratch))
+        parts = {name: each for image in images for name, each in image.members()}
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, Refused):
+        raise InputError(f"{path} is damaged, or lacks a part of an image; save it again") from None
+    for name, blob in parts.items():
+        if isinstance(blob, Source) and not name.endswith(blob.sha256 or blob.hashed().sha256):
+            raise InputError(f"{path}: {name} is corrupt (wrong SHA-256); copy the archive again")
+    if not images or not all(_IMAGE_REFERENCE.fullmatch(image.name) for image in images):
+        raise InputError(
+            f"{path} names no image for amd64 or arm64; save it again under a name such as "
+            "registry.example/app:1.0"
+        )
+    return images
+
+
+def read_images(path: Path, signers: Path | None, scratch: Path) -> list[StoredImage]:
+    try:
+        whole = Source(path.absolute(), 0, path.stat().st_size)
+        files = {} if path.is_dir() else tar_members(whole, str(path), follows_links=True)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+    if files.keys() & {"index.json", "manifest.json"}:
+        if signers:
+            raise InputError(
+                f"{path} is not signed, and global.signers asks for that; bring its images in a "
+                "signed bundle"
+            )
+        return archive_images(path, files, scratch)
+    bundle = Bundle(path)
+    if signers:
+        bundle.signer(signers)
+    bundle.verify()
+    return images_of(bundle)
 
 
 # ==================================================================================================
@@ -7224,8 +7688,6 @@ def _chart_files(folder: Path, ignored: Sequence[str], below: str = "") -> Itera
 
 def _pack_chart(folder: Path, output: Path) -> Source:
     """The same bytes for the same files, so that an unchanged chart is not installed again."""
-    import gzip
-
     rules = folder / ".helmignore"
     lines = decode_text(read_limited(rules)).splitlines() if rules.is_file() else []
     names = _chart_files(folder, [".git", ".DS_Store", "._*", *map(str.strip, lines)])
@@ -7261,6 +7723,25 @@ def _index_entries(lines: Iterable[str], chart: str) -> Iterator[str]:
             entry.append(line)
     if entry:
         yield "".join(entry)
+
+
+HELM_CHART_LAYER = "application/vnd.cncf.helm.chart.content.v1.tar+gzip"
+
+
+def pull_chart(store: Store, chart: Chart) -> Source:
+    """From a registry. With no version named, the newest that is not a pre-release."""
+    place, tag = split_image(chart.oci_reference)
+    repository = Repository(store.web, place)
+    if (version := chart.version or tag) == "latest":
+        releases = [each for each in repository.tags() if re.fullmatch(r"v?[\d.]+(_.*)?", each)]
+        if not releases:
+            raise Refused(f"oci://{place} has no release; name the chart's version")
+        version = max(releases, key=version_tuple)
+    # A tag cannot hold the + of a version, so helm writes _ for it.
+    layers = repository.manifest(version.replace("+", "_")).content.get("layers", ())
+    for digest in (each["digest"] for each in layers if each["mediaType"] == HELM_CHART_LAYER):
+        return store.download(f"{repository.url}/blobs/{digest}", digest.partition(":")[2])
+    raise Refused(f"oci://{place}:{version} is not a Helm chart")
 
 
 def download_chart(store: Store, chart: Chart) -> Source:
@@ -8608,6 +9089,7 @@ def node_maintenance(
     halts: bool = False,
     after: Sequence[Barrier] = (),
     after_settled: Sequence[Barrier] = (),
+    beyond_limit: bool = False,
 ) -> list[str]:
     """Each host takes a slot, is drained, runs the steps, shows health, and is uncordoned.
 
@@ -8624,6 +9106,7 @@ def node_maintenance(
         after=after,
         after_settled=after_settled,
         rolling=None if slots == ALL_AT_ONCE else Rolling(slots, halts),
+        beyond_limit=beyond_limit,
     )
 
 
@@ -13797,6 +14280,12 @@ RELEASES = {
         BRIDGE_PLUGINS,
         folder="cni",
     ),
+    "crictl": Release(
+        "crictl",
+        _on_github("kubernetes-sigs/cri-tools", "crictl-v{v}-linux-{a}.tar.gz"),
+        "{file}.sha256",
+        ["crictl"],
+    ),
     "helm": Release(
         "helm", "https://get.helm.sh/helm-v{v}-linux-{a}.tar.gz", "{file}.sha256sum", ["helm"]
     ),
@@ -13852,6 +14341,23 @@ class BundleSpec:
         needed, known = self.install.needs().images, upstream_images(self.cluster, self.version)
         ours = [image for name, image in known.items() if name in needed]
         return unique(map(full_image_name, [*ours, *self.cluster.artifacts.images]))
+
+    @property
+    def origins(self) -> dict[str, str]:
+        """Where files came from, by their names, or by their folder's. An image's name says so."""
+        found = {}
+        for arch, release in itertools.product(self.architectures, self.releases.values()):
+            url = release.url.format(v=self.versions[release.component].lstrip("v"), a=arch)
+            names = [f"bin/{name}" for name in release.programs]
+            for name in names if release.folder == "bin" else [release.folder]:
+                found[f"{arch}/{name}"] = url
+        if network := self.network:
+            found[network.manifest] = network.url.format(v=self.versions[network.name].lstrip("v"))
+        for addon in self.cluster.addons:
+            for name, location in addon_locations(addon).items():
+                if _is_url(place := location or addon.charts[0].repo):
+                    found[name] = shown_url(place)
+        return dict(sorted(found.items()))
 
     @property
     def folder(self) -> Path:
@@ -14000,12 +14506,15 @@ def _addon_file(addon: Addon, name: str, store: Store) -> dict[str, Source]:
             return {name: store.keep_chunks(local.chunks())}
     if location.startswith(("http://", "https://")):
         return {name: store.fetch(location)}
+    if chart.oci_reference:
+        key = f"oci://{chart.oci_reference} {chart.version}"
+        return {name: store.remember(key, partial(pull_chart, store, chart))}
     if chart.repo and not _is_url(location):
         key = f"{chart.repo} {chart.name} {chart.version}"
         return {name: store.remember(key, partial(download_chart, store, chart))}
     raise Refused(
         f"the addon {addon.name} needs {location or chart.name}, which is not on this "
-        "machine; give a path, an http(s) URL or, for a chart, its repo"
+        "machine; give a path, an http(s) URL or, for a chart, its repo or an oci:// URL"
     )
 
 
@@ -14120,27 +14629,27 @@ RESOLVE_VERSION: Pipeline[Cluster] = Pipeline(
 
 
 class _Push(Step):
-    """One image, in every architecture that the bundle has of it."""
+    """One image, in every architecture that there is of it."""
 
-    def __init__(self, target: str, images: Mapping[str, Image]) -> None:
+    def __init__(self, cluster: Cluster, target: str, images: Mapping[str, StoredImage]) -> None:
         super().__init__(
             f"push {target}", id=slug(f"push-{target}"), retry=TRANSFER_RETRY, limits=_TRANSFERS
         )
-        self.target, self.images = target, images
+        self.cluster, self.target, self.images = cluster, target, images
 
-    def _repository(self, c: StepContext[tuple[Cluster, Bundle]]) -> Repository:
-        cluster = c.config[0]  # its mirrors and its proxy are for the other side of the gap
-        web = Web(c, cluster.registry, Artifacts(ca_file=cluster.artifacts.ca_file))
+    def _repository(self, c: RunContext) -> Repository:
+        """The file's mirrors and its proxy are for the other side of the gap."""
+        web = Web(c, self.cluster.registry, Artifacts(ca_file=self.cluster.artifacts.ca_file))
         return Repository(web, self.target)
 
-    def _manifest(self, bundle: Bundle, arch: str) -> ImageManifest:
-        image = self.images[arch]
-        blobs = bundle.blobs(image.archive)
+    def _manifests(self) -> dict[str, ImageManifest]:
+        return {arch: image.manifests()[-1] for arch, image in self.images.items()}
 
-        def load(digest: str) -> ImageManifest:
-            return ImageManifest(blobs[_blob_path(digest)].read())
-
-        return load(image.descriptor["digest"]).narrowed(image.name, arch, load)
+    def names(self, arch: str) -> list[str]:
+        """By which the registry then serves it."""
+        repository, manifests = split_image(self.target)[0], self._manifests()
+        references = unique([self._reference(manifests), manifests[arch].digest])
+        return [f"{repository}{'@' if ':' in each else ':'}{each}" for each in references]
 
     def _reference(self, manifests: Mapping[str, ImageManifest]) -> str:
         """A digest that names an upstream index cannot be had again from only some of its parts."""
@@ -14148,9 +14657,9 @@ class _Push(Step):
         exact = [each.digest for each in manifests.values()] == [reference]
         return reference if exact else reference.replace("sha256:", "pinned-")
 
-    def precheck(self, c: StepContext[tuple[Cluster, Bundle]]) -> bool:
+    def precheck(self, c: RunContext) -> bool:
         with _only_the_network_is_retried():
-            manifests = {arch: self._manifest(c.config[1], arch) for arch in self.images}
+            manifests = self._manifests()
             repository, reference = self._repository(c), self._reference(manifests)
             if reference != repository.reference:
                 c.notice(
@@ -14159,14 +14668,12 @@ class _Push(Step):
                 )
             return repository.has(reference, manifests.values())
 
-    def run(self, c: StepContext[tuple[Cluster, Bundle]]) -> None:
+    def run(self, c: RunContext) -> None:
         with _only_the_network_is_retried():
-            bundle, repository = c.config[1], self._repository(c)
-            manifests = {arch: self._manifest(bundle, arch) for arch in self.images}
+            repository, manifests = self._repository(c), self._manifests()
             for arch, manifest in manifests.items():
-                blobs = bundle.blobs(self.images[arch].archive)
                 for digest in manifest.blobs:
-                    repository.push_blob(digest, blobs[_blob_path(digest)])
+                    repository.push_blob(digest, self.images[arch].blobs[_blob_path(digest)])
                 repository.push_manifest(manifest.digest, manifest)
             repository.push_manifest(self._reference(manifests), _joined(manifests))
 
@@ -14189,26 +14696,121 @@ def _joined(manifests: Mapping[str, ImageManifest]) -> ImageManifest:
     )
 
 
-def _pushes(config: tuple[Cluster, Bundle]) -> list[Step]:
-    registry, bundle = config[0].registry, config[1]
-    if not registry.private_registry:
+def push_steps(cluster: Cluster, images: Iterable[StoredImage]) -> list[_Push]:
+    targets: dict[str, dict[str, StoredImage]] = defaultdict(dict)
+    for image in images:
+        target = private_image_name(cluster.registry, image.name)
+        first = targets[target].setdefault(image.arch, image)
+        if first.digest != image.digest:
+            raise InputError(
+                f"{first.name} and {image.name} would both become {target}; "
+                "drop one of them, or registry.namespaceOverride"
+            )
+    return [_Push(cluster, target, each) for target, each in targets.items()]
+
+
+def _pushes(config: tuple[Cluster, Bundle]) -> list[_Push]:
+    cluster, bundle = config
+    if not cluster.registry.private_registry:
         raise InputError("there is nowhere to push to; set registry.privateRegistry")
-    targets: dict[str, dict[str, Image]] = defaultdict(dict)
-    for arch, images in bundle.images.items():
-        for image in images:
-            target = private_image_name(registry, image.name)
-            first = targets[target].setdefault(arch, image)
-            if first.descriptor["digest"] != image.descriptor["digest"]:
-                raise InputError(
-                    f"{first.name} and {image.name} would both become {target}; "
-                    "drop one of them, or registry.namespaceOverride"
-                )
-    return [_Push(target, images) for target, images in targets.items()]
+    return push_steps(cluster, images_of(bundle))
 
 
 PUSH_BUNDLE: Pipeline[tuple[Cluster, Bundle]] = Pipeline(
     "bundle push", Module("images", _LocalTask("images", _pushes))
 )
+
+
+# ==================================================================================================
+# Bundle contents: what a bundle holds, for people and as a bill of materials
+# ==================================================================================================
+
+
+class BundlePart(TypedDict):
+    """None stands for what the bundle does not say."""
+
+    kind: str  # program, image or file
+    name: str
+    architecture: str | None
+    version: str | None
+    origin: str | None
+    digest: str
+
+
+def _file_part(index: JsonObject, path: str, source: Source) -> BundlePart:
+    arch, folder, name = (["", "", *path.split("/")])[-3:]
+    is_program = arch in ARCHITECTURES and folder in ("bin", "cni")
+    by_program = {name: each.component for each in RELEASES.values() for name in each.programs}
+    component = "cni" if folder == "cni" else by_program.get(name) if is_program else None
+    if folder == "manifests":
+        component = Path(name).stem
+    origins, top = index.get("origins", {}), path.partition("/")[0]
+    return BundlePart(
+        kind="program" if is_program else "file",
+        name=name if is_program else path,
+        architecture=top if top in ARCHITECTURES else None,
+        version=index.get("versions", {}).get(component) or None,
+        origin=origins.get(path) or origins.get(posixpath.dirname(path)),
+        digest=f"sha256:{source.sha256}",
+    )
+
+
+def _image_part(arch: str, image: Image) -> BundlePart:
+    repository, tag = split_image(image.name)
+    return BundlePart(
+        kind="image",
+        name=repository,
+        architecture=arch,
+        version=tag,
+        origin=repository.partition("/")[0],
+        digest=image.descriptor["digest"],
+    )
+
+
+def bundle_parts(bundle: Bundle) -> list[BundlePart]:
+    """After `verify`."""
+    parts = [_image_part(arch, image) for arch, each in bundle.images.items() for image in each]
+    archives = {image.archive for each in bundle.images.values() for image in each}
+    index = {**bundle.index, "versions": {**bundle.index.get("versions", {})}}
+    index["versions"]["kubernetes"] = bundle.version
+    with bundle.damaged(BUNDLE_INDEX):
+        parts += [
+            _file_part(index, *each) for each in bundle.files.items() if each[0] not in archives
+        ]
+    order = ("program", "image", "file")
+    return sorted(parts, key=lambda part: (order.index(part["kind"]), part["name"]))
+
+
+def _component(part: BundlePart) -> dict[str, object]:
+    algorithm, _, content = part["digest"].partition(":")
+    name, arch, origin = part["name"], part["architecture"], part["origin"] or ""
+    component: dict[str, object] = {
+        "type": {"program": "application", "image": "container", "file": "file"}[part["kind"]],
+        "name": name,
+        **given(version=part["version"]),
+        "hashes": [{"alg": algorithm.upper().replace("SHA", "SHA-"), "content": content}],
+        **given(properties=arch and [{"name": "kubexm:architecture", "value": arch}]),
+    }
+    if part["kind"] == "image":
+        terms = urlencode({"arch": arch, "repository_url": name, "tag": part["version"]}, safe="/")
+        component["purl"] = f"pkg:oci/{short_name(name)}@{algorithm}%3A{content}?{terms}"
+    elif origin:
+        component["externalReferences"] = [{"type": "distribution", "url": origin}]
+    return component
+
+
+def bill_of_materials(bundle: Bundle) -> dict[str, object]:
+    """CycloneDX, with no date or serial number, so that the same bundle gives the same bytes."""
+    itself = {"type": "platform", "name": "kubernetes", **given(version=bundle.version)}
+    tool = {"type": "application", "name": "kubexm", "version": __version__}
+    components = {json.dumps(each): each for each in map(_component, bundle_parts(bundle))}
+    return {
+        "bomFormat": "CycloneDX",
+        "specVersion": "1.6",
+        "version": 1,
+        "metadata": {"tools": {"components": [tool]}, "component": itself},
+        "components": list(components.values()),
+    }
 
 
 # ==================================================================================================
