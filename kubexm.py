@@ -2232,18 +2232,19 @@ class Runner:
         if copied:
             self.emit("transfer", detail=source.size)
         place = self._place_script(path, mode, None if copied else sh_command("cat"), source.size)
-        feed = None if copied else self._counted(source)
+        feed = None if copied else self._counted(source.chunks())
         self.run(sh_lines(place, Script(then)), f"upload {path}", feed)
 
-    def pipe(self, source: Source, script: str) -> str:
+    def pipe(self, source: Source | Iterable[bytes], script: str) -> str:
         """Run a script with `source` as its stdin."""
-        return self.run(script, feed=self._counted(source))
+        chunks = source.chunks() if isinstance(source, Source) else source
+        return self.run(script, feed=self._counted(chunks))
 
     def download(self, path: str, out: IO[bytes]) -> None:
         self.run(sh_command("cat", path), sink=out.write)
 
-    def _counted(self, source: Source) -> Iterator[bytes]:
-        for chunk in source.chunks():
+    def _counted(self, chunks: Iterable[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
             yield chunk
             self.emit("transfer", detail=len(chunk))
 
@@ -2685,6 +2686,11 @@ class FragmentBuilder:
         self._taken: Counter[str] = Counter()
         self._tails: list[ExecutionNode] = []
 
+    def admit(self, hosts: Iterable[Host]) -> None:
+        """Plan for these too in a limited run, since the hosts that it names need that."""
+        if self._limit is not None:
+            self._limit = {*self._limit, *(host.name for host in hosts)}
+
     def each_host(
         self,
         hosts: Iterable[Host],
@@ -2692,15 +2698,14 @@ class FragmentBuilder:
         after: Sequence[Barrier] = (),
         after_settled: Sequence[Barrier] = (),
         rolling: Rolling | None = None,
-        beyond_limit: bool = False,
     ) -> list[str]:
         """Add a chain, leaving out steps that are None. Return its end, for use in `after`.
 
         `after` are barriers on Tasks or earlier chains. `after_settled` hold even if those fail.
-        Hosts outside a run's limit are left out, but for work that the others need: `beyond_limit`.
+        Hosts outside a run's limit are left out.
         """
         hosts = list(hosts)
-        if self._limit is not None and not beyond_limit:
+        if self._limit is not None:
             hosts = [
                 each for each in hosts if each.name in self._limit or each.name == CONTROL_NODE
             ]
@@ -6843,6 +6848,14 @@ class Bundle(Package):
             write_tar(out, self.members())
 
 
+def open_trusted(path: Path, signers: Path | None) -> Bundle:
+    bundle = Bundle(path)
+    if signers:
+        bundle.signer(signers)
+    bundle.verify()
+    return bundle
+
+
 def checksums_of(files: Mapping[str, Source]) -> dict[str, object]:
     return {
         name: {"size": each.size, "sha256": each.sha256} for name, each in sorted(files.items())
@@ -6897,14 +6910,6 @@ def write_partial(output: Path, whole: Bundle, listing: bytes, base: Bundle) -> 
     members: list[tuple[str, TarContent]] = [(BUNDLE_INDEX, to_bytes(to_json(index)))]
     with replacing(output, 0o644) as out:
         write_tar(out, [*members, *sorted(files.items()), (WHOLE_INDEX, listing)])
-
-
-def whole_index(package: Package) -> JsonObject:
-    """That of the bundle which it is, or which it becomes when it is merged."""
-    if not package.is_partial:
-        return package.index
-    with package.damaged(WHOLE_INDEX):
-        return dict(json.loads(package.text(WHOLE_INDEX)))
 
 
 def merge_bundles(base: Bundle, part: Package, output: Path) -> None:
@@ -7626,11 +7631,7 @@ def read_images(path: Path, signers: Path | None, scratch: Path) -> list[StoredI
                 "signed bundle"
             )
         return archive_images(path, files, scratch)
-    bundle = Bundle(path)
-    if signers:
-        bundle.signer(signers)
-    bundle.verify()
-    return images_of(bundle)
+    return images_of(open_trusted(path, signers))
 
 
 # ==================================================================================================
@@ -7907,6 +7908,9 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $kubernetes/manifests/haproxy.yaml ] && echo haproxy
 [ -e $applied/deleting ] && echo deleting
 [ -e $applied/restoring ] && echo restoring
+[ -e $applied/stopped ] && echo stopped
+[ -e /var/lib/kubexm/unproved ] && echo unproved
+{ [ -e $applied/node-upgrade ] || ls $applied/reboot-* >/dev/null; } && echo in-maintenance
 [ -e /etc/kubexm/snapshot-etcd ] && [ ! -e /etc/kubexm/holds-cluster ] && echo unguarded-timer
 ls /etc/systemd/system/*.service.d/00-kubexm.conf >/dev/null && echo drop-ins
 if [ -e /etc/kubexm/encryption-keys.json ]; then
@@ -8047,6 +8051,9 @@ class HostState:
     path_flags: Sequence[str] = ()  # those of its static pods that name a path, as name=value
     key_names: Sequence[str] = ()  # in its KEYRING
     is_changing_keys: bool = False
+    is_unproved: bool = False
+    is_stopped: bool = False  # by `stop`, which may not have finished
+    is_in_maintenance: bool = False  # a run has begun to drain or reboot it
     bridge_mode: str = ""
     api_ready: bool = False
     pods_unsettled: bool = False  # a control plane's manifest is gone, or half-way through a change
@@ -8104,6 +8111,9 @@ class HostState:
             has_containerd_drop_ins="containerd-drop-ins" in marks,
             path_flags=probes.get("path flags", "").splitlines(),
             is_changing_keys="changing-keys" in marks,
+            is_unproved="unproved" in marks,
+            is_stopped="stopped" in marks,
+            is_in_maintenance="in-maintenance" in marks,
             key_names=probes.get("keys", "").split(),
             bridge_mode=next((mode for mode in ("routed", "vxlan") if mode in marks), ""),
             api_ready=probes["serving"] == "ok",
@@ -8431,6 +8441,7 @@ class Node:
     kubelet_version: str = ""
     runtime_version: str = ""
     problem: str = ""  # why it is not Ready
+    boot_id: str = ""
 
     @classmethod
     def from_json(cls, item: JsonObject) -> Node:
@@ -8448,6 +8459,7 @@ class Node:
             kubelet_version=status.get("nodeInfo", {}).get("kubeletVersion", ""),
             runtime_version=status.get("nodeInfo", {}).get("containerRuntimeVersion", ""),
             problem=why_not_ready(item),
+            boot_id=status.get("nodeInfo", {}).get("bootID", ""),
         )
 
 
@@ -9002,6 +9014,7 @@ def copy_keys(
         needs=[keys],
         id=f"copy-{id}",
     )
+    plan.admit([source])
     plan.each_host([source], read)
     plan.each_host(targets, copy)
 
@@ -9030,18 +9043,19 @@ class Drain:
     timeout: float
     force: bool = False
     evicts: bool = True  # False where the pods would have no place to go
+    guard: Action | None = None  # may keep a node in service
 
     def before(self) -> Steps:
         begin = Command(
             "begin maintenance",
             lambda c: sh(_BEGIN_MAINTENANCE, was="cordoned" if self.api.node(c).cordoned else ""),
             lambda c: sh(_BEGUN_OR_NEEDLESS, has_work=self.has_work(c)),
+            guard=self.guard,
             id="take-the-node-in-hand",
         )
-        options = ["--force"] if self.force else []
         drain = Command(
             "drain the node",
-            lambda c: self.api.drain_script(c.host.name, self.timeout, *options),
+            self._drain_script,
             self._is_in_service,
             undo=self._uncordon_script,
             via=self.api.model.primary,
@@ -9073,6 +9087,12 @@ class Drain:
     def _is_in_service(c: RunContext) -> bool:
         return not c.runner_on(c.host).succeeds(sh_command("test", "-e", MAINTENANCE))
 
+    def _drain_script(self, c: RunContext) -> Script:
+        options = ["--force"] if self.force else []
+        if self.api.node(c).problem:  # its pods may never confirm that they have gone
+            options += ["--skip-wait-for-delete-timeout", "30"]
+        return self.api.drain_script(c.host.name, self.timeout, *options)
+
     def _uncordon_script(self, c: RunContext) -> Script:
         was_cordoned = "cordoned" in (c.runner_on(c.host).read(MAINTENANCE) or "")
         return NOTHING if was_cordoned else self.api.kubectl("uncordon", c.host.name)
@@ -9089,7 +9109,6 @@ def node_maintenance(
     halts: bool = False,
     after: Sequence[Barrier] = (),
     after_settled: Sequence[Barrier] = (),
-    beyond_limit: bool = False,
 ) -> list[str]:
     """Each host takes a slot, is drained, runs the steps, shows health, and is uncordoned.
 
@@ -9106,7 +9125,6 @@ def node_maintenance(
         after=after,
         after_settled=after_settled,
         rolling=None if slots == ALL_AT_ONCE else Rolling(slots, halts),
-        beyond_limit=beyond_limit,
     )
 
 
@@ -9617,6 +9635,12 @@ _IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null")
 _UNPIN_IMAGE = Script(
     "ctr -n k8s.io images label @image@ io.cri-containerd.pinned= >/dev/null 2>&1 || :"
 )
+CRICTL_CONFIG = "/etc/crictl.yaml"
+CRICTL_SETTINGS = "runtime-endpoint: unix:///run/containerd/containerd.sock\ntimeout: 10\n"
+_EXISTS = Script("[ -e @path@ ] || [ -L @path@ ]")
+_LINK_KUBECONFIG = Script(
+    "own_file /root/.kube/config; ln -s /etc/kubernetes/admin.conf /root/.kube/config"
+)
 
 
 def toml_key(key: str) -> str:
@@ -10011,6 +10035,29 @@ class Containerd(Component):
         return sh_lines(*(sh(_UNPIN_IMAGE, image=image) for image in images))
 
 
+class OperatorTools(Component):
+    """crictl, where the bundle has it, and kubectl for root. A site's own settings are kept."""
+
+    def crictl_steps(self) -> Steps:
+        def is_needless(c: RunContext) -> object:
+            is_bundled = bundled_files(self.model, f"{c.facts.arch}/bin", BIN, ["crictl"])
+            return not is_bundled or sh(_EXISTS, path=CRICTL_CONFIG)
+
+        configure = Call(
+            "configure crictl",
+            lambda c: c.runner.write(CRICTL_CONFIG, CRICTL_SETTINGS),
+            is_needless,
+            id="configure-crictl",
+        )
+        install = install_binaries(self.model, "install crictl", ["crictl"], "install-crictl")
+        return [install, configure]
+
+    def kubectl_step(self) -> Step:
+        """A link, since a copy would outlive its certificate."""
+        has_one = sh(_EXISTS, path="/root/.kube/config")
+        return Command("give root a kubeconfig", _LINK_KUBECONFIG, has_one, id="link-kubeconfig")
+
+
 class RuntimeClasses(Component):
     """One for each further runtime, which sends its pods to the nodes that have that."""
 
@@ -10211,6 +10258,7 @@ ETCDCTL = Script(
     "--endpoints @endpoints@ @arguments@"
 )
 _ETCD_IS_STARTED = Script("systemctl is-active etcd | grep -q '^activ'")
+_ETCD_IS_STOPPED = Script("systemctl is-active etcd | grep -qE '^(inactive|failed)'")
 
 # Its restart is only queued, and until that job has ended the old process may be what answers.
 _NEW_ETCD_IS_HEALTHY = Script("""\
@@ -10596,6 +10644,10 @@ class Etcd(Component):
     def record_member_step(self) -> Step | None:
         return None
 
+    def stop_step(self) -> Step | None:
+        """For a member that is no pod."""
+        return None
+
     def add_member_steps(self) -> Steps:
         """As a learner first, which cannot cost the others their quorum."""
         add = Call("add as a learner", self._add_learner, timeout=120, id="add-as-a-learner")
@@ -10755,6 +10807,10 @@ class SystemdEtcd(Etcd):
     def start_step(self) -> Step:
         start = sh_command("systemctl", "--no-block", "start", "etcd")
         return Command("start stopped members", start, _ETCD_IS_STARTED, id="start-stopped-members")
+
+    def stop_step(self) -> Step:
+        stop = sh_command("systemctl", "stop", "etcd")
+        return Command("stop etcd", stop, _ETCD_IS_STOPPED, id="stop-etcd")
 
     def stop_script(self, host: Host) -> Script:
         return _STOP_ETCD_UNIT
@@ -11856,12 +11912,15 @@ class Kubelet(Component):
         unit, settings = self.files()
         return [unit.step(), fetch, settings.step()]
 
-    def drift_step(self) -> Step:
+    def drift_step(self, is_uploaded: Callable[[ApiSnapshot], bool]) -> Step:
         """Before `steps`, for a node whose configuration is not about to be replaced anyway."""
 
         def is_unchanged(c: RunContext) -> bool:
             present = c.runner.read(KUBELET_CONFIG) or ""
-            original = self.api.snapshot(c).kubelet_config
+            if not is_uploaded(self.api.snapshot(c)):  # it may be from before this run's upload
+                c.cache("pipeline").forget(ApiSnapshot)
+            snapshot = self.api.snapshot(c)
+            original = snapshot.kubelet_config if is_uploaded(snapshot) else ""
             keys = changed_keys(present, original) if original else []
             if not keys or not c.runner.succeeds(has_marker("kubelet", self.settings())):
                 return True
@@ -13983,6 +14042,12 @@ class OperationOptions:
     groups: Sequence[str] = ()
     valid: float = 0  # seconds
     output: Path | None = None
+    limit: str | None = None  # as it was typed
+    script: Path | None = None  # to run before a reboot
+    timeout: float = 900  # for a reboot, or for a command
+    grace: int = 60  # for containers to end
+    words: Sequence[str] = ()  # of a command
+    archives: Sequence[Path] = ()  # of images
 
 
 @dataclass(frozen=True)
@@ -13999,6 +14064,8 @@ class Changes:
     upgrades: bool = False
     rotates_key: bool = False
     backup: Backup | None = None  # that backup, which a dry run does not open
+    script: str = ""  # that each host runs before its reboot
+    images: Sequence[StoredImage] = ()  # to load
 
 
 def hardening(model: ClusterModel) -> list[Component]:
@@ -14141,6 +14208,14 @@ class Installation:
         certificates = self.find(KubeletCertificates)
         return [self.kubelet.health_step(), certificates.approval_step() if certificates else None]
 
+    @property
+    def schedulable(self) -> list[Host]:
+        return self.spec.having(WORKER) or self.model.control_planes
+
+    def drain(self, has_work: Callable[[RunContext], Script]) -> Drain:
+        timeout, force = self.options.drain_timeout, self.options.force_drain
+        return Drain(self.api, has_work, timeout, force, evicts=len(self.schedulable) > 1)
+
     # The hosts, by what is to become of them.
 
     @property
@@ -14222,6 +14297,21 @@ def install_component(kind: type[Component], *, id: str) -> Task[Installation]:
 
 def node_hosts(c: PlanContext) -> list[Host]:
     return c.hosts(CONTROL_PLANE, WORKER)
+
+
+def is_within_limit(limit: Collection[str] | None, *hosts: Host) -> bool:
+    return limit is None or all(host.name in limit for host in hosts)
+
+
+def is_for_all(c: PlanContext) -> bool:
+    """Only then may a run change what acts on every node."""
+    return is_within_limit(c.limit, *c.hosts())
+
+
+def on_primary(c: PlanContext, plan: FragmentBuilder) -> list[Host]:
+    """For work that any host may need of the cluster, whatever the run's limit."""
+    plan.admit([c.config.model.primary])
+    return [c.config.model.primary]
 
 
 # ==================================================================================================
@@ -15063,10 +15153,10 @@ while grep -qsF -e @pod@ /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/
 done""")
 
 
-def bear_with(c: RunContext, problem: str, seconds: float) -> None:
+def bear_with(c: RunContext, problem: str, seconds: float, pause: float = 0) -> None:
     """Waits for that long. Unlike a step's timeout, it leaves time to look for the cause."""
     if time.monotonic() < c.memory.setdefault("deadline", time.monotonic() + seconds):
-        raise NotYet(problem)
+        raise NotYet(problem, pause=pause)
 
 
 def fail_with(problem: str, causes: Iterable[str]) -> NoReturn:
@@ -15126,7 +15216,7 @@ class ProofObjects:
     def pod_name(self, node: str) -> str:
         return f"{self.name}-{node}"
 
-    def _item(self, version: str, kind: str, name: str, owner: str, spec: object) -> JsonObject:
+    def item(self, version: str, kind: str, name: str, owner: str, spec: object) -> JsonObject:
         job = {"apiVersion": "batch/v1", "kind": "Job", "name": self.name, "uid": owner}
         metadata = {
             "name": name,
@@ -15169,7 +15259,7 @@ class ProofObjects:
             "ttlSecondsAfterFinished": 0,
             "template": {"spec": self.pod_spec()},
         }
-        return self._item("batch/v1", "Job", self.name, "", spec)
+        return self.item("batch/v1", "Job", self.name, "", spec)
 
     def owned(self, owner: str, nodes: Iterable[str], has_network: bool) -> JsonObject:
         """The Service has no pod until some are labelled, which those on broken nodes never are."""
@@ -15180,12 +15270,12 @@ class ProofObjects:
             "egress": [{}],
         }
         items = [
-            self._item("v1", "Service", self.name, owner, service),
-            self._item("networking.k8s.io/v1", "NetworkPolicy", self.name, owner, policy),
+            self.item("v1", "Service", self.name, owner, service),
+            self.item("networking.k8s.io/v1", "NetworkPolicy", self.name, owner, policy),
         ]
         for node in nodes:
             spec = {**self.pod_spec(), "nodeName": node, **given(hostNetwork=not has_network)}
-            items.append(self._item("v1", "Pod", self.pod_name(node), owner, spec))
+            items.append(self.item("v1", "Pod", self.pod_name(node), owner, spec))
         return {"apiVersion": "v1", "kind": "List", "items": items}
 
 
@@ -15228,6 +15318,14 @@ class Proof:
 
     def read_mark(self, c: RunContext) -> None:
         self.marks[c.host] = "" if self.install.options.deep else c.runner.read(UNPROVED)
+
+    def read_mark_within(self, c: RunContext, limit: Collection[str] | None) -> None:
+        """A node that the run does not name takes part only if it is in service."""
+        if not is_within_limit(limit, c.host):
+            node = self.api.snapshot(c).nodes.get(c.host.name)
+            if not node or node.problem or self.install.model.state(c.host).is_stopped:
+                return
+        self.read_mark(c)
 
     def is_needless(self) -> bool:
         return all(mark is None for mark in self.marks.values())
@@ -15518,7 +15616,9 @@ def wants_proof(c: PlanContext) -> bool:
 def plan_pods_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]) -> None:
     """Each round waits for all nodes to settle, so that one that fails holds up no verdict."""
     nodes, retry = node_hosts(c), RetryPolicy(3, 2)
-    look = proof_step("look for changes", Proof.read_mark, lambda *_: True, id="look-for-changes")
+    plan.admit(nodes)
+    read_mark = partial(Proof.read_mark_within, limit=c.limit)
+    look = proof_step("look for changes", read_mark, lambda *_: True, id="look-for-changes")
     create = proof_step(
         "create the test pods", Proof.create_pods, _has_begun, retry=retry, id="create-the-pods"
     )
@@ -15543,6 +15643,7 @@ def plan_pods_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barri
 
 def plan_services_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]) -> None:
     nodes, retry = node_hosts(c), RetryPolicy(3, 2)
+    plan.admit(nodes)
     offer = proof_step(
         "open the test Service", Proof.open_service, _has_begun, retry=retry, id="open-the-service"
     )
@@ -15652,7 +15753,13 @@ configure_kernel = install_component(Kernel, id="configure-kernel")
 install_kubeadm = install_component(Kubeadm, id="install-kubeadm")
 apply_cis_profile = install_component(CisProfile, id="apply-cis-profile")
 add_etcd_user = install_component(EtcdUser, id="add-etcd-user")
-schedule_approval = install_component(KubeletCertificates, id="schedule-approval")
+
+
+@component_task(KubeletCertificates, id="schedule-approval")
+def schedule_approval(approver: KubeletCertificates, c: PlanContext, plan: FragmentBuilder) -> None:
+    """Every control plane must know a new node."""
+    plan.admit(hosts_of(approver, c))
+    plan.each_host(hosts_of(approver, c), *approver.steps())
 
 
 @component_task(SystemPackages, id="install-packages")
@@ -15756,6 +15863,14 @@ def import_other_images(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(node_hosts(c), c.config.network.plugins_step(), step)
 
 
+@task(id="install-tools")
+def install_tools(c: PlanContext, plan: FragmentBuilder) -> None:
+    tools = OperatorTools(c.config.model)
+    nodes = [host for host in node_hosts(c) if takes_additions(c, host)]
+    plan.each_host(nodes, *tools.crictl_steps())
+    plan.each_host([host for host in nodes if CONTROL_PLANE in host.roles], tools.kubectl_step())
+
+
 @task(id="install-kubelet")
 def install_kubelet(c: PlanContext, plan: FragmentBuilder) -> None:
     install = c.config
@@ -15827,12 +15942,13 @@ def may_change_settings(c: PlanContext) -> bool:
 @task(id="configure-kubeadm", required=may_change_settings)
 def configure_kubeadm(c: PlanContext, plan: FragmentBuilder) -> None:
     control_plane = c.config.control_plane
+    plan.admit([c.config.model.primary])  # the cluster gets its copy, from which nodes take theirs
     plan.each_host(c.hosts(CONTROL_PLANE), *control_plane.steps(), control_plane.validate_step())
 
 
 @task(id="validate-pools")
 def validate_pools(c: PlanContext, plan: FragmentBuilder) -> None:
-    plan.each_host([c.config.model.primary], c.config.control_plane.validate_pools_step())
+    plan.each_host(on_primary(c, plan), c.config.control_plane.validate_pools_step())
 
 
 @component_task(SiteAuthority, id="place-the-ca")
@@ -15913,13 +16029,13 @@ def replace_lost_members(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilde
 def upload_config(c: PlanContext, plan: FragmentBuilder) -> None:
     step = c.config.control_plane.upload_config_step(by_init=not c.config.is_running)
     members = [add_etcd_members.if_listed(), replace_lost_members.if_listed()]
-    plan.each_host([c.config.model.primary], step, after=members)
+    plan.each_host(on_primary(c, plan), step, after=members)
 
 
 @task(id="prepare-joins", required=lambda c: c.config.changes.join)
 def prepare_joins(c: PlanContext, plan: FragmentBuilder) -> None:
     install, primary = c.config, c.config.model.primary
-    plan.each_host([primary], install.control_plane.create_token_step())
+    plan.each_host(on_primary(c, plan), install.control_plane.create_token_step())
     keys, joining = install.shared_keys(), install.joining(control_planes=True)
     copy_keys(plan, "cluster's CAs", keys, primary, joining, id="the-cluster-s-cas")
 
@@ -15938,7 +16054,7 @@ def join_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
 @task(id="revoke-tokens")
 def delete_bootstrap_tokens(c: PlanContext, plan: FragmentBuilder) -> None:
     step = c.config.control_plane.delete_tokens_step()
-    plan.each_host([c.config.model.primary], step, after_settled=[join_nodes])
+    plan.each_host(on_primary(c, plan), step, after_settled=[join_nodes])
 
 
 @task(id="reconfigure-planes", required=may_change_settings)
@@ -15995,7 +16111,8 @@ def set_endpoint_address(c: PlanContext, plan: FragmentBuilder) -> None:
 def reconfigure_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
     kubelet, serving = c.config.kubelet, c.config.serving_nodes()
     service, health = kubelet.service(), c.config.kubelet_health()
-    drift = kubelet.drift_step() if c.config.is_running and not c.config.changes.remove else None
+    may_drift = c.config.is_running and not c.config.changes.remove
+    drift = kubelet.drift_step(c.config.control_plane.is_uploaded) if may_drift else None
     plan.each_host(c.config.new_nodes(), service, *health)
     plan.each_host(serving, drift, *kubelet.steps(), after=[upload_config])
     restart = [kubelet.cpu_policy_step(), service]
@@ -16005,9 +16122,18 @@ def reconfigure_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
 configure_bridge = install_component(Bridge, id="configure-bridge")
 
 
+def may_add_a_node(c: PlanContext) -> bool:
+    """Also if a run that was killed has joined a node, which is then still unproved."""
+    named = [each for each in node_hosts(c) if is_within_limit(c.limit, each)]
+    states = map(c.config.model.state, named)
+    return any(state.is_unproved or not state.joined for state in states)
+
+
 @component_task(Bridge, id="install-routes")
 def install_routes(bridge: Bridge, c: PlanContext, plan: FragmentBuilder) -> None:
     """All at once: a reload stops nothing, and a new node is cut off until its peers have it."""
+    if may_add_a_node(c):
+        plan.admit(c.config.serving_nodes())
     node_maintenance(
         plan,
         node_hosts(c),
@@ -16019,10 +16145,11 @@ def install_routes(bridge: Bridge, c: PlanContext, plan: FragmentBuilder) -> Non
 
 @component_task(ManifestNetwork, id="apply-network")
 def apply_network(network: ManifestNetwork, c: PlanContext, plan: FragmentBuilder) -> None:
-    plan.each_host([c.config.model.primary], *network.steps())
+    if is_for_all(c):
+        plan.each_host([c.config.model.primary], *network.steps())
 
 
-@task(id="install-kube-proxy")
+@task(id="install-kube-proxy", required=is_for_all)
 def install_kube_proxy(c: PlanContext, plan: FragmentBuilder) -> None:
     install = c.config
     plan.each_host([install.model.primary], install.kube_proxy.apply_step(install.is_running))
@@ -16035,11 +16162,12 @@ def label_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
 
 @component_task(RuntimeClasses, id="apply-runtime-classes")
 def apply_runtime_classes(classes: RuntimeClasses, c: PlanContext, plan: FragmentBuilder) -> None:
-    if classes.names() or c.config.is_running:  # or there is none to remove
+    has_work = classes.names() or c.config.is_running  # or there is none to remove
+    if has_work and is_for_all(c):
         plan.each_host([c.config.model.primary], *classes.steps())
 
 
-@task(id="install-addons")
+@task(id="install-addons", required=is_for_all)
 def install_addons(c: PlanContext, plan: FragmentBuilder) -> None:
     """Before the wait for Ready, since one of them may be the network."""
     plan.each_host([c.config.model.primary], *c.config.addons.steps(), after_settled=[label_nodes])
@@ -16095,7 +16223,11 @@ def is_rolled_out(install: Installation, c: RunContext) -> bool:
     fail_with(problem, [f"{pod.name} on {pod.node}: {pod.problem}" for pod in stuck[:5]])
 
 
-@task(id="await-rollouts", required=lambda c: c.config.is_running and not c.config.options.check)
+def may_roll_out(c: PlanContext) -> bool:
+    return c.config.is_running and is_for_all(c) and not c.config.options.check
+
+
+@task(id="await-rollouts", required=may_roll_out)
 def wait_for_rollouts(c: PlanContext, plan: FragmentBuilder) -> None:
     """A node looks ready, and would pass the proof, with pods that are about to be replaced."""
     step = WaitFor(
@@ -16108,7 +16240,7 @@ def wait_for_rollouts(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host([c.config.model.primary], step, after=[wait_for_nodes])
 
 
-@task(id="install-dns")
+@task(id="install-dns", required=is_for_all)
 def install_dns(c: PlanContext, plan: FragmentBuilder) -> None:
     """Once the nodes are up: its two pods then land on different ones, and their first connection
     is not lost for half a minute because kube-proxy had yet to write its rules."""
@@ -16125,7 +16257,7 @@ def wait_for_dns(c: PlanContext, plan: FragmentBuilder) -> None:
     step = c.config.dns.health_step(lambda c: Proof.of(c).broken)
     proved = [] if c.config.spec.system.post_install else [prove_pods]
     plan.each_host(
-        [c.config.model.primary], step, after_settled=[wait_for_rollouts.if_listed(), *proved]
+        on_primary(c, plan), step, after_settled=[wait_for_rollouts.if_listed(), *proved]
     )
 
 
@@ -16211,7 +16343,7 @@ def save_kubeconfig(c: PlanContext, plan: FragmentBuilder) -> None:
         is_current,
         id="save-the-kubeconfig-here",
     )
-    plan.each_host([c.config.model.primary], save)
+    plan.each_host(on_primary(c, plan), save)
 
 
 # ==================================================================================================
@@ -17197,6 +17329,7 @@ def change_keys(encryption: Encryption, c: PlanContext, plan: FragmentBuilder) -
     """All read with the new key before any writes with it, and the old one goes last. With no
     change to make, each step finds its work done."""
     install = c.config
+    plan.admit(c.hosts(CONTROL_PLANE, ETCD))  # a limited run is refused while a change is due
     settled = [reconfigure_control_planes.if_listed()]
     saved = plan.each_host(
         [install.model.primary], back_up_key_step(install), after_settled=settled
@@ -17434,15 +17567,8 @@ def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
 
 
 def upgrade_drain(install: Installation) -> Drain:
-    """A node is drained only if it has binaries to change and its pods have a place to go."""
-    schedulable = install.spec.having(WORKER) or install.model.control_planes
-    return Drain(
-        install.api,
-        has_work=partial(Staging(install).has_any, NODE_BINARIES),
-        timeout=install.options.drain_timeout,
-        force=install.options.force_drain,
-        evicts=len(schedulable) > 1,
-    )
+    """A node is drained only if it has binaries to change."""
+    return install.drain(partial(Staging(install).has_any, NODE_BINARIES))
 
 
 def node_upgrade_steps(install: Installation) -> Steps:
@@ -17548,6 +17674,600 @@ def finish_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
     )
     upgraded = [upgrade_control_plane_nodes, upgrade_workers, install_dns]
     plan.each_host(c.hosts(), release, record, after=upgraded)
+
+
+# ==================================================================================================
+# Power: the Tasks that reboot hosts in turn, and that stop and start a cluster
+# ==================================================================================================
+
+BOOT_ID = "/proc/sys/kernel/random/boot_id"
+# The marker holds the ID of the boot that is to end. A rollout that was given up counts for three
+# days, or next month's would pass over the hosts that it had done.
+_IS_PREPARED = Script('[ -n "$(find @marker@ -mtime -3 2>/dev/null)" ]')
+_RECORD_BOOT = Script("""\
+cat /proc/sys/kernel/random/boot_id >/var/lib/kubexm/applied/.boot
+sync /var/lib/kubexm/applied/.boot; mv /var/lib/kubexm/applied/.boot @marker@; sync @marker@""")
+_HAS_REBOOTED = Script(
+    '{ @is_prepared@ && [ "$(cat @marker@)" != "$(cat /proc/sys/kernel/random/boot_id)" ]; }'
+)
+_RUN_SITE_SCRIPT = Script("""\
+case $(head -n 1 @path@) in '#!'*) with=$(head -n 1 @path@ | cut -c 3-) ;; *) with='sh -e' ;; esac
+$with @path@""")
+# It looks once more, since a connection may have broken just as an earlier try got through.
+_REBOOT = Script("""\
+if @has_rebooted@ || [ "$(systemctl is-system-running)" = stopping ]; then exit 0; fi
+@stop_pods@
+systemctl --no-block reboot; trap - EXIT""")
+_FORGET_REBOOT = Script("rm -f /var/lib/kubexm/applied/reboot-* /var/lib/kubexm/before-reboot")
+SITE_SCRIPT, SITE_SCRIPT_TIMEOUT = f"{STATE_DIR}/before-reboot", 4 * 3600
+
+
+def members_of(model: ClusterModel, *roles: str) -> list[Host]:
+    """The hosts that answered and are in the cluster."""
+    return [host for host in model.answering(*roles) if model.state(host).in_cluster]
+
+
+class Reboots:
+    """One rollout's. The same steps serve every host, and each looks at the host's roles."""
+
+    def __init__(self, install: Installation) -> None:
+        self.install, self.etcd, self.script = install, install.etcd, install.changes.script
+        self.marker = f"{APPLIED}/reboot-{digest_of(self.script)[:12]}"
+        self.is_prepared = sh(_IS_PREPARED, marker=self.marker)
+        self.has_rebooted = sh(_HAS_REBOOTED, is_prepared=self.is_prepared, marker=self.marker)
+
+    def _has_joined(self, c: RunContext) -> bool:
+        return self.install.model.state(c.host).joined
+
+    def _holds_etcd(self, c: RunContext) -> bool:
+        return self.etcd.runs_on(c.host) and self.etcd.has_member_on(c.host)
+
+    def guard_quorum(self, c: RunContext) -> None:
+        if self._holds_etcd(c):
+            self.etcd.require_quorum_without(c)
+
+    def drain(self) -> Drain:
+        def has_work(c: RunContext) -> Script:
+            is_due = sh(_NOT, condition=self.has_rebooted)
+            return is_due if self._has_joined(c) else sh_command("false")
+
+        return replace(self.install.drain(has_work), guard=self.guard_quorum)
+
+    def steps(self) -> Steps:
+        record = sh(_RECORD_BOOT, marker=self.marker)
+        prepare = Command(
+            "run the script" if self.script else "record the boot",
+            sh_lines(sh(_RUN_SITE_SCRIPT, path=SITE_SCRIPT) if self.script else None, record),
+            self.is_prepared,
+            detach=bool(self.script),
+            guard=self.guard_quorum,
+            timeout=SITE_SCRIPT_TIMEOUT if self.script else 120,
+            hint="The node stays cordoned until `reboot` has passed on it.",
+            id="prepare-for-the-reboot",
+        )
+        reboot = Call(
+            "reboot",
+            self.reboot,
+            self.has_rebooted,
+            timeout=self.install.options.timeout + 300,
+            cost=60,
+            hint="Look at the host's console. No other host was begun after this.",
+            id="reboot",
+        )
+        upload = File(SITE_SCRIPT, self.script, 0o600, "upload the script", id="upload-the-script")
+        return [upload if self.script else None, prepare, reboot]
+
+    def reboot_script(self, host: Host) -> Script:
+        """An API server that is told first leaves the balancers time to drop it."""
+        stop = self.install.control_plane.stop_pods_script(host, CONTROL_PLANE_PODS)
+        stop = with_pod_functions(stop) if CONTROL_PLANE in host.roles else NOTHING
+        return sh(_REBOOT, has_rebooted=self.has_rebooted, stop_pods=stop)
+
+    def reboot(self, c: RunContext) -> None:
+        problem = "it was told to reboot, and has not gone down"
+        if "guarded" not in c.memory:
+            self.guard_quorum(c)
+            c.memory["guarded"] = True
+        try:
+            if "told" not in c.memory:
+                c.runner.run(self.reboot_script(c.host))
+                c.memory["told"] = True
+            if c.runner.succeeds(self.has_rebooted):
+                return
+        except Unreachable as error:
+            problem = f"it has not come back: {error}"
+        except CommandError as error:
+            if error.reply.status < 128:  # or else a signal of the shutdown has ended it
+                raise
+        bear_with(c, problem, self.install.options.timeout, pause=1)
+        raise KubexmError(problem)
+
+    def health_steps(self) -> Steps:
+        control_plane = self.install.control_plane
+
+        def etcd_answers(c: RunContext) -> object:
+            return not self._holds_etcd(c) or self.etcd.health(c.host)
+
+        def api_answers(c: RunContext) -> object:
+            return not (self._has_joined(c) and control_plane.runs_on(c.host)) or (
+                control_plane.health()
+            )
+
+        return [
+            WaitFor(
+                "wait for etcd", etcd_answers, 300, diagnose=self.etcd.logs, id="wait-for-etcd"
+            ),
+            WaitFor(
+                "wait for the control plane",
+                api_answers,
+                300,
+                diagnose=CONTROL_PLANE_LOGS,
+                id="wait-for-the-control-plane",
+            ),
+            fresh_ready_step(self.install),
+        ]
+
+
+def is_freshly_ready(install: Installation, c: RunContext) -> bool:
+    """For a while the cluster goes on saying of a node and its pods what it last heard."""
+    if not install.model.state(c.host).joined:
+        return True
+    if install.api.node(c).boot_id != (c.runner.read(BOOT_ID) or "").strip():
+        raise NotYet("its kubelet has not reported since the boot")
+    for pod in install.api.snapshot(c).pods_by_node.get(c.host.name, ()):
+        runs = with_pod_functions(sh(_POD_RUNS, pod=pod.name))
+        if pod.app == "kube-proxy" and not c.runner.succeeds(runs):
+            raise NotYet("kube-proxy has not started")
+    return node_is_ready(install, install.has_network, c)
+
+
+def fresh_ready_step(install: Installation) -> Step:
+    name, condition = "wait for a fresh Ready", partial(is_freshly_ready, install)
+    return WaitFor(name, condition, 300, diagnose=KUBELET_ERRORS, id="wait-for-a-fresh-ready")
+
+
+@task(id="await-api")
+def wait_for_api(c: PlanContext, plan: FragmentBuilder) -> None:
+    """An interrupted run may have left the only control plane booting."""
+    plan.each_host(on_primary(c, plan), c.config.control_plane.health_step())
+
+
+def reboot_task(
+    id: str,
+    chooses: Callable[[Host, HostState], bool],
+    after: Sequence[Barrier],
+    is_for_workers: bool = False,
+) -> Task[Installation]:
+    def declare(c: PlanContext, plan: FragmentBuilder) -> None:
+        reboots, model = Reboots(c.config), c.config.model
+        node_maintenance(
+            plan,
+            [host for host in members_of(model) if chooses(host, model.state(host))],
+            reboots.steps(),
+            health=reboots.health_steps(),
+            drain=reboots.drain(),
+            slots=c.config.options.max_unavailable if is_for_workers else 1,
+            halts=True,
+            after=after,
+        )
+
+    return Task(id, declare)
+
+
+def is_only_a_worker(host: Host) -> bool:
+    return host.roles.isdisjoint((CONTROL_PLANE, ETCD))
+
+
+# Hosts that an earlier run began must be back in service before another leaves it.
+resume_reboots = reboot_task(
+    "resume-reboots", lambda host, state: state.is_in_maintenance, after=[wait_for_api]
+)
+reboot_control_planes = reboot_task(
+    "reboot-planes",
+    lambda host, state: not (state.is_in_maintenance or is_only_a_worker(host)),
+    after=[wait_for_api, resume_reboots],
+)
+reboot_workers = reboot_task(
+    "reboot-workers",
+    lambda host, state: is_only_a_worker(host) and not state.is_in_maintenance,
+    after=[wait_for_api, resume_reboots, reboot_control_planes],
+    is_for_workers=True,
+)
+
+
+@task(id="await-reboots")
+def wait_for_reboots(c: PlanContext, plan: FragmentBuilder) -> None:
+    """The proof needs every node, also as a witness, and runs only if all have come back."""
+    step = WaitFor("wait for the other hosts", lambda _: True, id="wait-for-the-others")
+    plan.admit(c.hosts())
+    plan.each_host(c.hosts(), step, after=[resume_reboots, reboot_control_planes, reboot_workers])
+
+
+@task(id="finish-reboots")
+def finish_reboots(c: PlanContext, plan: FragmentBuilder) -> None:
+    """From here on, `reboot` begins a new rollout. This leaves a node as proved as it was."""
+    forget = Call(
+        "end the rollout",
+        lambda c: c.runner.run(_FORGET_REBOOT),
+        changes=False,
+        id="end-the-rollout",
+    )
+    plan.each_host(members_of(c.config.model), forget, after=[wait_for_reboots, prove_services])
+
+
+# Stopping and starting.
+
+# containerd stays, and starts no container by itself.
+_EACH_STARTING_UNIT = Script("""\
+for path in /etc/systemd/system/kubexm-*.timer /etc/systemd/system/kubelet.service \\
+  /etc/systemd/system/etcd.service; do
+  unit=${path##*/}
+  { [ -e "$path" ] && noted "unit ${unit%.service}"; } || continue
+  @action@
+done
+sync /etc/systemd/system/*.wants""")
+_DISABLE_UNIT = Script(
+    'systemctl -q disable "$unit"; [ "$unit" = etcd.service ] || systemctl stop "$unit"'
+)
+_ENABLE_UNIT = Script(
+    'systemctl -q enable "$unit"; case $unit in *.timer) systemctl start "$unit" ;; esac'
+)
+_IS_HALTED = Script("""\
+@is_marked@
+for unit in kubelet etcd; do
+  if noted "unit $unit" && systemctl -q is-enabled $unit; then exit 1; fi
+done
+if noted 'unit kubelet' && systemctl -q is-active kubelet; then exit 1; fi""")
+_WITH_RUNNING = Script("""\
+running() {
+  for spec in /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json; do
+    grep -qsF '"io.kubernetes.cri.container-type":"container"' "$spec" || continue
+    grep -qsE -e @spared@ "$spec" || echo "${spec%/*}"
+  done
+}
+@script@""")
+_NONE_RUNS = Script('[ -z "$(running)" ]')
+# It prints the pods that had to be killed. Their volumes stay mounted, hence the sync.
+_END_CONTAINERS = Script("""\
+end() {
+  for task in $(running); do ctr -n k8s.io tasks kill -s "$1" "${task##*/}" 2>/dev/null || :; done
+  last=$(($(date +%s) + $2))
+  while [ -n "$(running)" ]; do [ "$(date +%s)" -lt $last ] || return 1; sleep 0.25; done
+}
+systemctl start containerd
+if ! end TERM @grace@; then
+  for task in $(running); do
+    grep -so 'cri.sandbox-name":"[^"]*' "$task/config.json" | cut -d'"' -f3
+  done
+  end KILL 30 || { echo 'some containers outlive SIGKILL; is a volume hung?' >&2; exit 1; }
+fi
+timeout 60 sync || :""")
+
+
+def end_containers_step(install: Installation, what: str, spared: str, id: str) -> Step:
+    """`spared` is a pattern for the OCI specs of those that go later; {} is the host's name."""
+
+    def among_running(script: Script, c: RunContext) -> Script:
+        return sh(_WITH_RUNNING, spared=spared.format(c.host.name), script=script)
+
+    def end(c: RunContext) -> None:
+        killed = c.runner.run(among_running(sh(_END_CONTAINERS, grace=grace), c)).split()
+        if killed:
+            c.notice(f"{name_some(unique(killed))} did not end within {grace} s, and was killed")
+
+    grace = install.options.grace
+    has_ended = partial(among_running, _NONE_RUNS)
+    return Call(f"stop {what}", end, has_ended, timeout=grace + 180, id=id)
+
+
+@task(id="back-up-before-stop", required=is_for_all)
+def back_up_before_stop(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, primary = c.config, c.config.model.primary
+
+    def back_up(c: RunContext) -> None:
+        if install.etcd.managed:
+            back_up_before(install, "stop", c)
+        else:
+            c.notice("etcd is external, so no backup was taken, and it is left running")
+
+    is_taken = install.model.state(primary).is_stopped  # no host is marked before that
+    step = Call("take a backup", back_up, lambda _: is_taken, timeout=3600, id="take-a-backup")
+    plan.each_host([primary], step)
+
+
+@task(id="drain-before-stop", required=lambda c: not is_for_all(c))
+def drain_before_stop(c: PlanContext, plan: FragmentBuilder) -> None:
+    """While the rest of the cluster runs on, it takes their pods. `start` ends the maintenance."""
+    install, state = c.config, c.config.model.state
+    serving = [host for host in install.serving_nodes() if not state(host).is_stopped]
+    has_room = not is_within_limit(c.limit, *set(install.schedulable) & set(serving))
+    drain = replace(install.drain(lambda _: sh_command("true")), evicts=has_room)
+    plan.each_host(serving, *drain.before())
+
+
+@task(id="stop-hosts")
+def stop_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Each layer ends on all hosts while the next still serves it."""
+    install, model = c.config, c.config.model
+    nodes, planes = members_of(model, CONTROL_PLANE, WORKER), members_of(model, CONTROL_PLANE)
+    halt = Command(
+        "stop the kubelet, and disable the units",
+        sh_lines(write_marker("stopped"), sh(_EACH_STARTING_UNIT, action=_DISABLE_UNIT)),
+        sh(_IS_HALTED, is_marked=has_marker("stopped")),
+        id="disable-the-units",
+    )
+    layers = [
+        (nodes, "the workloads", 'sandbox-namespace":"kube-system"', "stop-the-workloads"),
+        (nodes, "the system pods", 'sandbox-name":"(kube-apiserver|etcd)-{}"', "stop-system-pods"),
+        (planes, "the API server", 'sandbox-name":"etcd-{}"', "stop-the-api-server"),
+    ]
+    done = plan.each_host(members_of(model), halt, after=[back_up_before_stop, drain_before_stop])
+    for hosts, what, spared, id in layers:
+        step = end_containers_step(install, what, spared, id)
+        done = plan.each_host(hosts, step, after_settled=done) or done
+    last = end_containers_step(install, "etcd", "^$", "stop-etcd-pod")
+    stop = last if install.etcd.static_pods else install.etcd.stop_step()
+    plan.each_host(members_of(model, ETCD), stop, after_settled=done)
+
+
+@task(id="release-hosts")
+def release_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
+    """First of all, so that other commands may mend a cluster that does not come up."""
+    marker = f"{APPLIED}/stopped"
+    enable = Command(
+        "enable the units",
+        sh_lines(sh(_EACH_STARTING_UNIT, action=_ENABLE_UNIT), sh_command("rm", marker)),
+        sh_command("test", "!", "-e", marker),
+        id="enable-the-units",
+    )
+    plan.each_host(members_of(c.config.model), enable)
+
+
+@component_task(SystemdEtcd, id="start-etcd")
+def start_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host(c.config.existing_etcd_members(), etcd.start_step(), etcd.health_step())
+
+
+def start_kubelet_step() -> Step:
+    start = sh_command("systemctl", "start", "containerd", "kubelet")
+    is_active = sh_command("systemctl", "-q", "is-active", "kubelet")
+    return Command("start the kubelet", start, is_active, id="start-the-kubelet")
+
+
+@task(id="start-planes")
+def start_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
+    steps = [start_kubelet_step(), c.config.control_plane.health_step()]
+    plan.each_host(members_of(c.config.model, CONTROL_PLANE), *steps, after_settled=[start_etcd])
+
+
+@task(id="start-nodes")
+def start_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+    plan.each_host(
+        [host for host in install.serving_nodes() if host.name not in c.failures],
+        start_kubelet_step(),
+        fresh_ready_step(install),
+        *install.drain(lambda _: sh_command("true")).after(),
+        after_settled=[start_etcd, start_control_planes],
+    )
+
+
+# ==================================================================================================
+# Image loading: the Tasks that bring further images to the nodes, or to their registry
+# ==================================================================================================
+
+_TAG_IMAGE = Script("ctr -n k8s.io images tag --force @source@ @name@ >/dev/null")
+# The kubelet asks for a container's image before it reads its settings. So this is what it says of
+# one whose image resolves and whose ConfigMap does not exist, and nothing in the image has run.
+IMAGE_RESOLVES = "CreateContainerConfigError"
+_IMAGE_FAILURES = ("ErrImageNeverPull", "InvalidImageName", "ImageInspectError", "ImagePullBackOff")
+
+
+def images_for(install: Installation, host: Host, arch: str) -> list[StoredImage]:
+    """Of a bundle's own images, a node gets those of its roles."""
+    known = {split_image(name)[0] for name in install.model.images.values()}
+    needed = {split_image(install.model.images[name])[0] for name in install.needs(host).images}
+    wanted = [image for image in install.changes.images if image.arch == arch]
+    return [image for image in wanted if split_image(image.name)[0] not in known - needed]
+
+
+def load_step(install: Installation) -> Step:
+    def has_all(c: RunContext) -> bool:
+        pinned = c.memory["pinned"] = pinned_images(c.runner.run(ctr("images", "ls")))
+        c.memory["lacking"] = [
+            image
+            for image in images_for(install, c.host, c.facts.arch)
+            if any(pinned.get(name) != image.digest for name in image.names())
+        ]
+        return not c.memory["lacking"]
+
+    def load(c: RunContext) -> None:
+        names_by_digest = {digest: name for name, digest in c.memory["pinned"].items()}
+        for image in c.memory["lacking"]:
+            names = image.names()
+            pins = [ctr("images", "label", name, f"{PINNED}=pinned") for name in names]
+            if source := names_by_digest.get(image.digest):
+                tags = [sh(_TAG_IMAGE, source=source, name=n) for n in names if n != source]
+                c.runner.run(sh_lines(*tags, *pins))
+            else:
+                c.runner.pipe(tar_chunks(image.members()), sh_lines(_IMPORT_IMAGES, *pins))
+
+    return Call(
+        "import the images", load, has_all, limits=UPLOADS, timeout=3600, id="import-the-images"
+    )
+
+
+@task(id="load-images")
+def load_images(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+
+    def push(c: RunContext) -> ExecutionFragment:
+        return _side_by_side("images", c.host, push_steps(install.spec, install.changes.images))
+
+    if install.spec.registry.private_registry:
+        step = Call("list the images", push, changes=False, expands=True, id="push-the-images")
+        plan.each_host([c.control_node], step)
+    else:
+        plan.each_host(members_of(install.model, CONTROL_PLANE, WORKER), load_step(install))
+
+
+class ImageProof:
+    """Each node's kubelet asks its runtime for every name, for a pod that can never start."""
+
+    def __init__(self, install: Installation) -> None:
+        self.install, self.api, self.objects = install, install.api, ProofObjects(install.model)
+        self.pulls = bool(install.spec.registry.private_registry)
+
+    def names(self, host: Host, arch: str) -> list[str]:
+        images = images_for(self.install, host, arch)
+        if not self.pulls:
+            return unique(name for image in images for name in image.names())
+        pushes = push_steps(self.install.spec, self.install.changes.images)
+        return [n for push in pushes if push.images.get(arch) in images for n in push.names(arch)]
+
+    def pod(self, owner: str, host: Host, names: Sequence[str]) -> JsonObject:
+        spec: JsonObject = self.objects.pod_spec()
+        container = {
+            **spec["containers"][0],
+            "imagePullPolicy": "Always" if self.pulls else "Never",
+            "envFrom": [{"configMapRef": {"name": self.objects.name}}],
+        }
+        containers = [
+            {**container, "name": f"image-{number}", "image": name}
+            for number, name in enumerate(names)
+        ]
+        spec.update(containers=containers, nodeName=host.name)
+        spec.update(given(hostNetwork=not self.install.has_network))
+        return self.objects.item("v1", "Pod", self.objects.pod_name(host.name), owner, spec)
+
+    def _create_job(self, c: RunContext) -> str:
+        c.runner.run(self.api.apply_script(self.objects.job(3600)))
+        get = ["get", "job", self.objects.name, "-o", "jsonpath={.metadata.uid}"]
+        return c.runner.run(self.api.kubectl("-n", "kube-system", *get)).strip()
+
+    def check(self, c: RunContext) -> None:
+        """On the primary control plane, for one node."""
+        names, pod = self.names(c.host, c.facts.arch), self.objects.pod_name(c.host.name)
+        if not names:
+            c.notice(f"none of the images is for this node, which is {c.facts.arch}")
+            return
+        if "created" not in c.memory:
+            owner = c.cache("task").remember("owner", partial(self._create_job, c))
+            c.runner.run(self.api.apply_script(self.pod(owner, c.host, names)))
+            c.memory["created"] = True
+        get = self.api.kubectl("-n", "kube-system", "get", "pod", pod, "-o", "json")
+        status = json.loads(c.runner.run(get, "read the test pod"))["status"]
+        self.judge(c, names, status)
+
+    def judge(self, c: RunContext, names: Sequence[str], status: JsonObject) -> None:
+        statuses = status.get("containerStatuses", ())
+        waiting = {each["name"]: each["state"].get("waiting", {}) for each in statuses}
+        said = {name: waiting.get(f"image-{number}", {}) for number, name in enumerate(names)}
+        for name, state in said.items():
+            if (reason := state.get("reason")) != IMAGE_RESOLVES:
+                cause = state.get("message") or reason or status.get("message", "no word yet")
+                problem = f"its kubelet does not find {name}: {cause}"
+                is_pulling = self.pulls and reason == "ContainerCreating"
+                if is_pulling:
+                    raise NotYet(problem, pause=1)
+                bear_with(c, problem, 30 if reason in _IMAGE_FAILURES else START_PATIENCE, pause=1)
+                raise KubexmError(problem)
+
+
+@task(id="prove-images", required=wants_proof)
+def prove_images(c: PlanContext, plan: FragmentBuilder) -> None:
+    """From a registry, one node of each architecture pulls them."""
+    install, proof = c.config, ImageProof(c.config)
+    nodes = members_of(install.model, CONTROL_PLANE, WORKER)
+    nodes = [host for host in nodes if is_within_limit(c.limit, host)]
+    if proof.pulls:
+        nodes.sort(key=lambda host: WORKER in host.roles)
+        nodes = list({c.facts[host.name].arch: host for host in nodes}.values())
+    check = Call(
+        "check that tag and digest resolve",
+        proof.check,
+        changes=False,
+        via=install.model.primary,
+        retry=RetryPolicy(3, 2),
+        timeout=3600,
+        id="check-the-images",
+    )
+    remove = Call(
+        "remove the test pods",
+        lambda c: Proof.of(c).remove_objects(c),
+        changes=False,
+        retry=RetryPolicy(3, 2),
+        id="remove-the-pods",
+    )
+    checked = plan.each_host(nodes, check, after=[load_images] if proof.pulls else [])
+    plan.each_host([c.control_node], remove, after_settled=checked)
+
+
+# ==================================================================================================
+# Exec: the Task that runs an operator's command on the hosts
+# ==================================================================================================
+
+MAX_OUTPUT = 2**20  # of each stream, on each host
+# One byte more than is kept shows that there was more. The command is never cut off for that.
+_RUN_WORDS = Script("""\
+keep() { head -c @most@; cat >/dev/null; }
+run() { set +e; timeout -k 5 @seconds@ @words@ 3>&- 4>&- 5>&-; echo $? >&4; }
+exec 5>&1
+status=$({ { run 2>&1 >&3 | keep >&2; } 3>&1 | keep >&5; } 4>&1)
+exit "$status\"""")
+
+
+class CommandOutput(TypedDict):
+    exitStatus: int
+    stdout: str
+    stderr: str
+    truncated: bool
+
+
+def command_outputs(shared: Cache) -> dict[str, CommandOutput]:
+    """By host."""
+    return shared.remember(CommandOutput, dict)
+
+
+def run_words(options: OperationOptions, c: RunContext) -> None:
+    script = sh(_RUN_WORDS, most=MAX_OUTPUT + 1, seconds=options.timeout, words=options.words)
+    try:
+        reply = c.runner.attempt(script)
+    except Unreachable as error:  # the engine would try again, and it may not be safe to repeat
+        raise KubexmError(f"{error}; the command may have run") from None
+    streams = (reply.stdout, reply.stderr)
+    stdout, stderr = (redact(each)[:MAX_OUTPUT] for each in streams)
+    command_outputs(c.cache("pipeline"))[c.host.name] = CommandOutput(
+        exitStatus=reply.status,
+        stdout=stdout,
+        stderr=stderr,
+        truncated=any(len(to_bytes(each)) > MAX_OUTPUT for each in streams),
+    )
+    if reply.status:
+        raise CommandError(shell_words(options.words), replace(reply, stdout="", stderr=""))
+
+
+@task(id="exec")
+def run_command(c: PlanContext, plan: FragmentBuilder) -> None:
+    options = c.config.options
+    step = Call(
+        "run the command", partial(run_words, options), timeout=options.timeout + 30, id="run"
+    )
+    plan.each_host(c.hosts(), step)
+
+
+def grouped_outputs(outputs: Mapping[str, CommandOutput]) -> str:
+    blocks = []
+    for names in group_by(outputs, lambda name: json.dumps(outputs[name])).values():
+        output = outputs[names[0]]
+        lines = [
+            f"== {', '.join(names)}: exit status {output['exitStatus']}",
+            output["stdout"].rstrip("\n"),
+            output["stderr"] and "-- stderr\n" + output["stderr"].rstrip("\n"),
+            f"-- cut off at {size_text(MAX_OUTPUT)}" if output["truncated"] else "",
+        ]
+        blocks.append("\n".join(filter(None, lines)))
+    return "\n".join(blocks)
 
 
 # ==================================================================================================
@@ -18009,6 +18729,8 @@ def preflight(runtime: Runtime[Installation]) -> list[Finding]:
         # A wrong address is not a host of ours, and is never probed.
         if "firewall" not in spec.waive and all(each.check != "address" for each in findings):
             findings += check_firewalls(runtime, facts)
+    if (limit := runtime.limit) is not None:  # these two checks are of pairs of hosts
+        findings = [f for f in findings if f.host in limit or f.check in ("firewall", "clones")]
     return [
         replace(each, fatal=False, fix=f"waived; {each.fix}") if each.check in spec.waive else each
         for each in findings
@@ -18063,12 +18785,14 @@ class NodeStatus(TypedDict):
     api: bool | None
     certificateDaysLeft: int | None
     proved: bool | None  # by --deep
+    stopped: bool | None  # by `stop`
 
 
 class ClusterStatus(TypedDict):
     name: str
     version: str | None
     healthy: bool
+    stopped: bool  # every host that answers is
     nodes: list[NodeStatus]
     etcd: list[MemberStatus]
     problems: list[str]  # with pods' traffic and DNS
@@ -18117,6 +18841,8 @@ def etcd_status(runtime: Runtime[Installation]) -> list[MemberStatus]:
     """A host that is cut off sees no quorum, though the others may have one."""
     etcd = runtime.config.etcd
     for host in etcd.existing_hosts():
+        if etcd.model.state(host).is_stopped:
+            continue
         with contextlib.suppress(KubexmError):  # without a quorum not even the list is to be had
             return members_seen_from(etcd, runtime.runner(host))
     listed = [Member("", host.name, "", "", False) for host in etcd.model.etcd_hosts]
@@ -18178,6 +18904,7 @@ def node_status(
         api=state.api_ready if host and CONTROL_PLANE in host.roles else None,
         certificateDaysLeft=min(map(days_left, dates.values()), default=None),
         proved=None,
+        stopped=state.is_stopped if name in model.states else None,
     )
 
 
@@ -18231,6 +18958,9 @@ def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
             snapshot = install.api.fetch(runtime.runner(model.primary))
     if snapshot:
         problems = traffic_problems(runtime, snapshot)
+    stopped = [name for name, state in model.states.items() if state.is_stopped]
+    if stopped:
+        problems.insert(0, f"{name_some(stopped)}: stopped, until `start`")
     listed = {host.name: host for host in install.spec.hosts}
     registered = snapshot.nodes if snapshot else {}
     nodes = [
@@ -18244,6 +18974,7 @@ def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
         healthy=all(each["healthy"] for each in etcd)
         and all(map(is_healthy, nodes))
         and not problems,
+        stopped=bool(stopped) and all(model.state(h).is_stopped for h in members_of(model)),
         nodes=nodes,
         etcd=etcd,
         problems=problems,
@@ -18256,7 +18987,7 @@ DEEP_STATUS = Pipeline("status", Module("proof", prove_pods, prove_services))
 
 def deep_runtime(runtime: Runtime[Installation], status: ClusterStatus) -> Runtime[Installation]:
     """For the proof, on the nodes that answer and are Ready. The others are reported already."""
-    ready = {node["name"] for node in status["nodes"] if node["ready"] and not node["error"]}
+    ready = {n["name"] for n in status["nodes"] if n["ready"] and not (n["error"] or n["stopped"])}
     install = Installation(runtime.config.model, options=OperationOptions(deep=True))
     hosts = [host for host in install.model.answering() if host.name in ready]
     return replace(runtime.with_config(install), hosts=hosts)
@@ -18278,6 +19009,156 @@ def add_proof(status: ClusterStatus, result: GraphResult) -> None:
     for node in status["nodes"]:
         node["proved"] = verdicts.get(node["name"])
     status["healthy"] = status["healthy"] and not unfinished
+
+
+# ==================================================================================================
+# Support: an archive of what explains a fault, and of nothing that opens a door
+# ==================================================================================================
+
+SUPPORT_SIZE, SUPPORT_FILE_SIZE, SUPPORT_FILES = 2**27, 2**18, 120  # in all, each, and on each host
+SUPPORT_COMMANDS = {
+    **{
+        f"journal-{unit}.log": sh(Script("journalctl -u @unit@ -n 3000 -o short-iso"), unit=unit)
+        for unit in ("kubelet", "containerd", "etcd")
+    },
+    "journal-kubexm.log": Script("journalctl -u 'kubexm-*' -n 1000 -o short-iso"),
+    "journal-kernel.log": Script("journalctl -k -n 1000 -o short-iso"),
+    "units.txt": Script("systemctl list-units --all containerd.service 'etcd*' 'kube*'"),
+    "resources.txt": Script("uptime; free -m; df -lh; df -li"),
+    "network.txt": Script("ip address; ip route; ip rule; ss -ltn"),
+    "iptables.txt": Script("iptables-save"),
+    "containers.txt": Script("ctr -n k8s.io tasks ls; ctr -n k8s.io images ls"),
+}
+# Only what is known to hold no key. Other pods' logs, even in kube-system, may hold anything.
+_LIST_SUPPORT_FILES = Script("""\
+for pod in etcd kube-apiserver kube-controller-manager kube-scheduler haproxy kube-vip kube-proxy \\
+  coredns calico kube-flannel cilium; do
+  for folder in /var/log/pods/kube-system_"$pod"-*/* /var/log/pods/kube-flannel_"$pod"-*/*; do
+    ls -t "$folder"/*.log | head -n 2
+  done
+done
+cd /etc/systemd/system
+ls -d /etc/kubernetes/manifests/* /etc/kubexm/kubeadm.yaml /etc/kubexm/kubelet-configuration.json \\
+  /etc/kubexm/kubelet.conf.d/* /etc/kubexm/haproxy/haproxy.cfg /etc/kubexm/routes \\
+  /var/lib/kubelet/config.yaml /var/lib/kubelet/kubeadm-flags.env /etc/containerd/config.toml \\
+  /etc/containerd/certs.d/*/hosts.toml /etc/cni/net.d/*.conflist "$PWD"/kube*.service \\
+  "$PWD"/containerd.service "$PWD"/etcd.service /etc/hosts /etc/resolv.conf \\
+  /var/lib/kubexm/cluster.json /var/lib/kubexm/ledger""")
+# A program that rejects a flag says so in its first line. No line is cut, or a secret might be.
+_PRINT_ENDS = Script("""\
+size=@size@
+if [ "$(wc -c <@path@)" -le "$size" ]; then cat @path@
+else
+  head -c $((size / 8)) @path@ | sed '$d'; echo '[...]'
+  tail -c $((size * 7 / 8 - 8)) @path@ | sed 1d
+fi""")
+_PRINT_TAIL = Script("""\
+{ echo; timeout 20 sh -c @command@ 2>&1 || :; } | tail -c @size@ | sed 1d""")
+_OBJECTS_OF_EVENTS = (
+    "custom-columns=LAST:.lastTimestamp,NAMESPACE:.metadata.namespace,TYPE:.type,REASON:.reason,"
+    "KIND:.involvedObject.kind,NAME:.involvedObject.name"
+)
+# A workload's events may quote its probes' output, so only the system's keep their messages.
+SUPPORT_QUERIES = {
+    "readyz.txt": ("get", "--raw", "/readyz?verbose"),
+    "nodes.txt": ("get", "nodes", "-o", "wide"),
+    "pods.txt": ("get", "pods", "-A", "-o", "wide"),
+    "system-workloads.txt": ("get", "daemonsets,deployments,services", "-n", "kube-system"),
+    "system-events.txt": ("get", "events", "-n", "kube-system", "--sort-by", ".lastTimestamp"),
+    "node-events.txt": ("get", "events", "-A", "--field-selector", "involvedObject.kind=Node"),
+    "events.txt": ("get", "events", "-A", "--sort-by", ".lastTimestamp", "-o", _OBJECTS_OF_EVENTS),
+}
+_SECRET_WORD = (
+    r"(?:passw(?:or)?d|passphrase|token|secret|credentials?|auth(?:orization)?|"
+    r"(?:api|access|secret|private)[-_]?key)"
+)
+_VALUE = r"""(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|(?!/)(?:(?:Bearer|Basic) +)?[^\s,]+)"""
+_SECRETS_BY_CONTEXT = re.compile(
+    rf"""({_SECRET_WORD}\\?["']?[ \t]*[:=][ \t]*"""  # a setting, or a name with its value
+    rf"""|name"?: *"?[\w-]{{0,80}}?{_SECRET_WORD}[\w-]{{0,80}}"?,?\s+"?value"?: *"""
+    rf"|\bBearer +){_VALUE}"
+    r"|(://)[^\s/]+(?=@)",  # a login in a URL
+    re.IGNORECASE,
+)
+_SECRETS_BY_SHAPE = re.compile(
+    r"\beyJ[\w-]+\.[\w-]+\.[\w-]*"  # a JSON web token
+    r"|(?<![\w+/])(?=[a-z0-9+/]*[A-Z])(?=[A-Za-z+/]*[0-9])[A-Za-z0-9+/]{40,}=*(?![\w.-])"  # base64
+)
+
+
+def scrub(text: str) -> str:
+    """Beyond the secrets that kubexm knows, whatever looks like one."""
+    text = _SECRETS_BY_CONTEXT.sub(lambda found: f"{found[1] or found[2]}***", redact(text))
+    return _SECRETS_BY_SHAPE.sub("***", text)
+
+
+def scrubbed(value: object) -> object:
+    """Each text in it, so that it stays JSON."""
+    if isinstance(value, dict):
+        return {key: scrubbed(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(scrubbed, value))
+    return scrub(value) if isinstance(value, str) else value
+
+
+def support_files(shared: Cache) -> dict[str, str]:
+    """By their names in the archive."""
+    return shared.remember("support", dict)
+
+
+def print_tail(runner: Runner, name: str, command: Script, size: int) -> str:
+    return runner.run(sh(_PRINT_TAIL, command=str(command), size=size), f"collect {name}")
+
+
+def collect_from_host(size: int, c: RunContext) -> None:
+    known = {key: each for key, each in vars(c.facts).items() if key != "probes"}
+    found = {"facts.json": json.dumps(known, indent=2, default=sorted)[:size]}
+    for name, command in SUPPORT_COMMANDS.items():
+        found[name] = print_tail(c.runner, name, command, size)
+    paths = c.runner.attempt(_LIST_SUPPORT_FILES, "list the files").stdout.splitlines()
+    for path in paths[: SUPPORT_FILES - len(found)]:
+        reply = c.runner.attempt(sh(_PRINT_ENDS, path=path, size=size), f"collect {path}")
+        found[f"files{posixpath.normpath('/' + path.lstrip('/'))}"] = reply.stdout or reply.stderr
+    files = support_files(c.cache("pipeline"))
+    files.update({f"hosts/{c.host.name}/{name}": scrub(text) for name, text in found.items()})
+
+
+def collect_from_api(install: Installation, c: RunContext) -> None:
+    """Its readiness check says why it is not ready, if it answers at all."""
+    is_up, files = install.model.state(c.host).api_ready, support_files(c.cache("pipeline"))
+    for name, arguments in list(SUPPORT_QUERIES.items())[: None if is_up else 1]:
+        script = install.api.kubectl(*arguments, timeout=15)
+        files[f"cluster/{name}"] = scrub(print_tail(c.runner, name, script, 4 * SUPPORT_FILE_SIZE))
+    if not is_up:
+        c.notice("the API server is not ready, so the archive has no nodes, pods or events")
+
+
+def write_support_archive(output: Path, c: RunContext) -> None:
+    files = sorted(support_files(c.cache("pipeline")).items())
+    with replacing(output) as out, gzip.GzipFile("", "wb", 6, out) as packed:
+        for chunk in tar_chunks((f"support/{name}", to_bytes(text)) for name, text in files):
+            packed.write(chunk)
+
+
+@task(id="collect")
+def collect_support(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, output = c.config, c.config.options.output
+    assert output
+    hosts = [host for host in c.hosts() if is_within_limit(c.limit, host)]
+    size = min(SUPPORT_FILE_SIZE, SUPPORT_SIZE // (SUPPORT_FILES * max(len(hosts), 1)))
+
+    def step(name: str, action: Action, id: str) -> Step:
+        return Call(name, action, changes=False, id=id)
+
+    from_host = step("collect logs and files", partial(collect_from_host, size), "read-the-host")
+    from_api = step("collect nodes and events", partial(collect_from_api, install), "read-the-api")
+    write = Call(
+        "write the archive", partial(write_support_archive, output), id="write-the-archive"
+    )
+    collected = plan.each_host(hosts, from_host)
+    if install.model.initialized:
+        collected += plan.each_host(on_primary(c, plan), from_api)
+    plan.each_host([c.control_node], write, after_settled=collected)
 
 
 # ==================================================================================================
@@ -18355,11 +19236,24 @@ RUN_FLAGS = (
     switch("--fail-fast", "start nothing more after the first failure"),
     switch("-v --verbose", "a line for each host, not only for each step"),
 )
+YES_FLAG = switch("-y --yes", "do not ask first")
 CHANGE_FLAGS = (
     *RUN_FLAGS,
     BUNDLE_FLAG,
     switch("--check", "connect, change nothing, and list what would change"),
-    switch("-y --yes", "do not ask before destroying"),
+    YES_FLAG,
+)
+FORCE_DRAIN_FLAG = switch("--force-drain", "also evict pods that have no controller")
+MAX_UNAVAILABLE_FLAG = Argument(
+    "--max-unavailable",
+    type=positive,
+    metavar="N",
+    help="workers that may be out of service at once (default: 1)",
+)
+LIMIT_FLAG = Argument(
+    "--limit",
+    metavar="NAMES",
+    help="only these hosts, ranges, roles or groups, with commas between",
 )
 NO_VERIFY_FLAG = switch("--no-verify", "skip the proof that pods work on the changed nodes")
 
@@ -18428,6 +19322,8 @@ def find_bundle(spec: Cluster, named: Path | None) -> Bundle | None:
     if not path:
         return None
     bundle, wanted = Bundle(path), spec.kubernetes.version
+    if spec.global_.signers:
+        bundle.signer(spec.global_.signers)
     if bundle.version and not spec.kubernetes.allows(bundle.version):
         raise InputError(
             f"{path} holds Kubernetes {bundle.version}, and {spec.path} asks for {wanted}; "
@@ -18477,6 +19373,13 @@ def refuse(problems: Sequence[str]) -> None:
         raise InputError(problems[0])
 
 
+def stopped_hosts(model: ClusterModel, limit: Collection[str] | None = None) -> list[str]:
+    """A problem, if there is one among those that a run would work on."""
+    hosts = [h for h in model.spec.hosts if is_within_limit(limit, h) or h is model.primary]
+    names = name_some(host.name for host in hosts if model.state(host).is_stopped)
+    return [f"{names}: stopped by `stop`; run `start` first"] if names else []
+
+
 def unfinished_work(model: ClusterModel, *allowed: Unfinished) -> list[str]:
     concerned: dict[Unfinished, tuple[list[Host], str]] = {
         "delete": (model.spec.hosts, "delete or remove-node"),
@@ -18524,6 +19427,12 @@ class Question:
     answer: str  # what must be typed to go on
 
 
+@dataclass(frozen=True)
+class Output:
+    text: str
+    members: JsonObject  # the same, to add to the result's JSON
+
+
 class Operation:
     """One run of one command. Its methods are called in the order in which they stand here."""
 
@@ -18533,6 +19442,9 @@ class Operation:
     arguments: ClassVar[Sequence[Argument]] = CHANGE_FLAGS
     assumes = "a healthy cluster, as in the file"  # in a dry run
     installs = False  # it takes a bundle, runs the preflight, and ends with the proof
+    proves = False  # it ends with the proof, though it installs nothing
+    takes_stopped_hosts = False
+    probes: ClassVar[Mapping[str, Script]] = {}
     upgrades = False  # with no bundle it takes today's defaults, not the versions that run
     locks = True
     configures = True  # it applies the whole file, and so needs all of it sound
@@ -18540,6 +19452,10 @@ class Operation:
 
     def __init__(self, spec: Cluster, options: OperationOptions) -> None:
         self.spec, self.options = spec, options
+        self.limit = None if options.limit is None else spec.names_matching(options.limit)
+
+    def named(self, hosts: Iterable[Host]) -> list[Host]:
+        return [host for host in hosts if is_within_limit(self.limit, host)]
 
     def assumed_state(self, host: Host, version: str) -> HostState:
         """For a dry run."""
@@ -18576,6 +19492,13 @@ class Operation:
     def question(self, install: Installation) -> Question | None:
         return None
 
+    def begin(self, runtime: Runtime[Installation]) -> None:
+        """Just before the graph runs."""
+
+    def output(self, runtime: Runtime[Installation]) -> Output | None:
+        """For a command that has more to say than how its steps went."""
+        return None
+
     def closing_words(self, install: Installation) -> list[str]:
         primary, endpoint = install.model.primary, self.spec.control_plane_endpoint
         path = self.options.output or self.spec.work_dir / "kubeconfig"
@@ -18597,10 +19520,16 @@ def prepare_operation(
     """Refuse the operation, or return the runtime to plan and execute it with."""
     model = operation.scope(model, runtime)
     as_found = Installation(model)
+    if not operation.takes_stopped_hosts:
+        refuse(stopped_hosts(model, operation.limit))
     operation.validate(as_found, runtime)
     install = Installation(model, operation.changes(as_found), operation.options)
-    mark = MARK_UNPROVED if operation.installs else NOTHING
-    return replace(runtime.with_config(install), hosts=operation.hosts(model), before_change=mark)
+    return replace(
+        runtime.with_config(install),
+        hosts=operation.hosts(model),
+        before_change=MARK_UNPROVED if operation.installs or operation.proves else NOTHING,
+        limit=operation.limit,
+    )
 
 
 def prepare_dry_run(operation: Operation) -> Runtime[Installation]:
@@ -18614,7 +19543,7 @@ def prepare_dry_run(operation: Operation) -> Runtime[Installation]:
 class Create(Operation):
     name = "create"
     summary = "build the cluster, or bring it in line with the file"
-    arguments = (*CHANGE_FLAGS, NO_VERIFY_FLAG)
+    arguments = (*CHANGE_FLAGS, NO_VERIFY_FLAG, LIMIT_FLAG)
     assumes = "fresh hosts"
     installs = True
     may_ignore_errors = True
@@ -18688,6 +19617,7 @@ class Create(Operation):
         Module(
             "upkeep", schedule_snapshots, schedule_renewal, delete_bootstrap_tokens, needs=["join"]
         ),
+        Module("tools", install_tools, needs=["join"]),
         Module("labels", label_nodes, apply_runtime_classes, needs=["join"]),
         Module(
             "add-ons",
@@ -18699,11 +19629,44 @@ class Create(Operation):
         Module("verify", save_kubeconfig, report_unlisted_nodes, wait_for_nodes, needs=["secrets"]),
         Module("rollouts", wait_for_rollouts, needs=["verify"]),
         Module("finish", wait_for_dns, run_post_install_hooks, needs=["verify"]),
-        Module("proof", prove_pods, prove_services, needs=["verify", "upkeep"]),
+        Module("proof", prove_pods, prove_services, needs=["verify", "upkeep", "tools"]),
     )
 
     def assumed_state(self, host: Host, version: str) -> HostState:
-        return FRESH_HOST
+        """Unless the limit holds every control plane, the hosts outside it are a cluster."""
+        is_first = is_within_limit(self.limit, *self.spec.having(CONTROL_PLANE, ETCD))
+        is_fresh = is_first or is_within_limit(self.limit, host)
+        return FRESH_HOST if is_fresh else super().assumed_state(host, version)
+
+    def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
+        """Without the hosts that have yet to join, and that the limit does not name."""
+        if self.limit is None:
+            return model
+        left_out = {host.name for host in self.spec.having(CONTROL_PLANE, ETCD)} - self.limit
+        if left_out and not any(state.joined for state in model.states.values()):
+            runtime.require(self.spec.having(CONTROL_PLANE, ETCD))
+            raise InputError(
+                "a new cluster needs all its control planes and etcd members; add "
+                f"{name_some(sorted(left_out))} to --limit"
+            )
+        kept = {*present_hosts(model), *self.named(self.spec.hosts)}
+        hosts = [host for host in self.spec.hosts if host in kept]
+        return replace(model, spec=replace(self.spec, hosts=hosts))
+
+    def changes_for_all(self, install: Installation) -> Iterator[str]:
+        """Those that are due, and that some hosts cannot make without the others."""
+        model = install.model
+        others = [model.state(h) for h in model.answering() if not is_within_limit(self.limit, h)]
+        if not others:
+            return
+        if model.secrets != model.recorded_secrets or any(s.is_changing_keys for s in others):
+            yield "the Secrets' encryption"
+        certificates = install.find(KubeletCertificates)
+        if certificates and certificates.begins_to_verify():
+            yield "verifying the kubelets' certificates"
+        bridge = install.find(Bridge)
+        if bridge and any(state.bridge_mode not in ("", bridge.mode) for state in others):
+            yield "the bridge's mode"
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         """A cluster is begun only if no host belongs to one, and every control plane says so."""
@@ -18724,6 +19687,8 @@ class Create(Operation):
             )
         problems = other_versions or install.etcd.image_problems()
         problems += install.control_plane.new_unmounted_flags()
+        for change in self.changes_for_all(install):
+            problems.append(f"{change} can change only on all hosts; run `create` without --limit")
         refuse(unfinished_work(model) or [*problems, *install.unsafe_changes()])
         install.etcd.refuse_unmendable_loss()
         for problem in install.control_plane.unmounted_flags().values():
@@ -18739,6 +19704,12 @@ class Create(Operation):
         ]
         members = [host for host in model.answering(ETCD) if not install.etcd.has_member_on(host)]
         return Changes(init, [host for host in new if host not in init], members)
+
+    def closing_words(self, install: Installation) -> list[str]:
+        lines = super().closing_words(install)
+        if not is_within_limit(self.limit, *self.spec.hosts):
+            lines.append("`create --check`, without --limit, shows what is left for the rest.")
+        return lines
 
 
 class AddNodes(Create):
@@ -18767,6 +19738,7 @@ class Kubeconfig(Operation):
     )
     locks = False
     configures = False
+    takes_stopped_hosts = True
     pipeline = Pipeline("kubeconfig", Module("kubeconfig", save_kubeconfig, issue_kubeconfig))
 
     def __init__(self, spec: Cluster, options: OperationOptions) -> None:
@@ -18884,6 +19856,7 @@ class Delete(Operation):
     summary = "remove the cluster from its hosts"
     may_ignore_errors = True
     configures = False
+    takes_stopped_hosts = True
     pipeline = Pipeline("delete", Module("reset", report_unreachable_hosts, reset_hosts))
 
     def resets(self, name: str) -> bool:
@@ -18911,13 +19884,8 @@ class Upgrade(Operation):
         *CHANGE_FLAGS,
         NO_VERIFY_FLAG,
         DRAIN_FLAG,
-        switch("--force-drain", "also evict pods that have no controller"),
-        Argument(
-            "--max-unavailable",
-            type=positive,
-            metavar="N",
-            help="workers to upgrade at once (default: 1)",
-        ),
+        FORCE_DRAIN_FLAG,
+        MAX_UNAVAILABLE_FLAG,
     )
     assumes = "a healthy cluster, one minor behind the file"
     installs = True
@@ -18957,6 +19925,7 @@ class Upgrade(Operation):
             start_kube_vip,
             start_haproxy,
             guard_snapshots,
+            install_tools,
             needs=["nodes"],
         ),
         Module("verify", save_kubeconfig, wait_for_nodes, needs=["services"]),
@@ -19043,6 +20012,7 @@ class TakeBackup(Operation):
     summary = "save etcd, the CAs and the settings in one archive"
     arguments = (*RUN_FLAGS, Argument(*OUTPUT_FLAG.flags, **OUTPUT_FLAG.settings, dest="archive"))
     configures = False
+    takes_stopped_hosts = True
     pipeline = Pipeline("backup", Module("backup", take_backup))
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
@@ -19199,6 +20169,7 @@ class Restore(Operation):
             "upkeep",
             schedule_snapshots,
             schedule_renewal,
+            install_tools,
             delete_bootstrap_tokens,
             needs=["control plane"],
         ),
@@ -19296,6 +20267,283 @@ class Restore(Operation):
         return Question(f"This stops {name} and sets all its objects back to {archive}.", name)
 
 
+class Chore(Operation):
+    """Work on a cluster as it is, which applies nothing of the file."""
+
+    configures = False
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        require_cluster(install.model, runtime)
+        refuse(unfinished_work(install.model, "upgrade"))
+        for host in self.named(install.model.answering()):
+            if not install.model.state(host).in_cluster:
+                runtime.recorder.emit("notice", f"{host.name} has not joined, and is left out")
+
+    def hosts(self, model: ClusterModel) -> list[Host]:
+        return present_hosts(model)
+
+    def closing_words(self, install: Installation) -> list[str]:
+        return []
+
+
+class Reboot(Chore):
+    name = "reboot"
+    summary = "drain, patch and reboot the hosts in turn"
+    arguments = (
+        *RUN_FLAGS,
+        LIMIT_FLAG,
+        Argument(
+            "--run",
+            dest="script",
+            type=Path,
+            metavar="SCRIPT",
+            help="a file on this machine, to run as root on each host once it is drained",
+        ),
+        MAX_UNAVAILABLE_FLAG,
+        DRAIN_FLAG,
+        FORCE_DRAIN_FLAG,
+        Argument(
+            "--timeout",
+            type=positive,
+            metavar="SECONDS",
+            help="how long a host may take to come back (default: 900)",
+        ),
+        NO_VERIFY_FLAG,
+    )
+    proves = True
+    pipeline = Pipeline(
+        "reboot",
+        Module("check", wait_for_api),
+        Module("resume", resume_reboots, needs=["check"]),
+        Module("control planes", reboot_control_planes, needs=["resume"]),
+        Module("workers", reboot_workers, needs=["control planes"]),
+        Module("verify", wait_for_reboots, needs=["workers"]),
+        Module("proof", prove_pods, prove_services, needs=["verify"]),
+        Module("finish", finish_reboots, needs=["proof"]),
+    )
+
+    def __init__(self, spec: Cluster, options: OperationOptions) -> None:
+        super().__init__(spec, options)
+        self.script = ""
+        if options.script:
+            try:
+                self.script = decode_text(read_limited(options.script)).replace("\r\n", "\n")
+            except DocumentError as error:
+                raise InputError(f"--run {options.script}: {error}") from None
+            if not self.script.strip() or "\0" in self.script:
+                raise InputError(f"--run {options.script} is empty, or not text; name a script")
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        super().validate(install, runtime)
+        named = self.named(self.spec.hosts)
+        runtime.require(named)
+        local = [host.name for host in named if host.local]
+        refuse([f"kubexm runs on {name} itself; leave it out with --limit" for name in local])
+        refuse(unfinished_work(install.model))
+
+    def changes(self, install: Installation) -> Changes:
+        return Changes(script=self.script)
+
+
+class Stop(Chore):
+    name = "stop"
+    summary = "stop the workloads and then the cluster, until start"
+    arguments = (
+        *RUN_FLAGS,
+        LIMIT_FLAG,
+        YES_FLAG,
+        Argument(
+            "--grace",
+            type=positive,
+            metavar="SECONDS",
+            help="how long containers may take to end (default: 60)",
+        ),
+        DRAIN_FLAG,
+        FORCE_DRAIN_FLAG,
+    )
+    takes_stopped_hosts = True
+    pipeline = Pipeline(
+        "stop",
+        Module("prepare", report_unreachable_hosts, back_up_before_stop, drain_before_stop),
+        Module("stop", stop_hosts, needs=["prepare"]),
+    )
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        super().validate(install, runtime)
+        model = install.model
+        rest = [host for host in members_of(model) if not is_within_limit(self.limit, host)]
+        if not rest:
+            return
+        running = [host for host in rest if not model.state(host).is_stopped]
+        members = [host for host in running if host in install.existing_etcd_members()]
+        loses_quorum = model.etcd_hosts and len(members) <= len(model.etcd_hosts) // 2
+        if loses_quorum or not any(model.state(host).api_ready for host in running):
+            raise InputError(
+                "the other hosts would have no control plane, or etcd no quorum; name fewer hosts, "
+                "or stop the whole cluster without --limit"
+            )
+
+    def question(self, install: Installation) -> Question | None:
+        hosts = self.named(members_of(install.model))
+        if all(install.model.state(host).is_stopped for host in hosts):
+            return None
+        names = name_some(host.name for host in hosts)
+        return Question(f"This stops every pod on {names}, until `start`.", self.spec.name)
+
+    def closing_words(self, install: Installation) -> list[str]:
+        return ["The hosts may be shut down now. They stay stopped until `start`."]
+
+
+class Start(Chore):
+    name = "start"
+    summary = "start what stop has stopped"
+    arguments = (*RUN_FLAGS, LIMIT_FLAG, NO_VERIFY_FLAG)
+    proves = True
+    takes_stopped_hosts = True
+    pipeline = Pipeline(
+        "start",
+        Module("etcd", report_unreachable_hosts, release_hosts, start_etcd),
+        Module("control planes", start_control_planes, needs=["etcd"]),
+        Module("nodes", start_nodes, needs=["control planes"]),
+        Module("proof", prove_pods, prove_services, needs=["nodes"]),
+    )
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        super().validate(install, runtime)
+        model = install.model
+        left = [h for h in model.spec.hosts if not is_within_limit(self.limit, h)]
+        down = {host for host in left if model.state(host).is_stopped}
+        members = set(model.etcd_hosts)
+        if down >= set(model.control_planes) or 2 * len(down & members) >= len(members) > 0:
+            raise InputError(
+                "no control plane would run, or too few members of etcd; add them to --limit"
+            )
+
+
+class LoadImages(Chore):
+    name = "images load"
+    summary = "bring images to the nodes, or to registry.privateRegistry"
+    arguments = (
+        Argument(
+            "archives",
+            nargs="+",
+            type=Path,
+            metavar="ARCHIVE",
+            help="an OCI archive, a file from `docker save`, or a bundle",
+        ),
+        *RUN_FLAGS,
+        LIMIT_FLAG,
+        NO_VERIFY_FLAG,
+    )
+    pipeline = Pipeline(
+        "images-load",
+        Module("load", report_unreachable_hosts, load_images),
+        Module("proof", prove_images, needs=["load"]),
+    )
+    images: Sequence[StoredImage] = ()
+
+    def open_inputs(self) -> None:
+        self.scratch = tempfile.TemporaryDirectory()
+        found: dict[tuple[str, str], StoredImage] = {}
+        for path in self.options.archives:
+            for image in read_images(path, self.spec.global_.signers, Path(self.scratch.name)):
+                if found.setdefault((image.name, image.arch), image).digest != image.digest:
+                    raise InputError(
+                        f"{path}: {image.name} is given twice, with different contents; load one"
+                    )
+        self.images = list(found.values())
+        if self.spec.registry.private_registry:
+            push_steps(self.spec, self.images)  # it refuses names that would collide
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        super().validate(install, runtime)
+        nodes = self.named(members_of(install.model, CONTROL_PLANE, WORKER))
+        if not nodes:
+            runtime.require(self.named(self.spec.hosts))
+            raise InputError("--limit names no node of the cluster")
+        facts = runtime.task_context().facts
+        have = {facts[host.name].arch for host in nodes}
+        for name, images in group_by(self.images, lambda image: image.name).items():
+            if have.isdisjoint(image.arch for image in images):
+                raise InputError(
+                    f"{name} is for {images[0].arch}, and no node is; save it again for "
+                    f"linux/{min(have)}"
+                )
+
+    def changes(self, install: Installation) -> Changes:
+        return Changes(images=self.images)
+
+    def closing_words(self, install: Installation) -> list[str]:
+        registry = self.spec.registry
+        lines = [f"{private_image_name(registry, i.name)} ({i.arch})" for i in self.images]
+        if not registry.private_registry:
+            lines = [f"{line}: {image.digest}" for line, image in zip(lines, self.images)]
+            lines.append("A node that joins later needs the same command.")
+        return lines
+
+
+class Inspection(Chore):
+    """It takes no lock, and works on whichever hosts answer, in whatever state they are."""
+
+    locks = False
+    takes_stopped_hosts = True
+
+    def resets(self, name: str) -> bool:
+        return True
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        """There need not be a cluster."""
+
+    def hosts(self, model: ClusterModel) -> list[Host]:
+        return model.spec.hosts
+
+
+class Exec(Inspection):
+    name = "exec"
+    summary = "run a command as root on all hosts at once"
+    arguments = (
+        *RUN_FLAGS,
+        LIMIT_FLAG,
+        Argument(
+            "--timeout",
+            type=positive,
+            metavar="SECONDS",
+            help="when to end the command (default: 900)",
+        ),
+        Argument(
+            "words", nargs="+", metavar="WORD", help="the command, after --; no shell reads it"
+        ),
+    )
+    pipeline = Pipeline("exec", Module("exec", report_unreachable_hosts, run_command))
+
+    def output(self, runtime: Runtime[Installation]) -> Output:
+        found = command_outputs(runtime.shared)
+        outputs = {host.name: found[host.name] for host in self.spec.hosts if host.name in found}
+        return Output(grouped_outputs(outputs), {"outputs": outputs})
+
+
+class Support(Inspection):
+    name = "support"
+    summary = "collect logs, settings and events in one archive, without secrets"
+    arguments = (*RUN_FLAGS, LIMIT_FLAG, OUTPUT_FLAG)
+    probes = STATUS_PROBES
+    pipeline = Pipeline("support", Module("support", collect_support))
+
+    def begin(self, runtime: Runtime[Installation]) -> None:
+        files = support_files(runtime.shared)
+        files["kubexm.txt"] = f"kubexm {__version__}, {datetime.now(timezone.utc):%F %T} UTC\n"
+        for name, error in runtime.failures.items():
+            files[f"hosts/{name}/unreachable.txt"] = scrub(f"{error}\n")
+            runtime.recorder.emit("notice", f"nothing was collected from {name}: {error}")
+        try:
+            files["status.json"] = to_json(scrubbed(cluster_status(runtime)))
+        except KubexmError as error:  # an API server that keeps crashing may answer only at first
+            files["status.txt"] = scrub(f"{error}\n")
+
+    def closing_words(self, install: Installation) -> list[str]:
+        return [f"Wrote {self.options.output}. It names your hosts, addresses and pods."]
+
+
 OPERATIONS: Sequence[type[Operation]] = (
     Create,
     AddNodes,
@@ -19308,6 +20556,12 @@ OPERATIONS: Sequence[type[Operation]] = (
     Restore,
     Defragment,
     RotateKey,
+    Reboot,
+    Stop,
+    Start,
+    LoadImages,
+    Exec,
+    Support,
 )
 
 
@@ -20055,6 +21309,11 @@ def findings_table(findings: Sequence[Finding]) -> str:
     return table(rows)
 
 
+def parts_table(parts: Sequence[BundlePart]) -> str:
+    rows: list[Sequence[object]] = [["KIND", "NAME", "ARCH", "VERSION", "ORIGIN", "DIGEST"]]
+    return table([*rows, *([each or "-" for each in part.values()] for part in parts)])
+
+
 def certificates_table(certificates: Sequence[CertificateStatus]) -> str:
     rows = [["HOST", "CERTIFICATE", "EXPIRES", "DAYS LEFT"]]
     for each in certificates:
@@ -20111,6 +21370,7 @@ def _members_table(members: Sequence[MemberStatus]) -> str:
 
 def status_text(status: ClusterStatus) -> str:
     verdict = _yes_or_no(status["healthy"], "healthy", "NOT healthy")
+    verdict = "stopped" if status["stopped"] else verdict
     errors = [f"{node['name']}: {node['error']}" for node in status["nodes"] if node["error"]]
     parts = [
         f"{status['name']} {status['version'] or ''}: {verdict}",
@@ -20228,8 +21488,12 @@ class Console:
         except OSError as error:
             warn(f"warning: the result was not saved in {self.folder}: {error.strerror}")
 
-    def conclude(self, status: int, closing: Sequence[str] = ()) -> int:
-        """With --json, stdout holds the result alone and the words go to stderr."""
+    def conclude(
+        self, status: int, closing: Sequence[str] = (), output: Output | None = None
+    ) -> int:
+        """With --json or an `output`, stdout holds that alone and the words go to stderr."""
+        if output and output.text and not self.args.json:
+            say(output.text)
         text = summary(self.graph, self.result, None if self.log.error else self.log.path)
         if self.args.check and not status:
             text, would_change = check_report(self.graph, self.result)
@@ -20239,9 +21503,10 @@ class Console:
             *(f"Note: {notice}" for notice in unique(self.terminal.notices)),
             *([] if status else closing),
         ]
-        say("\n".join(lines), sys.stderr if self.args.json or status == EXIT_FAILED else None)
+        is_aside = self.args.json or output or status == EXIT_FAILED
+        say("\n".join(lines), sys.stderr if is_aside else None)
         if self.args.json:
-            say_json(self.result.to_json())
+            say_json({**self.result.to_json(), **(output.members if output else {})})
         return status
 
 
@@ -20304,6 +21569,11 @@ def download_bundle(
     console: Console, runtime: Runtime[Cluster], model: ClusterModel, cluster: Cluster
 ) -> Bundle:
     """With none at hand, fetch one for the hosts' architectures, as `bundle build` would."""
+    if cluster.global_.signers:
+        raise InputError(
+            f"there is no bundle.tar beside {cluster.path}, and global.signers allows no download; "
+            "name a signed bundle with --bundle"
+        )
     if cluster.global_.offline_mode or console.args.check:
         raise InputError(
             f"there is no bundle.tar beside {cluster.path}; name one with --bundle, "
@@ -20333,7 +21603,7 @@ def cache_folder(args: argparse.Namespace, cluster: Cluster) -> Path:
 def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Installation]]:
     """Everything up to the preflight: the bundle, connections, the hosts' states, refusals."""
     args, cluster = console.args, console.cluster
-    bundle, probes = None, {}
+    bundle, probes = None, operation.probes
     if operation.installs:
         bundle, probes = find_bundle(cluster, args.bundle), preflight_probes(cluster)
         if bundle:
@@ -20390,8 +21660,10 @@ def run_operation(kind: type[Operation], args: argparse.Namespace) -> int:
         graph = kind.pipeline.plan(runtime.task_context())
         if not args.check and (question := operation.question(runtime.config)):
             confirm(question, args.yes)
+        operation.begin(runtime)
         status = console.execute(runtime, graph, operation.may_ignore_errors)
-    return console.conclude(status, operation.closing_words(runtime.config))
+    closing = operation.closing_words(runtime.config)
+    return console.conclude(status, closing, operation.output(runtime))
 
 
 def run_preflight(args: argparse.Namespace) -> int:
@@ -20569,6 +21841,14 @@ def newest_patch(cluster: Cluster) -> str:
         )
 
 
+def refuse_to_overwrite(output: Path, *inputs: Path) -> None:
+    for path in inputs:
+        if path.resolve() == output.resolve():
+            raise InputError(f"{output} is also read by this command; write to another file")
+        if path.resolve() in output.resolve().parents:
+            raise InputError(f"{output} is inside {path}; write it somewhere else")
+
+
 def run_bundle_build(args: argparse.Namespace) -> int:
     cluster = open_cluster(args)
     architectures = (
@@ -20582,14 +21862,26 @@ def run_bundle_build(args: argparse.Namespace) -> int:
         unique(architectures),
         cache_folder(args, cluster),
     )
-    is_minor = cluster.kubernetes.version and not cluster.kubernetes.full_version
-    if is_minor and not (args.dry_run or args.dot):
-        wanted = replace(wanted, version=newest_patch(cluster))
+    is_real, base = not (args.dry_run or args.dot), None
+    if args.base and is_real:
+        refuse_to_overwrite(args.output, args.base)
+        base = open_trusted(args.base, cluster.global_.signers)
+    if cluster.kubernetes.version and not cluster.kubernetes.full_version and is_real:
+        keeps_patch = base and base.version and cluster.kubernetes.allows(base.version)
+        version = base.version if base and keeps_patch else newest_patch(cluster)
+        wanted = replace(wanted, version=version)
 
     def pack() -> list[str]:
-        Bundle(wanted.folder).pack(args.output, wanted.versions)
+        whole = Bundle(wanted.folder)
+        if base:
+            whole.verify()
+            write_partial(
+                args.output, whole, whole.new_listing(wanted.versions, wanted.origins), base
+            )
+        else:
+            whole.pack(args.output, wanted.versions, wanted.origins)
         warn_of_versions(wanted.versions)
-        return [describe_bundle(Bundle(args.output))]
+        return [describe_package(args.output)]
 
     return run_local(args, cluster, BUILD_BUNDLE, wanted, pack)
 
@@ -20614,6 +21906,19 @@ def describe_bundle(bundle: Bundle) -> str:
     )
 
 
+def open_package(path: Path) -> Package:
+    package = Package(path)
+    return package if package.is_partial else Bundle(path)
+
+
+def describe_package(path: Path) -> str:
+    package = open_package(path)
+    if isinstance(package, Bundle):
+        return describe_bundle(package)
+    size = size_text(sum(each.size for each in package.files.values()))
+    return f"{path}: a partial bundle of {size}; `bundle merge` joins it to its base"
+
+
 def run_bundle_pack(args: argparse.Namespace) -> int:
     if args.folder.resolve() in args.output.resolve().parents:
         raise InputError(f"{args.output} is inside {args.folder}; write it somewhere else")
@@ -20623,9 +21928,14 @@ def run_bundle_pack(args: argparse.Namespace) -> int:
 
 
 def run_bundle_verify(args: argparse.Namespace) -> int:
-    bundle = Bundle(args.path)
+    bundle = open_package(args.path)
+    signer = bundle.signer(args.signers) if args.signers else ""
     bundle.verify()
-    say(describe_bundle(bundle))
+    say(describe_package(args.path))
+    if signer:
+        say(f"It is signed by {signer}.")
+    elif bundle.signatures:
+        say("Its signature was not checked; --signers FILE does that.")
     if bundle.index:
         say("Every checksum matches.")
     else:
@@ -20633,6 +21943,36 @@ def run_bundle_verify(args: argparse.Namespace) -> int:
             f"It has no {BUNDLE_INDEX}, so only its layout was checked; `bundle pack` adds "
             "checksums."
         )
+    return 0
+
+
+def run_bundle_sign(args: argparse.Namespace) -> int:
+    open_package(args.path).sign(args.key)
+    say(f"{args.path} is signed.")
+    return 0
+
+
+def run_bundle_merge(args: argparse.Namespace) -> int:
+    refuse_to_overwrite(args.output, args.base, args.partial)
+    part = Package(args.partial)
+    signer = part.signer(args.signers) if args.signers else ""
+    if Package(args.base).is_partial:
+        raise InputError(f"{args.base} is partial; name the whole base first, then the partial one")
+    merge_bundles(Bundle(args.base), part, args.output)
+    say(describe_package(args.output))
+    if signer:
+        say(f"It is signed by {signer}.")
+    return 0
+
+
+def run_bundle_list(args: argparse.Namespace) -> int:
+    bundle = open_trusted(args.path, args.signers)
+    if args.sbom:
+        say_json(bill_of_materials(bundle))
+    elif args.json:
+        say_json(bundle_parts(bundle))
+    else:
+        say(parts_table(bundle_parts(bundle)))
     return 0
 
 
@@ -20690,10 +22030,21 @@ _ARCH_FLAG = Argument(
     help="may be repeated (default: the hosts' arch, else amd64)",
 )
 _CACHE_FLAG = Argument("--cache", type=Path, metavar="DIR", help="default: in the work directory")
+_BASE_FLAG = Argument(
+    "--base", type=Path, metavar="OLD", help="write only what this earlier bundle lacks"
+)
+_BUNDLE_ARGUMENT = Argument("path", type=Path, metavar="BUNDLE")
+_SIGNERS_FLAG = Argument(
+    "--signers",
+    type=Path,
+    metavar="FILE",
+    help="refuse it unless one of these has signed it; in ssh-keygen's allowed signers format",
+)
 _GROUPS = {
     "bundle": "make, check and load the file that crosses the air gap",
     "certs": "check or renew certificates",
     "etcd": "look after etcd's database",
+    "images": "bring further images to a cluster",
     "secrets": "look after the key with which Secrets are encrypted",
 }
 SUBCOMMANDS = [
@@ -20729,7 +22080,7 @@ SUBCOMMANDS = [
         "bundle build",
         "download all that a cluster file needs into one tar",
         run_bundle_build,
-        [*RUN_FLAGS, OUTPUT_FLAG, _ARCH_FLAG, _CACHE_FLAG],
+        [*RUN_FLAGS, OUTPUT_FLAG, _ARCH_FLAG, _CACHE_FLAG, _BASE_FLAG],
     ),
     Subcommand(
         "bundle pack",
@@ -20741,7 +22092,35 @@ SUBCOMMANDS = [
         "bundle verify",
         "read a bundle through and check it",
         run_bundle_verify,
-        [Argument("path", type=Path, metavar="BUNDLE")],
+        [_BUNDLE_ARGUMENT, _SIGNERS_FLAG],
+    ),
+    Subcommand(
+        "bundle sign",
+        "sign a bundle, in place, with an SSH key",
+        run_bundle_sign,
+        [
+            _BUNDLE_ARGUMENT,
+            Argument(
+                "--key", type=Path, required=True, help="a private key, or an agent's public one"
+            ),
+        ],
+    ),
+    Subcommand(
+        "bundle merge",
+        "make a whole bundle of a partial one and its base",
+        run_bundle_merge,
+        [
+            Argument("base", type=Path, metavar="BASE"),
+            Argument("partial", type=Path, metavar="PARTIAL"),
+            OUTPUT_FLAG,
+            _SIGNERS_FLAG,
+        ],
+    ),
+    Subcommand(
+        "bundle list",
+        "show a bundle's programs and images, with versions, origins and digests",
+        run_bundle_list,
+        [_BUNDLE_ARGUMENT, JSON_FLAG, switch("--sbom", "print them as CycloneDX"), _SIGNERS_FLAG],
     ),
     Subcommand(
         "bundle push",

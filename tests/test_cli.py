@@ -72,6 +72,12 @@ DRY_RUNS = {
     "restore": "backup.tar",
     "etcd defrag": "",
     "secrets rotate-key": "",
+    "reboot": "",
+    "stop": "",
+    "start": "",
+    "images load": "app.tar",
+    "exec": "uptime",
+    "support": "-o support.tar.gz",
     "bundle build": "-o bundle.tar",
 }
 

@@ -89,15 +89,11 @@ class Operator:
 
     def start(self, *arguments: str | Path, file: bool = True) -> subprocess.Popen[str]:
         (self.folder / "cluster.json").write_text(json.dumps(self.document, indent=1))
+        words = list(arguments)
+        end = words.index("--") if "--" in words else len(words)
+        words[end:end] = ["-f", self.file] if file else []
         # A shell starts background jobs, such as a test run, with Ctrl-C ignored.
-        argv = [
-            "env",
-            "--default-signal=INT",
-            sys.executable,
-            "kubexm.pyz",
-            *arguments,
-            *(["-f", self.file] if file else []),
-        ]
+        argv = ["env", "--default-signal=INT", sys.executable, "kubexm.pyz", *words]
         return subprocess.Popen(
             self.lab.command(*argv),
             cwd=self.folder,

@@ -33,6 +33,8 @@ for knob in $SHARED_SYSCTLS; do
     cat /proc/sys/$knob >$copy
     mount --bind $copy $R/proc/sys/$knob
 done
+cat /proc/sys/kernel/random/uuid >$R/run/sysctl/boot_id  # the kernel's own is this machine's
+mount --bind $R/run/sysctl/boot_id $R/proc/sys/kernel/random/boot_id
 mount -t sysfs -o ro sysfs $R/sys
 if [ -e /sys/fs/cgroup/cgroup.controllers ]; then
     mount -t cgroup2 cgroup2 $R/sys/fs/cgroup

@@ -7,6 +7,7 @@ import os
 import re
 import signal
 import subprocess
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,8 @@ class Lab:
     """Hosts node1, node2, ... at 192.0.2.11 and up. Labs with different names never meet.
 
     Log in as root with `key`, or as `ops` with the password `lab-password`, which sudo wants too.
-    All state is on disk, so another process can take over a lab by its name.
+    All state is on disk, so another process can take over a lab by its name. A host that reboots
+    comes back while the process that booted it lives, unless it is in `stays_down`.
     """
 
     def __init__(self, name: str | None = None) -> None:
@@ -36,6 +38,8 @@ class Lab:
         self.known_hosts = self.folder / "known_hosts"
         self._net = f"kubexm-{self.name}"
         self._children: dict[str, subprocess.Popen[bytes]] = {}
+        self._power = threading.RLock()
+        self.stays_down: set[str] = set()
 
     def __enter__(self) -> Lab:
         return self
@@ -68,13 +72,18 @@ class Lab:
             self._make_bridge()
         if not self._disk(host).exists():
             self._make_disk(host, suite)
-        if not self._launcher(host):
-            self.stop(host)  # one that shut itself down still has its network and cgroups
-            self._boot(host)
+        with self._power:
+            if not self._launcher(host):
+                self.stop(host)  # one that shut itself down still has its network and cgroups
+                self._boot(host)
         self._await_ssh(host)
 
     def stop(self, host: str) -> None:
         """Cut a host's power. Its disk stays."""
+        with self._power:
+            self._cut_power(host)
+
+    def _cut_power(self, host: str) -> None:
         pid = self._init(host) or self._launcher(host)
         if pid:
             with contextlib.suppress(ProcessLookupError):
@@ -257,6 +266,16 @@ class Lab:
             )
         self._children[host] = child
         (disk / "pid").write_text(f"{child.pid} {_start_time(child.pid)}")
+        threading.Thread(target=self._boot_again, args=[host, child], daemon=True).start()
+
+    def _boot_again(self, host: str, child: subprocess.Popen[bytes]) -> None:
+        """The kernel ends a PID namespace that asks for a reboot with SIGHUP."""
+        has_rebooted = child.wait() == -signal.SIGHUP
+        with self._power:
+            if has_rebooted and self._children.get(host) is child:
+                self._cut_power(host)
+                if host not in self.stays_down:
+                    self._boot(host)
 
     def _await_ssh(self, host: str) -> None:
         def answers() -> bool:

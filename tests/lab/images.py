@@ -59,8 +59,10 @@ def build(image: str, program: Path, out: Path) -> None:
         (root / "tmp").chmod(0o1777)
         shutil.copy(debian.rootfs() / LIBRARIES / LOADER, root / "lib64")
         _add_program(root, program)
-        if kind in ("pause", "busybox", "coredns"):
+        if kind in ("pause", "busybox", "coredns", "app"):
             _add_shell(root)
+        if kind == "app":  # an application, which differs by its tag
+            (root / "etc/version").write_text(image.rpartition(":")[2])
         if kind == "kube-proxy":
             _add_firewall(root)
         call("chmod", "-R", "a+rX", root)  # whatever the umask: CoreDNS may not run as root

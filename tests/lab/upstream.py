@@ -40,6 +40,7 @@ VERSIONS = {
     "runc": "1.4.3",
     "cni": "1.9.1",
     "etcd": "3.5.30",
+    "crictl": "1.34.0",
     "helm": "3.19.0",
     "calico": "3.32.1",
     "flannel": "0.28.9",
@@ -282,6 +283,16 @@ class Upstream:
                 "./LICENSE": Path(__file__),
                 **{f"./{each.name}": each for each in (programs.parent / "cni").iterdir()},
             },
+        )
+        # No source in reach has crictl, so a script that says how it was called stands in for it.
+        crictl = self.root / "crictl"
+        crictl.write_text('#!/bin/sh\necho "crictl $*"; cat /etc/crictl.yaml\n')
+        self._tar(
+            self._release(
+                "kubernetes-sigs/cri-tools", "crictl", f"crictl-v{{}}-linux-{arch}.tar.gz"
+            ),
+            "{}.sha256",
+            {"crictl": crictl},
         )
         if (helm := self.helm or programs / "helm").exists():
             self._tar(

@@ -1,0 +1,1 @@
+systemctl -q disable "$unit"; [ "$unit" = etcd.service ] || systemctl stop "$unit"

@@ -1,0 +1,1 @@
+systemctl -q enable "$unit"; case $unit in *.timer) systemctl start "$unit" ;; esac

@@ -1,0 +1,1 @@
+systemctl is-active etcd | grep -qE '^(inactive|failed)'

@@ -1,0 +1,1 @@
+[ -e PATH ] || [ -L PATH ]

@@ -1,0 +1,1 @@
+rm -f /var/lib/kubexm/applied/reboot-* /var/lib/kubexm/before-reboot

@@ -1,0 +1,1 @@
+{ IS_PREPARED && [ "$(cat MARKER)" != "$(cat /proc/sys/kernel/random/boot_id)" ]; }

@@ -1,0 +1,1 @@
+[ -n "$(find MARKER -mtime -3 2>/dev/null)" ]

@@ -1,0 +1,1 @@
+own_file /root/.kube/config; ln -s /etc/kubernetes/admin.conf /root/.kube/config

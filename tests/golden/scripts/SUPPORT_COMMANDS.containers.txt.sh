@@ -1,0 +1,1 @@
+ctr -n k8s.io tasks ls; ctr -n k8s.io images ls

@@ -1,0 +1,1 @@
+journalctl -u containerd -n 3000 -o short-iso

@@ -1,0 +1,1 @@
+journalctl -u etcd -n 3000 -o short-iso

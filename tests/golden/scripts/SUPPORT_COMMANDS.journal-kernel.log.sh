@@ -1,0 +1,1 @@
+journalctl -k -n 1000 -o short-iso

@@ -1,0 +1,1 @@
+journalctl -u kubelet -n 3000 -o short-iso

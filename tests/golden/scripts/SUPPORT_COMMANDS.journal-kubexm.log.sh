@@ -1,0 +1,1 @@
+journalctl -u 'kubexm-*' -n 1000 -o short-iso

@@ -1,0 +1,1 @@
+ip address; ip route; ip rule; ss -ltn

@@ -1,0 +1,1 @@
+uptime; free -m; df -lh; df -li

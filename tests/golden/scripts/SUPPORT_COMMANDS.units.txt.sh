@@ -1,0 +1,1 @@
+systemctl list-units --all containerd.service 'etcd*' 'kube*'
