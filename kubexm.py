@@ -162,14 +162,34 @@ CHUNK = 1 << 20
 LINES_SHOWN = 12  # of a failed command's output
 
 
+@dataclass(frozen=True, order=True)
+class Problem:
+    """One thing that is wrong. Its `text` gives the cause, and after a semicolon the fix."""
+
+    line: int  # in the cluster file, or 0
+    place: str
+    text: str
+
+    def __str__(self) -> str:
+        return ": ".join(
+            filter(None, [f"line {self.line}" if self.line else "", self.place, self.text])
+        )
+
+
 class KubexmError(Exception):
-    """A failure whose message is for the operator. `pause` is how long a new try should wait."""
+    """A failure whose message is for the operator. `pause` is how long a new try should wait.
+
+    A message that lists several `problems` also has them one by one, for scripts.
+    """
 
     pause: float = 0
+    problems: Sequence[Problem] = ()
 
-    def __init__(self, *arguments: object, pause: float = 0) -> None:
+    def __init__(
+        self, *arguments: object, pause: float = 0, problems: Sequence[Problem] = ()
+    ) -> None:
         super().__init__(*arguments)
-        self.pause = pause
+        self.pause, self.problems = pause, problems
 
 
 class InputError(KubexmError):
@@ -218,7 +238,10 @@ class InitializationError(KubexmError):
         self.failures = dict(failures)
         causes = group_by(failures, lambda name: str(failures[name]))
         lines = [f"  {name_some(names)}: {cause}" for cause, names in causes.items()]
-        super().__init__("\n".join([f"cannot use {plural(len(failures), 'host')}:", *lines]))
+        super().__init__(
+            "\n".join([f"cannot use {plural(len(failures), 'host')}:", *lines]),
+            problems=[Problem(0, name, str(error)) for name, error in failures.items()],
+        )
 
 
 _SECRET_VALUES: set[str] = set()
@@ -355,16 +378,22 @@ def size_text(size: float) -> str:
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
     """Write a local file whole or not at all."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
+    draft = ""
     try:
+        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
         with os.fdopen(descriptor, "wb") as out:
             os.fchmod(descriptor, mode)
             yield out
             out.flush()
             os.fsync(descriptor)
         os.replace(draft, path)
+    except OSError as error:
+        if error.errno and (not draft or error.filename in (None, draft)):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
-        Path(draft).unlink(missing_ok=True)
+        if draft:
+            Path(draft).unlink(missing_ok=True)
 
 
 def save_text(path: Path, text: str) -> None:
@@ -417,6 +446,7 @@ class Source:
 MAX_DOCUMENT_SIZE = 16 << 20  # characters in one file
 MAX_NESTING = 100  # collections inside one another, those that aliases bring included
 MAX_ALIAS_EXPANSION = 32 << 20  # characters that writing every alias out would add to a file
+MAX_VALUES = 2_000_000  # those that aliases bring included; 50,000 hosts have about 400,000
 MAX_NUMBER_LENGTH = 500  # int() takes quadratic time, and newer Pythons refuse long input
 
 
@@ -478,11 +508,18 @@ def decode_text(data: bytes) -> str:
     return text[1:] if text.startswith("\ufeff") else text
 
 
-def read_documents(text: str, json_syntax: bool = False) -> list[Value]:
-    """Read the documents of a YAML file, or the single one of a JSON file."""
+def read_documents(text: str, json_syntax: bool = False, for_kubectl: bool = False) -> list[Value]:
+    """Read the documents of a YAML file, or the single one of a JSON file.
+
+    What is `for_kubectl` may continue a quote on any line, as that allows.
+    """
     if len(text) > MAX_DOCUMENT_SIZE:
         raise DocumentError(1, 1, f"the file is over the limit of {MAX_DOCUMENT_SIZE >> 20} MiB")
-    return [_JsonReader(text).document()] if json_syntax else _YamlReader(text).documents()
+    return (
+        [_JsonReader(text).document()]
+        if json_syntax
+        else _YamlReader(text, for_kubectl).documents()
+    )
 
 
 def parse_yaml(text: str) -> list[Any]:
@@ -511,10 +548,14 @@ class _TextReader:
         ("\uff0c", "a full-width comma: use ','"),
     )
 
+    OPENERS: ClassVar[Sequence[str]] = (",", "[", "{")  # one of these comes before each value
+
     def __init__(self, text: str) -> None:
         text = _normal_lines(text)
         self.unterminated = not text.endswith("\n")
         self.text = text + "\n" if self.unterminated else text  # so no token ends the text
+        if sum(map(self.text.count, self.OPENERS)) > MAX_VALUES:  # reading them takes too long
+            self.refuse(f"the file is over the limit of {MAX_VALUES:,} values; split it", 0)
         self.pos = 0
         self.depth = 0
         self.deepest = 0
@@ -693,6 +734,9 @@ class _YamlScalarReader(_TextReader):
     BLANK_LINES = re.compile(r"[ \n]*")
     LINE = re.compile(r"( *)(.*)\n")
     FOLDABLE = re.compile(r"^([^ \t\n].*)\n(\n*)(?=[^ \t\n])", re.M)
+    ENTRY = re.compile(r"(?:-|[\w./-]+:)[ \t\n]")
+    OPENERS = (",", "[", "{", ": ", ":\n", ":\t", "- ", "-\n", "-\t", "? ", "?\n", "?\t")
+    for_kubectl = False
 
     def indentation(self, pos: int) -> int:
         """The spaces that start the line at pos; -1 where the document is over."""
@@ -718,9 +762,9 @@ class _YamlScalarReader(_TextReader):
     def not_a_value(self, pos: int) -> NoReturn:
         char = self.text[pos : pos + 1]
         if char == "!":
-            self.fail("tags are not supported; remove the tag, or put the text in quotes", pos)
+            self.fail("this tag is not supported; remove it, or put the text in quotes", pos)
         if char == "?":
-            self.fail("complex keys are not supported; write 'key: value', or use quotes", pos)
+            self.fail("a '?' key cannot start here; write 'key: value', or use quotes", pos)
         if char == "-":
             self.fail("a list item cannot start here; give it its own line, or use quotes", pos)
         self.fail("expected a key or value; text that starts with punctuation needs quotes", pos)
@@ -773,7 +817,9 @@ class _YamlScalarReader(_TextReader):
     def check_quoted_lines(self, start: int, parent: int) -> None:
         """Keep a forgotten quote from swallowing the entries below it."""
         for space in self.DOUBLE_PIECE.finditer(self.text, start, self.pos):
-            if "\n" in space[0] and self.indentation(space.end()) <= parent:
+            indent = self.indentation(space.end()) if "\n" in space[0] else math.inf
+            is_entry = indent <= parent and self.ENTRY.match(self.text, space.end())
+            if indent < 0 or (is_entry and not self.for_kubectl):
                 self.fail("close this quote, or indent the lines that continue it", start)
 
     def unescape(self, piece: str, pos: int) -> str:
@@ -834,6 +880,7 @@ class _YamlScalarReader(_TextReader):
 class _YamlAnchor:
     value: Value | None = None  # None while it is being read
     size: int = 0  # in characters, with the aliases in it written out
+    values: int = 0  # likewise
     height: int = 0
 
 
@@ -850,12 +897,17 @@ class _YamlReader(_YamlScalarReader):
     COLON = re.compile(r"[ \t]*:(?=[ \t\n])")
     BLANKS = re.compile(r"[ \t]*")
     NAME = re.compile(r"[&*][\w./-]+(?=[]}, \t\n])")
-    BLOCK_ANCHOR = re.compile(r"&[^ \t\n]+(?:[ \t]*\n|[ \t]+[#|>])")
+    TAG = re.compile(r"!!(?:str|int|float|bool|null|map|seq|binary|timestamp)(?=[]}, \t\n])")
+    # An anchor, a tag or both, of what follows on the next lines.
+    BLOCK_PROPERTIES = re.compile(r"[&!][^ \t\n]+(?:[ \t]+[&!][^ \t\n]+)?(?:[ \t]*\n|[ \t]+[#|>])")
+    QUESTION = re.compile(r"\?(?=[ \t\n])")
     # These are legal as text, but where a key or a list item may start they are typing mistakes.
     FALSE_SYNTAX = re.compile(rf"[\w./-]+ *(?:\uff1a|:[{_TextReader.ODD_SPACES}])|-\xa0", re.A)
 
-    def __init__(self, text: str) -> None:
+    def __init__(self, text: str, for_kubectl: bool = False) -> None:
         super().__init__(text)
+        self.for_kubectl = for_kubectl
+        self.values = 0
         self.indent = -1
         self.anchors: dict[str, _YamlAnchor] = {}
         self.expansion = 0
@@ -911,13 +963,17 @@ class _YamlReader(_YamlScalarReader):
         self.fail("bad indentation; line this up with the keys or items that it belongs to")
 
     def block_node(self, parent: int, after: str, anchored: bool = False) -> Value:
-        """What follows ':', '-' or '---', on the same line or below."""
+        """What follows ':', '-' or '---', on the same line or below. Either half of a '?' entry
+        is said to follow '?'."""
+        self.values += 1
         if not self.LINE_END.match(self.text, self.pos):
             self.take(self.BLANKS)
-            return self.block_content(parent, after, anchored, may_nest=after == "-")
+            return self.block_content(parent, after, anchored, may_nest=after in "-?")
         line = self.line()
         self.next_token()
-        level_list = after == ":" and self.indent == parent and self.DASH.match(self.text, self.pos)
+        level_list = (
+            after in ":?" and self.indent == parent and self.DASH.match(self.text, self.pos)
+        )
         if self.indent > parent or level_list:
             return self.block_content(parent, after, anchored)
         return Value(None, line, "")
@@ -927,10 +983,14 @@ class _YamlReader(_YamlScalarReader):
     ) -> Value:
         start = self.pos
         char = self.text[start]
-        if char == "&" and not anchored and self.BLOCK_ANCHOR.match(self.text, start):
+        if char == "&" and not anchored and self.BLOCK_PROPERTIES.match(self.text, start):
             with self.anchor() as anchor:
                 anchor.value = self.block_node(parent, after, anchored=True)
             return anchor.value
+        if char == "!" and self.BLOCK_PROPERTIES.match(self.text, start):
+            return self.tagged(lambda: self.block_node(parent, after, anchored))
+        if may_nest and self.QUESTION.match(self.text, start):
+            return self.block_mapping(None, start)
         if char in "|>":
             value = self.block_scalar(parent)
             self.next_token()
@@ -966,24 +1026,35 @@ class _YamlReader(_YamlScalarReader):
         self.depth -= 1
         return Value(items, line)
 
-    def block_mapping(self, key: Value, start: int) -> Value:
-        """The mapping whose first key, at start, has just been read."""
-        line, indent = key.line, self.column(start)
+    def block_mapping(self, key: Value | None, start: int) -> Value:
+        """The mapping whose first key, at start, has just been read; unless that has a '?'."""
+        line, indent = key.line if key else self.line(), self.column(start)
         entries: dict[str, Value] = {}
         merged: list[Value] = []
         self.descend()
         while True:
-            if self.text.find("\n", start, self.pos) >= 0 or not self.take(self.COLON):
+            if not key:
+                key, value = self.explicit_entry(indent)
+            elif self.text.find("\n", start, self.pos) < 0 and self.take(self.COLON):
+                value = self.block_node(indent, ":")
+            else:
                 self.fail("expected 'key: value', with a space after the colon", start)
-            self.add_entry(entries, merged, key, self.block_node(indent, ":"), start)
+            self.add_entry(entries, merged, key, value, start)
             if self.indent < indent:
                 break
             start = self.pos
             if self.column(start) > indent or self.DASH.match(self.text, start):
                 self.misplaced()
-            key = self.key_node(indent, False)
+            key = None if self.QUESTION.match(self.text, start) else self.key_node(indent, False)
         self.depth -= 1
         return self.mapping(entries, merged, line)
+
+    def explicit_entry(self, indent: int) -> tuple[Value, Value]:
+        self.pos += 1
+        key = self.block_node(indent, "?")
+        if self.indent == indent and self.take(self.COLON):
+            return key, self.block_node(indent, "?")
+        return key, Value(None, key.line, "")
 
     def add_entry(
         self, entries: dict[str, Value], merged: list[Value], key: Value, value: Value, pos: int
@@ -1019,8 +1090,10 @@ class _YamlReader(_YamlScalarReader):
     def node(self, parent: int, in_flow: bool) -> Value:
         """Anything but a block collection or a block scalar."""
         char = self.peek()
-        if char not in ("'", '"', "{", "[", "*", "&"):
+        if char not in ("'", '"', "{", "[", "*", "&", "!"):
             return self.plain_scalar(parent, in_flow)
+        if char == "!":
+            return self.tagged(lambda: self.node_after_tag(parent, in_flow))
         if char == "{":
             return self.flow_mapping(parent)
         if char == "[":
@@ -1030,6 +1103,52 @@ class _YamlReader(_YamlScalarReader):
         if char == "&":
             return self.anchored_node(parent, in_flow)
         return self.quoted_scalar(parent)
+
+    def tagged(self, read: Callable[[], Value]) -> Value:
+        """The node is changed in place, since an anchor behind the tag names it too."""
+        start, tag = self.pos, self.take(self.TAG)[2:]
+        if not tag:
+            self.not_a_value(start)
+        self.descend()  # or a row of tags would recurse without end
+        value = read()
+        self.depth -= 1
+        try:
+            value.data = self.as_tag_says(tag, value)
+        except ValueError:
+            self.refuse(f"this value is no !!{tag}; correct it, or remove the tag", start)
+        value.quoted = isinstance(value.data, str)
+        return value
+
+    def as_tag_says(self, tag: str, value: Value) -> Any:
+        if value.text is None or tag in ("map", "seq"):
+            if not isinstance(value.data, {"map": dict, "seq": list}.get(tag, ())):
+                raise ValueError
+            return value.data
+        if tag == "binary":
+            value.text = base64.b64decode("".join(value.text.split()), validate=True).decode()
+        if tag in ("str", "timestamp", "binary"):
+            return value.text
+        words = {"": "null", "yes": "true", "on": "true", "no": "false", "off": "false"}
+        found = self.CORE_SCHEMA.fullmatch(words.get(value.text.lower(), value.text))
+        kinds = {
+            "null": ["null"],
+            "bool": ["true", "false"],
+            "int": ["decimal", "prefixed"],
+            "float": ["decimal", "float", "special"],
+        }
+        if not found or found.lastgroup not in kinds[tag]:
+            raise ValueError
+        is_float = tag == "float" and found.lastgroup == "decimal"
+        return self.resolve(found[0], "float" if is_float else found.lastgroup)
+
+    def node_after_tag(self, parent: int, in_flow: bool) -> Value:
+        self.take(self.BLANKS)
+        char = self.flow_token() if in_flow else self.peek()
+        if char == "*":
+            self.fail("an alias cannot have a tag; remove the tag")
+        if in_flow and char in ("", ",", "]", "}"):
+            return Value(None, self.line(), "")
+        return self.node(parent, in_flow)
 
     def flow_token(self) -> str:
         """Move to the next token inside brackets; return its first character, if there is one."""
@@ -1045,6 +1164,7 @@ class _YamlReader(_YamlScalarReader):
         while char != closer:
             if not char:
                 self.fail(f"this bracket is never closed; add '{closer}'", start)
+            self.values += 1
             yield self.pos
             char = self.flow_token()
             if char == ",":
@@ -1092,6 +1212,8 @@ class _YamlReader(_YamlScalarReader):
         entries: dict[str, Value] = {}
         merged: list[Value] = []
         for start in self.flow_members("}"):
+            if self.take(self.QUESTION) and not self.flow_token():
+                self.fail("this bracket is never closed; add '}'", start)
             key = self.key_node(parent, True)
             if self.text[self.pos] == ":":
                 value = self.flow_value(parent)
@@ -1128,10 +1250,11 @@ class _YamlReader(_YamlScalarReader):
     def anchor(self) -> Iterator[_YamlAnchor]:
         """Name the node that the caller reads, and measure what each alias of it will cost."""
         anchor = self.anchors[self.name()] = _YamlAnchor()
-        start, deepest = self.pos + self.expansion, self.deepest
+        start, deepest, values = self.pos + self.expansion, self.deepest, self.values
         self.deepest = self.depth
         yield anchor
         anchor.size = self.pos + self.expansion - start
+        anchor.values = self.values - values
         anchor.height = self.deepest - self.depth
         self.deepest = max(deepest, self.deepest)
 
@@ -1151,6 +1274,9 @@ class _YamlReader(_YamlScalarReader):
         self.expansion += anchor.size
         if self.expansion > MAX_ALIAS_EXPANSION:
             self.refuse(f"aliases expand past the limit of {MAX_ALIAS_EXPANSION >> 20} MiB", start)
+        self.values += anchor.values
+        if self.values > MAX_VALUES:
+            self.refuse(f"aliases expand past the limit of {MAX_VALUES:,} values", start)
         self.descend(anchor.height)
         self.depth -= anchor.height
         return Value(anchor.value.data, self.line(), anchor.value.text, anchor.value.quoted)
@@ -4229,6 +4355,8 @@ class WaitFor(Step):
 # ==================================================================================================
 
 MAX_RANGE = 100_000  # names that the ranges in one file may stand for
+MAX_MISTAKES, MISTAKES_SHOWN = 1000, 100  # reading ends at the first number
+STANDARD_INPUT = Path("<stdin>")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # The release 79db149 passed over these keys. So that its files keep opening, a mistake below them
@@ -4247,9 +4375,10 @@ class Reading:
     """What has been found while reading one file."""
 
     path: Path
-    errors: list[tuple[int, str]] = field(default_factory=list)
-    deferred: list[tuple[int, str]] = field(default_factory=list)  # errors below _LATER_KEYS
-    warnings: list[tuple[int, str]] = field(default_factory=list)
+    errors: list[Problem] = field(default_factory=list)
+    deferred: list[Problem] = field(default_factory=list)  # see Entry.defer
+    warnings: list[Problem] = field(default_factory=list)
+    unknown: list[tuple[str, Entry]] = field(default_factory=list)  # keys, as they are written
     unreadable: list[Path] = field(default_factory=list)  # files whose text is a setting
     secrets: list[tuple[Secret, bool]] = field(default_factory=list)  # true: it prompts
     key_files: list[tuple[Entry, Path]] = field(default_factory=list)
@@ -4257,13 +4386,24 @@ class Reading:
 
     def raise_errors(self, also_deferred: bool = False) -> None:
         if self.errors or (also_deferred and self.deferred):
-            lines = [text for _, text in sorted({*self.errors, *self.deferred})]
-            more = [f"and {len(lines) - 100} more"] if len(lines) > 100 else []
-            raise InputError(
-                "\n  ".join(
-                    [f"{self.path} has {plural(len(lines), 'mistake')}:", *lines[:100], *more]
-                )
-            )
+            found = sorted({*self.errors, *self.deferred})
+            at_least = "at least " if len(self.errors) >= MAX_MISTAKES else ""
+            lines = [
+                f"{self.path} has {at_least}{plural(len(found), 'mistake')}:",
+                *first_of(found),
+            ]
+            # A misspelt key is the likely cause of one that is missing.
+            hints = first_of(each for each in self.warnings if "did you mean" in each.text)
+            text = "\n  ".join(lines)
+            if hints:
+                text += "\n  ".join(["\nIt also has keys that are not known:", *hints])
+            raise InputError(text, problems=found[:MISTAKES_SHOWN])
+
+
+def first_of(problems: Iterable[Problem]) -> list[str]:
+    lines = list(map(str, sorted(set(problems))))
+    rest = len(lines) - MISTAKES_SHOWN
+    return [*lines[:MISTAKES_SHOWN], *([f"and {rest} more"] if rest > 0 else [])]
 
 
 class Entry:
@@ -4278,13 +4418,22 @@ class Entry:
     def absent(self) -> bool:
         return self.value.data is None or self.value.data == ""
 
-    def _located(self, text: str) -> tuple[int, str]:
-        line = f"line {self.value.line}: {self.path or 'the file'}: {text}"
-        return self.value.line, _CONTROL_CHARACTERS.sub("?", line)
+    def _located(self, text: str) -> Problem:
+        place, text = (_CONTROL_CHARACTERS.sub("?", each) for each in (self.path, text))
+        return Problem(self.value.line, place or "the file", text)
 
     def error(self, text: str) -> None:
-        found = self.reading.deferred if _LATER_KEYS.match(self.path) else self.reading.errors
-        found.append(self._located(text))
+        if _LATER_KEYS.match(self.path):
+            self.defer(text)
+            return
+        self.reading.errors.append(self._located(text))
+        if len(self.reading.errors) >= MAX_MISTAKES:
+            self.reading.raise_errors()
+
+    def defer(self, text: str) -> None:
+        """For a mistake that the release 79db149 let pass: `delete` must still open that file."""
+        if len(self.reading.deferred) < MAX_MISTAKES:
+            self.reading.deferred.append(self._located(text))
 
     def warn(self, text: str) -> None:
         self.reading.warnings.append(self._located(text))
@@ -4295,6 +4444,11 @@ class Entry:
         except Mistake as mistake:
             self.error(str(mistake))
             return None
+
+    def holding(self, data: str | dict[str, Value]) -> Entry:
+        """Another value in its place."""
+        text = data if isinstance(data, str) else None
+        return Entry(Value(data, self.value.line, text, True), self.path, self.reading)
 
     def items(self) -> list[tuple[str, Entry]]:
         if not isinstance(self.value.data, dict):
@@ -4315,10 +4469,44 @@ class Entry:
         ]
 
 
+def nearest(word: str, known: Iterable[str], likeness: float = 0.7) -> str:
+    by_lower = {name.lower()[:80]: name for name in itertools.islice(known, 500)}
+    close = difflib.get_close_matches(word.lower()[:80], by_lower, 1, likeness)
+    return by_lower[close[0]] if close else ""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
-    by_lower = {name.lower(): name for name in known}
-    close = difflib.get_close_matches(word.lower()[:80], by_lower, 1)
-    return f"; did you mean {by_lower[close[0]]}?" if close else ""
+    near = nearest(word, known)
+    return near and f"; did you mean {near}?"
+
+
+Reader = TypeVar("Reader", bound=Callable[..., object])
+# In JSON Schema's words. Text stays as it is written, so a number or a switch may stand for it.
+TEXT: JsonObject = {"type": ["string", "number", "boolean"]}
+MAPPING: JsonObject = {"type": "object"}
+
+
+def takes(*shapes: JsonObject) -> Callable[[Reader], Reader]:
+    """Says what a reader accepts, for `kubexm schema`. Without it, that is TEXT."""
+
+    def note(reader: Reader) -> Reader:
+        vars(reader)["shapes"] = shapes
+        return reader
+
+    return note
+
+
+def shapes_of(reader: object) -> Sequence[JsonObject]:
+    return cast("Sequence[JsonObject]", getattr(reader, "shapes", [TEXT]))
+
+
+def any_of(shapes: Sequence[JsonObject]) -> JsonObject:
+    """Any key may also be left empty."""
+    return {"anyOf": [*shapes, {"enum": [None, ""]}]}
+
+
+def one_or_more(*shapes: JsonObject) -> list[JsonObject]:
+    return [{"type": "array", "items": any_of(shapes)}, *shapes]
 
 
 def as_lines(entry: Entry) -> str:
@@ -4329,10 +4517,24 @@ def as_lines(entry: Entry) -> str:
     return entry.value.text
 
 
+_PLACEHOLDER = re.compile(
+    r"<\w[\w .-]{0,60}>|\$\{\w+\}|^\$[A-Z_]+(/|$)|^\{\{.*\}\}$|^(change|replace)[-_ ]?me$"
+    r"|^(todo|tbd|x{3,}|\*{3,})$|^your[-_ ]",
+    re.IGNORECASE,
+)
+
+
+def warn_of_placeholder(entry: Entry) -> None:
+    """It is never quoted, since it may be a password after all."""
+    if _PLACEHOLDER.search(entry.value.text or ""):
+        entry.warn("looks like a placeholder, and is taken as it is; write the real value")
+
+
 def as_text(entry: Entry) -> str:
     text = as_lines(entry)
     if _CONTROL_CHARACTERS.search(text):
         raise Mistake("must be one line, without control characters")
+    warn_of_placeholder(entry)
     return text
 
 
@@ -4342,26 +4544,41 @@ def matching(pattern: str, expected: str) -> Callable[[Entry], str]:
     def read(entry: Entry) -> str:
         text = as_text(entry)
         if not compiled.fullmatch(text):
-            raise Mistake(f"{text[:80]!r} is not {expected}")
+            is_upper = compiled.fullmatch(text.lower())
+            fix = f"; write {text.lower()[:80]}" if is_upper else ""
+            if _PLACEHOLDER.search(text):
+                fix = "; it looks like a placeholder, so write the real value"
+            raise Mistake(f"{text[:80]!r} is not {expected}{fix}")
         return text
 
-    return read
+    return takes({**TEXT, "pattern": f"^({pattern})$".replace('\\"', '"')})(read)
 
 
+@takes({"type": "boolean"}, {"enum": list(_WORDS)})
 def as_flag(entry: Entry) -> bool:
     if as_text(entry).lower() not in _WORDS:
         raise Mistake("expected true or false")
     return _WORDS[as_text(entry).lower()]
 
 
-def between(low: int, high: int) -> Callable[[Entry], int]:
+_SECONDS_IN = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
+
+
+def between(low: int, high: int, unit: str = "") -> Callable[[Entry], int]:
+    """A number of minutes or the like may also be written as a duration."""
+
     def read(entry: Entry) -> int:
         text = as_text(entry)
+        if unit in _SECONDS_IN and re.fullmatch(r"([0-9]{1,9}[smhd]){1,4}", text):
+            count, rest = divmod(int(seconds_in(text)), _SECONDS_IN[unit])
+            text = text if rest else str(count)
         if not re.fullmatch(r"-?[0-9]{1,18}", text) or not low <= int(text) <= high:
-            raise Mistake(f"expected a whole number from {low} to {high}")
+            raise Mistake(f"expected a whole number {unit and f'of {unit} '}from {low} to {high}")
         return int(text)
 
-    return read
+    written = "^(-?[0-9]+|([0-9]+[smhd])+)$" if unit in _SECONDS_IN else "^-?[0-9]+$"
+    number = {"type": "integer", "minimum": low, "maximum": high}
+    return takes(number, {"type": "string", "pattern": written})(read)
 
 
 def seconds_in(text: str) -> float:
@@ -4374,7 +4591,11 @@ def seconds_in(text: str) -> float:
 
 
 def as_seconds(entry: Entry) -> float:
-    return seconds_in(as_text(entry))
+    """Of a short wait."""
+    text = as_text(entry)
+    if seconds_in(text) > 3600 and not text[-1].isalpha():
+        entry.warn(f"{text} is seconds; for milliseconds write {text}ms")
+    return seconds_in(text)
 
 
 def one_of(*allowed: str, **spelled: str) -> Callable[[Entry], str]:
@@ -4387,26 +4608,74 @@ def one_of(*allowed: str, **spelled: str) -> Callable[[Entry], str]:
             raise Mistake(f"{text[:80]!r} is not supported; write {' or '.join(allowed)}")
         return names[text.lower().replace("-", "_")]
 
-    return read
+    return takes({"enum": [*allowed, *spelled]})(read)
 
 
 def list_of(reader: Callable[[Entry], T]) -> Callable[[Entry], list[T]]:
-    return lambda entry: [
-        item
-        for each in entry.elements()
-        if not each.absent and (item := each.read(reader)) is not None
-    ]
+    @takes(*one_or_more(*shapes_of(reader)))
+    def read(entry: Entry) -> list[T]:
+        items = (each.read(reader) for each in entry.elements() if not each.absent)
+        return [item for item in items if item is not None]
+
+    return read
+
+
+def words_in(entry: Entry) -> Iterator[Entry]:
+    """A list's elements, where one text may hold several, with commas or spaces between."""
+    for each in entry.elements():
+        words = re.findall(r"[^, ]+", each.value.text or "")
+        is_list = len(words) > 1 and not _PLACEHOLDER.search(each.value.text or "")
+        yield from map(each.holding, words[:MAX_RANGE]) if is_list else [each]
+        if len(words) > MAX_RANGE:
+            each.error(f"has over {MAX_RANGE} words")
+
+
+def words_of(reader: Callable[[Entry], T]) -> Callable[[Entry], list[T]]:
+    """A list of things that never hold a comma or a space."""
+    several = {"type": "string", "pattern": "[, ]"}
+
+    @takes(*one_or_more(*shapes_of(reader), several))
+    def read(entry: Entry) -> list[T]:
+        items = (each.read(reader) for each in words_in(entry) if not each.absent)
+        return [item for item in items if item is not None]
+
+    return read
 
 
 def map_of(
     read_key: Callable[[Entry], str], reader: Callable[[Entry], T]
 ) -> Callable[[Entry], dict[str, T]]:
+    names = {"anyOf": list(shapes_of(read_key))}
+
+    @takes({**MAPPING, "propertyNames": names, "additionalProperties": any_of(shapes_of(reader))})
     def read(entry: Entry) -> dict[str, T]:
-        pairs = []
-        for name, child in entry.items():
-            as_entry = Entry(Value(name, child.value.line, name), child.path, child.reading)
-            pairs.append((as_entry.read(read_key), child.read(reader)))
+        pairs = [
+            (child.holding(name).read(read_key), child.read(reader))
+            for name, child in entry.items()
+        ]
         return {key: value for key, value in pairs if key is not None and value is not None}
+
+    return read
+
+
+def pairs_of(
+    read_key: Callable[[Entry], str], reader: Callable[[Entry], T]
+) -> Callable[[Entry], dict[str, T]]:
+    """A mapping, or a list of name=value, as it is typed on a command line."""
+    read_mapping = map_of(read_key, reader)
+
+    @takes(*shapes_of(read_mapping), *one_or_more({"type": "string", "pattern": "="}))
+    def read(entry: Entry) -> dict[str, T]:
+        if isinstance(entry.value.data, dict):
+            return read_mapping(entry)
+        pairs = {}
+        for each in entry.elements():
+            for text in re.split(r", *(?=[\w./-]+ *=)", each.value.text or ""):
+                name, equals, value = map(str.strip, text.partition("="))
+                if not equals or name in pairs:
+                    raise Mistake("expected a mapping, or a list of name=value with each name once")
+                pairs[name] = each.holding(value).value
+        return read_mapping(entry.holding(pairs))
 
     return read
 
@@ -4428,6 +4697,16 @@ def as_key_file(entry: Entry) -> Path:
     return as_ssh_file(entry)
 
 
+SECRET_SOURCE = {
+    **MAPPING,
+    "properties": {"env": TEXT, "file": TEXT, "prompt": {"enum": [True]}},
+    "additionalProperties": False,
+    "minProperties": 1,
+    "maxProperties": 1,
+}
+
+
+@takes(TEXT, SECRET_SOURCE)
 def as_secret(entry: Entry, one_line: bool = True) -> Secret:
     """Text, or {env: NAME}, {file: PATH} or {prompt: true}, looked up before the first login."""
     if entry.value.text is not None:
@@ -4443,13 +4722,20 @@ def as_secret(entry: Entry, one_line: bool = True) -> Secret:
     return secret
 
 
+@takes(TEXT, SECRET_SOURCE)
+def as_private_key(entry: Entry) -> Secret:
+    if re.fullmatch(r"[~./][\w./-]{1,200}", entry.value.text or ""):
+        entry.defer("this is for the key's own text; put a path under privateKeyPath")
+    return as_secret(entry, one_line=False)
+
+
 def _look_up_secret(kind: str, argument: Entry, one_line: bool) -> str:
     place = f"{argument.reading.path}: line {argument.value.line}: {argument.path}"
     try:
         if kind == "env":
             value = os.environ.get(as_text(argument), "")
         elif kind == "file":
-            value = decode_text(read_limited(as_path(argument))).replace("\r\n", "\n").rstrip("\n")
+            value = read_text(as_path(argument)).replace("\r\n", "\n").rstrip("\n")
         else:
             with open("/dev/tty"):  # without one, getpass would echo
                 value = getpass.getpass(argument.path.rpartition(".")[0] + ": ")
@@ -4473,6 +4759,17 @@ def read_limited(path: Path) -> bytes:
     return data
 
 
+def text_of(data: bytes, name: object) -> str:
+    try:
+        return decode_text(data)
+    except DocumentError as error:
+        raise InputError(f"{name}: {error}") from None
+
+
+def read_text(path: Path) -> str:
+    return text_of(read_limited(path), path)
+
+
 def as_file_text(entry: Entry) -> str:
     """The text of a file on this machine. Not every command needs it, so it may be missing."""
     path = as_path(entry)
@@ -4481,9 +4778,7 @@ def as_file_text(entry: Entry) -> str:
         entry.reading.unreadable.append(path)
         return ""
     try:
-        text = _normal_lines(decode_text(read_limited(path)))
-    except DocumentError as error:
-        raise Mistake(f"{path}: {error}") from None
+        text = _normal_lines(read_text(path))
     except InputError as error:
         raise Mistake(str(error)) from None
     if not text.strip():
@@ -4498,6 +4793,7 @@ def as_passthrough(entry: Entry) -> Any:
         return {key: child.read(as_passthrough) for key, child in entry.items()}
     if isinstance(data, list):
         return [child.read(as_passthrough) for child in entry.elements()]
+    warn_of_placeholder(entry)
     if entry.value.quoted:
         return data
     if re.fullmatch(r"[-+]?0[0-9]+|yes|no|on|off", text.lower()) or (
@@ -4510,11 +4806,13 @@ def as_passthrough(entry: Entry) -> Any:
     return data
 
 
+@takes(MAPPING)
 def as_configuration(entry: Entry) -> dict[str, Any]:
     entry.items()
     return cast("dict[str, Any]", as_passthrough(entry))
 
 
+@takes(TEXT, MAPPING)
 def as_content(entry: Entry) -> str:
     """A file's text, or a mapping, which becomes JSON."""
     if entry.value.text is not None:
@@ -4522,6 +4820,7 @@ def as_content(entry: Entry) -> str:
     return json.dumps(as_configuration(entry), indent=2, sort_keys=True) + "\n"
 
 
+@takes(MAPPING, *one_or_more(TEXT))
 def as_arguments(entry: Entry) -> dict[str, str]:
     """Flags, as a mapping or as a list of name=value."""
 
@@ -4539,6 +4838,10 @@ def as_arguments(entry: Entry) -> dict[str, str]:
     for name, value in flags.items():
         if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", name) or _CONTROL_CHARACTERS.search(value):
             raise Mistake(f"{name[:40]!r} is not a flag; write name=value on one line")
+        if re.search(r"[ ,]--[a-z]", value):
+            entry.defer(
+                f"the value of {name[:40]} holds further flags; make each an item of a list"
+            )
     if len(flags) < len(pairs):
         raise Mistake("a flag is given twice; join its values with commas")
     return flags
@@ -4575,7 +4878,8 @@ class Schema(Generic[T]):
     """Reads a mapping into a dataclass.
 
     An alias maps another spelling to a key, or with KEY/NAME to one entry of a mapping. Keys in
-    `ignored` belong to a dialect but do nothing here, and warn when they ask for something.
+    `ignored` belong to a dialect but do nothing here, and warn when they ask for something. One
+    that ends in ! is on unless it says otherwise, so there `false` asks for something.
     """
 
     def __init__(
@@ -4585,7 +4889,7 @@ class Schema(Generic[T]):
         self.leaves: dict[str, tuple[list[str], Callable[[Entry], Any]]] = {}
         self.spellings = [*self._declare(kind, "", []), *(aliases or {})]
         self.aliases = {key.lower(): target for key, target in (aliases or {}).items()}
-        self.ignored = set(ignored.lower().split())
+        self.ignored = {key.rstrip("!").lower(): key for key in ignored.split()}
         self.sections = {
             key[:at]
             for key in [*self.leaves, *self.aliases, *self.ignored]
@@ -4603,7 +4907,9 @@ class Schema(Generic[T]):
             elif "reader" in each.metadata:
                 self.leaves[key.lower()] = ([*attributes, each.name], each.metadata["reader"])
             if each.metadata:
-                yield re.sub("Cidr|Dns|Os$|Http|Tls", lambda found: found.group().upper(), key)
+                yield re.sub(
+                    "Cidr(?!M)|Dns|Os$|Http|Tls|Mtu", lambda found: found.group().upper(), key
+                )
 
     def __call__(self, entry: Entry) -> T:
         result, places = self.kind(), {"": entry}
@@ -4628,17 +4934,52 @@ class Schema(Generic[T]):
                 previous.error("a comma ends it early; put it in quotes")  # `name` is its rest
                 continue
             elif key not in self.ignored:
-                near = [
-                    each[len(prefix) :].partition(".")[0]
-                    for each in self.spellings
-                    if each.lower().startswith(prefix)
-                ]
-                child.warn(
-                    "unknown key, ignored" + (suggest(name, near) or suggest(name, self.spellings))
-                )
-            elif _asks_for_something(child.value):
+                self._pass_over(name, child, prefix)
+            elif _asks_for_something(child.value, self.ignored[key].endswith("!")):
                 child.warn("not implemented, ignored")
             previous = child
+
+    def keys_below(self, prefix: str) -> list[str]:
+        below = (each[len(prefix) :] for each in self.spellings if each.lower().startswith(prefix))
+        return unique(each.partition(".")[0] for each in below)
+
+    def _pass_over(self, name: str, entry: Entry, prefix: str) -> None:
+        if name.lower() in ("enabled", "enable") and _is_off(entry.value):
+            entry.defer("turns nothing off here; take it out, with all that is to be off")
+            return
+        hint = ""
+        if len(entry.reading.unknown) < MAX_MISTAKES:  # looking for one is slow
+            entry.reading.unknown.append((name, entry))
+            elsewhere = [key for key in self.spellings if key.lower().endswith(f".{name.lower()}")]
+            hint = suggest(name, self.keys_below(prefix)) or suggest(name, self.spellings)
+            if elsewhere and not hint:
+                hint = f"; did you mean {' or '.join(elsewhere[:2])}?"
+        entry.warn(f"unknown key, ignored{hint}")
+
+    @property
+    def shapes(self) -> list[JsonObject]:
+        return [self._shape_below("")]
+
+    def _shape_below(self, prefix: str) -> JsonObject:
+        ignored = [key.rstrip("!") for key in self.ignored.values()]
+        names = self.keys_below(prefix) + [
+            key[len(prefix) :].partition(".")[0]
+            for key in ignored
+            if key.lower().startswith(prefix)
+        ]
+        properties = {name: self._shape_of(prefix + name.lower()) for name in names}
+        return {**MAPPING, "properties": properties, "additionalProperties": False}
+
+    def _shape_of(self, spelled: str) -> JsonObject:
+        key, _, inner = self.aliases.get(spelled, spelled).lower().partition("/")
+        if key in self.leaves and not inner:
+            path, reader = self.leaves[key]
+            default = reduce(getattr, path, self.kind())
+            is_plain = isinstance(default, bool) or (default and isinstance(default, (str, int)))
+            return {**any_of(shapes_of(reader)), **({"default": default} if is_plain else {})}
+        if key in self.sections and not inner:
+            return any_of([self._shape_below(f"{key}.")])
+        return {} if inner else {"description": "Read by other tools. kubexm ignores it."}
 
     def _store(
         self, result: T, entry: Entry, key: str, inner: str, places: dict[str, Entry]
@@ -4653,7 +4994,7 @@ class Schema(Generic[T]):
             return
         (*parents, attribute), reader = self.leaves[key]
         if inner:
-            entry = Entry(Value({inner: entry.value}, entry.value.line), entry.path, entry.reading)
+            entry = entry.holding({inner: entry.value})
         value, owner = entry.read(reader), reduce(getattr, parents, result)
         if isinstance(value, dict):
             value = {**getattr(owner, attribute), **value}
@@ -4670,10 +5011,15 @@ def _is_bare_password(entry: Entry, line: int) -> bool:
     )
 
 
-def _asks_for_something(value: Value) -> bool:
+def _is_off(value: Value) -> bool:
+    return _WORDS.get((value.text or "").lower()) is False
+
+
+def _asks_for_something(value: Value, is_on: bool) -> bool:
     if isinstance(value.data, dict):
-        return any(map(_asks_for_something, value.data.values()))
-    return bool(value.data)
+        return any(_asks_for_something(each, is_on) for each in value.data.values())
+    switch = _WORDS.get((value.text or "").lower())
+    return bool(value.data) if switch is None else switch != is_on
 
 
 # ==================================================================================================
@@ -4951,7 +5297,7 @@ def read_ca_key(path: Path, chain: Sequence[str]) -> Secret:
             raise Mistake(f"certificate {number} is valid only from {start} to {end}; renew it")
     if not any(each in ssl.PEM_cert_to_DER_cert(chain[0]) for each in _KEY_TYPES):
         raise Mistake("kubeadm signs only with RSA and ECDSA keys; use a CA with one of those")
-    text = decode_text(read_limited(path))
+    text = read_text(path)
     keys = pem_blocks(text, "PRIVATE KEY")
     if len(keys) != 1 or "ENCRYPTED" in text:
         raise Mistake(f"{path} must hold one key in PEM form, without a passphrase")
@@ -5006,7 +5352,7 @@ _SYSTEM_FOLDERS = re.compile(
 )
 
 as_port = between(1, 65535)
-as_domain = matching(
+_as_domain = matching(
     rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*", "a lower-case name of letters, digits, - and ."
 )
 as_word = matching(r"\w[\w.+:=~@/-]*", "a plain name")
@@ -5018,7 +5364,7 @@ as_label_value = matching(
     f"({_LABEL_VALUE})?", "a label value: up to 63 letters, digits, - _ and ."
 )
 as_package = matching(r"\w[\w.+:-]*", "a package's name")
-as_ssh_address = matching(r"[\w:][\w.:-]*", "an address or a host name")
+as_labels = pairs_of(as_label_key, as_label_value)
 
 
 def is_ipv4(text: str) -> bool:
@@ -5029,15 +5375,51 @@ def is_ipv4(text: str) -> bool:
     return not re.search(r"\b0\d", text)  # some programs would read it as octal
 
 
+def beyond_the_address(text: str) -> str:
+    """What to do about a text that has more than an address or a name, or nothing."""
+    found = re.fullmatch(r"(\w+://)?(?:([\w.-]+)@)?([\w.-]+)(?::([0-9]{1,5}))?(/[\w./-]*)?", text)
+    if not found or found[3] == text:
+        return ""
+    fixes = [f"write {found[3][:80]} alone"]
+    fixes += [f"put {found[2][:80]} under user"] if found[2] else []
+    fixes += [f"put {found[4]} under port"] if found[4] else []
+    return f"this is more than an address; {', and '.join(fixes)}"
+
+
+@takes(*shapes_of(_as_domain))
+def as_domain(entry: Entry) -> str:
+    if problem := beyond_the_address(as_text(entry)):
+        raise Mistake(problem)
+    return _as_domain(entry)
+
+
+def as_ssh_address(entry: Entry) -> str:
+    text = as_text(entry)
+    problem = beyond_the_address(text)
+    if not re.fullmatch(r"[\w:][\w.:-]*", text, re.ASCII):
+        raise Mistake(problem or f"{text[:80]!r} is not an address or a host name")
+    if re.fullmatch(r"[0-9.]+|x+(\.x+){3}", text) and "." in text and not is_ipv4(text):
+        problem = f"{text[:80]!r} is not an IPv4 address such as 192.0.2.11"
+    if problem:
+        entry.defer(problem)
+    return text
+
+
 def _single_stack(entry: Entry) -> str:
+    if re.fullmatch(r"[0-9./ ]+,[0-9./, ]+", as_text(entry)):
+        raise Mistake("takes only one; write the one that the cluster is to use")
     if re.search("[,:]", as_text(entry)):
         raise Mistake("IPv6 and dual stack are not supported; write the IPv4 part alone")
     return as_text(entry)
 
 
 def as_ip(entry: Entry) -> str:
+    if problem := beyond_the_address(as_text(entry)):
+        raise Mistake(problem)
     if not is_ipv4(_single_stack(entry)):
         raise Mistake(f"{as_text(entry)[:80]!r} is not an IPv4 address such as 192.0.2.11")
+    if not 0 < int(as_text(entry).partition(".")[0]) < 224:
+        entry.defer(f"no host can have {as_text(entry)}; write an address that others can reach")
     return as_text(entry)
 
 
@@ -5062,6 +5444,15 @@ def as_version(entry: Entry) -> str:
     return "v" + text.lstrip("v")
 
 
+def as_validity(entry: Entry) -> float:
+    text, seconds = as_text(entry), seconds_in(as_text(entry))
+    if 0 < seconds < 86400 and not text[-1].isalpha():
+        entry.defer(f"{text} is seconds; for as many days write {seconds * 24:.0f}h")
+    elif 0 < seconds < 86400:
+        entry.warn("certificates will last less than a day; m is minutes, and a year is 8760h")
+    return seconds
+
+
 def as_data_dir(entry: Entry) -> str:
     path = matching(r"(/[\w@+-][\w.@+-]*)+/?", "an absolute path of plain names")(entry).rstrip("/")
     if _SYSTEM_FOLDERS.fullmatch(path):
@@ -5074,10 +5465,11 @@ def as_location(entry: Entry) -> str:
     return as_url(entry) if "://" in as_text(entry) else str(as_path(entry))
 
 
+@takes(*one_or_more(TEXT))
 def as_names(entry: Entry) -> list[tuple[str, Entry]]:
     """Host names, where node[01:10] stands for node01 to node10."""
     names = []
-    for each in entry.elements():
+    for each in words_in(entry):
         text = "" if each.absent else each.read(as_text) or ""
         try:
             expanded = names_in_range(text, MAX_RANGE - entry.reading.expanded)
@@ -5110,7 +5502,7 @@ class Access(Located):
     user: str = setting(matching(r"\w[\w.@-]*\$?", "a user name"), "")
     port: int = setting(as_port, 0)
     password: Secret | None = setting(as_secret)
-    private_key: Secret | None = setting(partial(as_secret, one_line=False))
+    private_key: Secret | None = setting(as_private_key)
     private_key_path: Path | None = setting(as_key_file)
     passphrase: Secret | None = setting(as_secret)
     timeout: float = setting(as_seconds, 0)
@@ -5147,6 +5539,20 @@ class Taint(Located):
     effect: str = setting(one_of("NoSchedule", "PreferNoSchedule", "NoExecute"), "NoSchedule")
 
 
+_TAINT = Schema(Taint)
+
+
+@takes(*_TAINT.shapes, {"type": "string"})
+def as_taint(entry: Entry) -> Taint:
+    """Also as kubectl takes one: key=value:effect."""
+    if entry.value.text is None:
+        return _TAINT(entry)
+    pair, _, effect = as_text(entry).partition(":")
+    key, _, value = pair.partition("=")
+    parts = {"key": key, "value": value, "effect": effect}
+    return _TAINT(entry.holding({name: entry.holding(text).value for name, text in parts.items()}))
+
+
 @dataclass
 class HostSpec(HostAccess):
     name: str = setting(
@@ -5161,10 +5567,10 @@ class HostSpec(HostAccess):
     type: str = setting(one_of("ssh", "local"), "ssh")
     arch: str = setting(one_of("amd64", "arm64", x86_64="amd64", aarch64="arm64"), "")
     roles: list[str] = setting(
-        list_of(one_of(CONTROL_PLANE, WORKER, ETCD, master=CONTROL_PLANE)), list
+        words_of(one_of(CONTROL_PLANE, WORKER, ETCD, master=CONTROL_PLANE)), list
     )
-    labels: dict[str, str] = setting(map_of(as_label_key, as_label_value), dict)
-    taints: list[Taint] = setting(list_of(Schema(Taint)), list)
+    labels: dict[str, str] = setting(as_labels, dict)
+    taints: list[Taint] = setting(list_of(as_taint), list)
 
 
 @dataclass
@@ -5209,9 +5615,9 @@ class AuditSpec:
     policy: str = setting(as_content, "")
     policy_file: str = setting(as_file_text, "")
     log_path: str = setting(as_log_path, "/var/log/kubernetes/audit/audit.log")
-    max_age: int = setting(between(0, 10**5), 30)  # days
+    max_age: int = setting(between(0, 10**5, "days"), 30)
     max_backups: int = setting(between(0, 10**5), 10)
-    max_size: int = setting(between(0, 10**6), 100)  # megabytes
+    max_size: int = setting(between(0, 10**6, "megabytes"), 100)
 
 
 @dataclass
@@ -5236,9 +5642,9 @@ class KubernetesSpec:
     pod_pids_limit: int = setting(between(-1, 2**31), 0)
     node_cidr_mask_size: int = setting(between(8, 30), 24)
     auto_renew_certs: bool = setting(as_flag, False)
-    certificate_validity: float = setting(as_seconds, 0)
+    certificate_validity: float = setting(as_validity, 0)
     apiserver_cert_extra_sans: list[str] = setting(
-        list_of(
+        words_of(
             matching(
                 rf"(\*\.)?{_LABEL}(\.{_LABEL})*|[0-9a-f]*:[0-9a-f:.]+",
                 "an address or a lower-case name",
@@ -5246,7 +5652,7 @@ class KubernetesSpec:
         ),
         list,
     )
-    feature_gates: dict[str, bool] = setting(map_of(matching(r"\w+", "a gate"), as_flag), dict)
+    feature_gates: dict[str, bool] = setting(pairs_of(matching(r"\w+", "a gate"), as_flag), dict)
     apiserver_args: dict[str, str] = setting(as_arguments, dict)
     controller_manager_args: dict[str, str] = setting(as_arguments, dict)
     scheduler_args: dict[str, str] = setting(as_arguments, dict)
@@ -5279,7 +5685,7 @@ class KubernetesSpec:
 
 @dataclass
 class ExternalEtcdSpec:
-    endpoints: list[str] = setting(list_of(as_url), list)
+    endpoints: list[str] = setting(words_of(as_url), list)
     ca_file: Path | None = setting(as_path)
     cert_file: Path | None = setting(as_path)
     key_file: Path | None = setting(as_path)
@@ -5296,8 +5702,8 @@ class EtcdSpec:
     data_dir: str = setting(as_data_dir, "/var/lib/etcd")
     extra_args: dict[str, str] = setting(as_arguments, dict)
     backup_dir: str = setting(as_data_dir, "/var/backups/etcd")
-    backup_period: int = setting(between(0, 10**6), 1440)  # minutes; 0 is never
-    backup_period_hours: int = setting(between(1, 10**4), 0)
+    backup_period: int = setting(between(0, 10**6, "minutes"), 1440)  # 0 is never
+    backup_period_hours: int = setting(between(1, 10**4, "hours"), 0)
     keep_backup_number: int = setting(between(1, 10**4), 5)
 
 
@@ -5320,9 +5726,22 @@ class BridgeSpec:
     mode: str = setting(one_of("routed", "vxlan"), "")
 
 
+_as_plugin = one_of("bridge", "calico", "flannel", "none")
+
+
+@takes(*shapes_of(_as_plugin))
+def as_plugin(entry: Entry) -> str:
+    if re.fullmatch(r"cilium|kube-?ovn|hybridnet|weave|canal|antrea", as_text(entry).lower()):
+        raise Mistake(
+            f"kubexm does not install {as_text(entry)} itself; write none, and make it an addon, "
+            "as in examples/cilium.yaml"
+        )
+    return _as_plugin(entry)
+
+
 @dataclass
 class NetworkSpec:
-    plugin: str = setting(one_of("bridge", "calico", "flannel", "none"), "bridge")
+    plugin: str = setting(as_plugin, "bridge")
     kube_pods_cidr: ipaddress.IPv4Network = setting(
         as_network, ipaddress.IPv4Network("10.244.0.0/16")
     )
@@ -5349,8 +5768,8 @@ class RegistrySpec:
         matching(r"\w[\w.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*", "host[:port][/path]"), ""
     )
     namespace_override: str = setting(matching(r"[a-z0-9][a-z0-9._/-]*", "a namespace"), "")
-    registry_mirrors: list[str] = setting(list_of(as_url), list)
-    insecure_registries: list[str] = setting(list_of(as_registry), list)
+    registry_mirrors: list[str] = setting(words_of(as_url), list)
+    insecure_registries: list[str] = setting(words_of(as_registry), list)
     auths: dict[str, RegistryAuth] = setting(
         map_of(as_server, Schema(RegistryAuth, ignored="certsPath certFile keyFile auth")), dict
     )
@@ -5372,22 +5791,26 @@ class Hook(Located):
         ]
 
 
+_HOOK = Schema(Hook)
+
+
+@takes(TEXT, *_HOOK.shapes)
 def as_hook(entry: Entry) -> Hook:
     if entry.value.text is not None:
         return Hook({"": entry}, bash=as_lines(entry))
-    return Schema(Hook)(entry)
+    return _HOOK(entry)
 
 
 @dataclass
 class SystemSpec:
     skip_configure_os: bool = setting(as_flag, False)
-    ntp_servers: list[str] = setting(list_of(as_ssh_address), list)
+    ntp_servers: list[str] = setting(words_of(as_ssh_address), list)
     timezone: str = setting(matching(r"\w[\w+/-]*", "a time zone such as Europe/Paris"), "")
-    debs: list[str] = setting(list_of(as_package), list)
-    rpms: list[str] = setting(list_of(as_package), list)
-    modules: list[str] = setting(list_of(matching(r"\w[\w-]*", "a module's name")), list)
+    debs: list[str] = setting(words_of(as_package), list)
+    rpms: list[str] = setting(words_of(as_package), list)
+    modules: list[str] = setting(words_of(matching(r"\w[\w-]*", "a module's name")), list)
     sysctl_params: dict[str, str] = setting(
-        map_of(matching(r"\w[\w-]*(\.[\w-]+)+", "a sysctl's name"), as_text), dict
+        pairs_of(matching(r"\w[\w-]*(\.[\w-]+)+", "a sysctl's name"), as_text), dict
     )
     pre_install: list[Hook] = setting(list_of(as_hook), list)
     post_cluster_install: list[Hook] = setting(list_of(as_hook), list)
@@ -5405,12 +5828,18 @@ def as_oci_url(entry: Entry) -> str:
     return matching(r"oci://\w[\w.-]*(:\d+)?(/[\w.-]+)*(:\w[\w.+-]*)?/?", "oci://HOST/PATH")(entry)
 
 
+def as_chart_version(entry: Entry) -> str:
+    if re.match(r"[\^~<>=*]|.*[ *|]", as_text(entry)):
+        raise Mistake("version ranges are not supported; write one version, such as 1.2.3")
+    return as_word(entry)
+
+
 @dataclass
 class Chart:
     name: str = setting(as_word, "")
     repo: str = setting(lambda entry: as_oci_url(entry) or as_url(entry), "")
     path: str = setting(lambda entry: as_oci_url(entry) or as_location(entry), "")
-    version: str = setting(as_word, "")
+    version: str = setting(as_chart_version, "")
     values_file: str = setting(as_location, "")
     values: list[str] = setting(list_of(as_text), list)  # as for helm's --set
     wait: bool = setting(as_flag, False)
@@ -5423,7 +5852,8 @@ class Chart:
 
 
 @dataclass
-class AddonSource:
+class AddonSource(Located):
+    namespace: str = setting(matching(_LABEL, "a namespace"), "")
     chart: Chart = section(Chart)
     manifests: list[str] = setting(list_of(as_location), list)
 
@@ -5432,6 +5862,7 @@ class AddonSource:
 class Addon(Located):
     name: str = setting(matching(rf"(?=.{{1,53}}$){_LABEL}", "a lower-case name"), "")
     namespace: str = setting(matching(_LABEL, "a namespace"), "")
+    enabled: bool = setting(as_flag, True)
     retries: int = setting(between(0, 100), 2)
     delay: float = setting(as_seconds, 3)
     sources: list[AddonSource] = setting(
@@ -5446,12 +5877,27 @@ class Addon(Located):
     def manifests(self) -> list[str]:
         return [location for each in self.sources for location in each.manifests]
 
+    @property
+    def chart_namespace(self) -> str:
+        own = [each.namespace for each in self.sources if each.chart in self.charts]
+        return max(own, default="") or self.namespace
+
+    @property
+    def manifest_namespaces(self) -> list[str]:
+        return [each.namespace or self.namespace for each in self.sources for _ in each.manifests]
+
+
+def as_image(entry: Entry) -> str:
+    if "://" in as_word(entry):
+        entry.defer(f"an image's name is no URL; write {as_word(entry).partition('://')[2][:200]}")
+    return as_word(entry)
+
 
 @dataclass
 class Artifacts:
     """Where a bundle's parts come from. `mirrors` maps an upstream host to a URL."""
 
-    architectures: list[str] = setting(list_of(one_of("amd64", "arm64")), list)
+    architectures: list[str] = setting(words_of(one_of("amd64", "arm64")), list)
     versions: dict[str, str] = setting(
         map_of(
             one_of(*list(DEFAULT_VERSIONS)[1:], *KUBEADM_IMAGE_TAGS[29], "crictl"),
@@ -5462,7 +5908,7 @@ class Artifacts:
     mirrors: dict[str, str] = setting(map_of(as_server, as_url), dict)
     proxy: Secret | None = setting(as_secret)
     ca_file: Path | None = setting(as_path)
-    images: list[str] = setting(list_of(as_word), list)
+    images: list[str] = setting(words_of(as_image), list)
     packages: dict[str, Path] = setting(
         map_of(
             matching(
@@ -5495,6 +5941,7 @@ class SecuritySpec:
         return 0o600 if self.profile == "cis" else 0o644
 
 
+@takes(MAPPING)
 def as_toml(entry: Entry) -> JsonObject:
     def refuse_empty_values(each: Entry) -> None:
         if isinstance(each.value.data, dict):
@@ -5510,6 +5957,7 @@ def as_toml(entry: Entry) -> JsonObject:
     return as_configuration(entry)
 
 
+@takes(MAPPING)
 def as_containerd_config(entry: Entry) -> JsonObject:
     ours = {
         "version": "kubexm writes version 2",
@@ -5527,6 +5975,7 @@ def as_containerd_config(entry: Entry) -> JsonObject:
     return as_toml(entry)
 
 
+@takes(*shapes_of(as_secret))
 def as_proxy(entry: Entry) -> Secret:
     if entry.value.text is not None and not re.fullmatch(
         r"(\w+://)?(.*@)?\w[\w.:-]*/?", as_text(entry)
@@ -5562,8 +6011,8 @@ class Pool(Located):
     kubelet_configuration: JsonObject = setting(as_configuration, dict)
     kubelet_args: dict[str, str] = setting(as_arguments, dict)
     containerd: ContainerdSpec = section(ContainerdSpec)
-    labels: dict[str, str] = setting(map_of(as_label_key, as_label_value), dict)
-    taints: list[Taint] = setting(list_of(Schema(Taint)), list)
+    labels: dict[str, str] = setting(as_labels, dict)
+    taints: list[Taint] = setting(list_of(as_taint), list)
 
 
 def as_name_server(entry: Entry) -> str:
@@ -5574,6 +6023,7 @@ def as_name_server(entry: Entry) -> str:
     return as_text(entry)
 
 
+@takes(*one_or_more(TEXT))
 def as_hosts_lines(entry: Entry) -> list[str]:
     """As in /etc/hosts: one text, or a list of lines."""
     lines = []
@@ -5587,6 +6037,7 @@ def as_hosts_lines(entry: Entry) -> list[str]:
     return lines
 
 
+@takes(*one_or_more(TEXT))
 def as_corefile_lines(entry: Entry) -> str:
     text = "\n".join(each.strip("\n") for each in list_of(as_lines)(entry))
     if text.count("{") != text.count("}"):
@@ -5596,15 +6047,15 @@ def as_corefile_lines(entry: Entry) -> str:
 
 @dataclass
 class ExternalZone(Located):
-    zones: list[str] = setting(list_of(matching(r"\w[\w./-]*(:53)?", "a zone's name")), list)
-    nameservers: list[str] = setting(list_of(as_name_server), list)
-    cache: int = setting(between(0, 86400), 30)  # seconds
+    zones: list[str] = setting(words_of(matching(r"\w[\w./-]*(:53)?", "a zone's name")), list)
+    nameservers: list[str] = setting(words_of(as_name_server), list)
+    cache: int = setting(between(0, 86400, "seconds"), 30)
     rewrite: list[str] = setting(list_of(as_corefile_lines), list)
 
 
 @dataclass
 class CoreDnsSpec:
-    upstream_dns_servers: list[str] = setting(list_of(as_name_server), list)
+    upstream_dns_servers: list[str] = setting(words_of(as_name_server), list)
     external_zones: list[ExternalZone] = setting(list_of(Schema(ExternalZone)), list)
     rewrite_block: str = setting(as_corefile_lines, "")
     additional_configs: str = setting(as_corefile_lines, "")
@@ -5636,7 +6087,7 @@ class Cluster(Located):
     dns: DnsSpec = section(DnsSpec)
     artifacts: Artifacts = section(Artifacts)
     addons: list[Addon] = setting(list_of(Schema(Addon, ignored="preInstall postInstall")), list)
-    waive: list[str] = setting(list_of(one_of(*CHECKS)), list)
+    waive: list[str] = setting(words_of(one_of(*CHECKS)), list)
     name: str = ""
     path: Path = Path()
     hosts: list[Host] = field(default_factory=list)
@@ -5810,8 +6261,8 @@ _NOT_IMPLEMENTED = """dns.nodelocaldns storage gateway helmRepo extra kubesphere
     kubernetes.controllerManager.podEvictionTimeout
     etcd.backupScript etcd.backup.scriptPath etcd.cluster.clusterToken network.multusCNI
     network.multus network.kubeovn network.hybridnet network.cilium network.calico.typha
-    network.calico.controller network.calico.ipam network.calico.felix network.calico.bgp
-    network.calico.defaultIPPOOL network.calico.ipv4NatOutgoing network.calico.ipv6NatOutgoing
+    network.calico.controller network.calico.ipam! network.calico.felix! network.calico.bgp!
+    network.calico.defaultIPPOOL! network.calico.ipv4NatOutgoing! network.calico.ipv6NatOutgoing
     registry.type registry.local registry.namespaceRewrite registry.mirroring.namespaceRewrite
     registry.remoteMirrors registry.dockerDataDir registry.registryDataDir registry.bridgeIP"""
 _KUBEKEY = {
@@ -5841,26 +6292,40 @@ class _Envelope(Located):
     spec: Cluster | None = setting(_SPEC)
 
 
+_FILE = Schema(
+    _Envelope,
+    {"metadata.name": "name"},
+    "status metadata.labels metadata.annotations metadata.creationTimestamp",
+)
+
+
+def file_schema() -> JsonObject:
+    """For editors. kubexm itself also takes keys in any case, and checks much more."""
+    [shape] = _FILE.shapes
+    shape["properties"]["$schema"] = TEXT
+    heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "kubexm cluster file"}
+    return {**heading, **shape, "required": ["spec"]}
+
+
 def load_cluster(path: str | Path) -> Cluster:
-    """Read and check a cluster file, or raise one InputError that lists all its mistakes."""
-    reading = Reading(Path(path))
-    schema = Schema(
-        _Envelope,
-        {"metadata.name": "name"},
-        "status metadata.labels metadata.annotations metadata.creationTimestamp",
-    )
-    envelope = _cluster_document(reading).read(schema)
+    """Read and check a cluster file, or raise one InputError that lists all its mistakes.
+
+    The path - is standard input.
+    """
+    reading = Reading(STANDARD_INPUT if str(path) == "-" else Path(path))
+    envelope = _cluster_document(reading).read(_FILE)
     for key, written in (("name", "metadata.name"), ("spec", "spec")):
         if envelope and not envelope.has(key):
             Entry(envelope.at().value, written, reading).error("is required")
     if not envelope or not envelope.spec:
-        reading.errors += reading.warnings  # a misspelt key is the likely cause
+        _check_unknown_keys(reading, lambda _: False)
         reading.raise_errors()
     assert envelope and envelope.spec
     cluster = envelope.spec
     cluster.name, cluster.path = envelope.name, reading.path
     _apply_dialect(cluster, envelope.api_version)
     _assemble_hosts(cluster, envelope.api_version)
+    _check_unknown_keys(reading, cluster.has)
     for check in (
         _check_hosts,
         _check_roles,
@@ -5868,6 +6333,11 @@ def load_cluster(path: str | Path) -> Cluster:
         _check_ranges,
         _check_version,
         _check_extras,
+        _check_hooks,
+        _check_addons,
+        _check_numbers,
+        _check_kubelet,
+        _check_program_versions,
         _apply_profile,
         _check_audit,
         _check_security,
@@ -5877,38 +6347,161 @@ def load_cluster(path: str | Path) -> Cluster:
         _check_zones,
     ):
         check(cluster)
-    if reading.errors:
-        reading.errors += [each for each in reading.warnings if "did you mean" in each[1]]
     reading.raise_errors()
-    cluster.warnings = [text for _, text in sorted(set(reading.warnings))]
+    cluster.warnings = first_of(reading.warnings)
     return cluster
 
 
 def _cluster_document(reading: Reading) -> Entry:
-    data = read_limited(reading.path)
-    try:
-        documents = read_documents(decode_text(data), reading.path.suffix.lower() == ".json")
-    except DocumentError as error:
-        raise InputError(f"{reading.path}: {error}") from None
-    entries = [Entry(each, "", reading) for each in documents if each.data is not None]
-    clusters = [
-        each
-        for each in entries
-        if len(entries) == 1
-        or (
-            isinstance(each.value.data, dict)
-            and each.value.data.get("kind", Value(None, 0)).data == "Cluster"
-        )
-    ]
+    entries = [Entry(each, "", reading) for each in _documents_in(reading.path)]
+    clusters = [each for each in entries if _text_under(each.value, "kind") == "Cluster"]
+    if not any(_text_under(each.value, "apiVersion") in DIALECTS for each in clusters):
+        for each in entries:
+            refuse_other_tool(reading.path, other_tool(each.value))
+    clusters = entries if len(entries) == 1 else clusters
     if len(clusters) != 1:
         raise InputError(
             f"{reading.path} must hold one document of kind Cluster, and holds "
             f"{len(clusters)}; `kubexm init` writes one to start from"
         )
     for other in entries:
-        if other is not clusters[0]:
+        if "kubesphere.io" in _text_under(other.value, "apiVersion") and other not in clusters:
+            other.warn("KubeSphere will not be installed, since kubexm ignores this document")
+        elif other not in clusters:
             other.warn("this document is not the Cluster, and is ignored")
+    if isinstance(keys := clusters[0].value.data, dict):  # an editor's
+        return clusters[0].holding({key: each for key, each in keys.items() if key != "$schema"})
     return clusters[0]
+
+
+def _documents_in(path: Path) -> list[Value]:
+    if path is STANDARD_INPUT:
+        text = text_of(sys.stdin.buffer.read(MAX_DOCUMENT_SIZE + 1) if sys.stdin else b"", path)
+        is_json = bool(re.match(r'\s*(\{\s*["/]|/)', text))
+    else:
+        text, is_json = read_text(path), path.suffix.lower() == ".json"
+    try:
+        return [each for each in read_documents(text, is_json) if each.data is not None]
+    except DocumentError as error:
+        refuse_other_tool(path, _ANSIBLE if _INVENTORY.search(text[:CHUNK]) else "")
+        problem = Problem(error.line, f"column {error.column}", error.reason)
+        raise InputError(f"{path}: {error}", problems=[problem]) from None
+
+
+def _text_under(value: Value, key: str) -> str:
+    child = value.data.get(key) if isinstance(value.data, dict) else None
+    return child.text or "" if child else ""
+
+
+_ANSIBLE = "an Ansible inventory"
+_INVENTORY = re.compile(r"^\[[\w-]+(:children|:vars)?\]\s*$|^[\w.-]+ +ansible_\w+=", re.MULTILINE)
+# By the start of a document's apiVersion.
+_OTHER_API_VERSIONS = {
+    "kubekey.kubesphere.io/v1$": "a KubeKey v4 {kind}",
+    "k0sctl.k0sproject.io/": "k0sctl's cluster file",
+    "k0s.k0sproject.io/": "k0s's configuration",
+    "kubeadm.k8s.io/": "kubeadm's {kind}",
+    "kubeone.k8c.io/": "KubeOne's cluster file",
+    "kind.x-k8s.io/": "kind's cluster file",
+    "cluster.x-k8s.io/": "a Cluster API manifest",
+    "(kops.k8s.io|eksctl.io)/": "the file of a cluster in a cloud",
+    r"(v1|apps/v1|[\w.]+\.k8s\.io/\w+)$": "a Kubernetes {kind}",
+}
+# By a key at the top of a document that has no spec.
+_OTHER_KEYS = {
+    "nodes": "RKE's cluster.yml",
+    **dict.fromkeys(("all", "kube_control_plane"), _ANSIBLE),
+    **dict.fromkeys(("kube_version", "kube_network_plugin"), "a file of Kubespray's variables"),
+    **dict.fromkeys(("tls-san", "token", "write-kubeconfig-mode"), "RKE2's or k3s's configuration"),
+    "machine": "Talos's configuration",
+}
+
+
+def other_tool(document: Value) -> str:
+    """What it is, if it is known not to be a cluster file."""
+    version, kind = _text_under(document, "apiVersion"), _text_under(document, "kind")
+    keys = document.data if isinstance(document.data, dict) else {}
+    if (version, kind) == ("v1", "Config"):
+        return "a kubeconfig"
+    for pattern, what in _OTHER_API_VERSIONS.items():
+        if re.match(pattern, version) and (version, kind) != ("v1", "Cluster"):
+            return what.format(kind=re.sub(r"\W", "", kind)[:40] or "file")
+    found = [what for key, what in _OTHER_KEYS.items() if key in keys]
+    return found[0] if found and not any(key.lower() == "spec" for key in keys) else ""
+
+
+def refuse_other_tool(path: Path, what: str) -> None:
+    if what:
+        raise InputError(
+            f"{path}: this is {what}, which kubexm does not read; write a cluster file with "
+            "`kubexm init ADDRESS... -o FILE`, and copy the hosts and settings into that"
+        )
+
+
+# The keys of the settings that can never change, with what other tools call them.
+_FIXED_KEYS = {
+    "controlPlaneEndpoint.domain": "",
+    "controlPlaneEndpoint.port": "",
+    "kubernetes.dnsDomain": "clusterDomain",
+    "kubernetes.nodeCidrMaskSize": "",
+    "security.ca": "",
+    "etcd.type": "",
+    "etcd.port": "clientPort",
+    "etcd.peerPort": "",
+    "etcd.dataDir": "",
+    "network.plugin": "cni networkPlugin provider",
+    "network.kubePodsCIDR": "podCIDR podsCIDR podSubnet clusterCIDR podNetworkCidr",
+    "network.kubeServiceCIDR": "serviceCIDR servicesCIDR serviceSubnet serviceClusterIpRange",
+    "registry.containerdDataDir": "",
+}
+_COMMON_NAMES = ("port", "type", "domain", "dataDir", "ca", "provider")  # many sections have one
+
+
+def _fixed_key_meant(path: str) -> str:
+    """For the path of a key that is not known."""
+    *parents, name = re.sub(r"[-_]", "", path).split(".")
+    parent = parents[-1] if parents else ""
+    for key, others in _FIXED_KEYS.items():
+        section, _, own = key.partition(".")
+        if word := nearest(name, [own, *others.split()], 0.8):
+            is_there = nearest(parent, [section], 0.8)
+            is_loose = parent.lower() in ("", "spec", "kubernetes", "global", "network")
+            if is_there or (is_loose and word not in _COMMON_NAMES):
+                return key
+    return ""
+
+
+def _section_meant(name: str, entry: Entry) -> str:
+    """For a known section at the wrong depth. Other tools have sections of the same names."""
+    children = entry.value.data if isinstance(entry.value.data, dict) else {}
+    for key in _SPEC.spellings:
+        if key.rpartition(".")[2].lower() == name.lower():
+            known = {each.lower() for each in _SPEC.keys_below(f"{key.lower()}.")} - {"enabled"}
+            is_at_top = key.lower() == entry.path.lower()
+            if is_at_top or not known.isdisjoint(map(str.lower, children)):
+                return key
+    return ""
+
+
+def _check_unknown_keys(reading: Reading, is_given: Callable[[str], bool]) -> None:
+    """Most are only warnings. These would leave the cluster other than the file describes it."""
+    for name, entry in reading.unknown:
+        if entry.absent or "[" in entry.path:
+            continue
+        below = list(entry.value.data)[:100] if isinstance(entry.value.data, dict) else []
+        paths = [entry.path, *(f"{entry.path}.{each[:80]}" for each in map(str, below))]
+        hidden = [key for key in map(_fixed_key_meant, paths) if key and not is_given(key)]
+        if section := _section_meant(name, entry):
+            parent = f"spec.{section}".rpartition(".")[0]
+            entry.defer(f"is not read here; indent {name} directly under {parent}")
+        elif hidden:
+            entry.defer(
+                f"unknown key, and spec.{hidden[0]} would keep a default that can never change; "
+                "write that key"
+            )
+        else:
+            continue
+        reading.warnings[:] = [each for each in reading.warnings if each.place != entry.path]
 
 
 def _apply_dialect(cluster: Cluster, dialect: str) -> None:
@@ -5936,6 +6529,25 @@ def _apply_dialect(cluster: Cluster, dialect: str) -> None:
             "ignored, as in Go kubexm; for an existing balancer add externalLoadBalancer: external"
         )
         endpoint.address = ""
+    if DIALECTS[dialect] is _KUBEKEY:
+        _read_as_kubekey(cluster)
+
+
+def _read_as_kubekey(cluster: Cluster) -> None:
+    """Where the same words mean something else there."""
+    endpoint = cluster.control_plane_endpoint
+    if endpoint.address.startswith("127.") and not endpoint.external_loadbalancer:
+        cluster.at("controlPlaneEndpoint.address").warn("means no balancer, as in KubeKey")
+        endpoint.address = ""
+    if not (cluster.etcd.backup_period or cluster.etcd.backup_period_hours):
+        cluster.at("etcd.backupPeriod").warn(
+            "0 means no snapshots here, and daily ones in KubeKey; write 1440 for those"
+        )
+    if cluster.registry.private_registry:
+        cluster.at("registry.privateRegistry").warn(
+            "no images are uploaded to the nodes, so this registry must hold kubexm's own tags; "
+            "fill it with `bundle push`, or take the key out"
+        )
 
 
 def _login(spec: Access, address: str, shared: Access) -> Login:
@@ -6083,6 +6695,8 @@ def _check_endpoint(cluster: Cluster) -> None:
     endpoint, address = cluster.control_plane_endpoint, cluster.at("controlPlaneEndpoint.address")
     if is_ipv4(endpoint.domain):
         cluster.at("controlPlaneEndpoint.domain").error("must be a name; put an IP under address")
+    if endpoint.address.startswith("127."):
+        address.warn("each node will look for a balancer on itself; if it has none, take this out")
     if endpoint.internal_loadbalancer and endpoint.external_loadbalancer:
         cluster.at("controlPlaneEndpoint.externalLoadbalancer").error(
             "cannot go with internalLoadbalancer; keep one"
@@ -6184,12 +6798,22 @@ def _check_extras(cluster: Cluster) -> None:
     for key in ("modules", "sysctlParams", "ntpServers", "timezone", "debs", "rpms"):
         if system.skip_configure_os and cluster.has(f"system.{key}"):
             cluster.at(f"system.{key}").warn("ignored, since skipConfigureOS is true")
+
+
+def _check_hooks(cluster: Cluster) -> None:
     known = {CONTROL_PLANE, WORKER, ETCD, *cluster.role_groups}
-    for hook in system.hooks:
+    for hook in cluster.system.hooks:
+        if "k8s" in hook.roles and "k8s" not in known:  # KubeKey's word for every node
+            roles = [role for role in hook.roles if role != "k8s"]
+            hook.role = ",".join([*roles, CONTROL_PLANE, WORKER])
         if not hook.bash:
             hook.at("bash").error("is required: the script to run")
         for role in sorted(set(hook.roles) - known):
             hook.at("role").error(f"there is no group {role}{suggest(role, known)}")
+
+
+def _check_addons(cluster: Cluster) -> None:
+    cluster.addons = [addon for addon in cluster.addons if addon.enabled]
     for name, addons in group_by(cluster.addons, lambda addon: addon.name).items():
         if not addons[-1].has("name") or (name and len(addons) > 1):
             addons[-1].at("name").error("each addon needs a name of its own")
@@ -6197,6 +6821,55 @@ def _check_extras(cluster: Cluster) -> None:
             addons[-1].at("sources").error("give one chart, or yaml.path, or both")
 
 
+def _check_numbers(cluster: Cluster) -> None:
+    """Those that are in range, and likely in another unit."""
+    if cluster.etcd.backup_period > 31 * 1440:
+        cluster.at("etcd.backupPeriod").warn("is minutes, so this is over a month; a day is 24h")
+    if 0 < cluster.network.calico.veth_mtu < 576:
+        cluster.at("network.calico.vethMTU").defer("is bytes; write 576 or more, or 0")
+    units = {
+        **dict.fromkeys(("quota-backend-bytes", "max-request-bytes"), "bytes"),
+        **dict.fromkeys(("heartbeat-interval", "election-timeout"), "milliseconds"),
+    }
+    for flag, unit in units.items():
+        if not re.fullmatch("-?[0-9]+", cluster.etcd.extra_args.get(flag, "0")):
+            place = cluster.places.get(f"etcd.extraargs/{flag}", cluster.at("etcd.extraArgs"))
+            place.defer(f"etcd takes {flag} in {unit}; write digits alone")
+
+
+def _check_kubelet(cluster: Cluster) -> None:
+    """The settings that kubexm reads too. kubeadm judges the rest."""
+    settings, place = (
+        cluster.kubernetes.kubelet_configuration,
+        cluster.at("kubernetes.kubeletConfiguration"),
+    )
+    port = settings.get("port", 10250)
+    if type(port) is not int or not 0 < port < 2**16:
+        place.defer("its port is no port; write a whole number from 1 to 65535, without quotes")
+        del settings["port"]
+    for key in ("failSwapOn", "failCgroupV1", "serverTLSBootstrap", "protectKernelDefaults"):
+        if not isinstance(settings.get(key), (bool, type(None))):
+            place.defer(f"its {key} is no switch; write true or false, without quotes")
+
+
+def _check_program_versions(cluster: Cluster) -> None:
+    """They become parts of URLs. An image's tag may be anything."""
+    versions = cluster.artifacts.versions
+    for name, text in list(versions.items()):
+        place = cluster.places.get(f"artifacts.versions/{name}", cluster.at("artifacts.versions"))
+        if name == "etcd":  # as its image is tagged
+            text = versions[name] = re.sub(r"-[0-9]+$", "", text)
+        is_image = name in ("haproxy", "kube-vip", *KUBEADM_IMAGE_TAGS[29])
+        if not (is_image or re.match(r"v?[0-9]+\.[0-9]+\.[0-9]+", text)):
+            place.warn(f"{name} has no release {text[:40]}; write one in full, such as 1.2.3")
+    named = cluster.places.get("artifacts.versions/etcd")
+    if named and cluster.etcd.type == "kubeadm" and "etcd-image" not in versions:
+        named.warn(
+            "sets only etcdctl's, since etcd is a pod; for that, set artifacts.versions.etcd-image"
+        )
+
+
+MAX_MOUNTED_FILES = 200
 ENCRYPTION_FLAG = "encryption-provider-config"
 # The kubelet sets these as it starts, or with protectKernelDefaults insists on them.
 KUBELET_SYSCTLS = {
@@ -6279,6 +6952,9 @@ def _check_security(cluster: Cluster) -> None:
 def _check_files(cluster: Cluster) -> None:
     kubeconfigs = [f"/etc/kubernetes/{name}.conf" for name in ("controller-manager", "scheduler")]
     taken = [*KUBEADM_MOUNTS, *kubeconfigs]
+    if len(cluster.kubernetes.files) > MAX_MOUNTED_FILES:
+        cluster.at("kubernetes.files").error(f"is over the limit of {MAX_MOUNTED_FILES} files")
+        cluster.kubernetes.files = []
     for file in cluster.kubernetes.files:
         if file.has("source") == file.has("content"):
             file.at().error("give either source, a file on this machine, or content")
@@ -6363,7 +7039,7 @@ def signature_of(data: bytes, key: Path) -> bytes:
 
 def signer_of(data: bytes, signature: bytes, signers: Path) -> str:
     """Who among the `signers` has signed exactly this. A Mistake says why nobody has."""
-    listed = decode_text(read_limited(signers)).replace("\r\n", "\n")
+    listed = read_text(signers).replace("\r\n", "\n")
     if not re.search(r"^[^#\s]\S*\s.*\b(ssh|ecdsa|sk)-\S+ AAAA", listed, re.MULTILINE):
         raise InputError(
             f"{signers} lists no signer; give each a line with a name, and then its public key"
@@ -6641,7 +7317,7 @@ class Package:
     def text(self, name: str) -> str:
         if self.files[name].size > MAX_DOCUMENT_SIZE:
             raise InputError(f"{self.path}: {name} is over {size_text(MAX_DOCUMENT_SIZE)}")
-        return decode_text(self.files[name].read())
+        return text_of(self.files[name].read(), f"{self.path}: {name}")
 
     def verify(self, memo: Path | None = None) -> None:
         """`memo` is a file that spares hashing what has not been touched since the last time."""
@@ -7690,7 +8366,7 @@ def _chart_files(folder: Path, ignored: Sequence[str], below: str = "") -> Itera
 def _pack_chart(folder: Path, output: Path) -> Source:
     """The same bytes for the same files, so that an unchanged chart is not installed again."""
     rules = folder / ".helmignore"
-    lines = decode_text(read_limited(rules)).splitlines() if rules.is_file() else []
+    lines = read_text(rules).splitlines() if rules.is_file() else []
     names = _chart_files(folder, [".git", ".DS_Store", "._*", *map(str.strip, lines)])
     output.parent.mkdir(parents=True, exist_ok=True)
     with replacing(output) as out, gzip.GzipFile("", "wb", fileobj=out, mtime=0) as packed:
@@ -8805,7 +9481,7 @@ def merged(base: Mapping[str, object], over: Mapping[str, object]) -> dict[str, 
 
 def local_file(path: Path) -> Callable[[Host, Facts], str]:
     """The content of a file on this machine, which a dry run does not read."""
-    return lambda host, facts: decode_text(read_limited(path))
+    return lambda host, facts: read_text(path)
 
 
 def unit_file(description: str, service: Sequence[str], after: str = "") -> str:
@@ -10956,7 +11632,7 @@ class ExternalEtcd(Etcd):
         flags = {"caFile": "--cacert", "certFile": "--cert", "keyFile": "--key"}
         options, writes = ["--endpoints", ",".join(self.spec.etcd.external.endpoints)], []
         for key, (_, local) in self._tls_files().items():
-            text = decode_text(read_limited(local))
+            text = read_text(local)
             writes.append(sh(_WRITE_HERE, print=print_script(text), name=key))
             options += [flags[key], key]
         return sh(
@@ -12323,7 +12999,7 @@ class Addons(Component):
         def values(c: RunContext) -> str:
             def values_file() -> str:
                 source = files(c).get(f"{folder}/values.yaml")
-                return decode_text(source.read()) if source else ""
+                return text_of(source.read(), source.path) if source else ""
 
             return chart_values(addon, values_file) if addon.charts else ""
 
@@ -14534,7 +15210,7 @@ class _Gather(Step):
                 store.link(source, wanted.folder / name)
                 _placed(c).add(name)
                 if self.expands:
-                    text = decode_text(read_limited(source.path))
+                    text = read_text(source.path)
                     images += manifest_images(manifest_documents(text, name))
         further = [image for image in unique(images) if image not in wanted.images]
         return _side_by_side("images", c.host, _pulls(wanted, further)) if further else None
@@ -14584,7 +15260,7 @@ def _pulls(wanted: BundleSpec, images: Sequence[str]) -> list[Step]:
 
 def _network_manifest(network: ManifestNetwork, version: str, store: Store) -> dict[str, Source]:
     source = store.fetch(network.url.format(v=version.lstrip("v")))
-    network.documents(decode_text(read_limited(source.path)))  # so that it fails on this side
+    network.documents(read_text(source.path))  # so that it fails on this side
     return {network.manifest: source}
 
 
@@ -20326,10 +21002,7 @@ class Reboot(Chore):
         super().__init__(spec, options)
         self.script = ""
         if options.script:
-            try:
-                self.script = decode_text(read_limited(options.script)).replace("\r\n", "\n")
-            except DocumentError as error:
-                raise InputError(f"--run {options.script}: {error}") from None
+            self.script = _normal_lines(read_text(options.script))
             if not self.script.strip() or "\0" in self.script:
                 raise InputError(f"--run {options.script} is empty, or not text; name a script")
 
@@ -21443,7 +22116,7 @@ def open_cluster(args: argparse.Namespace, to_apply: bool = False) -> Cluster:
     cluster = load_cluster(args.file)
     reading = cluster.at().reading
     reading.raise_errors(also_deferred=to_apply)
-    for warning in [*cluster.warnings, *(text for _, text in sorted(set(reading.deferred)))]:
+    for warning in [*cluster.warnings, *first_of(reading.deferred)]:
         warn(f"warning: {cluster.path}: {redact(warning)}")
     return cluster
 
