@@ -16,6 +16,7 @@ from lab.hosts import BASTION
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 OIDC = Path(__file__).parents[2] / "examples/oidc.yaml"
 CONFIG, DROP_IN = "/etc/containerd/config.toml", "/etc/containerd/conf.d/99-vendor.toml"
+CRUN = "/usr/bin/crun"
 CRI = "io.containerd.grpc.v1.cri"
 VENDOR = f"""version = 2
 [plugins."{CRI}".containerd.runtimes.vendor]
@@ -27,6 +28,15 @@ def run_pod(op, name, image=stock.BUSYBOX_IMAGE, **spec):
     container = {"name": "main", "image": image, "command": ["/bin/sleep", "3600"]}
     spec = {"containers": [container], "terminationGracePeriodSeconds": 0, **spec}
     op.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
+
+
+def install_crun(op, host):
+    """conda-forge's. Debian 12's is too old for what containerd asks of it."""
+    program = stock.conda_program("crun=1.27", "crun")
+    op.lab.put(host, program, CRUN)
+    for name in ("libcrun.so.0", "libyajl.so.2", "libseccomp.so.2", "libcap.so.2"):
+        op.lab.put(host, program.parents[1] / "lib" / name, f"/usr/local/lib/{name}")
+    op.lab.sh(host, "ldconfig")
 
 
 def resolves(op, name):
@@ -142,7 +152,7 @@ class TestASite:
         pool = {
             "kubeletConfiguration": {"maxPods": "many", "cpuManagerPolicy": "static"},
             "kubeletArgs": {"reserved-cpus": "0"},
-            "containerd": {"runtimes": {"crun": {"binary": "/usr/bin/crun"}}},
+            "containerd": {"runtimes": {"crun": {"binary": CRUN}}},
             "labels": {"speed": "high"},
             "taints": [{"key": "fast", "effect": "PreferNoSchedule"}],
         }
@@ -152,7 +162,7 @@ class TestASite:
         assert "/usr/bin/crun is not installed" in output
 
         pool["kubeletConfiguration"]["maxPods"] = 55
-        op.lab.install("node3", "crun")
+        install_crun(op, "node3")
         others = op.lab.sh("node2", "systemctl show -p MainPID containerd kubelet")
         op.kill_at(["create"], "forget the CPU manager", changed=True)
         op.run("create")
@@ -233,7 +243,7 @@ class TestASite:
         op.run("backup", "-o", "backup.tar")
         for host in ("node1", "node3"):
             op.lab.wipe(host)
-        op.lab.install("node3", "crun")
+        install_crun(op, "node3")
         op.run("restore", "backup.tar", "--yes")
         assert eventually(lambda: kubelet_of(op, "node3"))["maxPods"] == 55
         assert "Nothing would change" in op.run("create", "--check")
