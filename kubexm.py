@@ -4646,6 +4646,8 @@ class Schema(Generic[T]):
         if entry.absent:
             if key.endswith("password") and entry.value.text == "" and not entry.value.quoted:
                 entry.warn("is empty; a password that starts with # or & needs quotes")
+            if key.endswith("signers"):  # as an unset variable leaves it, and nothing is checked
+                entry.error("is empty; name the file, or take the key out")
             return
         first = places.setdefault(f"{key}/{inner}" if inner else key, entry)
         if first is not entry:
@@ -6345,6 +6347,7 @@ def _check_zones(cluster: Cluster) -> None:
 
 SIGNATURE_NAMESPACE = "kubexm-bundle"  # so that nothing else which a key signs can pass for one
 MAX_SIGNATURE_SIZE = 65536
+_ARMOUR = re.compile(rb"-----BEGIN SSH SIGNATURE-----\n[\w+/=\n]+-----END SSH SIGNATURE-----\n")
 
 
 def ssh_keygen(action: str, *arguments: str, stdin: bytes = b"") -> Reply:
@@ -6368,6 +6371,8 @@ def signer_of(data: bytes, signature: bytes, signers: Path) -> str:
         raise InputError(
             f"{signers} lists no signer; give each a line with a name, and then its public key"
         )
+    if signature and not _ARMOUR.fullmatch(signature):  # ssh-keygen passes over what follows it
+        raise Mistake("was changed after it was signed")
     with tempfile.TemporaryDirectory() as scratch:
         save_text(Path(scratch, "signers"), listed)
         Path(scratch, "signature").write_bytes(signature)
@@ -6700,7 +6705,8 @@ class Package:
             names = [
                 signer_of(text, self.signatures.get(name, b""), signers) for name, text in texts
             ]
-            if self.path.is_file() and not self._has_only_its_members():
+            has_more = self.signatures.keys() != self._signed_texts().keys()
+            if has_more or (self.path.is_file() and not self._has_only_its_members()):
                 raise Mistake("was changed after it was signed")
         except Mistake as mistake:
             raise InputError(f"{self.path} {mistake}; do not use it, and ask its maker") from None
@@ -7525,10 +7531,11 @@ class StoredImage:
     arch: str
     descriptor: Mapping[str, object]
     blobs: Mapping[str, Source]
+    is_bundled: bool = False
 
     @classmethod
     def of(cls, bundle: Bundle, arch: str, image: Image) -> StoredImage:
-        return cls(image.name, arch, image.descriptor, bundle.blobs(image.archive))
+        return cls(image.name, arch, image.descriptor, bundle.blobs(image.archive), True)
 
     @property
     def digest(self) -> str:
@@ -7910,7 +7917,8 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $applied/restoring ] && echo restoring
 [ -e $applied/stopped ] && echo stopped
 [ -e /var/lib/kubexm/unproved ] && echo unproved
-{ [ -e $applied/node-upgrade ] || ls $applied/reboot-* >/dev/null; } && echo in-maintenance
+[ -e $applied/node-upgrade ] && echo in-maintenance
+[ ! -e $applied/joined ] && ls $applied/reboot-* >/dev/null && echo in-maintenance
 [ -e /etc/kubexm/snapshot-etcd ] && [ ! -e /etc/kubexm/holds-cluster ] && echo unguarded-timer
 ls /etc/systemd/system/*.service.d/00-kubexm.conf >/dev/null && echo drop-ins
 if [ -e /etc/kubexm/encryption-keys.json ]; then
@@ -8053,7 +8061,7 @@ class HostState:
     is_changing_keys: bool = False
     is_unproved: bool = False
     is_stopped: bool = False  # by `stop`, which may not have finished
-    is_in_maintenance: bool = False  # a run has begun to drain or reboot it
+    is_in_maintenance: bool = False  # a node has yet to be uncordoned; any other host was rebooted
     bridge_mode: str = ""
     api_ready: bool = False
     pods_unsettled: bool = False  # a control plane's manifest is gone, or half-way through a change
@@ -9044,11 +9052,12 @@ class Drain:
     force: bool = False
     evicts: bool = True  # False where the pods would have no place to go
     guard: Action | None = None  # may keep a node in service
+    owner: str = ""  # with one, it ends only a maintenance that it began
 
     def before(self) -> Steps:
         begin = Command(
             "begin maintenance",
-            lambda c: sh(_BEGIN_MAINTENANCE, was="cordoned" if self.api.node(c).cordoned else ""),
+            self._begin_script,
             lambda c: sh(_BEGUN_OR_NEEDLESS, has_work=self.has_work(c)),
             guard=self.guard,
             id="take-the-node-in-hand",
@@ -9083,9 +9092,13 @@ class Drain:
         )
         return [uncordon, end]
 
-    @staticmethod
-    def _is_in_service(c: RunContext) -> bool:
-        return not c.runner_on(c.host).succeeds(sh_command("test", "-e", MAINTENANCE))
+    def _begin_script(self, c: RunContext) -> Script:
+        was = "cordoned" if self.api.node(c).cordoned else ""
+        return sh(_BEGIN_MAINTENANCE, was=f"{was} {self.owner}".strip())
+
+    def _is_in_service(self, c: RunContext) -> bool:
+        test = ("grep", "-qsw", self.owner) if self.owner else ("test", "-e")
+        return not c.runner_on(c.host).succeeds(sh_command(*test, MAINTENANCE))
 
     def _drain_script(self, c: RunContext) -> Script:
         options = ["--force"] if self.force else []
@@ -17858,7 +17871,7 @@ def is_only_a_worker(host: Host) -> bool:
     return host.roles.isdisjoint((CONTROL_PLANE, ETCD))
 
 
-# Hosts that an earlier run began must be back in service before another leaves it.
+# Hosts that an earlier run took out of service must be back before another leaves it.
 resume_reboots = reboot_task(
     "resume-reboots", lambda host, state: state.is_in_maintenance, after=[wait_for_api]
 )
@@ -17975,14 +17988,37 @@ def back_up_before_stop(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host([primary], step)
 
 
+def stop_drain(install: Installation) -> Drain:
+    return replace(install.drain(lambda _: sh_command("true")), owner="stop")
+
+
+def require_quorum_beyond(etcd: Etcd, stopping: Collection[str], c: RunContext) -> None:
+    runner = c.runner_on(etcd.existing_hosts()[0])
+    voters = [member for member in etcd.members(runner) if not member.learner]
+    left = [member for member in etcd.healthy(voters, runner) if member.name not in stopping]
+    if voters and len(left) <= len(voters) // 2:
+        raise KubexmError(
+            f"that would cost etcd its quorum: only {len(left)} of its {len(voters)} members are "
+            "healthy and would go on. Repair the others first"
+        )
+
+
 @task(id="drain-before-stop", required=lambda c: not is_for_all(c))
 def drain_before_stop(c: PlanContext, plan: FragmentBuilder) -> None:
     """While the rest of the cluster runs on, it takes their pods. `start` ends the maintenance."""
     install, state = c.config, c.config.model.state
     serving = [host for host in install.serving_nodes() if not state(host).is_stopped]
     has_room = not is_within_limit(c.limit, *set(install.schedulable) & set(serving))
-    drain = replace(install.drain(lambda _: sh_command("true")), evicts=has_room)
-    plan.each_host(serving, *drain.before())
+    check = Call(
+        "check the quorum",
+        partial(require_quorum_beyond, install.etcd, c.limit or ()),
+        changes=False,
+        timeout=60,
+        id="check-the-quorum",
+    )
+    checked = plan.each_host(on_primary(c, plan), check)
+    named = [host for host in serving if is_within_limit(c.limit, host)]
+    plan.each_host(named, *replace(stop_drain(install), evicts=has_room).before(), after=checked)
 
 
 @task(id="stop-hosts")
@@ -18047,7 +18083,7 @@ def start_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
         [host for host in install.serving_nodes() if host.name not in c.failures],
         start_kubelet_step(),
         fresh_ready_step(install),
-        *install.drain(lambda _: sh_command("true")).after(),
+        *stop_drain(install).after(),
         after_settled=[start_etcd, start_control_planes],
     )
 
@@ -18064,11 +18100,10 @@ _IMAGE_FAILURES = ("ErrImageNeverPull", "InvalidImageName", "ImageInspectError",
 
 
 def images_for(install: Installation, host: Host, arch: str) -> list[StoredImage]:
-    """Of a bundle's own images, a node gets those of its roles."""
-    known = {split_image(name)[0] for name in install.model.images.values()}
-    needed = {split_image(install.model.images[name])[0] for name in install.needs(host).images}
+    """Only a control plane gets a bundle's images of the control plane."""
+    unneeded = () if CONTROL_PLANE in host.roles else CONTROL_PLANE_IMAGES
     wanted = [image for image in install.changes.images if image.arch == arch]
-    return [image for image in wanted if split_image(image.name)[0] not in known - needed]
+    return [each for each in wanted if not (each.is_bundled and short_name(each.name) in unneeded)]
 
 
 def load_step(install: Installation) -> Step:
@@ -18208,9 +18243,10 @@ def prove_images(c: PlanContext, plan: FragmentBuilder) -> None:
 # ==================================================================================================
 
 MAX_OUTPUT = 2**20  # of each stream, on each host
-# One byte more than is kept shows that there was more. The command is never cut off for that.
+# One byte more than is kept shows that there was more. The command is never cut off for that. A
+# child that it leaves behind may hold its output open, so the readers have a limit too.
 _RUN_WORDS = Script("""\
-keep() { head -c @most@; cat >/dev/null; }
+keep() { timeout $((@seconds@ + 6)) cat | { head -c @most@; cat >/dev/null; }; }
 run() { set +e; timeout -k 5 @seconds@ @words@ 3>&- 4>&- 5>&-; echo $? >&4; }
 exec 5>&1
 status=$({ { run 2>&1 >&3 | keep >&2; } 3>&1 | keep >&5; } 4>&1)
@@ -18230,7 +18266,8 @@ def command_outputs(shared: Cache) -> dict[str, CommandOutput]:
 
 
 def run_words(options: OperationOptions, c: RunContext) -> None:
-    script = sh(_RUN_WORDS, most=MAX_OUTPUT + 1, seconds=options.timeout, words=options.words)
+    seconds = math.ceil(options.timeout)
+    script = sh(_RUN_WORDS, most=MAX_OUTPUT + 1, seconds=seconds, words=options.words)
     try:
         reply = c.runner.attempt(script)
     except Unreachable as error:  # the engine would try again, and it may not be safe to repeat
@@ -19068,17 +19105,23 @@ SUPPORT_QUERIES = {
     "node-events.txt": ("get", "events", "-A", "--field-selector", "involvedObject.kind=Node"),
     "events.txt": ("get", "events", "-A", "--sort-by", ".lastTimestamp", "-o", _OBJECTS_OF_EVENTS),
 }
-_SECRET_WORD = (
-    r"(?:passw(?:or)?d|passphrase|token|secret|credentials?|auth(?:orization)?|"
-    r"(?:api|access|secret|private)[-_]?key)"
+_SECRET_NAME = (
+    r"(?:passw(?:or)?d|passphrase|[_-]pass|[_-]pwd|token|secret|credentials?|auth(?:orization)?"
+    r"|(?:api|access|secret|private)[-_]?key(?:[-_](?:base|id|data))?)"
 )
-_VALUE = r"""(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|(?!/)(?:(?:Bearer|Basic) +)?[^\s,]+)"""
+_QUOTE = r"""\\{0,3}["']?"""
+_SECRET_VALUE = (
+    r"""(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\[[^]\n]{0,4096}\]|(?!/)(?:(?:Bearer|Basic) +)?\S+)"""
+)
+# The group that matches is kept, and the rest is masked.
 _SECRETS_BY_CONTEXT = re.compile(
-    rf"""({_SECRET_WORD}\\?["']?[ \t]*[:=][ \t]*"""  # a setting, or a name with its value
-    rf"""|name"?: *"?[\w-]{{0,80}}?{_SECRET_WORD}[\w-]{{0,80}}"?,?\s+"?value"?: *"""
-    rf"|\bBearer +){_VALUE}"
-    r"|(://)[^\s/]+(?=@)",  # a login in a URL
-    re.IGNORECASE,
+    rf"({_SECRET_NAME}{_QUOTE}[ \t]*[:=][ \t]*){_SECRET_VALUE}"
+    rf"|(name{_QUOTE}: *{_QUOTE}[\w-]{{0,80}}?{_SECRET_NAME}[\w-]{{0,80}}{_QUOTE},?\s{{0,80}}"
+    rf"{_QUOTE}value{_QUOTE}: *){_SECRET_VALUE}"
+    rf"|(\bBearer +|--[\w-]{{0,40}}password\s{{1,80}}(?:- )?){_SECRET_VALUE}"
+    r"|(://)[^\s/]+(?=@)"  # a login in a URL
+    r"|(&Container\{Name:[\w-]*,).*?(?= start failed in pod|$)",  # the kubelet prints a whole spec
+    re.IGNORECASE | re.MULTILINE,
 )
 _SECRETS_BY_SHAPE = re.compile(
     r"\beyJ[\w-]+\.[\w-]+\.[\w-]*"  # a JSON web token
@@ -19088,7 +19131,7 @@ _SECRETS_BY_SHAPE = re.compile(
 
 def scrub(text: str) -> str:
     """Beyond the secrets that kubexm knows, whatever looks like one."""
-    text = _SECRETS_BY_CONTEXT.sub(lambda found: f"{found[1] or found[2]}***", redact(text))
+    text = _SECRETS_BY_CONTEXT.sub(lambda found: "".join(found.groups("")) + "***", redact(text))
     return _SECRETS_BY_SHAPE.sub("***", text)
 
 
@@ -19111,16 +19154,19 @@ def print_tail(runner: Runner, name: str, command: Script, size: int) -> str:
 
 
 def collect_from_host(size: int, c: RunContext) -> None:
+    """Each file is kept as it arrives, since a sick host may not last to the end."""
+
+    def keep(name: str, text: str) -> None:
+        support_files(c.cache("pipeline"))[f"hosts/{c.host.name}/{name}"] = scrub(text)
+
     known = {key: each for key, each in vars(c.facts).items() if key != "probes"}
-    found = {"facts.json": json.dumps(known, indent=2, default=sorted)[:size]}
+    keep("facts.json", json.dumps(known, indent=2, default=sorted)[:size])
     for name, command in SUPPORT_COMMANDS.items():
-        found[name] = print_tail(c.runner, name, command, size)
+        keep(name, print_tail(c.runner, name, command, size))
     paths = c.runner.attempt(_LIST_SUPPORT_FILES, "list the files").stdout.splitlines()
-    for path in paths[: SUPPORT_FILES - len(found)]:
+    for path in paths[: SUPPORT_FILES - len(SUPPORT_COMMANDS) - 1]:
         reply = c.runner.attempt(sh(_PRINT_ENDS, path=path, size=size), f"collect {path}")
-        found[f"files{posixpath.normpath('/' + path.lstrip('/'))}"] = reply.stdout or reply.stderr
-    files = support_files(c.cache("pipeline"))
-    files.update({f"hosts/{c.host.name}/{name}": scrub(text) for name, text in found.items()})
+        keep(f"files{posixpath.normpath('/' + path.lstrip('/'))}", reply.stdout or reply.stderr)
 
 
 def collect_from_api(install: Installation, c: RunContext) -> None:
@@ -19687,7 +19733,7 @@ class Create(Operation):
             )
         problems = other_versions or install.etcd.image_problems()
         problems += install.control_plane.new_unmounted_flags()
-        for change in self.changes_for_all(install):
+        for change in self.changes_for_all(install) if runtime.connected else ():
             problems.append(f"{change} can change only on all hosts; run `create` without --limit")
         refuse(unfinished_work(model) or [*problems, *install.unsafe_changes()])
         install.etcd.refuse_unmendable_loss()
@@ -20101,6 +20147,7 @@ class Restore(Operation):
         ),
     )
     installs = True
+    takes_stopped_hosts = True  # a control plane may not have survived the power work
     pipeline = Pipeline(
         "restore",
         Module(
@@ -20114,6 +20161,7 @@ class Restore(Operation):
         Module(
             "host",
             begin_restore,
+            release_hosts,
             record_hosts,
             write_drop_ins,
             install_kubeadm,

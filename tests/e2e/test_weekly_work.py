@@ -288,7 +288,6 @@ class TestAClosedSite:
 def test_a_small_cluster_with_stacked_etcd_and_an_older_containerd(op):
     op.boot(shape(1, 1), old_bundle())
     op.spec["etcd"] = {"type": "kubeadm"}
-    fresh = op.footprint("node1")
     op.run("create")
     archives = [app_archive(op.folder, "1.0"), as_docker_saves_it(op, "2.0"), old_bundle()]
     op.run("images", "load", *archives)
@@ -303,6 +302,11 @@ def test_a_small_cluster_with_stacked_etcd_and_an_older_containerd(op):
     assert op.changes() == {}
     op.run("start")
     assert check_traffic(op.kubectl, "node1", "node2") == "hello from node1"
+    op.run("stop", "--grace", "3", "--yes")
+    op.lab.wipe("node1")
+    fresh = op.footprint("node1")
+    op.run("restore", max(op.work_dir.glob("before-stop-*.tar")), "--yes")
+    assert op.status()["healthy"]
     op.run("stop", "--grace", "3", "--yes")
     op.run("delete", "--yes")
     assert op.footprint("node1") == fresh

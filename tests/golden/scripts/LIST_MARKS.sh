@@ -8,7 +8,8 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $applied/restoring ] && echo restoring
 [ -e $applied/stopped ] && echo stopped
 [ -e /var/lib/kubexm/unproved ] && echo unproved
-{ [ -e $applied/node-upgrade ] || ls $applied/reboot-* >/dev/null; } && echo in-maintenance
+[ -e $applied/node-upgrade ] && echo in-maintenance
+[ ! -e $applied/joined ] && ls $applied/reboot-* >/dev/null && echo in-maintenance
 [ -e /etc/kubexm/snapshot-etcd ] && [ ! -e /etc/kubexm/holds-cluster ] && echo unguarded-timer
 ls /etc/systemd/system/*.service.d/00-kubexm.conf >/dev/null && echo drop-ins
 if [ -e /etc/kubexm/encryption-keys.json ]; then
