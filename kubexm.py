@@ -2557,6 +2557,17 @@ class StepContext(Generic[Config]):
         self.emit("notice", text)
 
 
+class Hint(str):
+    """A fix that is shown only for a failure whose message has the pattern `when`."""
+
+    when: str
+
+    def __new__(cls, text: str, when: str = "") -> Hint:
+        hint = super().__new__(cls, text)
+        hint.when = when
+        return hint
+
+
 class _CommonOptions(TypedDict, total=False):
     id: str
     needs: Sequence[Handle[Any]]
@@ -3762,7 +3773,10 @@ class _Run:
             result.status, note, job.cause = Status.SKIPPED, str(outcome), str(outcome)
         elif isinstance(outcome, BaseException):
             known = isinstance(outcome, KubexmError)
-            note = f"{'' if known else type(outcome).__name__ + ': '}{outcome}\n{note}".strip()
+            cause = str(outcome) if known else f"{type(outcome).__name__}: {outcome}"
+            if isinstance(outcome, OSError) and outcome.filename:
+                cause = f"{outcome.filename}, on this machine: {outcome.strerror}"
+            note = f"{cause}\n{note}".strip()
             result.status = Status.FAILED
             result.command = redact(getattr(outcome, "command", ""))
             job.cause = f"{job.stage.node.name} failed on {job.host.name}"
@@ -4197,7 +4211,10 @@ class Packages(Step):
         name: str = "install packages",
         **options: Unpack[StepOptions],
     ) -> None:
-        hint = "Give the host a package source, or put the packages in the bundle."
+        hint = Hint(
+            "Give the host a package source, or put the packages in the bundle.",
+            when="locate|candidate|fetch|no match|no package|not found|repo|mirror",
+        )
         options.setdefault("hint", hint)
         super().__init__(name, **options)
         self.names = names
@@ -6496,14 +6513,15 @@ def _check_unknown_keys(reading: Reading, is_given: Callable[[str], bool]) -> No
         if section := _section_meant(name, entry):
             parent = f"spec.{section}".rpartition(".")[0]
             entry.defer(f"is not read here; indent {name} directly under {parent}")
+        elif nearest(name, ["signers"], 0.8) and not is_given("global.signers"):
+            entry.defer("unknown key, so no signature would be checked; write spec.global.signers")
         elif hidden:
             entry.defer(
                 f"unknown key, and spec.{hidden[0]} would keep a default that can never change; "
                 "write that key"
             )
-        else:
-            continue
-        reading.warnings[:] = [each for each in reading.warnings if each.place != entry.path]
+    mistaken = {each.place for each in reading.deferred} & {e.path for _, e in reading.unknown}
+    reading.warnings = [each for each in reading.warnings if each.place not in mistaken]
 
 
 def _apply_dialect(cluster: Cluster, dialect: str) -> None:
@@ -7643,7 +7661,9 @@ def as_kubernetes_reads(value: Value) -> Any:
 def manifest_documents(text: str, label: str) -> list[JsonObject]:
     try:
         documents = [
-            as_kubernetes_reads(each) for each in read_documents(text) if each.data is not None
+            as_kubernetes_reads(each)
+            for each in read_documents(text, for_kubectl=True)
+            if each.data is not None
         ]
     except DocumentError as error:
         raise InputError(f"{label}: {error}") from None
@@ -7671,6 +7691,84 @@ def containers_in(value: Any) -> Iterator[JsonObject]:
 
 def manifest_images(documents: Iterable[JsonObject]) -> list[str]:
     return unique(full_image_name(each["image"]) for each in containers_in(list(documents)))
+
+
+_PATH = r"[a-z0-9][a-z0-9._-]{0,127}(?:/[a-z0-9][a-z0-9._-]{0,127}){0,8}"
+_DIGEST = r"@sha256:[0-9a-f]{64}"
+# Anywhere, it takes a registry and a tag like a version's to tell an image from a label's key.
+_FULL_IMAGE = re.compile(
+    rf"(?<![\w./:@-])[a-z0-9-]{{1,63}}(?:\.[a-z0-9-]{{1,63}}){{1,6}}(?::[0-9]{{1,5}})?/{_PATH}"
+    rf"(?::(?:latest|[\w.-]{{0,40}}[0-9][\w.-]{{0,80}})(?:{_DIGEST})?|{_DIGEST})(?![\w/:@=])"
+)
+_ANY_IMAGE = rf"(?:[a-z0-9.-]{{1,253}}:[0-9]{{1,5}}/)?{_PATH}(?::\w[\w.-]{{0,127}})?(?:{_DIGEST})?"
+_CALLED_IMAGE = re.compile(rf"""(?i:image)["']?\s{{0,9}}[:=] *["']?({_ANY_IMAGE})(?![^\s"',}}])""")
+_NO_IMAGE = re.compile(r"true|false|null|none|[0-9.]+|.*\.(png|svg|jpe?g|gif|iso|img|qcow2)")
+
+
+def _images_in_text(text: str) -> list[str]:
+    named = [name for name in _CALLED_IMAGE.findall(text) if not _NO_IMAGE.fullmatch(name)]
+    return [*named, *_FULL_IMAGE.findall(text)]
+
+
+def _images_in_mapping(keys: Mapping[str, object]) -> Iterator[str]:
+    """Those that take two keys: a variable's, and a repository with its tag."""
+    name, value = keys.get("name"), keys.get("value")
+    if isinstance(value, str) and "image" in str(name).lower() and re.search("[:/]", value):
+        yield from _images_in_text(f"image: {value}")
+    repository, tag = keys.get("repository") or keys.get("image"), keys.get("tag")
+    if isinstance(repository, str) and isinstance(tag, (str, int, float)) and tag != "":
+        whole = f"{keys.get('registry') or ''}/{repository}:{tag}".lstrip("/")
+        yield from _images_in_text(f"image: {whole}")
+
+
+def mentioned_images(value: object, key: str = "") -> Iterator[str]:
+    """What looks like an image: in arguments, variables, ConfigMaps and custom resources too."""
+    if isinstance(value, str):
+        yield from _images_in_text(f"{key}: {value}")
+    elif isinstance(value, list):
+        for before, each in zip([None, *value], value):
+            is_flag = isinstance(before, str) and re.fullmatch(r"--?[\w-]+", before)
+            yield from mentioned_images(each, str(before) if is_flag else key.rstrip("s"))
+    elif isinstance(value, dict):
+        whole = list(_images_in_mapping(value))
+        yield from whole
+        for name, each in value.items():
+            if name not in ("description", "example") and not (whole and name == "image"):
+                yield from mentioned_images(each, name)
+
+
+def is_always_pulled(container: JsonObject) -> bool:
+    """By Kubernetes' default too, for the tag latest."""
+    is_latest = split_image(container["image"])[1] == "latest"
+    policy = container.get("imagePullPolicy") or ("Always" if is_latest else "")
+    return policy == "Always"
+
+
+def image_warnings(
+    documents: Sequence[JsonObject], bundled: Collection[str], has_registry: bool
+) -> Iterator[str]:
+    """What would keep a manifest's pods from starting behind a gap, once it has been applied."""
+    known = {*manifest_images(documents), *map(full_image_name, bundled)}
+    mentioned = unique(map(full_image_name, mentioned_images(list(documents))))
+    if others := [image for image in mentioned if image not in known]:
+        yield (
+            f"it also names {name_some(others, 40)}, outside any container, so the bundle does not "
+            "get that; list what is needed in artifacts.images"
+        )
+    pulled = [each["image"] for each in containers_in(list(documents)) if is_always_pulled(each)]
+    if pulled and not has_registry:
+        yield (
+            f"the kubelet will always pull {name_some(unique(pulled), 40)}, and never use the "
+            "bundle's copy; set imagePullPolicy: IfNotPresent there, or use a privateRegistry"
+        )
+
+
+def names_other_namespace(documents: Sequence[JsonObject], namespace: str) -> bool:
+    items = [item for each in documents for item in each.get("items") or [each]]
+    named = (item.get("metadata") or {} for item in items if isinstance(item, dict))
+    return any(
+        isinstance(m, dict) and m.get("namespace") not in (None, "", namespace) for m in named
+    )
 
 
 def find_object(documents: Sequence[JsonObject], kind: str, name: str) -> JsonObject:
@@ -8428,18 +8526,53 @@ def pull_chart(store: Store, chart: Chart) -> Source:
     raise Refused(f"oci://{place}:{version} is not a Helm chart")
 
 
+def _releases_in(index: Path, chart: str, version: str) -> Iterator[JsonObject]:
+    """At least those of this version. `helm repo index --json` writes JSON under the same name."""
+    with open(index, encoding="utf-8-sig", errors="replace") as lines:
+        is_json = lines.read(100).lstrip().startswith("{")
+        lines.seek(0)
+        if is_json:
+            yield from json.load(lines)["entries"].get(chart) or ()
+            return
+        for text in _index_entries(lines, chart):
+            if version in text:
+                yield read_documents(text, for_kubectl=True)[0].plain()[0]
+
+
+def unfetchable_charts(cluster: Cluster) -> Iterator[Problem]:
+    """A bundle that was packed by hand may hold one all the same."""
+    for addon in cluster.addons:
+        place = addon.at("sources")
+        for chart in addon.charts:
+            problems = []
+            if not (chart.path or chart.repo or _is_url(chart.name)):
+                problems.append(f"the chart {chart.name} has no repo; give its URL, or a path")
+            if re.search(r"\.[xX](\.|$)", chart.version):
+                problems.append(
+                    f"{chart.version} is a range, which is not supported; name one version"
+                )
+            yield from (Problem(place.value.line, place.path, each) for each in problems)
+
+
+def addon_manifests(addon: Addon, files: Mapping[str, Source]) -> dict[str, list[JsonObject]]:
+    """The documents of those among `files`, by where the cluster file says that each is."""
+    found = {}
+    for name, location in addon_locations(addon).items():
+        if name in files and Path(name).stem.isdigit():
+            label = shown_url(location) if _is_url(location) else location
+            found[label] = manifest_documents(text_of(files[name].read(), label), label)
+    return found
+
+
 def download_chart(store: Store, chart: Chart) -> Source:
     """With no version named, the newest that is not a pre-release, as helm would take."""
     url, wanted = chart.repo.rstrip("/") + "/index.yaml", chart.version.lstrip("v")
     index = store.download(store.web.mirrored(url))
     releases = {}
-    with open(index.path, encoding="utf-8", errors="replace") as lines:
-        for text in _index_entries(lines, chart.name):
-            if wanted in text:
-                release = parse_yaml(text)[0][0]
-                version = str(release["version"]).lstrip("v")
-                if version == wanted or not (wanted or "-" in version):
-                    releases[version] = {key: release.get(key) for key in ("urls", "digest")}
+    for release in _releases_in(index.path, chart.name, wanted):
+        version = str(release["version"]).lstrip("v")
+        if version == wanted or not (wanted or "-" in version):
+            releases[version] = {key: release.get(key) for key in ("urls", "digest")}
     if not releases:
         raise Refused(f"{shown_url(url)} lists no chart {chart.name} {chart.version}".strip())
     release = releases[max(releases, key=version_tuple)]
@@ -8540,7 +8673,9 @@ def chart_values(addon: Addon, values_file: Callable[[], str]) -> str:
     below: object = None
     if any(isinstance(part, int) for path, _ in assignments for part in path):
         try:
-            below = next(map(as_kubernetes_reads, read_documents(values_file())), None)
+            below = next(
+                map(as_kubernetes_reads, read_documents(values_file(), for_kubectl=True)), None
+            )
         except DocumentError as error:
             raise InputError(f"the valuesFile of the addon {addon.name}: {error}") from None
     values: object = {}
@@ -8852,7 +8987,7 @@ def read_states(runtime: Runtime[Cluster]) -> dict[str, HostState]:
         if record.cluster_name != spec.name:
             raise InputError(
                 f"{name} belongs to the cluster {record.cluster_name}, not to {spec.name}; "
-                "take it out of the file, or correct metadata.name"
+                "that one may be in use, so take the host out of the file, or correct metadata.name"
             )
     _require_agreement({name: record.cluster_id for name, record in records.items()})
     for path in CA_CERTIFICATES:
@@ -9092,9 +9227,10 @@ _DRAIN = Script("""\
 said=$(@drain@ 2>&1) || {
   printf '%s\\n' "$said" | grep -iE 'error|cannot' | sort -u | tail -n 10 >&2; exit 1
 }""")
-DRAIN_HINT = (
-    "The pods named above would not leave. Relax their disruption budget or add replicas, then "
-    "run the same command again."
+DRAIN_HINT = Hint(
+    "The pods named above would not leave. Relax their disruption budget, add replicas, or raise "
+    "--drain-timeout.",
+    when="disruption budget|evicting|waiting for pod",
 )
 
 
@@ -9556,6 +9692,11 @@ DEFINE_CONNECT = Script("""\
 if command -v bash >/dev/null; then connect() { timeout 3 bash -c ": </dev/tcp/$1/$2"; }
 elif command -v nc >/dev/null; then connect() { timeout 3 nc -z "$1" "$2"; }
 else echo none; exit; fi""")
+# How Kubernetes' programs word a setting that they reject.
+BAD_SETTING = (
+    r"unknown (flag|field)|invalid (argument|config|value)|unmarshal|strict decoding|feature gate"
+    r"|failed to (parse|load|validate)|unrecognized|must (be|not)|unsupported value"
+)
 KUBELET_ERRORS = Script(
     "journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[0-9]' | tail -n 3"
 )
@@ -9745,8 +9886,7 @@ class Drain:
             undo=self._uncordon_script,
             via=self.api.model.primary,
             timeout=self.timeout + 60,
-            hint=f"{DRAIN_HINT} --force-drain also deletes pods that no controller would bring "
-            "back.",
+            hint=DRAIN_HINT,
             id="drain-the-node",
         )
         return [begin, drain if self.evicts else None]
@@ -9897,7 +10037,7 @@ class Clock(Component):
             "set the time zone",
             sh(_SET_TIME_ZONE, zone=zone),
             sh_command("test", "/etc/localtime", "-ef", zone),
-            hint="Check system.timezone, and that tzdata is there.",
+            hint=Hint("Check system.timezone, and that tzdata is there.", when="zone|status 1$"),
             id="set-the-time-zone",
         )
 
@@ -9993,7 +10133,10 @@ class SystemPackages(Component):
             folder,
             lambda c: sh(_INSTALL_BUNDLED_PACKAGES[c.facts.package_manager], folder=folder(c)),
             detach=True,
-            hint="Add the packages that these depend on to the bundle.",
+            hint=Hint(
+                "Add the packages that these depend on to the bundle.",
+                when="depend|provides|needed",
+            ),
             id="install-the-bundled-packages",
         )
         return [upload, install]
@@ -10684,7 +10827,10 @@ class Containerd(Component):
 
     def service(self) -> Step:
         """systemd returns from the start only once containerd serves."""
-        hint = "If the program does not start at all, bundle a static build of it."
+        hint = Hint(
+            "The program does not start on this system; bundle a static build of it.",
+            when="GLIBC|shared librar|203/EXEC|exec format",
+        )
         restart_on = [
             CONTAINERD_CONFIG,
             CONTAINERD_UNIT,
@@ -11004,7 +11150,10 @@ NO_BOOTSTRAP_FLAG = "--initial-cluster-state=existing"
 DEFAULT_ETCD_QUOTA = 2**31
 # The patch of each minor that etcd must have run before it moves to the next minor.
 ETCD_MIN_PATCH_FOR_UPGRADE = {(3, 5): 32, (3, 6): 11}
-QUORUM_HINT = "Most of etcd's members must be up. If most have lost their data, `restore` a backup."
+QUORUM_HINT = Hint(
+    "Most of etcd's members must be up. If most have lost their data, `restore` a backup.",
+    when="etcd says",
+)
 _NEVER_BOOTSTRAP_AGAIN = Script("""\
 sed -i 's/STATE=new$/STATE=existing/' /etc/kubexm/etcd-bootstrap.env
 sync /etc/kubexm/etcd-bootstrap.env""")
@@ -11293,8 +11442,11 @@ class Etcd(Component):
             lambda c: self.health(c.host),
             120,
             diagnose=self.logs,
-            hint="Most members must be up and reach each other on the peer port. A member that was "
-            "removed while it was down must be cleaned with remove-node.",
+            hint=Hint(
+                "Most members must be up and reach each other on the peer port. A member that was "
+                "removed while it was down must be cleaned with remove-node.",
+                when="peer|leader|election|removed|publish|ReadIndex",
+            ),
             id="wait-for-etcd",
         )
 
@@ -12647,7 +12799,10 @@ class Kubelet(Component):
             listens_on(self.port),
             60,
             diagnose=KUBELET_ERRORS,
-            hint="Check kubernetes.kubeletArgs and kubernetes.kubeletConfiguration.",
+            hint=Hint(
+                "Check kubernetes.kubeletArgs and kubernetes.kubeletConfiguration.",
+                when=BAD_SETTING,
+            ),
             id="wait-for-the-kubelet",
         )
 
@@ -12729,6 +12884,11 @@ HELM_INSTALL = Script(
     "HOME=@folder@ helm upgrade --install @name@ @folder@/chart.tgz @namespace@ "
     "--kubeconfig /etc/kubernetes/admin.conf @options@"
 )
+# kubectl's -n refuses an object that names another namespace. A context's is only a default.
+_DEFAULT_TO_NAMESPACE = Script("""\
+trap 'rm -f /var/lib/kubexm/addon.conf' EXIT
+(umask 077; cat /etc/kubernetes/admin.conf >/var/lib/kubexm/addon.conf)
+kubectl --kubeconfig /var/lib/kubexm/addon.conf config set-context --current --namespace @name@""")
 WITH_OUTPUT_AND_ERRORS = Script("@script@ 2>&1")
 
 
@@ -12962,11 +13122,12 @@ class Addons(Component):
         packed = {name: bundled[name] for name in addon_locations(addon) if name in bundled}
         return {**packed, **local_addon_files(addon, self.spec.work_dir)}
 
-    def script(self, addon: Addon) -> Script:
+    def script(self, addon: Addon, spanning: Collection[int] = ()) -> Script:
+        """`spanning` are the manifests that have objects of other namespaces too."""
         folder, lines = f"{STATE_DIR}/addons/{addon.name}", []
-        namespace = sh_command("-n", addon.namespace) if addon.namespace else NOTHING
-        if addon.namespace:
-            item = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": addon.namespace}}
+        namespaces = [addon.namespace, addon.chart_namespace, *addon.manifest_namespaces]
+        for name in unique(filter(None, namespaces)):
+            item = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
             lines.append(self.api.apply_script(item))
         for chart in addon.charts:
             options = self._helm_options(chart, folder)
@@ -12975,15 +13136,32 @@ class Addons(Component):
                     HELM_INSTALL,
                     name=addon.name,
                     folder=folder,
-                    namespace=namespace,
+                    namespace=self._in_namespace(addon.chart_namespace),
                     options=options,
                 )
             )
-        apply = ["apply", "--server-side", "--force-conflicts", namespace]
-        for index in range(len(addon.manifests)):
+        for index, name in enumerate(addon.manifest_namespaces):
+            place = self._in_namespace(name)
+            if index in spanning:
+                lines.append(sh(_DEFAULT_TO_NAMESPACE, name=name))
+                place = sh_command("--kubeconfig", f"{STATE_DIR}/addon.conf")
+            apply = ["apply", "--server-side", "--force-conflicts", place]
             file = ["--field-manager", "kubexm", "-f", f"{folder}/{index}.yaml"]
             lines.append(self.api.kubectl(*apply, *file, timeout=120))
         return sh_lines(*lines)
+
+    @staticmethod
+    def _in_namespace(name: str) -> Script:
+        return sh_command("-n", name) if name else NOTHING
+
+    def _spanning(self, addon: Addon, files: Mapping[str, Source]) -> Iterator[int]:
+        for index, namespace in enumerate(addon.manifest_namespaces):
+            source = files.get(f"{STATE_DIR}/addons/{addon.name}/{index}.yaml")
+            if source and namespace:
+                label = addon.manifests[index]
+                documents = manifest_documents(text_of(source.read(), label), label)
+                if names_other_namespace(documents, namespace):
+                    yield index
 
     @staticmethod
     def _helm_options(chart: Chart, folder: str) -> list[str]:
@@ -13026,7 +13204,7 @@ class Addons(Component):
         apply = self.api.apply_on_change(
             f"apply the addon {addon.name}",
             lambda c: script + values(c) + "".join(source.sha256 for source in files(c).values()),
-            script,
+            lambda c: self.script(addon, list(self._spanning(addon, files(c)))),
             detach=True,
             retry=RetryPolicy(addon.retries + 1, addon.delay, 1),
             timeout=900,
@@ -13041,9 +13219,10 @@ class Addons(Component):
 
 BOOTSTRAP_TOKEN: Handle[tuple[Secret, str]] = Handle("bootstrap token")  # with the CA, in base64
 JOINS = ResourceConstraints(hosts_at_once=50)  # each asks the API server for a certificate
-CONTROL_PLANE_HINT = (
+CONTROL_PLANE_HINT = Hint(
     "Look for a flag or setting from the cluster file in the lines above. The whole logs are in "
-    "`journalctl -u kubelet` and under /var/log/pods on the host."
+    "`journalctl -u kubelet` and under /var/log/pods on the host.",
+    when=f"keeps crashing|{BAD_SETTING}",
 )
 # What kubexm's own preflight has judged, or what a resumed attempt has itself left there.
 _CHECKED_ALREADY = [
@@ -13485,7 +13664,10 @@ class ControlPlane(Component):
             "validate kubeadm's configuration",
             _VALIDATE_CONFIG,
             lambda c: KUBEADM_CONFIG not in would_change(c) and _CONFIG_IS_VALIDATED,
-            hint="Check kubernetes.kubeletConfiguration and kubernetes.kubeProxyConfiguration.",
+            hint=Hint(
+                "Check kubernetes.kubeletConfiguration and kubernetes.kubeProxyConfiguration.",
+                when=f"{BAD_SETTING}|Kubelet|KubeProxy",
+            ),
             id="validate-it",
         )
 
@@ -14376,8 +14558,11 @@ class KubeletCertificates(Timer):
             _HAS_SERVING_CERTIFICATE,
             timeout=300,
             diagnose=KUBELET_ERRORS,
-            hint="A request is approved only if it has just the node's name and internalAddress; "
-            "`kubectl describe csr` shows what this one has.",
+            hint=Hint(
+                "A request is approved only if it has just the node's name and internalAddress; "
+                "`kubectl describe csr` shows what this one has.",
+                when="no serving certificate",
+            ),
             id="approve-the-kubelet",
         )
         return approval if self.is_wanted() else None
@@ -15121,6 +15306,13 @@ class BundleSpec:
         ours = [image for name, image in known.items() if name in needed]
         return unique(map(full_image_name, [*ours, *self.cluster.artifacts.images]))
 
+    def warn_of_images(
+        self, c: StepContext[BundleSpec], origin: str, documents: Sequence[JsonObject]
+    ) -> None:
+        has_registry = bool(self.cluster.registry.private_registry)
+        for warning in image_warnings(documents, self.images, has_registry):
+            c.notice(f"{origin}: {warning}")
+
     @property
     def origins(self) -> dict[str, str]:
         """Where files came from, by their names, or by their folder's. An image's name says so."""
@@ -15199,7 +15391,8 @@ def _placed(c: StepContext[BundleSpec]) -> set[str]:
 class _Gather(Step):
     """Put files in the bundle's folder. `files` finds them in the cache, or brings them there.
 
-    With `expands` they are manifests, and the images that they name are pulled next.
+    With `expands` they are manifests, and the images that they name are pulled next. An addon's
+    has its `origin`, for warnings.
     """
 
     def __init__(
@@ -15208,12 +15401,13 @@ class _Gather(Step):
         files: Callable[[Store], Mapping[str, Source]],
         id: str,
         expands: bool = False,
+        origin: str = "",
     ) -> None:
         cost = 2 if expands else 1
         super().__init__(
             name, id=slug(id), retry=TRANSFER_RETRY, limits=_TRANSFERS, expands=expands, cost=cost
         )
-        self.files = files
+        self.files, self.origin = files, origin
 
     def run(self, c: StepContext[BundleSpec]) -> ExecutionFragment | None:
         wanted, images = c.config, []
@@ -15224,7 +15418,9 @@ class _Gather(Step):
                 _placed(c).add(name)
                 if self.expands:
                     text = read_text(source.path)
-                    images += manifest_images(manifest_documents(text, name))
+                    documents = manifest_documents(text, name)
+                    images += manifest_images(documents)
+                    wanted.warn_of_images(c, self.origin, documents if self.origin else [])
         further = [image for image in unique(images) if image not in wanted.images]
         return _side_by_side("images", c.host, _pulls(wanted, further)) if further else None
 
@@ -15262,11 +15458,9 @@ def _image(image: str, arch: str, store: Store) -> dict[str, Source]:
     return {f"{arch}/images/{label}-{digest_of(image)[:8]}.tar": archive}
 
 
-def _pulls(wanted: BundleSpec, images: Sequence[str]) -> list[Step]:
+def _pulls(wanted: BundleSpec, images: Sequence[str], kind: type[_Gather] = _Gather) -> list[Step]:
     return [
-        _Gather(
-            f"pull {image} for {arch}", partial(_image, image, arch), f"pull-{image}-for-{arch}"
-        )
+        kind(f"pull {image} for {arch}", partial(_image, image, arch), f"pull-{image}-for-{arch}")
         for arch, image in itertools.product(wanted.architectures, images)
     ]
 
@@ -15350,9 +15544,78 @@ def _gather_manifests(wanted: BundleSpec) -> Iterator[Step]:
     for addon in wanted.cluster.addons:
         for name in addon_locations(addon):
             is_manifest = Path(name).stem.isdigit()
+            files = partial(_addon_file, addon, name)
             yield _Gather(
-                f"get {name}", partial(_addon_file, addon, name), f"get-{name}", is_manifest
+                f"get {name}", files, f"get-{name}", is_manifest, f"the addon {addon.name}"
             )
+
+
+class _PullIfPossible(_Gather):
+    """A chart's default may name an image that the site neither has nor needs."""
+
+    def run(self, c: StepContext[BundleSpec]) -> None:
+        try:
+            super().run(c)
+        except (Interrupted, NotYet):
+            raise
+        except KubexmError as error:
+            c.memory["tries"] = c.memory.get("tries", 0) + 1
+            if not isinstance(error, Refused) and c.memory["tries"] < 3:
+                raise
+            c.notice(f"the bundle lacks an image of a chart: cannot {self.name}: {error}")
+
+
+def _helm_here(c: StepContext[BundleSpec], scratch: Path) -> str:
+    """The bundle's own if this machine can run it, else any on the PATH, else nothing."""
+    bundled = c.config.folder / c.facts.arch / "bin/helm"
+    if bundled.is_file():
+        shutil.copyfile(bundled, scratch / "helm")
+        (scratch / "helm").chmod(0o700)
+    for helm in filter(None, [str(scratch / "helm"), shutil.which("helm")]):
+        with contextlib.suppress(InputError):
+            if not run_program([helm, "version"]).status:
+                return helm
+    return ""
+
+
+def _rendered_chart(addon: Addon, c: StepContext[BundleSpec], scratch: Path) -> list[JsonObject]:
+    folder, helm = c.config.folder / "addons" / addon.name, _helm_here(c, scratch)
+    if not helm:
+        raise InputError("no helm runs on this machine")
+    values = [folder / "values.yaml"] if addon.charts[0].values_file else []
+    save_text(scratch / "set.json", chart_values(addon, lambda: "".join(map(read_text, values))))
+    command = [helm, "template", addon.name, str(folder / "chart.tgz"), "--skip-tests"]
+    command += ["--kube-version", c.config.version, "--kubeconfig", os.devnull]
+    command += ["-n", addon.chart_namespace or "default"]
+    reply = run_program(
+        [*command, *(f"--values={path}" for path in [*values, scratch / "set.json"])]
+    )
+    if reply.status:
+        raise InputError(f"helm cannot render it: {last_lines(reply.stderr, 3)}")
+    return manifest_documents(reply.stdout, "what helm rendered")
+
+
+def _find_chart_images(addon: Addon, c: StepContext[BundleSpec]) -> ExecutionFragment | None:
+    wanted, origin = c.config, f"the addon {addon.name}"
+    try:
+        with tempfile.TemporaryDirectory(dir=wanted.cache) as scratch:
+            documents = _rendered_chart(addon, c, Path(scratch))
+    except InputError as error:
+        c.notice(
+            f"{origin}: its chart's images are not known ({error}); list them in artifacts.images"
+        )
+        return None
+    wanted.warn_of_images(c, origin, documents)
+    further = [image for image in manifest_images(documents) if image not in wanted.images]
+    pulls = _pulls(wanted, further, _PullIfPossible)
+    return _side_by_side("images", c.host, pulls) if pulls else None
+
+
+def _render_charts(wanted: BundleSpec) -> Iterator[Step]:
+    for addon in wanted.cluster.addons:
+        if addon.charts:
+            name, find = f"render the chart of {addon.name}", partial(_find_chart_images, addon)
+            yield Call(name, find, changes=False, expands=True, id=slug(f"render-{addon.name}"))
 
 
 def _sweep(c: StepContext[BundleSpec]) -> None:
@@ -15374,12 +15637,13 @@ BUILD_BUNDLE: Pipeline[BundleSpec] = Pipeline(
     Module("programs", _LocalTask("programs", _gather_binaries)),
     Module("manifests", _LocalTask("manifests", _gather_manifests)),
     Module("images", _LocalTask("images", lambda wanted: _pulls(wanted, wanted.images))),
+    Module("charts", _LocalTask("charts", _render_charts), needs=["programs", "manifests"]),
     Module(
         "finish",
         _LocalTask(
             "finish", lambda _: [Call("remove stale files", _sweep, id="remove-stale-files")]
         ),
-        needs=["programs", "manifests", "images"],
+        needs=["programs", "manifests", "images", "charts"],
     ),
 )
 
@@ -16881,7 +17145,10 @@ def node_ready_step(install: Installation, has_network: bool) -> Step:
         300,
         cost=5,
         diagnose=sh_lines(KUBELET_ERRORS, _KUBE_PROXY_LOGS),
-        hint="Most often the network plugin has not started; `kubectl get pods -A` shows why.",
+        hint=Hint(
+            "The network plugin has not started; `kubectl get pods -A` shows why.",
+            when=r"\A.*NetworkPluginNotReady",
+        ),
         id="wait-for-ready-and-kube-proxy",
     )
 
@@ -16923,7 +17190,10 @@ def wait_for_rollouts(c: PlanContext, plan: FragmentBuilder) -> None:
         "wait for the system pods to roll out",
         partial(is_rolled_out, c.config),
         ROLLOUT_PATIENCE * (len(node_hosts(c)) + 2),
-        hint="If a new setting is the cause, change it in the file and run `create`.",
+        hint=Hint(
+            "If a new setting is the cause, change it in the file and run `create`.",
+            when="CrashLoop|Error|ContainersNotReady",
+        ),
         id="wait-for-rollouts",
     )
     plan.each_host([c.config.model.primary], step, after=[wait_for_nodes])
@@ -17971,7 +18241,7 @@ def plan_rewrite(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]
         gives=SECRETS_REWRITTEN,
         retry=RetryPolicy(6, 4),  # a webhook's pod may be starting
         timeout=3600,
-        hint="An admission webhook may be refusing. Once that is mended, `create` carries on.",
+        hint=Hint("Once that admission webhook is mended, `create` carries on.", when="webhook"),
         id="rewrite-the-secrets",
     )
     name, id = "check the Secrets in etcd, and compact it", "check-and-compact"
@@ -18134,7 +18404,10 @@ def check_cluster(c: PlanContext, plan: FragmentBuilder) -> None:
         partial(check_health, c.config),
         changes=False,
         timeout=120,
-        hint="`create`, with the cluster's present version, repairs a control plane that is down.",
+        hint=Hint(
+            "`create`, with the cluster's present version, repairs a control plane that is down.",
+            when="API server .* does not answer",
+        ),
         id="check-the-cluster-s-health",
     )
     drift = Call(
@@ -18431,7 +18704,10 @@ class Reboots:
             detach=bool(self.script),
             guard=self.guard_quorum,
             timeout=SITE_SCRIPT_TIMEOUT if self.script else 120,
-            hint="The node stays cordoned until `reboot` has passed on it.",
+            hint=Hint(
+                "Mend the script or the host. It stays cordoned until `reboot` has passed on it.",
+                when="^(exit status|timed out)",
+            ),
             id="prepare-for-the-reboot",
         )
         reboot = Call(
@@ -18440,7 +18716,7 @@ class Reboots:
             self.has_rebooted,
             timeout=self.install.options.timeout + 300,
             cost=60,
-            hint="Look at the host's console. No other host was begun after this.",
+            hint=Hint("Look at the host's console.", when="has not (come back|gone down)"),
             id="reboot",
         )
         upload = File(SITE_SCRIPT, self.script, 0o600, "upload the script", id="upload-the-script")
@@ -19005,6 +19281,14 @@ for unit in containerd etcd kubelet; do
 done | grep -v /00-kubexm.conf:"""),
     "listening": Script("grep -h ':0000 0A ' /proc/net/tcp /proc/net/tcp6"),
     "selinux": Script("cat /sys/fs/selinux/enforce"),
+    # Of a cluster that another tool made: its name, its API server, and the units that run.
+    "other cluster": Script("""\
+sed -n 's/^ *- --cluster-name=/name /p' /etc/kubernetes/manifests/kube-controller-manager.yaml || :
+sed -n 's/^ *server: /server /p' /etc/kubernetes/kubelet.conf /var/lib/k0s/kubelet.conf \\
+  /var/lib/rancher/*/agent/kubelet.kubeconfig || :
+for unit in kubelet etcd k3s k3s-agent rke2-server rke2-agent k0scontroller k0sworker; do
+  ! systemctl -q is-active $unit || echo "running $unit"
+done"""),
     "names": Script("sed '/^# BEGIN kubexm$/,/^# END kubexm$/d; s/#.*//' /etc/hosts"),
     "sources": Script("""\
 grep -rqsE '^(deb |URIs:|baseurl|mirrorlist|metalink)' \\
@@ -19232,13 +19516,31 @@ def check_existing_install(install: Installation, host: Host, facts: Facts) -> I
     found = partial(Finding, host.name)
     if taken := sorted(ports_in_use(facts) & {port.number for port in install.ports(host)}):
         problem = f"something listens on {name_some(map(str, taken))}"
-        yield found("ports", problem, "stop it (see `ss -ltnp`)")
+        fix = "see `ss -ltnp`, and stop it unless it is a cluster that is in use"
+        yield found("ports", problem, fix)
     traces = facts.probes["foreign"].split()
     if traces := [
         path for path in traces if not holds_snapshots(path, install.spec.etcd.backup_dir)
     ]:
-        problem = f"has another cluster or runtime: {name_some(traces, 3)}"
-        yield found("foreign", problem, "remove that with the tool that installed it")
+        yield found("foreign", *describe_other_install(traces, facts))
+
+
+def describe_other_install(traces: Sequence[str], facts: Facts) -> tuple[str, str]:
+    """The problem and its fix. A mistyped address may well be a host of a cluster in production."""
+    rows = (line.partition(" ") for line in facts.probes.get("other cluster", "").splitlines())
+    said = {key: value[:100] for key, _, value in reversed(list(rows))}
+    runtimes = ("containerd.service", "docker.service", "crio.service")
+    if not said and all(each in runtimes for each in traces):
+        fix = "it may run containers that are in use. If not, uninstall it; else use another host"
+        return f"has another runtime: {name_some(traces, 3)}", fix
+    name = f"the cluster {said['name']}" if "name" in said else "another cluster"
+    place = f" at {said['server']}" if "server" in said else ""
+    state = f"is alive, since {said['running']} runs" if "running" in said else "may be alive"
+    fix = (
+        "check the host's address. Only if that cluster is finished, or has let this host go, "
+        "reset the host with the tool that installed it"
+    )
+    return f"belongs to {name}{place}, which {state} ({name_some(traces, 3)})", fix
 
 
 HOST_CHECKS = (
@@ -19269,10 +19571,26 @@ def workload_images(install: Installation) -> list[str]:
     """Those that manifests and the file name. A chart's are known only once helm renders it."""
     documents = install.network.bundled_documents()
     for addon in install.spec.addons:
-        for name, source in install.addons.sources(addon).items():
-            if re.search(r"/\d+\.yaml$", name):
-                documents += manifest_documents(decode_text(source.read()), name)
+        for each in addon_manifests(addon, install.addons.sources(addon)).values():
+            documents += each
     return [*manifest_images(documents), *install.spec.artifacts.images]
+
+
+def addon_warnings(
+    spec: Cluster, addon: Addon, files: Mapping[str, Source], bundled: Collection[str]
+) -> Iterator[str]:
+    has_registry = bool(spec.registry.private_registry)
+    for label, documents in addon_manifests(addon, files).items():
+        for warning in image_warnings(documents, bundled, has_registry):
+            yield f"{label}: {warning}"
+
+
+def check_addon_images(install: Installation) -> Iterator[Finding]:
+    bundled = [image.name for each in install.model.opened_bundle.images.values() for image in each]
+    for addon in install.spec.addons:
+        for warning in addon_warnings(install.spec, addon, install.addons.sources(addon), bundled):
+            problem, _, fix = warning.rpartition("; ")
+            yield Finding(install.model.primary.name, "bundle", problem, fix, False)
 
 
 def bundle_gaps(
@@ -19298,6 +19616,7 @@ def check_bundle(install: Installation, facts: Mapping[str, Facts]) -> Iterator[
     manifests = missing_manifests(install)
     workloads = [] if manifests else workload_images(install)
     documents = [] if manifests else install.network.bundled_documents()
+    yield from check_addon_images(install)
     for problem in install.network.version_problems(documents) if documents else ():
         older = "name an older one in artifacts.versions, and build the bundle anew"
         yield Finding(install.model.primary.name, "versions", problem, older)
@@ -19933,7 +20252,11 @@ def lifetime(text: str) -> float:
 
 
 FILE_FLAG = Argument(
-    "-f", "--file", type=Path, required=True, help="the cluster file, JSON or YAML"
+    "-f",
+    "--file",
+    type=Path,
+    required=True,
+    help="the cluster file, JSON or YAML; - is standard input",
 )
 BUNDLE_FLAG = Argument(
     "--bundle",
@@ -19956,7 +20279,7 @@ RUN_FLAGS = (
     switch("--dot", "show the plan as a Graphviz graph (implies --dry-run)"),
     JSON_FLAG,
     switch("--fail-fast", "start nothing more after the first failure"),
-    switch("-v --verbose", "a line for each host, not only for each step"),
+    switch("-v --verbose", "a line for each step and each host, not only for each stage"),
 )
 YES_FLAG = switch("-y --yes", "do not ask first")
 CHANGE_FLAGS = (
@@ -20090,7 +20413,10 @@ def unreadable_files(spec: Cluster, paths: Iterable[Path]) -> list[str]:
 
 def refuse(problems: Sequence[str]) -> None:
     if len(problems) > 1:
-        raise InputError("\n  ".join(["nothing was changed, because:", *problems]))
+        raise InputError(
+            "\n  ".join(["nothing was changed, because:", *problems]),
+            problems=[Problem(0, "", each) for each in problems],
+        )
     if problems:
         raise InputError(problems[0])
 
@@ -21290,7 +21616,30 @@ OPERATIONS: Sequence[type[Operation]] = (
 # Reports: the plan, the progress and the outcome, for people to read
 # ==================================================================================================
 
-REDRAW_SECONDS = 0.25
+REDRAW_SECONDS, REMINDER_SECONDS = 0.25, 30
+# What an operator calls the work of Modules. Any other Module is a stage of its own name.
+_STAGES = {
+    "Hosts": ("record", "host"),
+    "Programs and images": (
+        "kubeadm",
+        "runtime",
+        "kubelet",
+        "images",
+        "tools",
+        "upload",
+        "programs",
+    ),
+    "etcd": ("etcd",),
+    "Joining nodes": ("join",),
+    "Network and DNS": ("network", "services", "dns"),
+    "Kubelets, API endpoint": ("endpoint",),
+    "Labels and add-ons": ("labels", "add-ons"),
+    "Timers and tokens": ("upkeep",),
+    "Secrets' encryption": ("secrets",),
+    "Finishing": ("verify", "rollouts", "finish"),
+    "Proof that pods work": ("proof",),
+}
+_STAGE_OF = {module: stage for stage, modules in _STAGES.items() for module in modules}
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 # What became of a job, from best to worst, with its mark and colour on a terminal.
 _VERDICTS = {
@@ -21362,6 +21711,10 @@ def _verdict(step: Step, job: HostResult, check: bool = False) -> str:
     if job.skipped:
         return "already done"
     return "would change" if check else "changed"
+
+
+def stage_of(node: ExecutionNode) -> str:
+    return _STAGE_OF.get(node.module) or node.module.capitalize() or node.step.name
 
 
 def _tally(verdicts: Counter[str]) -> str:
@@ -21506,6 +21859,35 @@ class _Activity:
         return f"{self.step}: {self.note}" if self.note else self.step
 
 
+@dataclass
+class _StageProgress:
+    open_nodes: int = 0
+    verdicts: Counter[str] = field(default_factory=Counter)
+    hosts: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # by verdict
+    changes: Counter[str] = field(default_factory=Counter)  # milliseconds, by the step's name
+
+    def add(self, step: Step, job: HostResult, verdict: str) -> None:
+        self.verdicts[verdict] += 1
+        self.hosts[verdict].add(job.host_name)
+        if verdict in ("changed", "would change"):
+            self.changes[step.name] += round(job.seconds * 1000)
+
+    @property
+    def verdict(self) -> str:
+        return max(self.verdicts, key=list(_VERDICTS).index)
+
+    def text(self) -> str:
+        """Of many changes, the longest is named."""
+        verdict = self.verdict
+        names = name_some(sorted(self.hosts[verdict] - {CONTROL_NODE}), 3)
+        if verdict in ("changed", "would change"):
+            steps = [name for name, _ in self.changes.most_common()]
+            return f"{names and names + ': '}{name_some(steps, 2 if len(steps) == 2 else 1)}"
+        if _VERDICTS[verdict][0] == "ok":
+            return "nothing to change" if "already done" in self.verdicts else verdict
+        return f"{verdict}{names and ' on ' + names}"
+
+
 class _Progress:
     """How far one graph has come, and the picture of that."""
 
@@ -21516,12 +21898,14 @@ class _Progress:
         self.verdicts: dict[str, Counter[str]] = defaultdict(Counter)  # by node
         self.busy: dict[tuple[str, str], _Activity] = {}  # by host and node, the oldest first
         self.open_nodes = self.failed = 0
+        self.stages: dict[str, _StageProgress] = defaultdict(_StageProgress)
 
     def extend(self, graph: ExecutionGraph) -> None:
         for node in graph.nodes[len(self.nodes) :]:
             self.nodes[node.id] = node
             self.total[node.module] += len(node.hosts)
             self.open_nodes += 1
+            self.stages[stage_of(node)].open_nodes += 1
 
     def finish(self, node: ExecutionNode, host: str, verdict: str) -> None:
         self.busy.pop((host, node.id), None)
@@ -21582,13 +21966,13 @@ class Terminal:
         self._live, self._coloured = capable, capable and not os.getenv("NO_COLOR")
         self._progress, self._began = _Progress(), time.monotonic()
         self._unwritten: list[str] = []
+        self._reminded = self._began
         self._drawn = 0  # lines of the live view now on the screen
         self._lock, self._closing = threading.Lock(), threading.Event()
         self._painter = threading.Thread(target=self._keep_painting, daemon=True)
 
     def __enter__(self) -> Terminal:
-        if self._live:
-            self._painter.start()
+        self._painter.start()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -21635,6 +22019,7 @@ class Terminal:
     def _job_finished(self, node: ExecutionNode, job: HostResult) -> None:
         verdict = _verdict(node.step, job, self.check)
         self._progress.finish(node, job.host_name, verdict)
+        self._progress.stages[stage_of(node)].add(node.step, job, verdict)
         where = f"{node.name} on {job.host_name}"
         if verdict == "failed":
             self._print("error", 31, f"{where}: {_one_line(job.message, 160)}")
@@ -21642,11 +22027,28 @@ class Terminal:
             self._print("", 0, f"  {where}: {verdict} ({duration_text(job.seconds)})")
 
     def _node_finished(self, node: ExecutionNode, result: NodeResult) -> None:
+        stage = self._progress.stages[stage_of(node)]
         self._progress.open_nodes -= 1
-        verdicts = self._progress.verdicts[node.id]
-        mark, colour = _VERDICTS[max(verdicts, key=list(_VERDICTS).index)]
-        took = f" ({duration_text(result.seconds)})" if result.start_time else ""
-        self._print(mark, colour, f"{node.name:41}  {_tally(verdicts)}{took}")
+        stage.open_nodes -= 1
+        if self.verbose:
+            verdicts = self._progress.verdicts[node.id]
+            mark, colour = _VERDICTS[max(verdicts, key=list(_VERDICTS).index)]
+            took = f" ({duration_text(result.seconds)})" if result.start_time else ""
+            self._print(mark, colour, f"{node.name:41}  {_tally(verdicts)}{took}")
+        elif not stage.open_nodes:
+            self._print(*_VERDICTS[stage.verdict], f"{stage_of(node):22}  {stage.text()}")
+
+    def _remind(self) -> None:
+        """Without a live view, a long wait would look like a hang."""
+        now, busy = time.monotonic(), self._progress.busy
+        slow = [key for key, each in busy.items() if now - each.since >= REMINDER_SECONDS]
+        if not slow or now - self._reminded < REMINDER_SECONDS:
+            return
+        self._reminded = now
+        for keys in list(group_by(slow, lambda key: key[1]).values())[:3]:
+            oldest, hosts = busy[keys[0]], name_some((host for host, _ in keys), 3)
+            took = duration_text(now - oldest.since)
+            self._print("wait", 36, f"{hosts}, for {took}: {_one_line(oldest.text(), 200)}")
 
     def _elapsed(self) -> str:
         return duration_text(time.monotonic() - self._began)
@@ -21657,12 +22059,14 @@ class Terminal:
 
     def _viewing(self) -> bool:
         """Only while a graph runs, so that a prompt or a summary has the screen to itself."""
-        painting = self._painter.is_alive() and not self._closing.is_set()
+        painting = self._live and self._painter.is_alive() and not self._closing.is_set()
         return painting and self._progress.open_nodes > 0
 
     def _keep_painting(self) -> None:
         while not self._closing.wait(REDRAW_SECONDS):
             with self._lock:
+                if not self._live:
+                    self._remind()
                 self._paint()
 
     def _paint(self) -> None:
@@ -21779,6 +22183,31 @@ def _failures(jobs: Sequence[_Done]) -> list[list[_Done]]:
     return list(group_by(failed, _cause_of).values())
 
 
+# Causes that any step may meet, and that its own hint knows nothing of. The first that fits counts.
+_COMMON_FIXES = (
+    Hint(
+        "", when=r"\A(cannot be reached)|\A.*(was refused|lost its lock|has edits that|its quorum)"
+    ),
+    Hint("Free some space on that disk.", when="no space left|disk quota"),
+    Hint("Mount that file system writable.", when="read-only file system"),
+    Hint("Check the host's power and network.", when=r"\A(the connection was lost|no answer in)"),
+    Hint(
+        "--force-drain deletes such pods.", when="cannot delete Pods.*(no controller|not managed)"
+    ),
+    Hint(
+        "Check kubernetes.kubeProxyArgs, kubeProxyConfiguration and proxyMode.",
+        when=r"\A.*kube-proxy: (CrashLoop|Error|ContainersNotReady)",
+    ),
+)
+
+
+def fix_for(step: Step, message: str) -> str:
+    for hint in (*_COMMON_FIXES, step.hint):
+        if re.search(getattr(hint, "when", ""), message, re.IGNORECASE | re.MULTILINE):
+            return hint
+    return ""
+
+
 def _failure_blocks(jobs: Sequence[_Done]) -> Iterator[tuple[str, HostResult]]:
     """For each distinct cause, its description and the first job that it struck."""
     blocked = defaultdict(set)  # node IDs, by the engine's wording of the cause
@@ -21797,7 +22226,7 @@ def _failure_blocks(jobs: Sequence[_Done]) -> Iterator[tuple[str, HostResult]]:
         facts = {
             "Command": _one_line(command, 200),
             "Error": _message_ends(first.message),
-            "Fix": node.step.hint,
+            "Fix": fix_for(node.step, first.message),
             "Blocked": plural(len(steps), "step") if steps else "",
         }
         lines = [
@@ -21928,23 +22357,27 @@ def _html(text: str) -> str:
     return html.escape(printable(text))
 
 
+# Okabe and Ito's colours, which the colour-blind can tell apart too, less the red of a failure.
+_COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#f0e442", "#444")
+_FILLS = (
+    *_COLOURS,
+    *(f"repeating-linear-gradient(0deg,{each} 0 2px,#fff 2px 4px)" for each in _COLOURS),
+    *(f"linear-gradient({each} 50%,#000 50%)" for each in _COLOURS),
+)
+
+
 class _Timeline:
-    """A row of bars for each host, coloured by Module."""
+    """A row of bars for each host, coloured by stage."""
 
     def __init__(self, graph: ExecutionGraph, result: GraphResult, path: Sequence[_Done]) -> None:
         self.start, self.length = result.start_time or 0, result.seconds or 1
         self.critical = {id(job) for _, job in path}
-        # The hues leave out red, and a long stride keeps neighbours apart.
-        self.colours = {
-            module: f"hsl({35 + number * 107 % 270},60%,{(48, 66)[number % 2]}%)"
-            for number, module in enumerate(unique(n.module for n in graph.nodes))
-        }
+        self.colours = dict(zip(unique(map(stage_of, graph.nodes)), itertools.cycle(_FILLS)))
 
     def key(self) -> str:
         return " ".join(
-            f'<span><i style="background:{colour}"></i>{_html(module)}</span>'
-            for module, colour in self.colours.items()
-            if module
+            f'<span><i style="background:{colour}"></i>{_html(stage)}</span>'
+            for stage, colour in self.colours.items()
         )
 
     def rows(self, jobs: Sequence[_Done]) -> Iterator[str]:
@@ -21970,7 +22403,7 @@ class _Timeline:
         return (
             f'<i class="{classes}" title="{title}" style="left:{left / self.length:.2%};'
             f"width:{job.seconds / self.length:.2%};top:{12 * lane + 2}px;"
-            f'background:{self.colours[node.module]}"></i>'
+            f'background:{self.colours[stage_of(node)]}"></i>'
         )
 
 
@@ -22248,6 +22681,25 @@ def say_json(value: object) -> None:
     say(json.dumps(value, indent=2))
 
 
+def problem_json(problem: Problem) -> JsonObject:
+    """A message names its place first, where it has one, and its fix last."""
+    line, place, text = problem.line, problem.place, redact(problem.text)
+    if not place and (found := re.match(r"(\S+): (?:line (\d+)[:,] )?", text)):
+        line, place, text = int(found[2] or 0), found[1], text[found.end() :]
+    cause, *fix = re.split(r"; |\. (?=[A-Z`])", text, maxsplit=1)
+    return {
+        "error": cause,
+        "place": place or None,
+        "line": line or None,
+        "fix": "".join(fix) or None,
+    }
+
+
+def error_json(error: KubexmError, status: int) -> JsonObject:
+    problems = list(map(problem_json, error.problems or [Problem(0, "", str(error))]))
+    return {**problems[0], "exitCode": status, "problems": problems}
+
+
 def dry_run(
     args: argparse.Namespace, pipeline: Pipeline[T], runtime: Runtime[T], assumed: str
 ) -> int:
@@ -22355,7 +22807,8 @@ def require_preflight(runtime: Runtime[Installation]) -> None:
     if any(each.fatal for each in findings):
         raise KubexmError(
             "the preflight failed, and nothing was changed. To waive a check, list its name under "
-            "spec.preflight.skip"
+            "spec.preflight.skip",
+            problems=[Problem(0, f.host, f"{f.problem}; {f.fix}") for f in findings if f.fatal],
         )
 
 
@@ -22442,24 +22895,58 @@ def run_certs_check(args: argparse.Namespace) -> int:
     return EXIT_FAILED if due or not found or runtime.failures else 0
 
 
-def run_validate(args: argparse.Namespace) -> int:
-    cluster = open_cluster(args, to_apply=True)
+def check_further(cluster: Cluster) -> Iterator[str]:
+    """What reading a file leaves out, so that one with such a mistake still serves `delete`.
+
+    It raises mistakes, and yields warnings.
+    """
+    reading = cluster.at().reading
+    reading.errors += unfetchable_charts(cluster)
+    reading.raise_errors(also_deferred=True)
     install = Installation(make_model(cluster, {}))
     refuse([*install.unsafe_changes(), *install.control_plane.new_unmounted_flags()])
     authority = cluster.security.ca
     if authority.cert_file and authority.key_file and os.access(authority.key_file, os.R_OK):
         cluster.ca_key()
     elif authority.cert_file:
-        warn("warning: there is no key for spec.security.ca; only a running cluster can do without")
+        yield "there is no key for spec.security.ca; only a running cluster can do without"
     for addon in cluster.addons:
-        if addon.charts:  # not on reading: a file with such a mistake must still serve `delete`
-            chart_assignments(addon)
+        yield from check_addon(cluster, addon)
     try:
         cluster.resolve_secrets(prompt=False)
         refuse(missing_local_files(cluster))
     except InputError as error:  # the file may be meant for another machine
-        warn(f"warning: {redact(str(error))}")
+        yield str(error)
+
+
+def check_addon(cluster: Cluster, addon: Addon) -> Iterator[str]:
+    if addon.charts:
+        chart_assignments(addon)
+    local = {name: place for name, place in addon_locations(addon).items() if place}
+    local = {name: place for name, place in local.items() if not _is_url(place)}
+    for place in local.values():
+        if re.search(r"\.ya?ml[, ]", place) and not os.path.exists(place):
+            yield f"{place}: there is no such file; make each an item of a list"
+    files = {name: Source.of(place) for name, place in local.items() if os.path.isfile(place)}
+    yield from addon_warnings(cluster, addon, files, cluster.artifacts.images)
+
+
+def run_validate(args: argparse.Namespace) -> int:
+    cluster = load_cluster(args.file)
+    for warning in cluster.warnings:
+        warn(f"warning: {cluster.path}: {redact(warning)}")
+    further = list(check_further(cluster))
+    for warning in further:
+        warn(f"warning: {redact(warning)}")
     warn_of_versions({**cluster.artifacts.versions, "kubernetes": cluster.kubernetes.version})
+    found = sorted(set(cluster.at().reading.warnings))[:MISTAKES_SHOWN]
+    found += [Problem(0, "", each) for each in further]
+    if args.strict and found:
+        text = f"{cluster.path} has {plural(len(found), 'warning')}, which --strict does not allow"
+        raise InputError(text, problems=found)
+    if args.json:
+        say_json({"valid": True, "warnings": list(map(problem_json, found))})
+        return 0
     say(
         f"{cluster.path} is valid: {plural(len(cluster.having(CONTROL_PLANE)), 'control plane')}, "
         f"{plural(len(cluster.having(WORKER)), 'worker')}, "
@@ -22572,6 +23059,10 @@ def refuse_to_overwrite(output: Path, *inputs: Path) -> None:
 
 def run_bundle_build(args: argparse.Namespace) -> int:
     cluster = open_cluster(args)
+    reading = cluster.at().reading
+    reading.errors += unfetchable_charts(cluster)
+    reading.errors += [each for each in reading.deferred if not _LATER_KEYS.match(each.place)]
+    reading.raise_errors()
     architectures = (
         args.arch
         or cluster.artifacts.architectures
@@ -22697,6 +23188,11 @@ def run_bundle_list(args: argparse.Namespace) -> int:
     return 0
 
 
+def run_schema(args: argparse.Namespace) -> int:
+    say_json(file_schema())
+    return 0
+
+
 def completion_cases(parser: argparse.ArgumentParser, typed: str = "") -> Iterator[str]:
     """Made from the parser, so that they cannot fall behind. The longest command comes first."""
     offered: list[str] = []
@@ -22770,7 +23266,13 @@ _GROUPS = {
 }
 SUBCOMMANDS = [
     Subcommand("init", "write a cluster file to start from", run_init, _INIT_ARGUMENTS),
-    Subcommand("validate", "check a cluster file", run_validate, [FILE_FLAG]),
+    Subcommand(
+        "validate",
+        "check a cluster file",
+        run_validate,
+        [FILE_FLAG, JSON_FLAG, switch("--strict", "take warnings for mistakes")],
+    ),
+    Subcommand("schema", "print the cluster file's JSON Schema, for editors", run_schema, []),
     Subcommand(
         "preflight",
         "check the hosts, changing nothing",
@@ -22858,8 +23360,39 @@ SUBCOMMANDS = [
 ]
 
 
+class UsageError(InputError):
+    """argparse has printed it, and the usage."""
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        try:
+            super().error(message)
+        except SystemExit as stop:
+            raise stop from UsageError(f"{message}; see `{self.prog} --help`")
+
+
+def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    try:
+        return make_parser().parse_args(argv)
+    except SystemExit as stop:
+        own_words = itertools.takewhile(lambda word: word != "--", argv)
+        if isinstance(stop.__cause__, UsageError) and "--json" in own_words:
+            say_json(error_json(stop.__cause__, EXIT_INPUT))
+        raise
+
+
+def stop_early(args: argparse.Namespace, error: KubexmError, status: int) -> int:
+    warn(f"kubexm: {redact(str(error))}")
+    if getattr(args, "json", False):
+        verdict = {"valid": False} if args.command == "validate" else {}
+        with contextlib.suppress(KubexmError):  # that may be the very error
+            say_json({**verdict, **error_json(error, status)})
+    return status
+
+
 def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         "kubexm",
         description="A Kubernetes installer for closed networks.",
         epilog=_EXAMPLES,
@@ -22884,7 +23417,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = make_parser().parse_args(argv)
+    args = parse_arguments(sys.argv[1:] if argv is None else argv)
     for number in (signal.SIGTERM, signal.SIGHUP):  # as clean a stop as Ctrl-C, except under nohup
         if (
             signal.getsignal(number) == signal.SIG_DFL
@@ -22899,14 +23432,13 @@ def main(argv: Sequence[str] | None = None) -> int:
                 raise InputError(f"{output} is the cluster file; write to another")
         return int(args.function(args))
     except (KeyboardInterrupt, Interrupted):
-        warn("kubexm: interrupted; the same command carries on")
-        return EXIT_INTERRUPTED
+        interrupted = KubexmError("interrupted; the same command carries on")
+        return stop_early(args, interrupted, EXIT_INTERRUPTED)
     except KubexmError as error:
-        warn(f"kubexm: {redact(str(error))}")
-        return EXIT_INPUT if isinstance(error, InputError) else EXIT_FAILED
+        return stop_early(args, error, EXIT_INPUT if isinstance(error, InputError) else EXIT_FAILED)
     except OSError as error:
-        warn(f"kubexm: {error.filename or 'this machine'}: {error.strerror or error}")
-        return EXIT_FAILED
+        text = f"{error.filename or 'this machine'}: {error.strerror or error}"
+        return stop_early(args, KubexmError(text), EXIT_FAILED)
 
 
 if __name__ == "__main__":
