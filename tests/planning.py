@@ -30,7 +30,17 @@ def running(cluster, **changes):
     return states
 
 
-def prepare(command, cluster, states, version="v1.33.4", down="", backup=None, **options):
+def prepare(*arguments, **options):
+    return _prepared(*arguments, **options)[1].config
+
+
+def planned(*arguments, **options):
+    """The nodes of the command's graph, by ID."""
+    operation, runtime = _prepared(*arguments, **options)
+    return {node.id: node for node in operation.pipeline.plan(runtime.task_context()).nodes}
+
+
+def _prepared(command, cluster, states, version="v1.33.4", down="", backup=None, **options):
     runtime = cluster.runtime_builder().offline()
     runtime.failures.update(dict.fromkeys(down, kubexm.Unreachable("no answer")))
     states = {h.name: states.get(h.name, HostState()) for h in cluster.hosts if h.name not in down}
@@ -38,8 +48,13 @@ def prepare(command, cluster, states, version="v1.33.4", down="", backup=None, *
     operation = kind(cluster, kubexm.OperationOptions(**options))
     operation.backup = backup
     model = kubexm.make_model(cluster, states, None, version)
-    return kubexm.prepare_operation(operation, model, runtime).config
+    return operation, kubexm.prepare_operation(operation, model, runtime)
 
 
 def names(hosts):
     return [host.name for host in hosts]
+
+
+def placed(nodes):
+    """The hosts of each node, as one text."""
+    return {id: " ".join(names(node.hosts)) for id, node in nodes.items()}

@@ -300,10 +300,13 @@ def test_a_bundle_holds_what_upstream_published(site, upstream, pyz):
     for arch in ("amd64", "arm64"):
         assert images(bundle, arch) == sorted([*CORE, HAPROXY])
         for folder, names in (("bin", PROGRAMS), ("cni", PLUGINS)):
-            paths = [f"{arch}/{folder}/{name}" for name in names]
+            paths = {f"{arch}/{folder}/{name}" for name in names}
+            published = {name: (upstream.folder / name).read_bytes() for name in paths}
+            if folder == "bin":
+                published[f"{arch}/bin/crictl"] = (upstream.root / "crictl").read_bytes()
             assert {
                 name: each.read() for name, each in bundle.folder(f"{arch}/{folder}").items()
-            } == {name: (upstream.folder / name).read_bytes() for name in paths}
+            } == published
     assert bundle.files["kubexm.pyz"].read() == pyz.read_bytes()
     assert sum(event.detail for event in site.events if event.kind == "transfer") > 500_000
     bundle.pack(site.folder / "bundle.tar", site.order().versions)
@@ -789,6 +792,8 @@ print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 def build_and_push(folder, upstream, python=sys.executable):
     """In a process of its own. Return its peak memory, in bytes."""
     Site(folder, upstream).cluster()
+    # Or the compiler's memory would count, where Python is told to write no .pyc.
+    subprocess.run([python, "-m", "py_compile", kubexm.__file__], check=True)
     argv = [*upstream.prefix, python, "-c", BUILD_AND_PUSH, folder, upstream.version]
     env = {name: value for name, value in os.environ.items() if name != "SSL_CERT_FILE"}
     peak = 1024 * int(subprocess.check_output(argv, cwd=Path(kubexm.__file__).parent, env=env))

@@ -249,7 +249,8 @@ def test_each_mark_becomes_its_field():
     upgrading = {**json.loads(FORMAT_1), "upgradingFrom": {"version": "v1.32.3", "images": {}}}
     marks = (
         "joined founder etcd-ca etcd-member haproxy deleting restoring unguarded-timer unsettled "
-        "drop-ins old-routes vxlan approver containerd-drop-ins changing-keys"
+        "drop-ins old-routes vxlan approver containerd-drop-ins changing-keys "
+        "stopped unproved in-maintenance"
     )
     probes = {**PROBES, "record": json.dumps(upgrading), "marks": marks, "serving": "ok"}
     probes.update(endpoint="127.0.0.1 api.kubexm.internal", etcd="lost", keys="kubexm-0001-0a")

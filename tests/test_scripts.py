@@ -24,11 +24,14 @@ EVERYWHERE = {
 WAIVED = {
     "FACT_PROBES.os": {1091},  # it reads the host's file
     **{name: {2012} for name in ("CONTROL_PLANE_LOGS", "LOGS_OF_STOPPED_PODS")},  # ls sorts by time
+    "LIST_SUPPORT_FILES": {2012},  # likewise
+    "RUN_WORDS": {3028},  # its placeholder, in capitals, reads as the SECONDS of bash
     **{name: {2016, 2154} for name in ("ECHO_EACH_SIZE", "RESOLVE_IN_POD")},  # for an inner shell
     # These set or read a variable for the script that they become a part of.
     **{name: {2034} for name in ("JOB_PROGRAM", "SERVICE_DIGEST", "WITH_STATE")},
     **{name: {2034} for name in ("PATCH_IF_ETCD_HAS_DATA", "REPAIR_ETCD_POD", "STOP_ETCD_POD")},
     **{name: {2154} for name in ("POD_OF_LOOP", "REMOVE_THE_FILE", "START_ECHO", "WRITE_TO_LOG")},
+    **{name: {2154} for name in ("DISABLE_UNIT", "ENABLE_UNIT")},
 }
 
 
