@@ -1,0 +1,127 @@
+"""What a support archive masks, what it keeps, and how it bounds a file."""
+
+import base64
+import subprocess
+import time
+
+import pytest
+
+import kubexm as k
+from test_steps import PEM
+
+KEY = base64.b64encode(bytes(range(100, 132))).decode()
+PLANTED = [
+    ("password: hunter2", "password: ***"),
+    ("DB_PASSWORD=hunter2 next", "DB_PASSWORD=*** next"),
+    ('  password = "two \\" words"', "  password = ***"),
+    ("passphrase: 'two words'", "passphrase: ***"),
+    ('{"token":"hunter2","user":"me"}', '{"token":***,"user":"me"}'),
+    ('auth = "bWU6aHVudGVyMg=="', "auth = ***"),
+    ("--client-secret=hunter2 --v=2", "--client-secret=*** --v=2"),
+    ("AWS_SECRET_ACCESS_KEY=hunter2", "AWS_SECRET_ACCESS_KEY=***"),
+    ("login --password hunter2 --v=2", "login --password *** --v=2"),
+    ("MYSQL_PWD=hun,ter2", "MYSQL_PWD=***"),
+    ('authorization = ["Basic bWU6aHVudGVyMg=="]', "authorization = ***"),
+    (
+        "&Container{Name:a,Args:[hunter2],} start failed in pod b",
+        "&Container{Name:a,*** start failed in pod b",
+    ),
+    ("X-Api-Key: hunter2", "X-Api-Key: ***"),
+    ("Authorization: Basic bWU6aHVudGVyMg==", "Authorization: ***"),
+    ("sent Bearer hunter2 to it", "sent Bearer *** to it"),
+    ("- name: API_TOKEN\n  value: hunter2", "- name: API_TOKEN\n  value: ***"),
+    ('{"name":"DB_PASSWORD","value":"hunter2"}', '{"name":"DB_PASSWORD","value":***}'),
+    ("HTTPS_PROXY=http://me:hun@ter2@proxy:3128/", "HTTPS_PROXY=http://***@proxy:3128/"),
+    ("join with abcdef.0123456789abcdef", "join with abcdef.***"),
+    ("got eyJhbGciOiJSUzI1NiJ9.eyJzdWIiOiJhIn0.c2ln-_x back", "got *** back"),
+    (f"key {KEY} is old", "key *** is old"),
+    ("client-key-data: aHVudGVyMg==", "client-key-data: ***"),
+    (f"before\n{PEM}after", "before\n***\nafter"),
+]
+USEFUL = [
+    "Error: unknown flag: --no-such-flag",
+    "    - --service-account-key-file=/etc/kubernetes/pki/sa.pub",
+    "    - --token-auth-file=/etc/kubernetes/tokens.csv",
+    "    - --authorization-mode=Node,RBAC",
+    "cannot read /var/run/secrets/kubernetes.io/serviceaccount/token",
+    "credentials: /etc/kubernetes/pki/apiserver-etcd-client.key",
+    "/var/log/pods/kube-system_kube-apiserver-a_0123456789abcdef0123456789abcdef/x/0.log",
+    "registry.k8s.io/pause@sha256:" + "0123456789abcdef" * 4,
+    'Get "https://192.0.2.1:6443/api/v1/nodes/a?timeout=10s": connection refused',
+    'E0102 03:04:05.678901 1 run.go:72] "command failed" err="context deadline exceeded"',
+    "x509: certificate has expired or is not yet valid",
+    "-A KUBE-SVC-NPX46M4PTMTKRN6Y -j KUBE-SEP-7B5QWGUCBMFJ2XIE",
+]
+
+
+@pytest.fixture(autouse=True)
+def no_known_secrets(monkeypatch):
+    monkeypatch.setattr(k, "_SECRET_VALUES", set())
+
+
+@pytest.mark.parametrize(("text", "masked"), PLANTED)
+def test_a_secret_is_masked_and_its_surroundings_kept(text, masked):
+    assert k.scrub(f"first\n{text}\nlast\n") == f"first\n{masked}\nlast\n"
+
+
+@pytest.mark.parametrize("line", USEFUL)
+def test_what_explains_a_fault_is_kept(line):
+    assert k.scrub(line) == line
+
+
+def test_a_known_secret_needs_no_context():
+    k._SECRET_VALUES.add("hunter2-of-ours")
+    assert k.scrub("said hunter2-of-ours twice") == "said *** twice"
+
+
+def test_json_stays_json():
+    status = {"nodes": [{"error": 'password="hunter2"', "ready": False}], "token": None}
+    assert k.scrubbed(status) == {
+        "nodes": [{"error": "password=***", "ready": False}],
+        "token": None,
+    }
+
+
+@pytest.mark.parametrize(
+    "unit",
+    ["a", "A", "aA1/", "a+", " ", "token", 'token="\\', "name: ", "name:token", "://a", "eyJ"],
+)
+def test_awkward_text_takes_no_time(unit):
+    """A pattern that is quadratic takes many seconds at this size."""
+    text = unit * (k.SUPPORT_FILE_SIZE // len(unit))
+    began = time.process_time()
+    k.scrub(text)
+    assert time.process_time() - began < 2
+
+
+def printed(template, **values):
+    return subprocess.check_output(["sh", "-ec", k.sh(template, **values)], text=True)
+
+
+LINES = [f"line {number:04} of the log" for number in range(1000)]
+
+
+@pytest.fixture
+def log(tmp_path):
+    (path := tmp_path / "it's a log").write_text("\n".join(LINES) + "\n")
+    return path
+
+
+def test_a_file_that_fits_is_whole(log):
+    assert printed(k._PRINT_ENDS, path=str(log), size=log.stat().st_size) == log.read_text()
+
+
+def test_a_long_file_keeps_whole_lines_of_both_ends(log):
+    text = printed(k._PRINT_ENDS, path=str(log), size=1000)
+    assert text.splitlines() == [*LINES[:5], "[...]", *LINES[-41:]]
+    assert len(text) <= 1000
+
+
+@pytest.mark.parametrize(("size", "kept"), [(1000, 47), (10**6, 1000)])
+def test_a_command_keeps_its_last_whole_lines(log, size, kept):
+    command = str(k.sh_command("cat", str(log)))
+    assert printed(k._PRINT_TAIL, command=command, size=size).splitlines() == LINES[-kept:]
+
+
+def test_a_command_that_fails_gives_its_words():
+    assert printed(k._PRINT_TAIL, command="echo broken >&2; exit 3", size=100) == "broken\n"
