@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import kubexm
-from lab import LabError, premises, stock
+from lab import LabError, debian, premises, stock
 from lab.bastion import VERSION, eventually, old_bundle, shape
 from lab.cis import flags_of
 from lab.hosts import BASTION
@@ -16,7 +16,6 @@ from lab.hosts import BASTION
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 OIDC = Path(__file__).parents[2] / "examples/oidc.yaml"
 CONFIG, DROP_IN = "/etc/containerd/config.toml", "/etc/containerd/conf.d/99-vendor.toml"
-CRUN = "/usr/bin/crun"
 CRI = "io.containerd.grpc.v1.cri"
 VENDOR = f"""version = 2
 [plugins."{CRI}".containerd.runtimes.vendor]
@@ -30,13 +29,11 @@ def run_pod(op, name, image=stock.BUSYBOX_IMAGE, **spec):
     op.apply({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
 
 
-def install_crun(op, host):
-    """conda-forge's. Debian 12's is too old for what containerd asks of it."""
-    program = stock.conda_program("crun=1.27", "crun")
-    op.lab.put(host, program, CRUN)
-    for name in ("libcrun.so.0", "libyajl.so.2", "libseccomp.so.2", "libcap.so.2"):
-        op.lab.put(host, program.parents[1] / "lib" / name, f"/usr/local/lib/{name}")
-    op.lab.sh(host, "ldconfig")
+def reinstall_with_crun(op, host):
+    """As Debian 13: the crun of 12 is too old for what containerd asks of it."""
+    op.lab.wipe(host, debian.NEWER_SUITE)
+    op.lab.sh(host, "systemctl -q disable --now firewalld")
+    op.lab.install(host, "crun")
 
 
 def resolves(op, name):
@@ -80,6 +77,7 @@ class TestASite:
     def test_the_cluster_is_made_under_an_intermediate_ca(self, shared):
         op = shared
         op.boot(shape(1, 2), old_bundle())
+        reinstall_with_crun(op, "node3")
         op.root = premises.certificate(op.folder, "root")
         own = premises.certificate(op.folder, "cluster", "root")
         (op.folder / "chain.pem").write_text(own + op.root)
@@ -152,17 +150,17 @@ class TestASite:
         pool = {
             "kubeletConfiguration": {"maxPods": "many", "cpuManagerPolicy": "static"},
             "kubeletArgs": {"reserved-cpus": "0"},
-            "containerd": {"runtimes": {"crun": {"binary": CRUN}}},
+            "containerd": {"runtimes": {"crun": {"binary": "/usr/bin/missing"}}},
             "labels": {"speed": "high"},
             "taints": [{"key": "fast", "effect": "PreferNoSchedule"}],
         }
         op.spec["pools"] = {"fast": pool}
         output = op.run("create", status=1)
         assert "pools.fast.kubeletConfiguration is not valid" in output
-        assert "/usr/bin/crun is not installed" in output
+        assert "/usr/bin/missing is not installed" in output
 
         pool["kubeletConfiguration"]["maxPods"] = 55
-        install_crun(op, "node3")
+        pool["containerd"]["runtimes"]["crun"]["binary"] = "/usr/bin/crun"
         others = op.lab.sh("node2", "systemctl show -p MainPID containerd kubelet")
         op.kill_at(["create"], "forget the CPU manager", changed=True)
         op.run("create")
@@ -241,9 +239,8 @@ class TestASite:
     def test_all_of_it_is_restored_on_fresh_hosts_and_can_be_taken_out(self, shared):
         op = shared
         op.run("backup", "-o", "backup.tar")
-        for host in ("node1", "node3"):
-            op.lab.wipe(host)
-        install_crun(op, "node3")
+        op.lab.wipe("node1")
+        reinstall_with_crun(op, "node3")
         op.run("restore", "backup.tar", "--yes")
         assert eventually(lambda: kubelet_of(op, "node3"))["maxPods"] == 55
         assert "Nothing would change" in op.run("create", "--check")

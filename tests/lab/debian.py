@@ -98,12 +98,12 @@ def unpacked(suite: str, *packages: str) -> Path:
     return stocked(f"debian/{suite}-{'+'.join(packages)}", fill)
 
 
-def debs_for(status: Path, *packages: str) -> list[Path]:
+def debs_for(status: Path, *packages: str, suite: str = HOST_SUITE) -> list[Path]:
     """The .deb files that a host with this dpkg status file lacks to have `packages`."""
 
     def fill(folder: Path) -> None:
         call(
-            *_apt_get(HOST_SUITE),
+            *_apt_get(suite),
             f"-oDir::State::Status={status}",
             f"-oDir::Cache::Archives={folder}",
             "install",

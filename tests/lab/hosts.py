@@ -90,11 +90,11 @@ class Lab:
         for group in record.read_text().splitlines() if record.exists() else []:
             cgroups.delete(Path(group))
 
-    def wipe(self, host: str) -> None:
+    def wipe(self, host: str, suite: str = debian.HOST_SUITE) -> None:
         """Reinstall a host: a fresh disk and a new host key, which `known_hosts` follows."""
         self.stop(host)
         remove(self._disk(host))
-        self.start(host)
+        self.start(host, suite)
 
     def down(self) -> None:
         for disk in self.folder.glob("node*"):
@@ -145,7 +145,9 @@ class Lab:
 
     def install(self, host: str, *packages: str) -> None:
         """Install Debian packages on a running host, which cannot fetch them itself."""
-        debs = debian.debs_for(self._disk(host) / "var/lib/dpkg/status", *packages)
+        disk = self._disk(host)
+        suite = (disk / "suite").read_text()
+        debs = debian.debs_for(disk / "var/lib/dpkg/status", *packages, suite=suite)
         for deb in debs:
             self.put(host, deb, f"/var/tmp/lab-debs/{deb.name}")
         if debs:  # apt, because one `dpkg -i` cannot order packages that pre-depend on each other
