@@ -6617,6 +6617,8 @@ class Package:
             if not all(each["sha256"] for each in index["files"].values()):
                 raise ValueError
             version_tuple(index.get("versions", {}).get("kubernetes", ""))  # it must be text
+            if index["format"] == PARTIAL_FORMAT and WHOLE_INDEX not in sizes:
+                raise ValueError
         for name in sorted(sizes.keys() | self.files.keys()):
             if name not in self.files:
                 fault = "is missing"
@@ -7592,6 +7594,9 @@ def _docker_images(files: Mapping[str, Source], scratch: Path) -> Iterator[Store
 
     for entry in _json_in(files["manifest.json"]):
         config, *layers = (files[name].hashed() for name in (entry["Config"], *entry["Layers"]))
+        for layer, digest in zip(layers, _json_in(config)["rootfs"]["diff_ids"]):
+            if kind_of(layer) == OCI_LAYER and digest != f"sha256:{layer.sha256}":
+                raise ValueError  # a packed one is left to gzip's own checksum
         content = {
             "schemaVersion": 2,
             "mediaType": OCI_MANIFEST,
@@ -14134,6 +14139,7 @@ class Installation:
             self.addons,
             ServiceRoute(model),
             RuntimeClasses(model),
+            OperatorTools(model),
             SnapshotTimer(model, self.etcd),
             *hardened,
         ]
@@ -15876,9 +15882,8 @@ def import_other_images(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(node_hosts(c), c.config.network.plugins_step(), step)
 
 
-@task(id="install-tools")
-def install_tools(c: PlanContext, plan: FragmentBuilder) -> None:
-    tools = OperatorTools(c.config.model)
+@component_task(OperatorTools, id="install-tools")
+def install_tools(tools: OperatorTools, c: PlanContext, plan: FragmentBuilder) -> None:
     nodes = [host for host in node_hosts(c) if takes_additions(c, host)]
     plan.each_host(nodes, *tools.crictl_steps())
     plan.each_host([host for host in nodes if CONTROL_PLANE in host.roles], tools.kubectl_step())
@@ -17871,7 +17876,7 @@ def is_only_a_worker(host: Host) -> bool:
     return host.roles.isdisjoint((CONTROL_PLANE, ETCD))
 
 
-# Hosts that an earlier run took out of service must be back before another leaves it.
+# Named hosts that an earlier run took out of service must be back before another leaves it.
 resume_reboots = reboot_task(
     "resume-reboots", lambda host, state: state.is_in_maintenance, after=[wait_for_api]
 )
@@ -18246,8 +18251,8 @@ MAX_OUTPUT = 2**20  # of each stream, on each host
 # One byte more than is kept shows that there was more. The command is never cut off for that. A
 # child that it leaves behind may hold its output open, so the readers have a limit too.
 _RUN_WORDS = Script("""\
-keep() { timeout $((@seconds@ + 6)) cat | { head -c @most@; cat >/dev/null; }; }
-run() { set +e; timeout -k 5 @seconds@ @words@ 3>&- 4>&- 5>&-; echo $? >&4; }
+keep() { timeout $((@limit@ + 6)) cat | { head -c @most@; cat >/dev/null; }; }
+run() { set +e; timeout -k 5 @limit@ @words@ 3>&- 4>&- 5>&-; echo $? >&4; }
 exec 5>&1
 status=$({ { run 2>&1 >&3 | keep >&2; } 3>&1 | keep >&5; } 4>&1)
 exit "$status\"""")
@@ -18267,7 +18272,7 @@ def command_outputs(shared: Cache) -> dict[str, CommandOutput]:
 
 def run_words(options: OperationOptions, c: RunContext) -> None:
     seconds = math.ceil(options.timeout)
-    script = sh(_RUN_WORDS, most=MAX_OUTPUT + 1, seconds=seconds, words=options.words)
+    script = sh(_RUN_WORDS, most=MAX_OUTPUT + 1, limit=seconds, words=options.words)
     try:
         reply = c.runner.attempt(script)
     except Unreachable as error:  # the engine would try again, and it may not be safe to repeat
@@ -19107,25 +19112,28 @@ SUPPORT_QUERIES = {
 }
 _SECRET_NAME = (
     r"(?:passw(?:or)?d|passphrase|[_-]pass|[_-]pwd|token|secret|credentials?|auth(?:orization)?"
-    r"|(?:api|access|secret|private)[-_]?key(?:[-_](?:base|id|data))?)"
+    r"|(?:api|access|secret|private|certificate)[-_]?key(?:[-_](?:base|id|data))?)"
 )
 _QUOTE = r"""\\{0,3}["']?"""
 _SECRET_VALUE = (
-    r"""(?:"(?:[^"\\\n]|\\.)*"|'[^'\n]*'|\[[^]\n]{0,4096}\]|(?!/)(?:(?:Bearer|Basic) +)?\S+)"""
+    r"""(?:"(?:[^"\\\n]|\\.)*"|\\"[^"\n]*"|'[^'\n]*'|\[[^]\n]{0,4096}\]"""
+    r"|(?!/[\w.-]+/|(?:true|false)\b)(?:(?:Bearer|Basic|Token) +)?\S+)"
 )
 # The group that matches is kept, and the rest is masked.
 _SECRETS_BY_CONTEXT = re.compile(
-    rf"({_SECRET_NAME}{_QUOTE}[ \t]*[:=][ \t]*){_SECRET_VALUE}"
+    r"(^ {0,80}[\w-]{0,40}password: )(?:[|>].*(?:\n +\S.*){1,99}|.+)"  # as YAML may have one
+    rf"|({_SECRET_NAME}{_QUOTE}[ \t]*[:=][ \t]*){_SECRET_VALUE}"
     rf"|(name{_QUOTE}: *{_QUOTE}[\w-]{{0,80}}?{_SECRET_NAME}[\w-]{{0,80}}{_QUOTE},?\s{{0,80}}"
     rf"{_QUOTE}value{_QUOTE}: *){_SECRET_VALUE}"
-    rf"|(\bBearer +|--[\w-]{{0,40}}password\s{{1,80}}(?:- )?){_SECRET_VALUE}"
-    r"|(://)[^\s/]+(?=@)"  # a login in a URL
+    rf"|(\bBearer +|--[\w-]{{0,40}}(?:password|certificate-key)\s{{1,80}}(?:- )?){_SECRET_VALUE}"
+    r"|(://)(?:[^\s/]+|[\w.-]{1,80}:(?![0-9]+/)[^\s@]{1,200})(?=@)"  # a login in a URL
     r"|(&Container\{Name:[\w-]*,).*?(?= start failed in pod|$)",  # the kubelet prints a whole spec
     re.IGNORECASE | re.MULTILINE,
 )
 _SECRETS_BY_SHAPE = re.compile(
-    r"\beyJ[\w-]+\.[\w-]+\.[\w-]*"  # a JSON web token
-    r"|(?<![\w+/])(?=[a-z0-9+/]*[A-Z])(?=[A-Za-z+/]*[0-9])[A-Za-z0-9+/]{40,}=*(?![\w.-])"  # base64
+    r"(?<![\w-])eyJ[\w-]+\.[\w-]+\.[\w-]*"  # a JSON web token
+    r"|(?<![\w+/])(?!/(?:var|etc|run|usr|sys)/)"  # or base64, unless it is a path
+    r"(?=[a-z0-9+/]*[A-Z])(?=[A-Za-z+/]*[0-9])[A-Za-z0-9+/]{40,}=*(?![\w.-])"
 )
 
 

@@ -148,7 +148,7 @@ def indexed(old, new):
         ({**FILES, "amd64/images/b.tar": tar_of({"manifest.json": b"[]"})}, "OCI image archive"),
         ({**FILES, "amd64/images/b.tar": image("latest")}, "names no image in full"),
         ({"readme": b"", "other": b""}, "no amd64 or arm64 folder"),
-        (indexed('"format": 1', '"format": 2'), "holds only what its base lacks"),
+        (indexed('"format": 1', '"format": 2'), "is damaged"),
         (indexed('"format": 1', '"format": 3'), "use a newer kubexm"),
         (indexed('"size": 3', '"size": 4'), "wrong size"),
         (indexed("bin/kubeadm", "bin/a"), "bin/a is missing"),

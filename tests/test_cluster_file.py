@@ -515,7 +515,7 @@ def texts(value):
 FREE_TEXT = (  # all else is put into scripts and unit files, and must be a plain word
     "password passphrase privatekey privatekeypath workdir bundle cafile certfile keyfile "
     "ipautodetectionmethod preinstall postinstall postclusterinstall proxy "
-    "policy policyfile rewriteblock additionalconfigs"
+    "policy policyfile rewriteblock additionalconfigs signers"
 )
 
 

@@ -25,7 +25,7 @@ AMENDED_FILES = {"cp1/var/lib/kubexm/addons/app/set.json"}  # held by their dige
 # What the release did not store. `create` adds none of it to a healthy cluster of that release.
 ADDED = re.compile(
     r"holds-cluster|guard\.conf|load-snapshot-guard|choose-resolver|00-kubexm\.conf"
-    r"|crictl|\.kube/config"
+    r"|crictl|\.kube/config|applied/stopped"
     r"|configure-coredns|apply-runtime-classes"  # these two only undo what a file once asked for
 )
 # A service restarts on its drop-in too, which changes no digest where there is none.

@@ -112,6 +112,11 @@ def docker_files(tags=(APP,), layer=LAYER):
     }
 
 
+def test_a_corrupt_docker_layer_is_refused():
+    with pytest.raises(InputError, match="is damaged"):
+        read(tar_of(docker_files(layer=LAYER.upper())))
+
+
 def test_a_docker_layer_may_be_compressed_and_a_link():
     files = docker_files(layer=gzip.compress(LAYER))
     files["b/layer.tar"] = files.pop("a/layer.tar")

@@ -110,6 +110,12 @@ def test_a_flipped_byte_is_refused_anywhere(run):
     assert kubexm.open_trusted(Path("b.tar"), Path("maker.signers")).version == "v1.34.3"
 
 
+def test_a_whole_bundle_that_claims_to_be_partial_is_refused(run):
+    run("bundle sign b.tar --key maker")
+    Path("b.tar").write_bytes(Path("b.tar").read_bytes().replace(b'"format": 1', b'"format": 2'))
+    assert "is damaged" in run("bundle verify b.tar --signers maker.signers", 2)
+
+
 def test_nothing_may_follow_it(run):
     run("bundle sign b.tar --key maker")
     Path("b.tar").write_bytes(Path("b.tar").read_bytes() + tar_of({"extra": b"x"}))
