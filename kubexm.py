@@ -5871,10 +5871,10 @@ class Chart:
 
 
 @dataclass
-class AddonSource(Located):
-    namespace: str = setting(matching(_LABEL, "a namespace"), "")
+class AddonSource:
     chart: Chart = section(Chart)
     manifests: list[str] = setting(list_of(as_location), list)
+    namespace: str = setting(matching(_LABEL, "a namespace"), "")  # in place of the addon's
 
 
 @dataclass
