@@ -143,7 +143,7 @@ class TestTheExample:
         with probing(op, "node4", "https://127.0.0.1:6443/version") as api:
             op.kill_at(["secrets", "rotate-key"], "write with the new key", 2, changed=True)
             assert "`create` finishes it" in " ".join(differences(op))
-            plant(op, "midway")
+            eventually(lambda: plant(op, "midway") or True)  # its API server may be restarting
             op.forget()
             op.run("secrets", "rotate-key")
         assert api.passed and not api.failed
