@@ -15,11 +15,16 @@ pytestmark = [pytest.mark.lab, pytest.mark.long]
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 FILES = {
     "chart/Chart.yaml": "apiVersion: v2\nname: greeter\nversion: 1.0.0\n",
-    "chart/values.yaml": "greeting: {text: default, times: 1}\n",
+    "chart/values.yaml": "greeting: {text: default, times: 1}\nimage: busybox:lab\n",
     "chart/templates/map.yaml": "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: greeter}\n"
     "data: {said: '{{ .Values.greeting.text }} "
     "{{ add .Values.greeting.times 1 }}'}\n",
     "plain.yaml": "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: plain}\n",
+    "two.yaml": "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: own}\n---\n"
+    "apiVersion: v1\nkind: ConfigMap\nmetadata: {name: other, namespace: kube-system}\n"
+    "data:\n  ? port\n  : !!str 80\n  text: 'one\n  two'\n",
+    "chart/templates/pod.yaml": "apiVersion: v1\nkind: Pod\nmetadata: {name: greeter}\nspec:\n"
+    "  containers: [{name: main, image: '{{ .Values.image }}', command: [sleep, 1h]}]\n",
     "note.txt": "from the materials\n",
     "deb/DEBIAN/control": "Package: rider\nVersion: 1\nArchitecture: all\nMaintainer: nobody\n"
     "Description: rides in the bundle\n",
@@ -56,6 +61,7 @@ def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
             },
         },
         {"name": "plain", "sources": {"yaml": {"path": ["plain.yaml"]}}},
+        {"name": "two", "namespace": "extras", "sources": {"yaml": {"path": ["two.yaml"]}}},
     ]
     op.spec["system"] = {
         "timezone": "Asia/Tokyo",
@@ -69,11 +75,12 @@ def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
     }
     with upstream_for(op, helm=stock.conda_program("kubernetes-helm", "helm")) as upstream:
         use(op, upstream)
+        del op.spec["artifacts"]["images"]  # the chart names the only one
         op.spec["artifacts"]["packages"] = {"amd64/debian-12": "debs"}
         op.run("bundle", "build", "-o", "bundle.tar")
     del op.spec["artifacts"], op.spec["registry"]
     subprocess.run(
-        ["rm", "-r", "chart", "plain.yaml", "debs", ".kubexm", "kubexm.pyz"],
+        ["rm", "-r", "chart", "plain.yaml", "two.yaml", "debs", ".kubexm", "kubexm.pyz"],
         cwd=op.folder,
         check=True,
     )
@@ -82,7 +89,9 @@ def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
     op.run("create")
     assert check_traffic(op.kubectl, "node1", "node2") == "hello from node1"
     assert op.get("configmap/greeter", "-n", "extras")["data"] == {"said": "planted 3"}
-    assert op.get("configmap/plain")
+    assert op.get("configmap/plain") and op.get("configmap/own", "-n", "extras")
+    assert op.get("configmap/other", "-nkube-system")["data"] == {"port": "80", "text": "one two"}
+    assert op.lab.sh("node1", "ls /var/lib/kubexm").count("addon.conf") == 0
     assert op.lab.sh("node2", "cat /usr/share/rider; date +%Z").split() == ["here", "JST"]
     port_range = op.lab.sh("node2", "sysctl -n net.ipv4.ip_local_port_range")
     assert port_range.split() == ["20000", "29999"]

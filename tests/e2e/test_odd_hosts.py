@@ -40,7 +40,9 @@ def test_the_preflight_names_the_place(op):
         """cd /usr/lib/systemd/system; mkdir kubelet.service.d
         printf '[Service]\\nExecStart=\\nExecStart=/usr/bin/kubelet' \\
           >kubelet.service.d/10-kubeadm.conf
-        mount --bind -o ro /usr /usr""",
+        mount --bind -o ro /usr /usr
+        mkdir /etc/kubernetes; echo '    server: https://shop.example:6443' \\
+          >/etc/kubernetes/kubelet.conf; systemd-run -q -u etcd sleep 1h""",
     )
     found = json.loads("[" + op.run("preflight", "--json", status=1).partition("[")[2])
     said = {(each["host"], each["check"]): f"{each['problem']} {each['fix']}" for each in found}
@@ -49,6 +51,7 @@ def test_the_preflight_names_the_place(op):
         ("node2", "foreign"): "ip link del cni0",
         ("node2", "ranges"): "DNS server 10.96.0.53",
         ("node2", "forwarding"): "/etc/sysctl.conf:1:",
+        ("node3", "foreign"): "cluster at https://shop.example:6443, which is alive",
         ("node3", "units"): "10-kubeadm.conf replaces",
         ("node3", "mounts"): "is on /usr, which is mounted ro",
     }
