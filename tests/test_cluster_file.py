@@ -242,7 +242,8 @@ def test_kubekey_warnings(load):
         "line 16: spec.hosts[5]: spare is no control plane",
         "line 28: spec.roleGroups.gpu[0]: nothing is installed for the group gpu",
         "line 52: spec.kubernetes.nodelocaldns: not implemented",
-        "line 69: the file: this document is not the Cluster",
+        "line 59: spec.registry.privateRegistry: no images are uploaded",
+        "line 69: the file: KubeSphere will not be installed",
     ]
     warnings = load(KUBEKEY).warnings
     assert [each[: len(start)] for each, start in zip(warnings, expected)] == expected
@@ -353,7 +354,8 @@ spec:
         ("network: {kubePodsCIDR: '10.1.0.0/16,fd00::/48'}", "write the IPv4 part alone"),
         ("network: {kubePodsCIDR: 10.1.0.1/16}", "write 10.1.0.0/16"),
         ("network: {kubeServiceCIDR: 192.0.2.0/24}", "holds the address of a, b"),
-        ("network: {plugin: cilium}", "write bridge or calico or flannel or none"),
+        ("network: {plugin: calcio}", "write bridge or calico or flannel or none"),
+        ("network: {plugin: cilium}", "write none, and make it an addon"),
         ("etcd: {type: external}", "spec.etcd.external.endpoints: is required"),
         ("etcd: {type: kubeadm, peerPort: 1}", "fixed ports"),
         ("etcd: {port: 2380}", "must differ"),
@@ -387,7 +389,7 @@ def test_refusals(mistakes, line, said):
         ("kubernetes: {maxPod: 9}", "kubernetes.maxPod: unknown key, ignored; did you mean maxP"),
         ("storage: {openebs: {basePath: /x}}", "spec.storage: not implemented"),
         ("roleGroups: {etcd: [a, b]}", "2 etcd members survive no more failures than 1"),
-        ("kubernetes: {version: v1.30.3, certificateValidity: 1h}", "ignored before v1.31"),
+        ("kubernetes: {version: v1.30.3, certificateValidity: 48h}", "ignored before v1.31"),
         ("global:\n    password: #1pass", "needs quotes"),
     ],
 )

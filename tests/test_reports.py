@@ -159,12 +159,13 @@ def test_users_text_stays_text_in_dot():
     assert 'x"]; \\N &lt; <b> \xe9\\' in html.unescape(svg.decode())
 
 
-def test_a_pipe_gets_plain_lines(capsys):
+def test_a_verbose_pipe_gets_a_plain_line_for_each_step(capsys):
     run(
         node("write", unless=lambda c: c.host.name == "node1"),
         node("look", changes=False, action=lambda c: c.notice("seen")),
         node("break", HOSTS[:1], failing("no \x1b[2Jluck"), retry=RetryPolicy(2, delay=0)),
         node("later", HOSTS[:1], after=["break"]),
+        verbose=True,
     )
     out, err = capsys.readouterr()
     assert not out and "\x1b" not in err
