@@ -1120,6 +1120,8 @@ class _YamlReader(_YamlScalarReader):
         return value
 
     def as_tag_says(self, tag: str, value: Value) -> Any:
+        if tag in ("map", "seq") and value.text == "" and not value.quoted:
+            return None
         if value.text is None or tag in ("map", "seq"):
             if not isinstance(value.data, {"map": dict, "seq": list}.get(tag, ())):
                 raise ValueError
@@ -4379,7 +4381,9 @@ _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 # The release 79db149 passed over these keys. So that its files keep opening, a mistake below them
 # stops only the commands that would apply it.
 _LATER_KEYS = re.compile(
-    r"spec\.(containerd|dns|pools|security|kubernetes\.(files|(apiserver\.)?audit))\b", re.I
+    r"spec\.(containerd|dns|pools|security|kubernetes\.(files|(apiserver\.)?audit)"
+    r"|addons\S*?\.(enabled|sources\S*\.namespace))\b",
+    re.IGNORECASE,
 )
 
 
@@ -4687,7 +4691,7 @@ def pairs_of(
             return read_mapping(entry)
         pairs = {}
         for each in entry.elements():
-            for text in re.split(r", *(?=[\w./-]+ *=)", each.value.text or ""):
+            for text in re.split(r"[, ]{1,9}(?=[\w./-]{1,253} ?=)", each.value.text or ""):
                 name, equals, value = map(str.strip, text.partition("="))
                 if not equals or name in pairs:
                     raise Mistake("expected a mapping, or a list of name=value with each name once")
@@ -4741,8 +4745,10 @@ def as_secret(entry: Entry, one_line: bool = True) -> Secret:
 
 @takes(TEXT, SECRET_SOURCE)
 def as_private_key(entry: Entry) -> Secret:
-    if re.fullmatch(r"[~./][\w./-]{1,200}", entry.value.text or ""):
+    if re.fullmatch(r"([~./]|id_)[\w./-]{1,200}|[\w/-]{1,200}\.(pem|key)", entry.value.text or ""):
         entry.defer("this is for the key's own text; put a path under privateKeyPath")
+    elif re.match(r"(ssh|ecdsa)-\S+ AAAA", entry.value.text or ""):
+        entry.defer("this is a public key; give the private one")
     return as_secret(entry, one_line=False)
 
 
@@ -4859,6 +4865,8 @@ def as_arguments(entry: Entry) -> dict[str, str]:
             entry.defer(
                 f"the value of {name[:40]} holds further flags; make each an item of a list"
             )
+        elif re.match(r"[^=, ]+[, ]+[a-z][a-z0-9-]*=", value):
+            entry.warn(f"the value of {name[:40]} seems to hold a further flag; make that an item")
     if len(flags) < len(pairs):
         raise Mistake("a flag is given twice; join its values with commas")
     return flags
@@ -4937,6 +4945,11 @@ class Schema(Generic[T]):
 
     def _fill(self, result: T, entry: Entry, prefix: str, places: dict[str, Entry]) -> None:
         previous = entry
+        if not isinstance(entry.value.data, dict):
+            keys = name_some((key for key in self.keys_below(prefix) if key != "hostSpecs"), 12)
+            raise Mistake(
+                "expected a mapping of keys to values" + (keys and f"; its keys are {keys}")
+            )
         for name, child in entry.items():
             spelled = prefix + name.lower()
             key, _, inner = self.aliases.get(spelled, spelled).partition("/")
@@ -4961,29 +4974,37 @@ class Schema(Generic[T]):
         return unique(each.partition(".")[0] for each in below)
 
     def _pass_over(self, name: str, entry: Entry, prefix: str) -> None:
-        if name.lower() in ("enabled", "enable") and _is_off(entry.value):
-            entry.defer("turns nothing off here; take it out, with all that is to be off")
+        switch = {"enable": False, "disable": True}.get(name.lower().rstrip("d"))
+        if switch is not None and _WORDS.get((entry.value.text or "").lower()) is switch:
+            own = nearest("enable", self.keys_below(prefix), 0.9)
+            fix = f"write {own}: false" if own else "take it out, with all that is to be off"
+            entry.defer(f"turns nothing off here; {fix}")
             return
         hint = ""
         if len(entry.reading.unknown) < MAX_MISTAKES:  # looking for one is slow
             entry.reading.unknown.append((name, entry))
-            elsewhere = [key for key in self.spellings if key.lower().endswith(f".{name.lower()}")]
-            hint = suggest(name, self.keys_below(prefix)) or suggest(name, self.spellings)
-            if elsewhere and not hint:
-                hint = f"; did you mean {' or '.join(elsewhere[:2])}?"
-        entry.warn(f"unknown key, ignored{hint}")
+            hint = nearest(name, self.keys_below(prefix)) or self._only_place_of(name.lower())
+        entry.warn("unknown key, ignored" + (hint and f"; did you mean {hint}?"))
+
+    def _only_place_of(self, name: str) -> str:
+        """A key of that name in another section, unless any section might have one."""
+        own = [key for key in self.spellings if key.lower() not in self.aliases]
+        found = [key for key in own if f".{key.lower()}".endswith(f".{name}")]
+        return found[0] if len(found) == 1 and name not in ("enabled", "mode", "domain") else ""
 
     @property
     def shapes(self) -> list[JsonObject]:
         return [self._shape_below("")]
 
-    def _shape_below(self, prefix: str) -> JsonObject:
+    def _shape_below(self, prefix: str, is_alias: bool = False) -> JsonObject:
         ignored = [key.rstrip("!") for key in self.ignored.values()]
         names = self.keys_below(prefix) + [
             key[len(prefix) :].partition(".")[0]
             for key in ignored
             if key.lower().startswith(prefix)
         ]
+        if is_alias:  # one may stand for the very section that it is in
+            names = [n for n in names if f"{self.aliases.get(prefix + n.lower())}." != prefix]
         properties = {name: self._shape_of(prefix + name.lower()) for name in names}
         return {**MAPPING, "properties": properties, "additionalProperties": False}
 
@@ -4995,7 +5016,7 @@ class Schema(Generic[T]):
             is_plain = isinstance(default, bool) or (default and isinstance(default, (str, int)))
             return {**any_of(shapes_of(reader)), **({"default": default} if is_plain else {})}
         if key in self.sections and not inner:
-            return any_of([self._shape_below(f"{key}.")])
+            return any_of([self._shape_below(f"{key}.", key != spelled)])
         return {} if inner else {"description": "Read by other tools. kubexm ignores it."}
 
     def _store(
@@ -5030,13 +5051,11 @@ def _is_bare_password(entry: Entry, line: int) -> bool:
     )
 
 
-def _is_off(value: Value) -> bool:
-    return _WORDS.get((value.text or "").lower()) is False
-
-
 def _asks_for_something(value: Value, is_on: bool) -> bool:
     if isinstance(value.data, dict):
-        return any(_asks_for_something(each, is_on) for each in value.data.values())
+        return bool(is_on and value.data) or any(
+            _asks_for_something(each, False) for each in value.data.values()
+        )
     switch = _WORDS.get((value.text or "").lower())
     return bool(value.data) if switch is None else switch != is_on
 
@@ -5568,6 +5587,8 @@ def as_taint(entry: Entry) -> Taint:
         return _TAINT(entry)
     pair, _, effect = as_text(entry).partition(":")
     key, _, value = pair.partition("=")
+    if not effect and value in ("NoSchedule", "PreferNoSchedule", "NoExecute"):
+        raise Mistake(f"the effect goes after a colon; write {key[:80]}:{value}")
     parts = {"key": key, "value": value, "effect": effect}
     return _TAINT(entry.holding({name: entry.holding(text).value for name, text in parts.items()}))
 
@@ -5589,13 +5610,19 @@ class HostSpec(HostAccess):
         words_of(one_of(CONTROL_PLANE, WORKER, ETCD, master=CONTROL_PLANE)), list
     )
     labels: dict[str, str] = setting(as_labels, dict)
-    taints: list[Taint] = setting(list_of(as_taint), list)
+    taints: list[Taint] = setting(words_of(as_taint), list)
+
+
+def as_endpoint_address(entry: Entry) -> str:
+    if re.fullmatch(r"[\w.-]+\.[a-z]+", as_text(entry)):
+        raise Mistake("takes an IPv4 address; put a name under domain, with externalDNS: true")
+    return as_ip(entry)
 
 
 @dataclass
 class EndpointSpec:
     domain: str = setting(as_domain, "api.kubexm.internal")
-    address: str = setting(as_ip, "")
+    address: str = setting(as_endpoint_address, "")
     port: int = setting(as_port, 6443)
     internal_loadbalancer: str = setting(one_of("haproxy", "kube-vip"), "")
     external_loadbalancer: str = setting(one_of("external", "kube-vip", exists="external"), "")
@@ -5820,10 +5847,16 @@ def as_hook(entry: Entry) -> Hook:
     return _HOOK(entry)
 
 
+def as_time_server(entry: Entry) -> str:
+    if as_text(entry) in ("server", "pool", "peer", "iburst", "prefer"):
+        raise Mistake(f"{as_text(entry)} is a word of chrony's; write the servers' names alone")
+    return as_ssh_address(entry)
+
+
 @dataclass
 class SystemSpec:
     skip_configure_os: bool = setting(as_flag, False)
-    ntp_servers: list[str] = setting(words_of(as_ssh_address), list)
+    ntp_servers: list[str] = setting(words_of(as_time_server), list)
     timezone: str = setting(matching(r"\w[\w+/-]*", "a time zone such as Europe/Paris"), "")
     debs: list[str] = setting(words_of(as_package), list)
     rpms: list[str] = setting(words_of(as_package), list)
@@ -5853,6 +5886,12 @@ def as_chart_version(entry: Entry) -> str:
     return as_word(entry)
 
 
+def as_chart_value(entry: Entry) -> str:
+    if entry.value.text is None:
+        raise Mistake("expected KEY=VALUE, as for helm's --set; put a mapping in a valuesFile")
+    return as_text(entry)
+
+
 @dataclass
 class Chart:
     name: str = setting(as_word, "")
@@ -5860,7 +5899,7 @@ class Chart:
     path: str = setting(lambda entry: as_oci_url(entry) or as_location(entry), "")
     version: str = setting(as_chart_version, "")
     values_file: str = setting(as_location, "")
-    values: list[str] = setting(list_of(as_text), list)  # as for helm's --set
+    values: list[str] = setting(list_of(as_chart_value), list)
     wait: bool = setting(as_flag, False)
 
     @property
@@ -6031,7 +6070,7 @@ class Pool(Located):
     kubelet_args: dict[str, str] = setting(as_arguments, dict)
     containerd: ContainerdSpec = section(ContainerdSpec)
     labels: dict[str, str] = setting(as_labels, dict)
-    taints: list[Taint] = setting(list_of(as_taint), list)
+    taints: list[Taint] = setting(words_of(as_taint), list)
 
 
 def as_name_server(entry: Entry) -> str:
@@ -6214,7 +6253,7 @@ ALIASES = {
     **_aliases(
         "controlPlaneEndpoint.",
         "controlPlaneEndpoint.",
-        """lb_address=address
+        """lb_address=address externalLoadBalancer=externalLoadbalancer
         internalLoadBalancerType=internalLoadbalancer externalLoadBalancerType=externalLoadbalancer
         kubevip.mode=kubevipMode""",
     ),
@@ -6473,12 +6512,27 @@ _FIXED_KEYS = {
     "network.kubeServiceCIDR": "serviceCIDR servicesCIDR serviceSubnet serviceClusterIpRange",
     "registry.containerdDataDir": "",
 }
+# Likewise, by their whole paths below spec.
+_FIXED_PATHS = {
+    r"network\.type": "network.plugin",
+    r"network\.(cidr|pods)": "network.kubePodsCIDR",
+    r"network\.services": "network.kubeServiceCIDR",
+    r"dns\.(dns|cluster)?domain|kubernetes\.kubelet\.clusterdomain": "kubernetes.dnsDomain",
+    r"containerd\.(root|datadir|dataroot)": "registry.containerdDataDir",
+    r"etcd\.data(directory|path)": "etcd.dataDir",
+    r"security\.ca\.\w+": "security.ca.certFile",
+    r"controlplane(endpoint)?\.(host|hostname|domain|fqdn)": "controlPlaneEndpoint.domain",
+}
 _COMMON_NAMES = ("port", "type", "domain", "dataDir", "ca", "provider")  # many sections have one
 
 
 def _fixed_key_meant(path: str) -> str:
     """For the path of a key that is not known."""
-    *parents, name = re.sub(r"[-_]", "", path).split(".")
+    path = re.sub(r"[-_]", "", path)
+    for pattern, key in _FIXED_PATHS.items():
+        if re.fullmatch(rf"spec\.({pattern})", path, re.IGNORECASE):
+            return key
+    *parents, name = path.split(".")
     parent = parents[-1] if parents else ""
     for key, others in _FIXED_KEYS.items():
         section, _, own = key.partition(".")
@@ -6505,6 +6559,9 @@ def _section_meant(name: str, entry: Entry) -> str:
 def _check_unknown_keys(reading: Reading, is_given: Callable[[str], bool]) -> None:
     """Most are only warnings. These would leave the cluster other than the file describes it."""
     for name, entry in reading.unknown:
+        is_of_host = re.fullmatch(r"spec\.hosts\[\d+\]\.\w+", entry.path, re.IGNORECASE)
+        if is_of_host and not entry.absent and re.match(r"(?i)internal_?(ip|ad)", name):
+            entry.defer("unknown key, and a host's address can never change; write internalAddress")
         if entry.absent or "[" in entry.path:
             continue
         below = list(entry.value.data)[:100] if isinstance(entry.value.data, dict) else []
@@ -6806,6 +6863,11 @@ def _check_extras(cluster: Cluster) -> None:
         cluster.at("network.calico.vxlanMode").error("set either this or ipipMode to Never")
     if cluster.network.bridge.mode and cluster.network.plugin != "bridge":
         cluster.at("network.bridge.mode").warn("ignored, since network.plugin is not bridge")
+    for plugin in ("calico", "flannel"):
+        if cluster.has(f"network.{plugin}") and cluster.network.plugin != plugin:
+            cluster.at(f"network.{plugin}").warn(
+                f"ignored, since network.plugin is {cluster.network.plugin}"
+            )
     if cluster.kubernetes.kubelet_configuration.get("cgroupDriver", "systemd") != "systemd":
         key = "kubernetes.kubeletConfiguration"
         cluster.places.get(f"{key.lower()}/cgroupDriver", cluster.at(key)).error(
@@ -7704,7 +7766,9 @@ _FULL_IMAGE = re.compile(
 )
 _ANY_IMAGE = rf"(?:[a-z0-9.-]{{1,253}}:[0-9]{{1,5}}/)?{_PATH}(?::\w[\w.-]{{0,127}})?(?:{_DIGEST})?"
 _CALLED_IMAGE = re.compile(rf"""(?i:image)["']?\s{{0,9}}[:=] *["']?({_ANY_IMAGE})(?![^\s"',}}])""")
-_NO_IMAGE = re.compile(r"true|false|null|none|[0-9.]+|.*\.(png|svg|jpe?g|gif|iso|img|qcow2)")
+_NO_IMAGE = re.compile(
+    r"true|false|null|none|[0-9.:]+|.*\.git(:.*)?|.*\.(png|svg|jpe?g|gif|iso|img|qcow2)"
+)
 
 
 def _images_in_text(text: str) -> list[str]:
@@ -7715,10 +7779,11 @@ def _images_in_text(text: str) -> list[str]:
 def _images_in_mapping(keys: Mapping[str, object]) -> Iterator[str]:
     """Those that take two keys: a variable's, and a repository with its tag."""
     name, value = keys.get("name"), keys.get("value")
-    if isinstance(value, str) and "image" in str(name).lower() and re.search("[:/]", value):
+    is_of_image = re.fullmatch(r"(?i)(?!.*(registry|repo|prefix)).*image.*", str(name)[:200])
+    if is_of_image and isinstance(value, str) and re.search("[:/]", value):
         yield from _images_in_text(f"image: {value}")
     repository, tag = keys.get("repository") or keys.get("image"), keys.get("tag")
-    if isinstance(repository, str) and isinstance(tag, (str, int, float)) and tag != "":
+    if isinstance(repository, str) and isinstance(tag, (str, int)) and tag != "":
         whole = f"{keys.get('registry') or ''}/{repository}:{tag}".lstrip("/")
         yield from _images_in_text(f"image: {whole}")
 
@@ -21633,7 +21698,6 @@ _STAGES = {
         "runtime",
         "kubelet",
         "images",
-        "tools",
         "upload",
         "programs",
     ),
@@ -21644,7 +21708,7 @@ _STAGES = {
     "Labels and add-ons": ("labels", "add-ons"),
     "Timers and tokens": ("upkeep",),
     "Secrets' encryption": ("secrets",),
-    "Finishing": ("verify", "rollouts", "finish"),
+    "Finishing": ("tools", "verify", "rollouts", "finish"),
     "Proof that pods work": ("proof",),
 }
 _STAGE_OF = {module: stage for stage, modules in _STAGES.items() for module in modules}
