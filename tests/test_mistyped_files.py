@@ -163,7 +163,7 @@ def test_a_doubt_is_a_warning(load, text, said):
 
 
 def test_an_ignored_switch_at_its_default_is_silent(load):
-    line = "network: {calico: {ipv4NatOutgoing: true, ipv6NatOutgoing: 'false'}}"
+    line = "network: {plugin: calico, calico: {ipv4NatOutgoing: true, ipv6NatOutgoing: 'false'}}"
     assert load(spec(line)).warnings == []
 
 

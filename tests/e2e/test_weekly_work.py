@@ -53,6 +53,13 @@ def boots(op, hosts=HOSTS):
     return {host: op.lab.sh(host, "cat /proc/sys/kernel/random/boot_id") for host in hosts}
 
 
+def shorten_shutdowns(op, hosts):
+    """The lab's pause image ignores SIGTERM, and systemd would give it 90 s."""
+    for host in hosts:
+        setting = "echo DefaultTimeoutStopSec=5s >>/etc/systemd/system.conf"
+        op.lab.sh(host, f"{setting}; systemctl daemon-reexec")
+
+
 def cordoned(op):
     nodes = op.get("nodes")["items"]
     return [node["metadata"]["name"] for node in nodes if node["spec"].get("unschedulable")]
@@ -74,6 +81,7 @@ class TestAClosedSite:
     def test_a_signed_bundle_makes_a_cluster_a_few_hosts_at_a_time(self, shared):
         op = shared
         op.boot(shape(3, 2))
+        shorten_shutdowns(op, HOSTS)
         published = op.folder / "published"
         subprocess.run(["cp", "-as", stock.bundle_folder(VERSION), published], check=True)
         for tag in ("1.0", "2.0"):
@@ -138,7 +146,7 @@ class TestAClosedSite:
         )
         op.kubectl("cordon", "node3")
         before, command = boots(op), ["reboot", "--run", "patch.sh"]
-        with probing(op, OUTSIDER, "https://127.0.0.1:6443/readyz") as api:
+        with probing(op, OUTSIDER, "https://127.0.0.1:6443/version") as api:
             op.kill_at(command, r"control planes: reboot on node2", changed=True)
             first = boots(op, HOSTS[:2])
             op.forget()
@@ -287,6 +295,7 @@ class TestAClosedSite:
 
 def test_a_small_cluster_with_stacked_etcd_and_an_older_containerd(op):
     op.boot(shape(1, 1), old_bundle())
+    shorten_shutdowns(op, HOSTS[:2])
     op.spec["etcd"] = {"type": "kubeadm"}
     op.run("create")
     archives = [app_archive(op.folder, "1.0"), as_docker_saves_it(op, "2.0"), old_bundle()]
