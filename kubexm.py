@@ -1217,7 +1217,7 @@ class _YamlReader(_YamlScalarReader):
             if self.take(self.QUESTION) and not self.flow_token():
                 self.fail("this bracket is never closed; add '}'", start)
             key = self.key_node(parent, True)
-            if self.text[self.pos] == ":":
+            if self.peek() == ":":
                 value = self.flow_value(parent)
             else:
                 value = self.distant_value(parent, key, start)
