@@ -6,8 +6,9 @@ its own pace. The file reads from top to bottom, and a section names only sectio
 Knowing nothing of Kubernetes:
     Basics, Documents, Scripts, Connectors, Runner, Plan, Runtime, Engine, Steps
 What the operator brings:
-    Settings, Versions, Security settings, Cluster file, Signatures, Bundle, Partial bundles,
-    Manifests, Downloads, Registries, Image archives, Addon files, Chart values
+    Settings, Versions, Security settings, Cluster file, Dialects, Rules, Loading, Signatures,
+    Bundle, Partial bundles, Manifests, Downloads, Registries, Image archives, Addon files,
+    Chart values
 What a cluster is:
     Cluster state, Backup archive, Kubernetes API, Component, Node maintenance
 Its parts, a class for each:
@@ -15,7 +16,7 @@ Its parts, a class for each:
     Control plane, Timers, Hardening, Encryption, Installation
 The Tasks:
     Bundle building, Bundle contents, Diagnosis, Proof, Create, Reset, Removal, Certificates,
-    Backup, Defragmenting, Key changes, Upgrade, Power, Image loading, Exec
+    Backup, Defragmenting, Key changes, Upgrade, Rebooting, Stopping, Image loading, Exec
 The commands:
     Preflight, Status, Support, Arguments, Connecting, Operations
 What prints or exits:
@@ -4215,7 +4216,7 @@ class Packages(Step):
     ) -> None:
         hint = Hint(
             "Give the host a package source, or put the packages in the bundle.",
-            when="locate|candidate|fetch|no match|no package|not found|repo|mirror",
+            when=r"to locate|candidate|fetch|no match|no package|provider|\brepo(s|sitor|\b)",
         )
         options.setdefault("hint", hint)
         super().__init__(name, **options)
@@ -4337,7 +4338,8 @@ class Fetch(Step):
 
 
 class WaitFor(Step):
-    """Polls a condition until the timeout. A function may raise NotYet to say what is missing."""
+    """Polls a condition until the timeout. A function may raise NotYet to say what is missing,
+    and a script may print it; `missing` is for one that does neither."""
 
     changes = False
 
@@ -4346,11 +4348,12 @@ class WaitFor(Step):
         name: str,
         condition: Condition,
         timeout: float = 180,
+        missing: str = "not so yet",
         **options: Unpack[_GivingOptions],
     ) -> None:
         options.setdefault("cost", 2)
         super().__init__(name, timeout=timeout, **options)
-        self.condition = condition
+        self.condition, self.missing = condition, missing
 
     def precheck(self, c: RunContext) -> bool:
         try:
@@ -4364,9 +4367,9 @@ class WaitFor(Step):
         if outcome and isinstance(outcome, str):
             reply = c.runner.attempt(outcome)
             if reply.status:
-                raise NotYet(last_lines(reply.stderr or reply.stdout, 3) or "not so yet")
+                raise NotYet(last_lines(reply.stderr or reply.stdout, 3) or self.missing)
         elif not outcome:
-            raise NotYet("not so yet")
+            raise NotYet(self.missing)
 
 
 # ==================================================================================================
@@ -4644,8 +4647,10 @@ def list_of(reader: Callable[[Entry], T]) -> Callable[[Entry], list[T]]:
 def words_in(entry: Entry) -> Iterator[Entry]:
     """A list's elements, where one text may hold several, with commas or spaces between."""
     for each in entry.elements():
-        words = re.findall(r"[^, ]+", each.value.text or "")
-        is_list = len(words) > 1 and not _PLACEHOLDER.search(each.value.text or "")
+        text = each.value.text or ""
+        is_urls = re.match(r"https?://", text)  # whose logins may hold a comma
+        words = re.split(r"[, ]{1,9}(?=https?://)", text) if is_urls else re.findall("[^, ]+", text)
+        is_list = len(words) > 1 and not _PLACEHOLDER.search(text)
         yield from map(each.holding, words[:MAX_RANGE]) if is_list else [each]
         if len(words) > MAX_RANGE:
             each.error(f"has over {MAX_RANGE} words")
@@ -4771,15 +4776,20 @@ def _look_up_secret(kind: str, argument: Entry, one_line: bool) -> str:
     return value
 
 
+def read_at_most(file: IO[bytes], name: Path) -> bytes:
+    data = file.read(MAX_DOCUMENT_SIZE + 1)
+    if len(data) > MAX_DOCUMENT_SIZE:
+        raise InputError(f"{name} is over the limit of {size_text(MAX_DOCUMENT_SIZE)}")
+    return data
+
+
 def read_limited(path: Path) -> bytes:
     try:
         with open(path, "rb") as file:
-            data = file.read(MAX_DOCUMENT_SIZE + 1)
+            return read_at_most(file, path)
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
-    if len(data) > MAX_DOCUMENT_SIZE:
-        raise InputError(f"{path} is over the limit of {size_text(MAX_DOCUMENT_SIZE)}")
-    return data
+        problem = Problem(0, str(path), f"cannot read it: {error.strerror}")
+        raise InputError(f"cannot read {path}: {error.strerror}", problems=[problem]) from None
 
 
 def text_of(data: bytes, name: object) -> str:
@@ -4974,12 +4984,6 @@ class Schema(Generic[T]):
         return unique(each.partition(".")[0] for each in below)
 
     def _pass_over(self, name: str, entry: Entry, prefix: str) -> None:
-        switch = {"enable": False, "disable": True}.get(name.lower().rstrip("d"))
-        if switch is not None and _WORDS.get((entry.value.text or "").lower()) is switch:
-            own = nearest("enable", self.keys_below(prefix), 0.9)
-            fix = f"write {own}: false" if own else "take it out, with all that is to be off"
-            entry.defer(f"turns nothing off here; {fix}")
-            return
         hint = ""
         if len(entry.reading.unknown) < MAX_MISTAKES:  # looking for one is slow
             entry.reading.unknown.append((name, entry))
@@ -5351,7 +5355,7 @@ def read_ca_key(path: Path, chain: Sequence[str]) -> Secret:
 
 
 # ==================================================================================================
-# Cluster file: the model, its dialects and its rules
+# Cluster file: its keys, and what each takes
 # ==================================================================================================
 
 API_VERSION = "kubexm.io/v1alpha1"
@@ -5456,7 +5460,8 @@ def as_ip(entry: Entry) -> str:
         raise Mistake(problem)
     if not is_ipv4(_single_stack(entry)):
         raise Mistake(f"{as_text(entry)[:80]!r} is not an IPv4 address such as 192.0.2.11")
-    if not 0 < int(as_text(entry).partition(".")[0]) < 224:
+    address = ipaddress.IPv4Address(as_text(entry))
+    if address.is_multicast or as_text(entry).startswith(("0.", "255.255.255.255")):
         entry.defer(f"no host can have {as_text(entry)}; write an address that others can reach")
     return as_text(entry)
 
@@ -5847,16 +5852,18 @@ def as_hook(entry: Entry) -> Hook:
     return _HOOK(entry)
 
 
-def as_time_server(entry: Entry) -> str:
-    if as_text(entry) in ("server", "pool", "peer", "iburst", "prefer"):
-        raise Mistake(f"{as_text(entry)} is a word of chrony's; write the servers' names alone")
-    return as_ssh_address(entry)
+@takes(*one_or_more(TEXT))
+def as_time_servers(entry: Entry) -> list[str]:
+    for each in entry.elements():
+        if re.search(r"^(server|pool|peer) | (iburst|prefer)\b", each.value.text or ""):
+            raise Mistake("this is a line for chrony; write the servers' names alone")
+    return words_of(as_ssh_address)(entry)
 
 
 @dataclass
 class SystemSpec:
     skip_configure_os: bool = setting(as_flag, False)
-    ntp_servers: list[str] = setting(words_of(as_time_server), list)
+    ntp_servers: list[str] = setting(as_time_servers, list)
     timezone: str = setting(matching(r"\w[\w+/-]*", "a time zone such as Europe/Paris"), "")
     debs: list[str] = setting(words_of(as_package), list)
     rpms: list[str] = setting(words_of(as_package), list)
@@ -5947,7 +5954,8 @@ class Addon(Located):
 
 def as_image(entry: Entry) -> str:
     if "://" in as_word(entry):
-        entry.defer(f"an image's name is no URL; write {as_word(entry).partition('://')[2][:200]}")
+        name = re.sub(r"^\w+://([^/]*@)?", "", as_word(entry))  # without any login
+        entry.defer(f"an image's name is no URL; write {name[:200]}")
     return as_word(entry)
 
 
@@ -6229,6 +6237,11 @@ class Cluster(Located):
         )
 
 
+# ==================================================================================================
+# Dialects: other spellings, other tools' files, and keys that are not known
+# ==================================================================================================
+
+
 def _aliases(prefix: str, target: str, names: str) -> dict[str, str]:
     """`names` are OLD=NEW, or one name for both, below the two prefixes."""
     pairs = (name.partition("=") for name in names.split())
@@ -6338,112 +6351,6 @@ DIALECTS: dict[str, dict[str, str]] = {
     "kubekey.kubesphere.io/v1alpha2": _KUBEKEY,
 }
 _SPEC = Schema(Cluster, ALIASES, _NOT_IMPLEMENTED)
-
-
-@dataclass
-class _Envelope(Located):
-    api_version: str = setting(one_of(*DIALECTS), API_VERSION)
-    kind: str = setting(one_of("Cluster"), "Cluster")
-    name: str = setting(
-        matching(r"[A-Za-z0-9][\w.-]{0,62}", "a name of letters, digits, - _ and .")
-    )
-    spec: Cluster | None = setting(_SPEC)
-
-
-_FILE = Schema(
-    _Envelope,
-    {"metadata.name": "name"},
-    "status metadata.labels metadata.annotations metadata.creationTimestamp",
-)
-
-
-def file_schema() -> JsonObject:
-    """For editors. kubexm itself also takes keys in any case, and checks much more."""
-    [shape] = _FILE.shapes
-    shape["properties"]["$schema"] = TEXT
-    heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "kubexm cluster file"}
-    return {**heading, **shape, "required": ["spec"]}
-
-
-def load_cluster(path: str | Path) -> Cluster:
-    """Read and check a cluster file, or raise one InputError that lists all its mistakes.
-
-    The path - is standard input.
-    """
-    reading = Reading(STANDARD_INPUT if str(path) == "-" else Path(path))
-    envelope = _cluster_document(reading).read(_FILE)
-    for key, written in (("name", "metadata.name"), ("spec", "spec")):
-        if envelope and not envelope.has(key):
-            Entry(envelope.at().value, written, reading).error("is required")
-    if not envelope or not envelope.spec:
-        _check_unknown_keys(reading, lambda _: False)
-        reading.raise_errors()
-    assert envelope and envelope.spec
-    cluster = envelope.spec
-    cluster.name, cluster.path = envelope.name, reading.path
-    _apply_dialect(cluster, envelope.api_version)
-    _assemble_hosts(cluster, envelope.api_version)
-    _check_unknown_keys(reading, cluster.has)
-    for check in (
-        _check_hosts,
-        _check_roles,
-        _check_endpoint,
-        _check_ranges,
-        _check_version,
-        _check_extras,
-        _check_hooks,
-        _check_addons,
-        _check_numbers,
-        _check_kubelet,
-        _check_program_versions,
-        _apply_profile,
-        _check_audit,
-        _check_security,
-        _check_files,
-        _check_pools,
-        _check_runtimes,
-        _check_zones,
-    ):
-        check(cluster)
-    reading.raise_errors()
-    cluster.warnings = first_of(reading.warnings)
-    return cluster
-
-
-def _cluster_document(reading: Reading) -> Entry:
-    entries = [Entry(each, "", reading) for each in _documents_in(reading.path)]
-    clusters = [each for each in entries if _text_under(each.value, "kind") == "Cluster"]
-    if not any(_text_under(each.value, "apiVersion") in DIALECTS for each in clusters):
-        for each in entries:
-            refuse_other_tool(reading.path, other_tool(each.value))
-    clusters = entries if len(entries) == 1 else clusters
-    if len(clusters) != 1:
-        raise InputError(
-            f"{reading.path} must hold one document of kind Cluster, and holds "
-            f"{len(clusters)}; `kubexm init` writes one to start from"
-        )
-    for other in entries:
-        if "kubesphere.io" in _text_under(other.value, "apiVersion") and other not in clusters:
-            other.warn("KubeSphere will not be installed, since kubexm ignores this document")
-        elif other not in clusters:
-            other.warn("this document is not the Cluster, and is ignored")
-    if isinstance(keys := clusters[0].value.data, dict):  # an editor's
-        return clusters[0].holding({key: each for key, each in keys.items() if key != "$schema"})
-    return clusters[0]
-
-
-def _documents_in(path: Path) -> list[Value]:
-    if path is STANDARD_INPUT:
-        text = text_of(sys.stdin.buffer.read(MAX_DOCUMENT_SIZE + 1) if sys.stdin else b"", path)
-        is_json = bool(re.match(r'\s*(\{\s*["/]|/)', text))
-    else:
-        text, is_json = read_text(path), path.suffix.lower() == ".json"
-    try:
-        return [each for each in read_documents(text, is_json) if each.data is not None]
-    except DocumentError as error:
-        refuse_other_tool(path, _ANSIBLE if _INVENTORY.search(text[:CHUNK]) else "")
-        problem = Problem(error.line, f"column {error.column}", error.reason)
-        raise InputError(f"{path}: {error}", problems=[problem]) from None
 
 
 def _text_under(value: Value, key: str) -> str:
@@ -6556,28 +6463,62 @@ def _section_meant(name: str, entry: Entry) -> str:
     return ""
 
 
-def _check_unknown_keys(reading: Reading, is_given: Callable[[str], bool]) -> None:
-    """Most are only warnings. These would leave the cluster other than the file describes it."""
-    for name, entry in reading.unknown:
-        is_of_host = re.fullmatch(r"spec\.hosts\[\d+\]\.\w+", entry.path, re.IGNORECASE)
-        if is_of_host and not entry.absent and re.match(r"(?i)internal_?(ip|ad)", name):
-            entry.defer("unknown key, and a host's address can never change; write internalAddress")
-        if entry.absent or "[" in entry.path:
-            continue
-        below = list(entry.value.data)[:100] if isinstance(entry.value.data, dict) else []
-        paths = [entry.path, *(f"{entry.path}.{each[:80]}" for each in map(str, below))]
-        hidden = [key for key in map(_fixed_key_meant, paths) if key and not is_given(key)]
-        if section := _section_meant(name, entry):
-            parent = f"spec.{section}".rpartition(".")[0]
-            entry.defer(f"is not read here; indent {name} directly under {parent}")
-        elif nearest(name, ["signers"], 0.8) and not is_given("global.signers"):
-            entry.defer("unknown key, so no signature would be checked; write spec.global.signers")
-        elif hidden:
-            entry.defer(
-                f"unknown key, and spec.{hidden[0]} would keep a default that can never change; "
-                "write that key"
+# What does turn a section off, by its path below spec.
+_SWITCHES = {
+    "etcd.backup": "write etcd.backupPeriod: 0",
+    "kubernetes.kubeproxy": "write enable: false",
+    "network.calico": "choose another network.plugin",
+    "network.flannel": "choose another network.plugin",
+}
+
+
+def _turns_nothing_off(cluster: Cluster | None, name: str, entry: Entry) -> str:
+    switch = {"enable": False, "disable": True}.get(name.lower().rstrip("d"))
+    if switch is None or _WORDS.get((entry.value.text or "").lower()) is not switch:
+        return ""
+    section = entry.path.lower().partition(".")[2].rpartition(".")[0]
+    unused = {"calico", "flannel"} - {cluster.network.plugin if cluster else ""}
+    if section in {f"network.{plugin}" for plugin in unused}:
+        return ""  # it is off
+    usual = "take the whole item out" if section.endswith("]") else "there is no such switch"
+    return f"turns nothing off here; {_SWITCHES.get(section, usual)}"
+
+
+def _hides_a_setting(cluster: Cluster | None, name: str, entry: Entry, children: int) -> str:
+    """Of a section, so many `children` are looked at too."""
+    if found := re.fullmatch(r"(?i)spec\.hosts\[(\d+)\]\.internal_?(ip|ad\w*)", entry.path):
+        hosts = cluster.host_specs[int(found[1]) :] if cluster else []
+        if not (hosts and hosts[0].internal_address):
+            return "unknown key, and a host's address can never change; write internalAddress"
+    if "[" in entry.path:
+        return ""
+    if section := _section_meant(name, entry):
+        return (
+            f"is not read here; indent {name} directly under {f'spec.{section}'.rpartition('.')[0]}"
+        )
+    if nearest(name, ["signers"], 0.8) and not (cluster and cluster.has("global.signers")):
+        return "unknown key, so no signature would be checked; write spec.global.signers"
+    below = list(entry.value.data)[:children] if isinstance(entry.value.data, dict) else []
+    for key in map(_fixed_key_meant, [entry.path, *(f"{entry.path}.{k!s:.80}" for k in below)]):
+        if key and not (cluster and cluster.has(key)):
+            return (
+                f"unknown key, and spec.{key} would keep a default that can never change; write "
+                "that key"
             )
-    mistaken = {each.place for each in reading.deferred} & {e.path for _, e in reading.unknown}
+    return ""
+
+
+def _check_unknown_keys(reading: Reading, cluster: Cluster | None) -> None:
+    """Most are only warnings. These would leave the cluster other than the file describes it."""
+    mistaken, children = set(), MAX_MISTAKES // max(len(reading.unknown), 1)
+    for name, entry in reading.unknown:
+        problem = not entry.absent and (
+            _turns_nothing_off(cluster, name, entry)
+            or _hides_a_setting(cluster, name, entry, children)
+        )
+        if problem:
+            entry.defer(problem)
+            mistaken.add(entry.path)
     reading.warnings = [each for each in reading.warnings if each.place not in mistaken]
 
 
@@ -6614,7 +6555,10 @@ def _read_as_kubekey(cluster: Cluster) -> None:
     """Where the same words mean something else there."""
     endpoint = cluster.control_plane_endpoint
     if endpoint.address.startswith("127.") and not endpoint.external_loadbalancer:
-        cluster.at("controlPlaneEndpoint.address").warn("means no balancer, as in KubeKey")
+        cluster.at("controlPlaneEndpoint.address").warn(
+            "means no balancer, as in KubeKey; for one of your own on each node, add "
+            "externalLoadbalancer: external"
+        )
         endpoint.address = ""
     if not (cluster.etcd.backup_period or cluster.etcd.backup_period_hours):
         cluster.at("etcd.backupPeriod").warn(
@@ -6625,6 +6569,11 @@ def _read_as_kubekey(cluster: Cluster) -> None:
             "no images are uploaded to the nodes, so this registry must hold kubexm's own tags; "
             "fill it with `bundle push`, or take the key out"
         )
+
+
+# ==================================================================================================
+# Rules: the hosts that a file describes, and what must hold between its keys
+# ==================================================================================================
 
 
 def _login(spec: Access, address: str, shared: Access) -> Login:
@@ -7098,6 +7047,117 @@ def _check_zones(cluster: Cluster) -> None:
 
 
 # ==================================================================================================
+# Loading: from a path to a Cluster, or to one error that lists all its mistakes
+# ==================================================================================================
+
+
+@dataclass
+class _Envelope(Located):
+    api_version: str = setting(one_of(*DIALECTS), API_VERSION)
+    kind: str = setting(one_of("Cluster"), "Cluster")
+    name: str = setting(
+        matching(r"[A-Za-z0-9][\w.-]{0,62}", "a name of letters, digits, - _ and .")
+    )
+    spec: Cluster | None = setting(_SPEC)
+
+
+_FILE = Schema(
+    _Envelope,
+    {"metadata.name": "name"},
+    "status metadata.labels metadata.annotations metadata.creationTimestamp",
+)
+
+
+def file_schema() -> JsonObject:
+    """For editors. kubexm itself also takes keys in any case, and checks much more."""
+    [shape] = _FILE.shapes
+    shape["properties"]["$schema"] = TEXT
+    heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "kubexm cluster file"}
+    return {**heading, **shape, "required": ["spec"]}
+
+
+def load_cluster(path: str | Path) -> Cluster:
+    """Read and check a cluster file, or raise one InputError that lists all its mistakes.
+
+    The path - is standard input.
+    """
+    reading = Reading(STANDARD_INPUT if str(path) == "-" else Path(path))
+    envelope = _cluster_document(reading).read(_FILE)
+    for key, written in (("name", "metadata.name"), ("spec", "spec")):
+        if envelope and not envelope.has(key):
+            Entry(envelope.at().value, written, reading).error("is required")
+    if not envelope or not envelope.spec:
+        _check_unknown_keys(reading, None)
+        reading.raise_errors()
+    assert envelope and envelope.spec
+    cluster = envelope.spec
+    cluster.name, cluster.path = envelope.name, reading.path
+    _apply_dialect(cluster, envelope.api_version)
+    _assemble_hosts(cluster, envelope.api_version)
+    _check_unknown_keys(reading, cluster)
+    for check in (
+        _check_hosts,
+        _check_roles,
+        _check_endpoint,
+        _check_ranges,
+        _check_version,
+        _check_extras,
+        _check_hooks,
+        _check_addons,
+        _check_numbers,
+        _check_kubelet,
+        _check_program_versions,
+        _apply_profile,
+        _check_audit,
+        _check_security,
+        _check_files,
+        _check_pools,
+        _check_runtimes,
+        _check_zones,
+    ):
+        check(cluster)
+    reading.raise_errors()
+    cluster.warnings = first_of(reading.warnings)
+    return cluster
+
+
+def _cluster_document(reading: Reading) -> Entry:
+    entries = [Entry(each, "", reading) for each in _documents_in(reading.path)]
+    clusters = [each for each in entries if _text_under(each.value, "kind") == "Cluster"]
+    if not any(_text_under(each.value, "apiVersion") in DIALECTS for each in clusters):
+        for each in entries:
+            refuse_other_tool(reading.path, other_tool(each.value))
+    clusters = entries if len(entries) == 1 else clusters
+    if len(clusters) != 1:
+        raise InputError(
+            f"{reading.path} must hold one document of kind Cluster, and holds "
+            f"{len(clusters)}; `kubexm init` writes one to start from"
+        )
+    for other in entries:
+        if "kubesphere.io" in _text_under(other.value, "apiVersion") and other not in clusters:
+            other.warn("KubeSphere will not be installed, since kubexm ignores this document")
+        elif other not in clusters:
+            other.warn("this document is not the Cluster, and is ignored")
+    if isinstance(keys := clusters[0].value.data, dict):  # an editor's
+        return clusters[0].holding({key: each for key, each in keys.items() if key != "$schema"})
+    return clusters[0]
+
+
+def _documents_in(path: Path) -> list[Value]:
+    if path is STANDARD_INPUT:
+        text = text_of(read_at_most(sys.stdin.buffer, path) if sys.stdin else b"", path)
+        is_json = bool(re.match(r'\s*(\{\s*["/]|/)', text))
+    else:
+        text, is_json = read_text(path), path.suffix.lower() == ".json"
+    try:
+        return [each for each in read_documents(text, is_json) if each.data is not None]
+    except DocumentError as error:
+        refuse_other_tool(path, _ANSIBLE if _INVENTORY.search(text[:CHUNK]) else "")
+        problem = Problem(error.line, str(path), error.reason)
+        raise InputError(f"{path}: {error}", problems=[problem]) from None
+
+
+# ==================================================================================================
 # Signatures: made and checked by ssh-keygen, so that kubexm has no cryptography of its own
 # ==================================================================================================
 
@@ -7162,7 +7222,7 @@ _DESKTOP_LITTER = re.compile(r"(^|/)(\._[^/]*|\.DS_Store|Thumbs\.db)$")
 
 def split_image(name: str) -> tuple[str, str]:
     """An image's repository, and its tag or digest."""
-    found = re.fullmatch(r"(.*?)(?::([^:/@]+))?(?:@(.+))?", name)
+    found = re.fullmatch(r"(.*?)(?::([^:/@]+))?(?:@(.+))?", name, re.DOTALL)
     assert found
     return found[1], found[3] or found[2] or "latest"
 
@@ -7766,6 +7826,7 @@ _FULL_IMAGE = re.compile(
 )
 _ANY_IMAGE = rf"(?:[a-z0-9.-]{{1,253}}:[0-9]{{1,5}}/)?{_PATH}(?::\w[\w.-]{{0,127}})?(?:{_DIGEST})?"
 _CALLED_IMAGE = re.compile(rf"""(?i:image)["']?\s{{0,9}}[:=] *["']?({_ANY_IMAGE})(?![^\s"',}}])""")
+_NOT_AN_IMAGE = "registry|repo|prefix|secret|cred|pass|token|auth"  # in a variable's name
 _NO_IMAGE = re.compile(
     r"true|false|null|none|[0-9.:]+|.*\.git(:.*)?|.*\.(png|svg|jpe?g|gif|iso|img|qcow2)"
 )
@@ -7779,7 +7840,7 @@ def _images_in_text(text: str) -> list[str]:
 def _images_in_mapping(keys: Mapping[str, object]) -> Iterator[str]:
     """Those that take two keys: a variable's, and a repository with its tag."""
     name, value = keys.get("name"), keys.get("value")
-    is_of_image = re.fullmatch(r"(?i)(?!.*(registry|repo|prefix)).*image.*", str(name)[:200])
+    is_of_image = re.fullmatch(rf"(?i)(?!.*({_NOT_AN_IMAGE})).*image.*", str(name)[:200])
     if is_of_image and isinstance(value, str) and re.search("[:/]", value):
         yield from _images_in_text(f"image: {value}")
     repository, tag = keys.get("repository") or keys.get("image"), keys.get("tag")
@@ -7795,13 +7856,13 @@ def mentioned_images(value: object, key: str = "") -> Iterator[str]:
     elif isinstance(value, list):
         for before, each in zip([None, *value], value):
             is_flag = isinstance(before, str) and re.fullmatch(r"--?[\w-]+", before)
-            yield from mentioned_images(each, str(before) if is_flag else key.rstrip("s"))
-    elif isinstance(value, dict):
+            yield from mentioned_images(each, str(before)[-64:] if is_flag else key.rstrip("s"))
+    elif isinstance(value, dict) and value.get("kind") != "Secret":  # warnings quote these
         whole = list(_images_in_mapping(value))
         yield from whole
         for name, each in value.items():
             if name not in ("description", "example") and not (whole and name == "image"):
-                yield from mentioned_images(each, name)
+                yield from mentioned_images(each, name[-64:])
 
 
 def is_always_pulled(container: JsonObject) -> bool:
@@ -7831,7 +7892,8 @@ def image_warnings(
 
 
 def names_other_namespace(documents: Sequence[JsonObject], namespace: str) -> bool:
-    items = [item for each in documents for item in each.get("items") or [each]]
+    lists = [each["items"] if isinstance(each.get("items"), list) else [each] for each in documents]
+    items = itertools.chain(*lists)
     named = (item.get("metadata") or {} for item in items if isinstance(item, dict))
     return any(
         isinstance(m, dict) and m.get("namespace") not in (None, "", namespace) for m in named
@@ -12107,6 +12169,7 @@ class HAProxy(LoadBalancer):
         return WaitFor(
             "wait for haproxy",
             lambda c: self.health(c.host),
+            missing="its pod has not started, or does not listen",
             diagnose=sh_lines(KUBELET_ERRORS, _HAPROXY_LOGS),
             id="wait-for-haproxy",
         )
@@ -12868,6 +12931,7 @@ class Kubelet(Component):
             "wait for the kubelet",
             listens_on(self.port),
             60,
+            missing=f"it does not listen on port {self.port}",
             diagnose=KUBELET_ERRORS,
             hint=Hint(
                 "Check kubernetes.kubeletArgs and kubernetes.kubeletConfiguration.",
@@ -18709,7 +18773,7 @@ def finish_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
 
 
 # ==================================================================================================
-# Power: the Tasks that reboot hosts in turn, and that stop and start a cluster
+# Rebooting: the Tasks that drain, patch and reboot hosts in turn
 # ==================================================================================================
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
@@ -18930,7 +18994,9 @@ def finish_reboots(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(members_of(c.config.model), forget, after=[wait_for_reboots, prove_services])
 
 
-# Stopping and starting.
+# ==================================================================================================
+# Stopping: the Tasks that stop a cluster for power work, and that start it again
+# ==================================================================================================
 
 # containerd stays, and starts no container by itself.
 _EACH_STARTING_UNIT = Script("""\
@@ -19118,7 +19184,6 @@ _TAG_IMAGE = Script("ctr -n k8s.io images tag --force @source@ @name@ >/dev/null
 # The kubelet asks for a container's image before it reads its settings. So this is what it says of
 # one whose image resolves and whose ConfigMap does not exist, and nothing in the image has run.
 IMAGE_RESOLVES = "CreateContainerConfigError"
-_IMAGE_FAILURES = ("ErrImageNeverPull", "InvalidImageName", "ImageInspectError", "ImagePullBackOff")
 
 
 def images_for(install: Installation, host: Host, arch: str) -> list[StoredImage]:
@@ -19227,7 +19292,7 @@ class ImageProof:
                 is_pulling = self.pulls and reason == "ContainerCreating"
                 if is_pulling:
                     raise NotYet(problem, pause=1)
-                bear_with(c, problem, 30 if reason in _IMAGE_FAILURES else START_PATIENCE, pause=1)
+                bear_with(c, problem, START_PATIENCE, pause=1)
                 raise KubexmError(problem)
 
 
@@ -21707,7 +21772,7 @@ _STAGES = {
     "Kubelets, API endpoint": ("endpoint",),
     "Labels and add-ons": ("labels", "add-ons"),
     "Timers and tokens": ("upkeep",),
-    "Secrets' encryption": ("secrets",),
+    "Changing Secrets' keys": ("secrets",),
     "Finishing": ("tools", "verify", "rollouts", "finish"),
     "Proof that pods work": ("proof",),
 }
@@ -21937,10 +22002,14 @@ class _StageProgress:
     verdicts: Counter[str] = field(default_factory=Counter)
     hosts: dict[str, set[str]] = field(default_factory=lambda: defaultdict(set))  # by verdict
     changes: Counter[str] = field(default_factory=Counter)  # milliseconds, by the step's name
+    taken: set[str] = field(default_factory=set)  # the names of steps, on any host
+    skipped: set[str] = field(default_factory=set)
 
     def add(self, step: Step, job: HostResult, verdict: str) -> None:
         self.verdicts[verdict] += 1
         self.hosts[verdict].add(job.host_name)
+        if not isinstance(step, WaitFor):  # which is skipped when it passes at once
+            (self.skipped if job.skipped else self.taken).add(step.name)
         if verdict in ("changed", "would change"):
             self.changes[step.name] += round(job.seconds * 1000)
 
@@ -21954,9 +22023,13 @@ class _StageProgress:
         names = name_some(sorted(self.hosts[verdict] - {CONTROL_NODE}), 3)
         if verdict in ("changed", "would change"):
             steps = [name for name, _ in self.changes.most_common()]
-            return f"{names and names + ': '}{name_some(steps, 2 if len(steps) == 2 else 1)}"
+            what = f"{steps[0]}, and {len(steps) - 1} more steps" if steps[2:] else "; ".join(steps)
+            return f"{names}: {what}" if names else what
         if _VERDICTS[verdict][0] == "ok":
-            return "nothing to change" if "already done" in self.verdicts else verdict
+            if "already done" in self.verdicts:
+                return "nothing to change"
+            is_idle = len(self.skipped - self.taken) > len(self.taken)
+            return "nothing new to check" if is_idle else verdict
         return f"{verdict}{names and ' on ' + names}"
 
 
@@ -22260,7 +22333,7 @@ _COMMON_FIXES = (
     Hint(
         "", when=r"\A(cannot be reached)|\A.*(was refused|lost its lock|has edits that|its quorum)"
     ),
-    Hint("Free some space on that disk.", when="no space left|disk quota"),
+    Hint("Free some space on that disk.", when="^(?!.*inotify).*(no space left|disk quota)"),
     Hint("Mount that file system writable.", when="read-only file system"),
     Hint("Check the host's power and network.", when=r"\A(the connection was lost|no answer in)"),
     Hint(
@@ -22758,7 +22831,9 @@ def problem_json(problem: Problem) -> JsonObject:
     line, place, text = problem.line, problem.place, redact(problem.text)
     if not place and (found := re.match(r"(\S+): (?:line (\d+)[:,] )?", text)):
         line, place, text = int(found[2] or 0), found[1], text[found.end() :]
-    cause, *fix = re.split(r"; |\. (?=[A-Z`])", text, maxsplit=1)
+    start = text.find("'", 1) + 1 if text.startswith("'") else 0  # a quoted value may hold a ;
+    cause, *fix = re.split(r"; |\. (?=[A-Z`])", text[start:], maxsplit=1)
+    cause = text[:start] + cause
     return {
         "error": cause,
         "place": place or None,

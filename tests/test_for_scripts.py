@@ -103,7 +103,7 @@ def test_each_mistake_has_its_place_and_fix(answer, command):
 
 def test_bad_syntax_has_its_line(answer):
     status, found = answer("create", "a: 1\nb: [2")
-    assert (status, found["line"], found["place"], found["fix"]) == (2, 2, "column 4", "add ']'")
+    assert (status, found["line"], found["place"], found["fix"]) == (2, 2, "c.yaml", "add ']'")
 
 
 def test_bad_usage(answer, cli):
@@ -161,3 +161,10 @@ def test_a_local_file_error_names_its_path(cli, tmp_path):
             kubexm.save_text(path, "text")
         assert caught.value.filename == str(path)  # and not the draft's
     assert not list(tmp_path.glob(".folder*"))
+
+
+def test_standard_input_is_never_cut_short(monkeypatch):
+    monkeypatch.setattr(kubexm, "MAX_DOCUMENT_SIZE", 20)
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO("# \xe9\xe9\n".encode() * 9)))
+    with pytest.raises(kubexm.InputError, match="over the limit"):
+        kubexm.load_cluster("-")

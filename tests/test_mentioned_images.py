@@ -101,3 +101,15 @@ def test_validate_warns_until_the_file_provides_for_them(cli, tmp_path):
     }
     write_cluster(tmp_path, addons=addons, **provided)
     assert cli("validate --strict -f c.json")[0] == 0
+
+
+def test_no_secret_is_taken_for_an_image():
+    secret = {"kind": "Secret", "stringData": {"users": "corp.example/admin:hunter22"}}
+    variable = {"name": "IMAGE_PULL_CREDS", "value": "robot:hunter22"}
+    assert list(kubexm.mentioned_images([secret, variable])) == []
+
+
+def test_odd_manifests_are_left_to_kubectl():
+    pod = {"kind": "Pod", "items": 3, "containers": [{"image": "app:1\n"}]}
+    assert kubexm.manifest_images([pod]) == ["docker.io/library/app:1\n"]
+    assert not kubexm.names_other_namespace([pod], "apps")

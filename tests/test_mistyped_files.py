@@ -203,7 +203,11 @@ ONCE_ACCEPTED = [
     (host("disabled: true"), "turns nothing off"),
     (host("privateKey: id_rsa"), "put a path under privateKeyPath"),
     (host("privateKey: ssh-ed25519 AAAAC3"), "this is a public key"),
-    (host("internalIP: 192.0.2.14"), "write internalAddress"),
+    (
+        spec("  - {name: c, roles: worker, address: 192.0.2.13, internalIP: 192.0.2.14}"),
+        "write internalAddress",
+    ),
+    (spec("etcd: {backup: {enabled: false}}"), "write etcd.backupPeriod: 0"),
     (spec("kubernetes: {kubeProxy: {enabled: false}}"), "write enable: false"),
     (spec("network: {type: calico}"), f"network.plugin {FIXED}"),
     (spec("dns: {domain: corp.local}"), f"kubernetes.dnsDomain {FIXED}"),
@@ -250,6 +254,21 @@ def test_a_mistake_that_once_passed_stops_create_but_not_delete(cli, monkeypatch
     status, _, err = cli("delete --dry-run -f c.yaml")
     assert status == 0 and said in err
     assert cli("status -f c.yaml")[2].endswith("about to ask demo\n")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        spec("system: {ntpServers: [server, pool]}"),
+        spec("registry: {registryMirrors: ['https://me:a,b@mirror.example']}"),
+        spec("network: {plugin: bridge, flannel: {enabled: false}}"),
+        spec("  - {name: c, roles: worker, address: 240.0.0.5, internalAddress: 240.0.0.5}"),
+        host("internalIP: 192.0.2.13"),
+    ],
+    ids=last_line,
+)
+def test_what_is_odd_but_right_is_no_mistake(load, text):
+    assert deferred(load(text)) == []
 
 
 def test_an_unknown_key_hides_nothing_beside_the_right_one(load):

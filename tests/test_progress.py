@@ -173,3 +173,16 @@ def test_a_runtime_alone_is_no_cluster():
     assert problem == "has another runtime: docker.service" and "in use" in fix
     facts = Facts(probes={"other cluster": "running k3s"})
     assert "is alive, since k3s runs" in kubexm.describe_other_install(["docker.service"], facts)[0]
+
+
+def test_a_stage_that_found_nothing_to_try_does_not_say_that_it_passed(capsys):
+    idle = [step_of("proof", name, changes=False, unless=lambda c: True) for name in "ab"]
+    run(step_of("proof", "look", changes=False), *idle)
+    assert lines_of(capsys.readouterr().err) == ["ok Proof that pods work nothing new to check"]
+
+
+@pytest.mark.parametrize(
+    "message", ["inotify_add_watch /sys: no space left on device", "No apport report written"]
+)
+def test_a_cause_that_only_sounds_alike_gets_no_fix(message):
+    assert kubexm.fix_for(kubexm.Packages(["jq"]), f"exit status 1: {message}") == ""

@@ -120,8 +120,8 @@ def choices(text):
         for name, value in vars(kubexm).items()
         if isinstance(value, type) and issubclass(value, kubexm.Component)
     }
-    recorded = set()
-    for section, node in nodes_by_section(text, outside=("Cluster file", "Installation")):
+    recorded, deciding = set(), ("Cluster file", "Dialects", "Rules", "Installation")
+    for section, node in nodes_by_section(text, outside=deciding):
         if getattr(node, "name", "") == "fixed_settings":  # it only writes them down
             recorded.update(ast.walk(node))
         if isinstance(node, ast.Attribute) and node not in recorded:
