@@ -8858,6 +8858,9 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $kubernetes/manifests/haproxy.yaml ] && echo haproxy
 [ -e $applied/deleting ] && echo deleting
 [ -e $applied/restoring ] && echo restoring
+grep -qis '"policyName":"static"' /var/lib/kubelet/*_manager_state &&
+  ! find /etc/systemd/system/kubelet.service.d -name '*.conf' ! -name 00-kubexm.conf | grep -q . &&
+  echo static-policy
 [ -e $applied/stopped ] && echo stopped
 [ -e /var/lib/kubexm/unproved ] && echo unproved
 [ -e $applied/node-upgrade ] && echo in-maintenance
@@ -9002,6 +9005,7 @@ class HostState:
     path_flags: Sequence[str] = ()  # those of its static pods that name a path, as name=value
     key_names: Sequence[str] = ()  # in its KEYRING
     is_changing_keys: bool = False
+    has_static_policy: bool = False  # for CPUs or memory; and its kubelet has no foreign drop-in
     is_unproved: bool = False
     is_stopped: bool = False  # by `stop`, which may not have finished
     is_in_maintenance: bool = False  # a node has yet to be uncordoned; any other host was rebooted
@@ -9062,6 +9066,7 @@ class HostState:
             has_containerd_drop_ins="containerd-drop-ins" in marks,
             path_flags=probes.get("path flags", "").splitlines(),
             is_changing_keys="changing-keys" in marks,
+            has_static_policy="static-policy" in marks,
             is_unproved="unproved" in marks,
             is_stopped="stopped" in marks,
             is_in_maintenance="in-maintenance" in marks,
@@ -12742,11 +12747,8 @@ rm -f kubelet.crt kubelet.key; systemctl restart kubelet""")
 _FORGET_KUBELET_CONFIG = Script("""\
 cp /var/lib/kubelet/config.yaml /var/lib/kubexm/edited-kubelet.yaml || :
 rm -f /var/lib/kubexm/stamps/kubelet /var/lib/kubexm/applied/kubelet""")
-_HAS_CPU_POLICY = Script(
-    "[ ! -e /var/lib/kubelet/cpu_manager_state ] || "
-    "grep -qF -e @policy@ /var/lib/kubelet/cpu_manager_state"
-)
-_FORGET_CPU_POLICY = Script("systemctl stop kubelet; rm /var/lib/kubelet/cpu_manager_state")
+_HAS_POLICY = Script("[ ! -e @path@ ] || grep -qF -e @policy@ @path@")
+_FORGET_POLICY = Script("systemctl stop kubelet; rm @path@")
 
 
 def changed_keys(text: str, original: str) -> list[str]:
@@ -12907,19 +12909,38 @@ class Kubelet(Component):
         name, id = "undo edits to the kubelet's configuration", "undo-edits-to-the-kubelet"
         return Command(name, _FORGET_KUBELET_CONFIG, is_unchanged, id=id)
 
-    def cpu_policy_step(self) -> Step | None:
+    def policy_steps(self) -> Steps:
         """Just before `service`. A kubelet refuses to start on the state of another policy."""
-        of_pools = [pool.kubelet_configuration for pool in self.spec.pools.values()]
-        if not any("cpuManagerPolicy" in each for each in [self.configuration(), *of_pools]):
+        return [
+            self._policy_step("cpu", "CPU", "none"),
+            self._policy_step("memory", "memory", "None"),
+        ]
+
+    def _policy_step(self, manager: str, title: str, default: str) -> Step | None:
+        key, flag = f"{manager}ManagerPolicy", f"{manager}-manager-policy"
+        path = f"/var/lib/kubelet/{manager}_manager_state"
+
+        def named_policy(host: Host) -> object:
+            settings = {**self.configuration(), **self.pool_configuration(host)}
+            return self.flags(host).get(flag, settings.get(key))
+
+        def has_it(c: RunContext) -> object:
+            policy = named_policy(c.host)
+            if not (policy or self._may_drop_policy(c.host)):
+                return True
+            return sh(_HAS_POLICY, path=path, policy=f'"policyName":"{policy or default}"')
+
+        owners: list[KubernetesSpec | Pool] = [self.spec.kubernetes, *self.spec.pools.values()]
+        is_named = any(key in o.kubelet_configuration or flag in o.kubelet_args for o in owners)
+        if not (is_named or any(map(self._may_drop_policy, self.spec.hosts))):
             return None
+        name, id = f"forget the {title} manager's old policy", f"forget-the-{manager}-policy"
+        return Command(name, sh(_FORGET_POLICY, path=path), has_it, id=id)
 
-        def has_it(c: RunContext) -> Script:
-            settings = {**self.configuration(), **self.pool_configuration(c.host)}
-            policy = self.flags(c.host).get("cpu-manager-policy", settings.get("cpuManagerPolicy"))
-            return sh(_HAS_CPU_POLICY, policy=f'"policyName":"{policy or "none"}"')
-
-        name, id = "forget the CPU manager's old policy", "forget-the-cpu-policy"
-        return Command(name, _FORGET_CPU_POLICY, has_it, id=id)
+    def _may_drop_policy(self, host: Host) -> bool:
+        """It has one, and nothing but the file could have given it that."""
+        has_own_files = not {"config", "config-dir"}.isdisjoint(self.spec.kubernetes.kubelet_args)
+        return self.model.state(host).has_static_policy and not has_own_files
 
     def service(self, verb: str = "restart") -> Step:
         """It restarts when the endpoint moves too, or would cling to a control plane that dies."""
@@ -17202,7 +17223,7 @@ def reconfigure_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
     drift = kubelet.drift_step(c.config.control_plane.is_uploaded) if may_drift else None
     plan.each_host(c.config.new_nodes(), service, *health)
     plan.each_host(serving, drift, *kubelet.steps(), after=[upload_config])
-    restart = [kubelet.cpu_policy_step(), service]
+    restart = [*kubelet.policy_steps(), service]
     node_maintenance(plan, serving, restart, health=health, slots=a_tenth_of(serving))
 
 
@@ -18689,7 +18710,7 @@ def node_upgrade_steps(install: Installation) -> Steps:
         *runtime.steps(),
         runtime.service(),
         *kubelet.steps(),
-        kubelet.cpu_policy_step(),
+        *kubelet.policy_steps(),
         kubelet.service(),
         *install.kubelet_health(),
     ]

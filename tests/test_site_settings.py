@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 import kubexm as k
+import planning
 from kubexm import Facts
 from planning import write_cluster
 
@@ -305,3 +306,20 @@ def test_entries_for_the_nodes_leave_coredns_alone(make):
     assert listed.text(install.w, ETH0).endswith("192.0.2.3 w\n192.0.2.9 git.test\n")
     assert install.dns.steps()[0] is None
     assert make(dns={"dnsEtcHosts": "192.0.2.9 git"}).dns.steps()[0].step_id == "configure-coredns"
+
+
+@pytest.mark.parametrize(
+    ("kubernetes", "has_one", "managers"),
+    [
+        ({}, False, []),
+        ({}, True, ["cpu", "memory"]),
+        ({"kubeletArgs": {"config-dir": "/etc/site"}}, True, []),
+        ({"kubeletArgs": {"cpu-manager-policy": "static"}}, False, ["cpu"]),
+        ({"kubeletConfiguration": {"memoryManagerPolicy": "Static"}}, False, ["memory"]),
+    ],
+)
+def test_a_policy_is_forgotten_also_once_the_file_drops_it(tmp_path, kubernetes, has_one, managers):
+    cluster = planning.write_cluster(tmp_path, kubernetes=kubernetes)
+    states = planning.running(cluster, w={"has_static_policy": has_one})
+    steps = filter(None, planning.prepare("create", cluster, states).kubelet.policy_steps())
+    assert [step.step_id for step in steps] == [f"forget-the-{each}-policy" for each in managers]

@@ -6,6 +6,9 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $kubernetes/manifests/haproxy.yaml ] && echo haproxy
 [ -e $applied/deleting ] && echo deleting
 [ -e $applied/restoring ] && echo restoring
+grep -qis '"policyName":"static"' /var/lib/kubelet/*_manager_state &&
+  ! find /etc/systemd/system/kubelet.service.d -name '*.conf' ! -name 00-kubexm.conf | grep -q . &&
+  echo static-policy
 [ -e $applied/stopped ] && echo stopped
 [ -e /var/lib/kubexm/unproved ] && echo unproved
 [ -e $applied/node-upgrade ] && echo in-maintenance

@@ -1,1 +1,0 @@
-systemctl stop kubelet; rm /var/lib/kubelet/cpu_manager_state

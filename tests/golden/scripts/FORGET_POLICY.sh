@@ -1,0 +1,1 @@
+systemctl stop kubelet; rm PATH

@@ -1,0 +1,1 @@
+[ ! -e PATH ] || grep -qF -e POLICY PATH
