@@ -134,7 +134,7 @@ def test_an_unreachable_host(answer, monkeypatch):
     ("error", "status", "parts"),
     [
         (KeyboardInterrupt(), 130, ("interrupted", None, "the same command carries on")),
-        (OSError(28, "No space", "/work/log"), 1, ("No space", "/work/log", None)),
+        (OSError(28, "No space", "/srv/log"), 1, ("No space", "/srv/log", None)),
         (kubexm.KubexmError("it said open-sesame"), 1, ("it said ***", None, None)),
     ],
 )
