@@ -72,7 +72,7 @@ class TestLifecycle:
 
     def test_after_the_repair_and_a_ctrl_c_the_same_command_completes(self, shared):
         shared.lab.sh("node4", "rm -r /usr/local/bin/containerd")
-        with shared.start("create") as process:
+        with shared.start("create", "-v") as process:
             next(line for line in process.stdout if "install containerd and runc" in line)
             process.send_signal(signal.SIGINT)
             process.communicate(timeout=60)
