@@ -10600,6 +10600,7 @@ grep -sho '"devices":"/[^"]*' /run/containerd/runc/k8s.io/*/state.json | while r
     echo "$pid" >"$cgroups/devices/$group/cgroup.procs" || :
   done <"$cgroups/systemd/$group/cgroup.procs" || :
 done""")
+IMPORTS_AT_ONCE = 3  # on one host; each keeps only one CPU busy, with hashing and unpacking
 _IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null")
 _UNPIN_IMAGE = Script(
     "ctr -n k8s.io images label @image@ io.cri-containerd.pinned= >/dev/null 2>&1 || :"
@@ -10995,11 +10996,15 @@ class Containerd(Component):
             ]
             return not c.memory["lacking"]
 
+        def load_archive(c: RunContext, held: Sequence[Image]) -> None:
+            pins = [ctr("images", "label", image.name, f"{PINNED}=pinned") for image in held]
+            source = self.model.opened_bundle.files[held[0].archive]
+            c.runner.pipe(source, sh_lines(_IMPORT_IMAGES, *pins))
+
         def load(c: RunContext) -> None:
-            for archive, held in group_by(c.memory["lacking"], lambda each: each.archive).items():
-                pins = [ctr("images", "label", image.name, f"{PINNED}=pinned") for image in held]
-                source = self.model.opened_bundle.files[archive]
-                c.runner.pipe(source, sh_lines(_IMPORT_IMAGES, *pins))
+            archives = group_by(c.memory["lacking"], lambda each: each.archive).values()
+            with ThreadPoolExecutor(IMPORTS_AT_ONCE) as threads:
+                list(threads.map(partial(load_archive, c), archives))
 
         return Call(name, load, has_all, limits=UPLOADS, cost=6, timeout=3600, id=id)
 
@@ -13245,6 +13250,8 @@ class CoreDNS(Component):
     def health_step(self, broken: Callable[[RunContext], Collection[str]] = lambda _: ()) -> Step:
         def is_ready(c: RunContext) -> bool:
             if problem := self.problem(self.api.snapshot(c), broken(c)):
+                if c.phase == "run":  # which a check never comes to
+                    self._prompt_probes(c)
                 raise NotYet(problem)
             return True
 
@@ -13255,6 +13262,18 @@ class CoreDNS(Component):
         return WaitFor(
             "wait for CoreDNS", is_ready, 300, cost=8, diagnose=diagnose, id="wait-for-coredns"
         )
+
+    def _prompt_probes(self, c: RunContext) -> None:
+        """A pod that failed its first readiness probe waits ten seconds for the next. But when a
+        pod that is not ready changes, its kubelet probes it at once."""
+        pods = [pod.name for pod in self.pods(self.api.snapshot(c)) if pod.problem and pod.address]
+        now = time.time()
+        if pods and now >= c.memory.get("next prompt", now):
+            c.memory["next prompt"] = now + 2
+            note = f"kubexm.io/probed={now:.0f}"
+            c.runner.attempt(
+                self.api.kubectl("annotate", "-n", "kube-system", "--overwrite", "pods", *pods, note)
+            )
 
     def restart_step(self) -> Step:
         delete = partial(self.api.delete_pods, "kube-dns")
@@ -15411,6 +15430,9 @@ RELEASES = {
     ),
 }
 # Any Python must be able to parse this, to say what is wrong before kubexm.py is a SyntaxError.
+# Bytecode in the archive would suit one Python, and could not be read by an auditor. So its
+# launcher takes the module from the user's cache, if that holds this very source, compiled by this
+# Python, and only that user can write it. Python 2 must be able to parse the launcher.
 ZIPAPP_MAIN = b"""\
 import sys
 
@@ -15418,10 +15440,65 @@ if sys.version_info < (3, 8):
     sys.stderr.write("kubexm needs Python 3.8 or later; this is %d.%d\\n" % sys.version_info[:2])
     sys.exit(2)
 
-import kubexm
+import gc
+import hashlib
+import importlib.machinery
+import importlib.util
+import marshal
+import os
 
+
+def read_own_file(path):
+    try:
+        with open(path, "rb") as file:
+            info = os.fstat(file.fileno())
+            return file.read() if info.st_uid == os.geteuid() and not info.st_mode & 0o22 else b""
+    except OSError:
+        return b""
+
+
+def seal(origin, source, compiled):
+    made_by = repr((origin, sys.version, sys.flags.optimize)).encode()
+    return hashlib.sha256(made_by + source + compiled).digest()
+
+
+def load():
+    origin = os.path.join(os.path.dirname(os.path.abspath(__file__)), "kubexm.py")
+    source = __loader__.get_data("kubexm.py")
+    folder = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    cache = os.path.join(folder, "kubexm", sys.implementation.cache_tag + ".bytecode")
+    found = read_own_file(cache)
+    is_current = found[:32] == seal(origin, source, found[32:])
+    code = marshal.loads(found[32:]) if is_current else compile(source, origin, "exec")
+    spec = importlib.machinery.ModuleSpec("kubexm", __loader__, origin=origin)
+    module = sys.modules["kubexm"] = importlib.util.module_from_spec(spec)
+    module.__file__ = origin
+    exec(code, vars(module))
+    if not (is_current or sys.dont_write_bytecode):
+        compiled = marshal.dumps(code)
+        module.UNSAVED_BYTECODE[cache] = seal(origin, source, compiled) + compiled
+    return module
+
+
+gc.disable()  # loading makes no garbage, so looking for it only takes time
+kubexm = load()
+gc.freeze()
+gc.enable()
 sys.exit(kubexm.main())
 """
+UNSAVED_BYTECODE: dict[str, bytes] = {}  # by its path; the launcher leaves it here
+
+
+def save_bytecode() -> None:
+    """For the next start. Root, with another user's HOME, must not leave its own files there."""
+    for name, content in UNSAVED_BYTECODE.items():
+        path = Path(name)
+        with contextlib.suppress(OSError):  # without it, the next start is only slower
+            nearest = next(folder for folder in path.parents if folder.exists())
+            if path.is_absolute() and nearest.stat().st_uid == os.geteuid():
+                path.parent.mkdir(0o700, parents=True, exist_ok=True)
+                with replacing(path) as out:
+                    out.write(content)
 
 
 @dataclass
@@ -22777,6 +22854,7 @@ class Console:
         self.folder = cluster.work_dir / "runs"
         make_folders(cluster.work_dir, self.folder)
         (cluster.work_dir / "result.json").unlink(missing_ok=True)  # it is not this run's
+        save_bytecode()  # here, since a dry run has no Console and must write nothing
         self.terminal = Terminal(args.verbose or cluster.global_.verbose, args.check)
         self.log = LogFile(self.folder / f"{self.stem}.log")
         self.recorder = Recorder(self.terminal, self.log)
