@@ -21,6 +21,32 @@ The commands:
     Preflight, Status, Support, Arguments, Connecting, Operations
 What prints or exits:
     Reports, CLI
+
+The module's own terms:
+
+Control node: the machine that runs kubexm. It is not a control plane.
+Host: any machine in the cluster file. A node is a host that runs a kubelet.
+Graph node: one Step on a list of hosts. Plan, Engine and Reports call this a node too.
+Job: one Step on one host; in Runner, a detached script. Only the proofs make a Kubernetes Job.
+Settled: of a job, that it has ended, whether in success or not.
+Primary: the control plane through which a run calls kubectl. Each run chooses it anew.
+The file: the cluster file. The site: the organisation that runs kubexm.
+Bundle: the tar or folder of programs, images and manifests that crosses the air gap.
+Facts: what is read from a host on connecting. A probe is a script that reads a part of them.
+Record: a host's cluster.json, which says which cluster it belongs to, and in which roles.
+Ledger: a host's list of what kubexm changed on it, by which `delete` undoes that.
+Marker: a file in /var/lib/kubexm/applied, or a key of the ConfigMap kube-system/kubexm. It says
+that something took effect, often by a digest of the settings.
+Draft: a temporary file that is renamed into place once it is whole.
+Guard: a test just before a step disturbs something, which raises to refuse.
+Proof: the smoke test that ends a change. A changed node is "unproved" until it has passed.
+A check: a run with --check, which connects and changes nothing. A dry run does not connect.
+Fixed setting: one that cannot change while the cluster exists.
+The release 79db149: an earlier kubexm, named by its commit, whose cluster files and clusters must
+keep working. Hosts and clusters keep some scripts or their digests, so those texts may not change.
+
+A docstring often continues its function's name, or says only when to call it. Where it says "or
+nothing" of a text, that is the empty string. `c` is the context of a step or of a Task.
 """
 
 from __future__ import annotations
@@ -213,7 +239,7 @@ class Unreachable(KubexmError):
 
 
 class Refused(KubexmError):
-    """A host key, a login, sudo or the lock said no. Never tried again."""
+    """A failure that no retry can mend, such as a rejected login or a wrong checksum."""
 
 
 class WrongPassword(Refused):
@@ -431,6 +457,7 @@ class Source:
         return b"".join(self.chunks())
 
     def part(self, offset: int, size: int) -> Source:
+        """A stretch of this one. `offset` counts from this one's start."""
         return Source(self.path, self.offset + offset, size)
 
     def hashed(self) -> Source:
@@ -443,6 +470,10 @@ class Source:
 # ==================================================================================================
 # Documents: JSON and YAML text to values with line numbers
 # ==================================================================================================
+
+# kubexm needs only the standard library, so it has its own readers. Both are recursive descent, and
+# give a tree of Value, which keeps each line number and each scalar's text. YAML that parsers
+# disagree on is refused. The limits below bound the work that a file can cause.
 
 MAX_DOCUMENT_SIZE = 16 << 20  # characters in one file
 MAX_NESTING = 100  # collections inside one another, those that aliases bring included
@@ -512,7 +543,7 @@ def decode_text(data: bytes) -> str:
 def read_documents(text: str, json_syntax: bool = False, for_kubectl: bool = False) -> list[Value]:
     """Read the documents of a YAML file, or the single one of a JSON file.
 
-    What is `for_kubectl` may continue a quote on any line, as that allows.
+    With `for_kubectl`, a quoted scalar may continue at any indentation, as kubectl allows.
     """
     if len(text) > MAX_DOCUMENT_SIZE:
         raise DocumentError(1, 1, f"the file is over the limit of {MAX_DOCUMENT_SIZE >> 20} MiB")
@@ -966,6 +997,7 @@ class _YamlReader(_YamlScalarReader):
     def block_node(self, parent: int, after: str, anchored: bool = False) -> Value:
         """What follows ':', '-' or '---', on the same line or below. Either half of a '?' entry
         is said to follow '?'."""
+        # `after` is tested with `in`, so "-?" and ":?" below each stand for two indicators.
         self.values += 1
         if not self.LINE_END.match(self.text, self.pos):
             self.take(self.BLANKS)
@@ -1332,13 +1364,21 @@ def print_script(text: str) -> Script:
 # Connectors: SSH, local and the pool; the only place that starts a process
 # ==================================================================================================
 
+# Each host has one "anchor" process, which is the SSH ControlMaster and holds the host's lock, and
+# up to SESSIONS_PER_HOST long-lived /bin/sh processes that share its connection. Scripts are
+# written to those shells' stdin. Prompts and verdicts come back in the same stream as "signals" of
+# the form [kubexm:WORD], which have nothing to do with Unix signals.
+
 SESSIONS_PER_HOST = 4
 HANDSHAKES_AT_ONCE = 8  # sshd drops new connections from 10 unauthenticated ones on
+# A host gives up the lock when LEASE_SECONDS pass without a heartbeat; see _LOCK.
 HEARTBEAT_SECONDS, LEASE_SECONDS = 3, 20
 _SIGNAL = re.compile(rb"\[kubexm:(\w+)\]")
-# Fixed, and read alike by fish, tcsh and zsh. Whatever rc files print comes before the signal.
-# It does not spell the signal out, because sudo quotes a command that it refuses.
+# The remote command: it prints the hello signal and becomes /bin/sh. The login shell parses it, so
+# it must mean the same in fish, tcsh and zsh. printf assembles the signal, because sudo echoes a
+# command that it refuses, and that echo must not be taken for the signal.
 _HELLO = """/bin/sh -c 'printf "[kubexm:%s]" hello; exec /bin/sh'"""
+# Sent to every new shell. `limit SECONDS COMMAND` is timeout(1), on a host that has it.
 _ENVIRONMENT = Script("""\
 export LC_ALL=C LANG=C LANGUAGE=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 unset http_proxy https_proxy all_proxy HTTP_PROXY HTTPS_PROXY ALL_PROXY KUBECONFIG; umask 022; cd /
@@ -1372,6 +1412,7 @@ while (limit @lease@ sh -c 'read beat') 9>&-; do touch @path@; done; exit; }
 """)
 _DENIED = r"Permission denied \(|Too many authentication failures"
 _NO_LOGINS = "System is (booting up|going down)"  # pam_nologin, which then refuses any password
+# A pattern for ssh's output, the error to raise, and its message. The first match counts.
 _SSH_FAILURES: tuple[tuple[str, type[KubexmError], str], ...] = (
     (_NO_LOGINS, Unreachable, "it takes no logins while it boots or shuts down"),
     (
@@ -1430,7 +1471,7 @@ class Host:
     roles: frozenset[str] = frozenset()
     address: str = ""
     local: bool = False
-    privileged: bool = True
+    privileged: bool = True  # its scripts run as root, through sudo if need be
 
 
 @dataclass(frozen=True)
@@ -1478,6 +1519,7 @@ class Shell:
         """Read up to `pattern`. Return its group, and the text before it unless `sink` took it."""
         deadline, start = time.monotonic() + timeout, 0
         while not (found := pattern.search(self._buffer, start)):
+            # The last 64 bytes are kept and searched again, since a match may span two reads.
             if sink:
                 sink(bytes(self._buffer[:-64]))
                 del self._buffer[:-64]
@@ -1517,6 +1559,9 @@ class Shell:
         A shell that was fed exits afterwards, so that unread data is never taken for commands.
         A `brief` script waits for nothing, and is spared the two programs that could time it out.
         """
+        # The shell replies MARK 0; STDOUT MARK STATUS; STDERR MARK 0; without the spaces. MARK is
+        # random, so no output can imitate it. Descriptor 3 carries stdout past the capture of
+        # stderr in E, and descriptor 4 carries the feed.
         mark = secrets.token_hex(12)
         body = quote(f"{{ :\n{script}\n}} {'</dev/null' if feed is None else '<&4'} 4<&-")
         start = (
@@ -1546,6 +1591,7 @@ class Shell:
     def wait(self, timeout: float) -> int:
         """For a plain program: its exit status, with its output left in `unread`."""
         with contextlib.suppress(Unreachable):
+            # This pattern never matches, so it reads until the output ends or the time is up.
             self.expect(re.compile(rb"(?!)"), timeout)
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
@@ -1564,7 +1610,7 @@ class Shell:
 
 
 class Connector:
-    """Kept shells on one host. This class reaches the local one; SSHConnector any other."""
+    """Reusable shells on one host. This class reaches the local one; SSHConnector any other."""
 
     def __init__(self, host: Host, pool: ConnectionPool) -> None:
         self.host, self.pool = host, pool
@@ -1627,6 +1673,7 @@ class Connector:
             self._discard(shell)
 
     def _take(self) -> Shell:
+        """An idle shell or a new one, after connecting again if the anchor or the lease is gone."""
         with self._connecting:
             if refusal := self._refusal or self.pool.lost_lock:
                 raise refusal
@@ -1787,6 +1834,7 @@ class SSHConnector(Connector):
         return False
 
     def _ride(self) -> list[str]:
+        """Options that send ssh or scp through the ControlMaster. Its host name is ignored."""
         # Without a ProxyCommand that fails, ssh would log in afresh when the master is gone.
         return ["-F", os.devnull, f"-oControlPath={self._socket}", "-oProxyCommand=false"]
 
@@ -1905,7 +1953,7 @@ class ConnectionPool:
         self._mutex = threading.Lock()
         self._handshakes = threading.Semaphore(HANDSHAKES_AT_ONCE)
         self._trials: dict[Hashable, threading.Lock] = defaultdict(threading.Lock)
-        self._verdicts: dict[Hashable, str] = {}
+        self._verdicts: dict[Hashable, str] = {}  # by password: the host that refused it, or ""
         self._jumps: dict[Login, JumpConnector] = {}
         self._numbers = itertools.count()
         remote = [host.login for host in hosts if not host.local]
@@ -2002,7 +2050,7 @@ class ConnectionPool:
 
     @contextlib.contextmanager
     def trial(self, prompt: str, login: Login, password: Secret) -> Iterator[None]:
-        """Let one host try a shared password before any other does."""
+        """Let one host try a shared password first, so that a wrong one is tried only once."""
         key = (prompt, login.user, password.reveal())
         with self._mutex:
             gate = self._trials[key]
@@ -2107,9 +2155,12 @@ _FACT_PROBES = {
         "cat /etc/machine-id; systemd-detect-virt -qc || cat /sys/class/dmi/id/product_uuid"
     ),
 }
+# The `|| :` turns `sh -e` off inside a probe, so a probe goes on after a line that fails.
 _PROBE = Script("(\n@probe@\n) 2>/dev/null || :; echo @mark@")
-# The ledger says what kubexm put on the host, a line each, written before the change is made.
-# Whoever only jots a line must sync the ledger before making that change.
+# The ledger says what kubexm put on the host, a line each, written before the change is made. A
+# line is KIND SUBJECT, and the Reset section undoes each kind. `noted` tests for a line. `note`
+# adds one and syncs it; `jot` adds one without a sync, which its caller must do before the change.
+# `own_file` and `own_folder` record a path, and keep a copy of a file that was there before.
 _LEDGER = Script("""\
 noted() { grep -qsxF -e "$1" "$STATE/ledger"; }
 jot() {
@@ -2134,6 +2185,7 @@ jot_file() {
 class CommandError(KubexmError):
     def __init__(self, command: str, reply: Reply) -> None:
         self.command, self.reply = command, reply
+        # 124 is the exit status of timeout(1).
         what = "timed out" if reply.status == 124 else f"exit status {reply.status}"
         super().__init__(f"{what}: {last_lines(reply.stderr or reply.stdout)}".rstrip(": "))
 
@@ -2153,7 +2205,7 @@ class Facts:
     package_manager: str = ""
     cgroup_version: int = 2
     cgroup_controllers: frozenset[str] = frozenset()
-    capabilities: int = -1
+    capabilities: int = -1  # the bounding set, as a bit mask; -1 has every bit
     systemd: bool = True
     machine_ids: Sequence[str] = ()
     clock_offset: float = 0  # seconds ahead of this machine
@@ -2236,6 +2288,10 @@ draft=@draft@; jot_file @path@; umask 077; trap 'rm -f "$draft"' EXIT
 @fill@
 chmod @mode@ "$draft"; sync "$STATE/ledger" "$draft"
 mv -fT "$draft" @path@; trap - EXIT""")
+# A job here is a detached script, not one of the engine's jobs. Its files are $STATE/jobs/NAME.*,
+# and it holds NAME.lock while it runs. NAME.ticket keeps a repeated request from starting it twice.
+# _JOB_RESULT exits with 75 (EX_TEMPFAIL) while the job runs, and reports 137 (SIGKILL) for one that
+# left no status.
 _JOB_PROGRAM = Script("cd /; STATE=@state@\n@ledger@@script@\n")
 _JOB_WRAPPER = Script("""\
 timeout -k 5 @seconds@ sh -e @name@.sh >@name@.log 2>&1 8>&- &
@@ -2279,7 +2335,10 @@ class Runner:
         feed: Iterable[bytes] | None = None,
         sink: Callable[[bytes], object] | None = None,
     ) -> Reply:
-        """Run a script. With `shown`, the log gets that, and neither the script nor its stdout."""
+        """Run a script, and return its Reply even if it fails; `run` raises instead.
+
+        With `shown`, the log gets that text, and neither the script nor its stdout.
+        """
         reply = self._send(script, feed, sink)
         self.emit("command", shown or script, detail=replace(reply, stdout="") if shown else reply)
         return reply
@@ -2315,7 +2374,7 @@ class Runner:
         return reply.stdout
 
     def run_unless(self, guard: str, script: str, shown: str = "", brief: bool = False) -> bool:
-        """In one round trip. True if the guard failed, so that the script was run."""
+        """Run `script` unless the script `guard` succeeds, in one round trip. True if it ran."""
         mark = secrets.token_hex(8)
         change = sh_lines(self.before_change, Script(script))
         both = sh(_RUN_UNLESS, guard=str(guard), mark=mark, script=change)
@@ -2336,6 +2395,7 @@ class Runner:
         return found[1:] if found else None
 
     def holds(self, path: str, content: str, mode: int = 0o644) -> bool:
+        """Whether the file has exactly this content and mode."""
         return not self.attempt(self._holds_script(path, content, mode), f"compare {path}").status
 
     def write(self, path: str, content: str, mode: int = 0o644) -> bool:
@@ -2344,6 +2404,7 @@ class Runner:
         True if that changed it.
         """
         data, shown = to_bytes(content), f"ensure {path}"
+        # Short text travels inside the script, in one round trip. Any other goes on stdin.
         if len(data) < 32768 and "\0" not in content:
             place = self._place_script(path, mode, print_script(content))
             return self.run_unless(self._holds_script(path, content, mode), place, shown, True)
@@ -2426,6 +2487,12 @@ class Runner:
 # Plan: steps, the graph, fragments and their linking, results
 # ==================================================================================================
 
+# A Pipeline lists Modules, a Module lists Tasks, and each Task plans a fragment: some graph nodes,
+# each of which is one Step on a list of hosts. A host dependency makes each host wait only for
+# itself. A barrier makes a graph node wait for another on all of that one's hosts. Planning
+# contacts no host. In this section and in Engine, "node" never means a Kubernetes Node.
+
+# The name of the machine that runs kubexm. It is not a control plane.
 CONTROL_NODE = "control-node"
 
 
@@ -2455,8 +2522,11 @@ class ResourceConstraints:
 
 @dataclass(frozen=True, eq=False)
 class Rolling:
-    """Nodes that share one of these form a chain. A host holds a slot from its first step in the
-    chain to its last, and for good if one fails. With `halts`, a failure admits no more hosts."""
+    """Limits how many hosts are inside a chain of steps at once, like maxUnavailable.
+
+    Graph nodes that share one of these form the chain. A host holds a slot from its first step in
+    the chain to its last, and for good if one fails. With `halts`, a failure admits no more hosts.
+    """
 
     slots: int = 1
     halts: bool = False
@@ -2464,7 +2534,10 @@ class Rolling:
 
 @dataclass(frozen=True, eq=False)
 class Handle(Generic[T]):
-    """Names a value that is known only at run time, in a pipeline, module, task, step or host."""
+    """Names a value that one step gives to others at run time.
+
+    `scope` says who shares the value: the pipeline, a module, a task, a step or a host.
+    """
 
     name: str
     scope: str = "pipeline"
@@ -2604,7 +2677,7 @@ class Step:
     ranking. `diagnose` is a script whose output is added to a failure, and `hint` the likely fix.
     """
 
-    changes = True  # False: it only looks, so a check may run it
+    changes = True  # False: `--check` runs it, and its scripts do not count as changes
     abandonable = False  # True: at its timeout the job fails, even if its Python code goes on
 
     def __init__(
@@ -2628,6 +2701,7 @@ class Step:
         self.name, self._step_id = name, id
         self.needs, self.gives, self.via = needs, gives, via
         self.retry, self.limits = retry or RetryPolicy(), limits or ResourceConstraints()
+        # `expands` says that `run` may return a fragment, so that a printed plan can say so.
         self.timeout, self.cost, self.expands = timeout, cost, expands
         self.diagnose, self.hint = diagnose, hint
 
@@ -2800,6 +2874,7 @@ def _nearest(
     by_id: Mapping[str, ExecutionNode],
     names: Mapping[str, frozenset[str]],
 ) -> list[str]:
+    """The graph nodes that `node` must follow: for each wanted host, the nearest that have it."""
     found = []
     searched: dict[str, frozenset[str]] = defaultdict(frozenset)
     pending = [(parent, wanted) for parent in node.host_dependencies]
@@ -2827,7 +2902,7 @@ class FragmentBuilder:
         self._tails: list[ExecutionNode] = []
 
     def admit(self, hosts: Iterable[Host]) -> None:
-        """Plan for these too in a limited run, since the hosts that it names need that."""
+        """Plan for these hosts even if --limit leaves them out, since the named hosts need them."""
         if self._limit is not None:
             self._limit = {*self._limit, *(host.name for host in hosts)}
 
@@ -2903,7 +2978,7 @@ class Task(Generic[Config]):
         return builder.fragment
 
     def if_listed(self) -> Task[Config]:
-        """For `after`, in a Task that some pipelines list without this one."""
+        """This Task as a barrier that is silently dropped in a pipeline that lacks the Task."""
         return _IfListed(self)
 
 
@@ -3166,7 +3241,7 @@ class Runtime(Generic[Config]):
         return self.connected[host.name].runner
 
     def require(self, hosts: Iterable[Host]) -> None:
-        """Raise one InitializationError for all failed hosts, if any of these is among them."""
+        """If any of these hosts has failed, raise one InitializationError for all that have."""
         if any(host.name in self.failures for host in hosts):
             raise InitializationError(self.failures)
 
@@ -3263,6 +3338,11 @@ class RuntimeBuilder(Generic[Config]):
 # Engine: the scheduler
 # ==================================================================================================
 
+# One coordinator thread (_Run) keeps a heap of ready jobs, longest remaining path first, and hands
+# them to threads. A job that meets a full limit is parked on that limit. One that raises NotYet, or
+# is to be retried, sleeps without holding a thread. A job has "settled" once it has succeeded,
+# failed or been skipped, and so has any fragment that it added.
+
 POLL_SECONDS = 0.25
 OVERRUN_SECONDS = 1  # for a command that was killed at the timeout to report that itself
 RECONNECT = RetryPolicy(attempts=4, delay=2)
@@ -3274,7 +3354,7 @@ class _Limit:
     __slots__ = ("caps", "parked", "parked_hosts")
 
     def __init__(self) -> None:
-        self.caps: list[int] = []
+        self.caps: list[int] = []  # one for each holder: the most holders that it allows
         self.parked: list[tuple[float, int, _Job]] = []
         self.parked_hosts: dict[str, int] = defaultdict(int)  # so that few hosts need a search
 
@@ -3304,7 +3384,7 @@ class _Stage:
         self.unsettled, self.barriers = len(self.jobs), len(node.dependencies)
         self.children: list[_Stage] = []
         self.host_children: list[_Stage] = []
-        self.cause = ""  # of the first job that blocks its dependents
+        self.cause = ""  # why its dependents are blocked: the first failure among its jobs
         self.rank = 0.0
         self.hypothetical = False  # in a check: work before this one was found undone
 
@@ -3331,9 +3411,11 @@ class _Job:
     def __init__(self, stage: _Stage, host: Host) -> None:
         self.stage, self.host = stage, host
         self.result = HostResult(host_name=host.name)
+        # How many things it still waits for. All its barriers together count as one.
         self.waiting = int(bool(stage.node.dependencies))
         self.cause = ""
         self.rank = 0.0
+        # Failed attempts, lost connections, and unsettled graph nodes of a fragment it added.
         self.failures = self.losses = self.spliced = 0
         self.settled = False
         self.held: list[tuple[_Limit, int]] = []
@@ -3611,7 +3693,7 @@ class _Run:
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        """Turn Ctrl-C into a message, so that it never lands in the middle of the bookkeeping."""
+        """Turn Ctrl-C into a None among the reports, so it never interrupts the bookkeeping."""
         main = threading.current_thread() is threading.main_thread()
         caught = [
             number
@@ -3655,7 +3737,10 @@ class _Run:
         return bool(self.pool.busy or self.sleeping)
 
     def _acquire(self, job: _Job) -> _Limit | None:
-        """Take all of the job's limits or none. Return one that is full."""
+        """Take all of the job's limits or none. Return one that is full.
+
+        None means that the job may start, unless a failure in its chain has just settled it.
+        """
         stage, name = job.stage, job.host.name
         wanted = [(self.limits["host", name], stage.limits.jobs_per_host)]
         if not job.held:  # a job keeps these through its waits and retries
@@ -3677,6 +3762,7 @@ class _Run:
                 return limit
         for limit, cap in wanted:
             limit.caps.append(cap)
+        # The first is the host's own limit, which _take_back releases after every attempt.
         job.held += wanted[1:]
         if rolling and chain and name not in chain.holders:
             chain.holders.add(name)
@@ -3941,7 +4027,7 @@ def would_change(c: RunContext) -> set[str]:
 
 
 def _has_methods_of(kind: type[Step], step: Step) -> bool:
-    """A shortcut in `ensure` stands for its own kind's methods, not for any that replace them."""
+    """Whether `step` overrides none of `kind`'s methods, so that a shortcut may bypass them."""
     methods = ("precheck", "run", "rollback")
     return all(getattr(type(step), name) is getattr(kind, name) for name in methods)
 
@@ -4004,6 +4090,7 @@ class Command(Step):
         return super().ensure(c)
 
     def precheck(self, c: RunContext) -> bool:
+        # Once a detached script has been started, its result counts, whatever `unless` says.
         done = "attempt" not in c.memory and holds(self.unless, c)
         if done and self.gives:
             c.put(self.gives, "")
@@ -4095,6 +4182,7 @@ class File(Step):
         return "\n".join(diff) or f"{self.path} gets mode {self.mode:o}"
 
 
+# A stamp is an empty file whose name joins an upload's digest to its size, inode and mtime.
 _UPLOAD_STAMP = Script('"$STATE"/stamps/@digest@-"$(stat -c %s-%i-%.9Y @path@)"')
 _STAMP_UPLOAD = Script('mkdir -p "$STATE/stamps"; : >@stamp@')
 _NAME_IF_OUTDATED = Script("""\
@@ -4243,7 +4331,7 @@ class Packages(Step):
 
 
 JOURNAL = Script("journalctl -u @unit@ -n @lines@ --no-pager -o cat")
-# Programs are told by size and time: hashing them would take longer than all the rest.
+# Files from about 1 MiB, such as binaries, count by size and mtime, since hashing is slow.
 _SERVICE_DIGEST = Script("""\
 digest=$(find @files@ -type f -size -1024k -exec sha256sum {} + \\
   -o -type f -printf '%p %s %T@\\n' 2>/dev/null | sort | sha256sum)""")
@@ -4376,13 +4464,17 @@ class WaitFor(Step):
 # Settings: documents to dataclasses, with every mistake named by line and path
 # ==================================================================================================
 
+# A "reader" is a function from an Entry to a value, which raises Mistake; most are named as_*. A
+# dataclass field names its reader with `setting`, and Schema fills the dataclass from a mapping.
+# Mistakes are collected in a Reading, so that one run reports them all.
+
 MAX_RANGE = 100_000  # names that the ranges in one file may stand for
-MAX_MISTAKES, MISTAKES_SHOWN = 1000, 100  # reading ends at the first number
+MAX_MISTAKES, MISTAKES_SHOWN = 1000, 100  # reading stops at MAX_MISTAKES
 STANDARD_INPUT = Path("<stdin>")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-# The release 79db149 passed over these keys. So that its files keep opening, a mistake below them
-# stops only the commands that would apply it.
+# The release 79db149 ignored these keys, so files written for it may have mistakes below them. Such
+# a mistake is deferred: it stops only the commands that apply the whole file.
 _LATER_KEYS = re.compile(
     r"spec\.(containerd|dns|pools|security|kubernetes\.(files|(apiserver\.)?audit)"
     r"|addons\S*?\.(enabled|sources\S*\.namespace))\b",
@@ -4455,7 +4547,10 @@ class Entry:
             self.reading.raise_errors()
 
     def defer(self, text: str) -> None:
-        """For a mistake that the release 79db149 let pass: `delete` must still open that file."""
+        """Report a mistake that is only a warning to commands that do not apply the whole file.
+
+        The release 79db149 accepted such a file, and `delete` must still be able to open it.
+        """
         if len(self.reading.deferred) < MAX_MISTAKES:
             self.reading.deferred.append(self._located(text))
 
@@ -4470,7 +4565,7 @@ class Entry:
             return None
 
     def holding(self, data: str | dict[str, Value]) -> Entry:
-        """Another value in its place."""
+        """An Entry with this one's path and line, but with `data` as its value."""
         text = data if isinstance(data, str) else None
         return Entry(Value(data, self.value.line, text, True), self.path, self.reading)
 
@@ -4549,7 +4644,7 @@ _PLACEHOLDER = re.compile(
 
 
 def warn_of_placeholder(entry: Entry) -> None:
-    """It is never quoted, since it may be a password after all."""
+    """The warning never repeats the value, since that may be a password after all."""
     if _PLACEHOLDER.search(entry.value.text or ""):
         entry.warn("looks like a placeholder, and is taken as it is; write the real value")
 
@@ -4615,7 +4710,7 @@ def seconds_in(text: str) -> float:
 
 
 def as_seconds(entry: Entry) -> float:
-    """Of a short wait."""
+    """For a short wait, where a bare number over an hour was probably meant as milliseconds."""
     text = as_text(entry)
     if seconds_in(text) > 3600 and not text[-1].isalpha():
         entry.warn(f"{text} is seconds; for milliseconds write {text}ms")
@@ -4841,6 +4936,7 @@ def as_passthrough(entry: Entry) -> Any:
 
 @takes(MAPPING)
 def as_configuration(entry: Entry) -> dict[str, Any]:
+    # Called only to refuse what is not a mapping.
     entry.items()
     return cast("dict[str, Any]", as_passthrough(entry))
 
@@ -4984,6 +5080,7 @@ class Schema(Generic[T]):
         return unique(each.partition(".")[0] for each in below)
 
     def _pass_over(self, name: str, entry: Entry, prefix: str) -> None:
+        """Warn of an unknown key, and suggest the one that was likely meant."""
         hint = ""
         if len(entry.reading.unknown) < MAX_MISTAKES:  # looking for one is slow
             entry.reading.unknown.append((name, entry))
@@ -5069,6 +5166,7 @@ def _asks_for_something(value: Value, is_on: bool) -> bool:
 # ==================================================================================================
 
 OLDEST_KUBERNETES = (1, 29)
+# The newest minors that kubexm has been tested with. A newer one gets a warning.
 NEWEST_RUN = {"kubernetes": (1, 34), "containerd": (2, 1)}  # as in docs/tested.md
 # What a bundle is built from, unless `artifacts.versions` says otherwise.
 DEFAULT_VERSIONS = {
@@ -5095,8 +5193,8 @@ KUBEADM_IMAGE_TAGS = {
     36: {"pause": "3.10.2", "coredns": "v1.14.2", "etcd-image": "3.6.8-0"},
     37: {"pause": "3.10.2", "coredns": "v1.14.6", "etcd-image": "3.7.0-0"},
 }
-# Defaults for Kubernetes up to each minor. So a cluster keeps what it was made with, and its
-# containerd moves one supported step with each upgrade.
+# Defaults for Kubernetes up to each minor. A later row wins, so the minors must descend. Thus a
+# cluster keeps what it was made with, and each upgrade moves containerd one supported step.
 OLDER_DEFAULTS = {
     35: {"containerd": "2.2.7"},
     34: {"containerd": "2.1.5", "helm": "3.19.0"},
@@ -5360,6 +5458,7 @@ def read_ca_key(path: Path, chain: Sequence[str]) -> Secret:
 
 API_VERSION = "kubexm.io/v1alpha1"
 CONTROL_PLANE, WORKER, ETCD = "control-plane", "worker", "etcd"
+# The names of the preflight checks that spec.preflight.skip can waive.
 CHECKS = (
     "cpu",
     "memory",
@@ -5418,7 +5517,7 @@ def is_ipv4(text: str) -> bool:
 
 
 def beyond_the_address(text: str) -> str:
-    """What to do about a text that has more than an address or a name, or nothing."""
+    """The mistake in an address that also has a scheme, user, port or path; else nothing."""
     found = re.fullmatch(r"(\w+://)?(?:([\w.-]+)@)?([\w.-]+)(?::([0-9]{1,5}))?(/[\w./-]*)?", text)
     if not found or found[3] == text:
         return ""
@@ -6074,6 +6173,8 @@ class ContainerdSpec:
 
 @dataclass
 class Pool(Located):
+    """Settings for all the nodes of one role or group, like a node pool."""
+
     kubelet_configuration: JsonObject = setting(as_configuration, dict)
     kubelet_args: dict[str, str] = setting(as_arguments, dict)
     containerd: ContainerdSpec = section(ContainerdSpec)
@@ -6240,6 +6341,10 @@ class Cluster(Located):
 # ==================================================================================================
 # Dialects: other spellings, other tools' files, and keys that are not known
 # ==================================================================================================
+
+# kubexm also reads the cluster files of KubeKey and of Go kubexm, a separate installer whose
+# apiVersion is kubexms.io/v1alpha1. A file's apiVersion chooses its dialect, which changes some
+# defaults. The aliases apply in every dialect.
 
 
 def _aliases(prefix: str, target: str, names: str) -> dict[str, str]:
@@ -6434,7 +6539,7 @@ _COMMON_NAMES = ("port", "type", "domain", "dataDir", "ca", "provider")  # many 
 
 
 def _fixed_key_meant(path: str) -> str:
-    """For the path of a key that is not known."""
+    """The unchangeable setting that an unknown key was likely meant to be, or nothing."""
     path = re.sub(r"[-_]", "", path)
     for pattern, key in _FIXED_PATHS.items():
         if re.fullmatch(rf"spec\.({pattern})", path, re.IGNORECASE):
@@ -6473,6 +6578,7 @@ _SWITCHES = {
 
 
 def _turns_nothing_off(cluster: Cluster | None, name: str, entry: Entry) -> str:
+    """The mistake in an unknown key such as `enabled: false`, which leaves its section on."""
     switch = {"enable": False, "disable": True}.get(name.lower().rstrip("d"))
     if switch is None or _WORDS.get((entry.value.text or "").lower()) is not switch:
         return ""
@@ -6485,7 +6591,10 @@ def _turns_nothing_off(cluster: Cluster | None, name: str, entry: Entry) -> str:
 
 
 def _hides_a_setting(cluster: Cluster | None, name: str, entry: Entry, children: int) -> str:
-    """Of a section, so many `children` are looked at too."""
+    """The mistake in an unknown key that seems meant as a setting which matters, or nothing.
+
+    If the key holds a mapping, the first `children` keys of that are looked at too.
+    """
     if found := re.fullmatch(r"(?i)spec\.hosts\[(\d+)\]\.internal_?(ip|ad\w*)", entry.path):
         hosts = cluster.host_specs[int(found[1]) :] if cluster else []
         if not (hosts and hosts[0].internal_address):
@@ -6574,6 +6683,9 @@ def _read_as_kubekey(cluster: Cluster) -> None:
 # ==================================================================================================
 # Rules: the hosts that a file describes, and what must hold between its keys
 # ==================================================================================================
+
+# `load_cluster` calls the _check_* functions in order. Several also normalise the Cluster in place:
+# they fill in defaults, drop disabled addons, or clear a value that is ignored.
 
 
 def _login(spec: Access, address: str, shared: Access) -> Login:
@@ -6766,12 +6878,14 @@ def _check_ranges(cluster: Cluster) -> None:
             f"{pods} is too small for {plural(nodes, 'node')} with a /{mask} each; "
             f"name a /{needed} or wider"
         )
+    # The controller manager splits a range into at most 2**16 node ranges.
     elif mask - pods.prefixlen > 16:
         at_pods.error(
             f"{pods} is too wide for Kubernetes to split; name a /{mask - 16} or narrower"
         )
     if not 12 <= services.prefixlen <= 28:
         at_services.error("must be from a /12 to a /28")
+    # The network, gateway and broadcast addresses go to no pod. Calico has its own IPAM.
     if cluster.kubernetes.max_pods > 2 ** (32 - mask) - 3 and cluster.network.plugin != "calico":
         cluster.at("kubernetes.maxPods").warn(f"a /{mask} has fewer addresses than that")
 
@@ -6853,7 +6967,7 @@ def _check_addons(cluster: Cluster) -> None:
 
 
 def _check_numbers(cluster: Cluster) -> None:
-    """Those that are in range, and likely in another unit."""
+    """Catch numbers that seem to be written in the wrong unit."""
     if cluster.etcd.backup_period > 31 * 1440:
         cluster.at("etcd.backupPeriod").warn("is minutes, so this is over a month; a day is 24h")
     if 0 < cluster.network.calico.veth_mtu < 576:
@@ -7207,6 +7321,11 @@ def signer_of(data: bytes, signature: bytes, signers: Path) -> str:
 # Bundle: programs and images, read in place from a folder or a tar
 # ==================================================================================================
 
+# A bundle holds ARCH/bin, ARCH/cni, ARCH/images (OCI archives) and ARCH/packages for each
+# architecture, and manifests/, addons/ and kubexm.pyz. Its index, bundle.json, gives the size and
+# SHA-256 of every other file, and bundle.json.sig signs that index. A folder that was filled by
+# hand may have no index.
+
 BUNDLE_FORMAT, PARTIAL_FORMAT = 1, 2
 BUNDLE_INDEX, WHOLE_INDEX = "bundle.json", "whole.json"  # the second is in a partial bundle
 SIGNED = (BUNDLE_INDEX, WHOLE_INDEX)  # each by the member of its name and .sig
@@ -7515,7 +7634,7 @@ class Package:
                 write_tar(out, self.members())
 
     def signer(self, signers: Path) -> str:
-        """Of the index. `verify` then holds the files to that."""
+        """Who signed the index, or InputError. Only `verify` then ties the files to that index."""
         try:
             if not (self.index and self.signatures):
                 raise Mistake("is not signed")
@@ -7690,6 +7809,10 @@ def checksums_of(files: Mapping[str, Source]) -> dict[str, object]:
 # Partial bundles: only what an earlier bundle lacks, and making a whole one of the two
 # ==================================================================================================
 
+# Files are cut into "pieces", named by their SHA-256. A partial bundle holds the pieces that its
+# base lacks, a "recipe" for each file that lists its pieces in order, and in whole.json the index
+# that the merged bundle must match.
+
 
 def identity_of(bundle: Bundle) -> str:
     """After `verify`. It does not depend on how the bundle was packed or signed."""
@@ -7712,7 +7835,7 @@ def pieces_of(bundle: Bundle, name: str) -> list[Source]:
 
 
 def stock_of(base: Bundle) -> dict[str, Source]:
-    """All that it offers a partial bundle, by SHA-256."""
+    """Every file and piece that a partial bundle may take from this base, by SHA-256."""
     pieces = [piece for name in base.files for piece in pieces_of(base, name)]
     return {each.sha256: each for each in [*pieces, *base.files.values()]}
 
@@ -7875,7 +7998,7 @@ def is_always_pulled(container: JsonObject) -> bool:
 def image_warnings(
     documents: Sequence[JsonObject], bundled: Collection[str], has_registry: bool
 ) -> Iterator[str]:
-    """What would keep a manifest's pods from starting behind a gap, once it has been applied."""
+    """What would keep a manifest's pods from starting on a closed network."""
     known = {*manifest_images(documents), *map(full_image_name, bundled)}
     mentioned = unique(map(full_image_name, mentioned_images(list(documents))))
     if others := [image for image in mentioned if image not in known]:
@@ -7914,7 +8037,7 @@ def daemon_container(documents: Sequence[JsonObject], daemon_set: str, name: str
 
 
 def overwrite(place: JsonObject, **values: Any) -> None:
-    """A key that upstream has dropped is one that its programs no longer read."""
+    """Set keys that must exist: one that upstream has dropped would silently have no effect."""
     for key, value in values.items():
         if key not in place:
             raise KeyError(key)
@@ -7953,7 +8076,8 @@ def registry_errors(reply: http.client.HTTPResponse) -> str:
 class Web:
     """One job's requests. A KubexmError is worth another attempt, unless it is Refused.
 
-    A login or token goes only to the origin that asked for it, whatever redirects there are.
+    A login goes only to the origin that asked for it, or to the token service that this origin
+    names. No redirect carries a login or a token to another origin.
     """
 
     def __init__(self, c: StepContext[Any], registry: RegistrySpec, artifacts: Artifacts) -> None:
@@ -7979,7 +8103,7 @@ class Web:
         return mirror.rstrip("/") + url[len(_origin(url)) :] if mirror else url
 
     def onward(self, url: str, location: str) -> str:
-        """Where a server sends us next."""
+        """The URL to follow next, through any mirror. From HTTPS to HTTP it takes plainHTTP."""
         target = urljoin(url, location)
         if urlsplit(target).netloc != urlsplit(url).netloc:
             target = self.mirrored(target)
@@ -8189,7 +8313,10 @@ class Store:
             yield
 
     def remember(self, key: str, make: Callable[[], Source]) -> Source:
-        """What `make` gave the first time. So a second build need not even ask for a checksum."""
+        """What `make` gave the first time, so that a second build need not ask for a checksum.
+
+        An entry never expires: a tag or a URL whose content has changed is not fetched again.
+        """
         note = self.root / "notes" / digest_of(key)
         with self._locked(f"note-{note.name}"):
             found = self.get(note.read_text(errors="replace")) if note.exists() else None
@@ -8371,6 +8498,7 @@ class Repository:
         manifest = self.manifest(self.reference).narrowed(self.image, arch, self.manifest)
 
         def blob(digest: str) -> Source:
+            # "none" makes a malformed digest fail. An empty one would turn the check off.
             return store.download(f"{self.url}/blobs/{digest}", digest.partition(":")[2] or "none")
 
         built_for = json.loads(blob(manifest.blobs[0]).read())["architecture"]
@@ -8820,6 +8948,9 @@ def chart_values(addon: Addon, values_file: Callable[[], str]) -> str:
 # Cluster state: what the hosts say of themselves, and the model that joins it to the file
 # ==================================================================================================
 
+# The hosts hold a cluster's state, and the control node holds none. Each run reads every host's
+# record and markers into a HostState, and ClusterModel joins those to the cluster file.
+
 RECORD_FORMAT = 2  # only with encrypted Secrets, which an older kubexm would make unreadable
 # Hosts keep these places from release to release, so scripts spell them out.
 BIN = "/usr/local/bin"
@@ -8849,6 +8980,7 @@ KUBECTL = Script(
     "--server https://127.0.0.1:@port@ --request-timeout @timeout@s @arguments@"
 )
 _API_IS_READY = Script("[ -s /etc/kubernetes/admin.conf ] && @readyz@")
+# Prints a word for each condition that holds on the host. HostState.read makes fields of them.
 _LIST_MARKS = Script("""\
 applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $applied/joined ] && [ -s $kubernetes/kubelet.conf ] && echo joined
@@ -8992,7 +9124,7 @@ class HostState:
     record: HostRecord | None = None
     damage: str = ""  # why the record cannot be read
     joined: bool = False
-    began_init: bool = False
+    began_init: bool = False  # kubeadm init was started here: the marker "founder"
     etcd_member: bool = False  # of etcd under systemd
     etcd_loss: str = ""  # its member's data is "lost", "empty" of any cluster, or "unmounted"
     has_etcd_ca: bool = False
@@ -9006,7 +9138,7 @@ class HostState:
     key_names: Sequence[str] = ()  # in its KEYRING
     is_changing_keys: bool = False
     has_static_policy: bool = False  # for CPUs or memory; and its kubelet has no foreign drop-in
-    is_unproved: bool = False
+    is_unproved: bool = False  # it has changed since it last passed the proof
     is_stopped: bool = False  # by `stop`, which may not have finished
     is_in_maintenance: bool = False  # a node has yet to be uncordoned; any other host was rebooted
     bridge_mode: str = ""
@@ -9170,12 +9302,13 @@ class ClusterModel:
 
     @cached_property
     def recorded_secrets(self) -> str:
+        """ENCRYPTED or PLAIN, as the hosts or a backup have recorded it, or else nothing."""
         said = {self.restored_secrets, *(record.secrets for record in self.records)}
         return next((each for each in (ENCRYPTED, PLAIN) if each in said), "")
 
     @property
     def secrets(self) -> str:
-        """How they are to be stored, or nothing in a cluster that has never encrypted them."""
+        """How Secrets are to be stored: ENCRYPTED, PLAIN, or "" if they were never encrypted."""
         return ENCRYPTED if self.spec.security.encrypt_secrets else self.recorded_secrets and PLAIN
 
     @property
@@ -9213,7 +9346,10 @@ class ClusterModel:
         return any(self.state(host).joined for host in self.control_planes)
 
     def has_lost_etcd_data(self, host: Host) -> bool:
-        """Until the cluster runs, there is none to lose. Nor in a folder that was never its own."""
+        """Whether the host's member of a running cluster no longer has the cluster's data.
+
+        A dataDir that differs from the recorded one is a mistake in the file, and no loss.
+        """
         state, folder = self.state(host), self.spec.etcd.data_dir
         if not (state.etcd_loss and state.record and self.initialized):
             return False
@@ -9471,7 +9607,7 @@ class Rollout:
 
 @dataclass(frozen=True)
 class ApiSnapshot:
-    """The nodes, and what is in kube-system, each kind by name."""
+    """One listing of the Nodes and of kube-system, each kind by name. It is no etcd snapshot."""
 
     nodes: Mapping[str, Node]
     pods: Mapping[str, Pod] = field(default_factory=dict)
@@ -9531,6 +9667,7 @@ class KubernetesApi:
                     raise NotYet(f"the API server on {primary.name} does not answer") from None
                 return error
 
+        # A larger cluster is listed less often: a second more for each 100 hosts.
         max_age = 0.5 + len(self.model.states) / 100
         answer = c.cache("pipeline").remember(ApiSnapshot, fetch, max_age)
         if isinstance(answer, CommandError):
@@ -9747,6 +9884,7 @@ class Component:
 
 
 def given(**values: object) -> dict[str, object]:
+    """The keywords whose values are truthy, so that an unset one leaves no key in a document."""
     return {key: value for key, value in values.items() if value}
 
 
@@ -9789,6 +9927,7 @@ def drop_in(
     content: str | Callable[[Host, Facts], str] = f"[Service]\n{NO_PROXY}\n",
     mode: int = 0o644,
 ) -> HostFile:
+    """A systemd drop-in for the unit. By default it only clears the proxy variables."""
     name = f"write the drop-in of {unit}"
     return HostFile(drop_in_path(unit), content, mode, name, id=f"write-{unit}-drop-in")
 
@@ -9823,6 +9962,7 @@ def static_pod(
     return to_json({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
 
 
+# /proc/net/tcp gives ports in hex, and 0A is the state LISTEN. So a host needs no ss.
 LISTENS_ON = Script("grep -qs :@port@' [0-9A-F]*:0000 0A ' /proc/net/tcp /proc/net/tcp6")
 
 DEFINE_CONNECT = Script("""\
@@ -9837,8 +9977,9 @@ BAD_SETTING = (
 KUBELET_ERRORS = Script(
     "journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[0-9]' | tail -n 3"
 )
-# container_of prints the task folder of a static pod's running container. Hosts have this text,
-# and that of SIGNAL_POD, in renew-certificates, so neither may change.
+# container_of prints the task folder of a pod's running container, read from containerd's state so
+# that it needs neither crictl nor the API. started_since tests that the container is newer than a
+# file. Hosts have this text, and SIGNAL_POD's, in renew-certificates, so neither may change.
 WITH_POD_FUNCTIONS = Script("""\
 container_of() {
   for spec in $(grep -lsF "\\"io.kubernetes.cri.sandbox-name\\":\\"$1\\"" \
@@ -9874,7 +10015,8 @@ mkdir -p /var/lib/kubexm/applied; echo @digest@ >/var/lib/kubexm/applied/.@name@
 sync /var/lib/kubexm/applied/.@name@
 mv /var/lib/kubexm/applied/.@name@ /var/lib/kubexm/applied/@name@""")
 HAS_MARKER = Script('[ "$(cat /var/lib/kubexm/applied/@name@ 2>/dev/null)" = @digest@ ]')
-# It is there from before a host's first change until the proof has passed on it.
+# This file exists from before a host's first change until the proof has passed on that host. Empty,
+# it asks for the proof on that host. With "all" in it, it asks for it on every node.
 UNPROVED = f"{STATE_DIR}/unproved"
 MARK_UNPROVED = Script("""\
 [ -e "$STATE/unproved" ] || [ ! -e "$STATE/cluster.json" ] ||
@@ -9985,7 +10127,9 @@ def copy_keys(
 # Node maintenance: the one way to change a host that is serving
 # ==================================================================================================
 
+# As `slots`, this means no limit.
 ALL_AT_ONCE = 0
+# It exists from before a drain until the uncordon, for upgrade, reboot and stop alike.
 MAINTENANCE = f"{APPLIED}/node-upgrade"  # holds "cordoned" if the operator had done so before us
 _BEGIN_MAINTENANCE = Script("echo @was@ >/var/lib/kubexm/applied/node-upgrade")
 _BEGUN_OR_NEEDLESS = Script("[ -e /var/lib/kubexm/applied/node-upgrade ] || ! { @has_work@; }")
@@ -10050,6 +10194,7 @@ class Drain:
         return sh(_BEGIN_MAINTENANCE, was=f"{was} {self.owner}".strip())
 
     def _is_in_service(self, c: RunContext) -> bool:
+        """True unless the host has the maintenance marker; with an `owner`, one that names it."""
         test = ("grep", "-qsw", self.owner) if self.owner else ("test", "-e")
         return not c.runner_on(c.host).succeeds(sh_command(*test, MAINTENANCE))
 
@@ -10120,6 +10265,7 @@ HOST_PROBES = {
 systemctl list-units --plain --no-legend --state active firewalld.service NetworkManager.service \\
   fapolicyd.service 'nm-cloud-setup.*' | sed 's/[.].*//'
 ! { grep -q ^ENABLED=yes /etc/ufw/ufw.conf && command -v ufw >/dev/null; } || echo ufw"""),
+    # It prints "few" if the kernel has no br_netfilter; see missing_modules.
     "modules": Script("[ -e /proc/sys/net/bridge ] || modinfo br_netfilter >/dev/null || echo few"),
     # A proxy's address may hold a password.
     "proxy": Script("""\
@@ -10224,6 +10370,7 @@ class SystemPackages(Component):
 
     def missing_programs(self, host: Host, facts: Facts) -> list[str]:
         needed = set(NODE_PACKAGES if is_node(host) else ("setsid", "find", "sed", "grep"))
+        # From 1.32 on, kubeadm does not require conntrack.
         if self.model.minor >= 32:
             needed.discard("conntrack")
         return sorted(needed - set(facts.probes.get("programs", "").split()))
@@ -10503,6 +10650,7 @@ class NameResolution(Component):
         return Command("update /etc/hosts", _UPDATE_HOSTS, is_current, id=id)
 
 
+# The hook runs without -e, so only its exit status can fail the step.
 _RUN_HOOK = Script("""\
 mkdir -p @folder@; cd @folder@; printf %s @text@ >.hook
 "$(command -v bash || echo sh)" .hook""")
@@ -10520,7 +10668,10 @@ def hook_materials(hook: Hook) -> dict[str, Source]:
 
 
 def hook_keys(hooks: Sequence[Hook], moment: str, home: Path) -> list[str]:
-    """Each names a hook's folder and marker. Materials tell apart those that share a script."""
+    """The name of each hook's folder and marker: a digest of its moment and its script.
+
+    The paths of its materials count only if an earlier hook has the same script with other ones.
+    """
     keys = []
     first: dict[str, str] = {}  # each script's first materials
     for hook in hooks:
@@ -10569,7 +10720,8 @@ CONTAINERD_AS_WRITTEN = f"{STATE_DIR}/containerd.toml"  # by which an edit by ha
 CRI_TABLE = 'plugins."io.containerd.grpc.v1.cri"'
 RUNC_TABLE = f"{CRI_TABLE}.containerd.runtimes.runc"
 RUNTIME_LABEL = "runtime.kubexm.io/"  # with a runtime's name, on the nodes that have it
-# What containerd makes of a configuration and its drop-ins may hold logins, and is not printed.
+# Has containerd merge a draft with its drop-ins, and looks for our runc and pause image in the
+# result, which may hold logins and so is not printed. "masked" means that the pause image is lost.
 _TRY_CONTAINERD_CONFIG = Script("""\
 for program in @programs@; do
   [ -x "$program" ] || { echo "the runtime $program is not installed" >&2; exit 1; }
@@ -10581,6 +10733,7 @@ echo "$merged" | grep -qF -e @runc@ || {
   echo 'a file in /etc/containerd/conf.d would replace all settings for Kubernetes' >&2; exit 1
 }
 echo "$merged" | grep -qF -e @pause@ || echo masked""")
+# The label that exempts an image from the kubelet's garbage collection.
 PINNED = "io.cri-containerd.pinned"
 CAP_SYS_RESOURCE = 1 << 24
 _EACH_UNLISTED_REGISTRY_FILE = Script("""\
@@ -10744,7 +10897,7 @@ class Containerd(Component):
         return own
 
     def imports(self, host: Host) -> bool:
-        """Only where it is of use, so that the other hosts keep their file as it is."""
+        """Whether its config.toml imports conf.d. Hosts with no use for that keep their file."""
         own = self.settings_of(host)
         return bool(own.config or own.runtimes) or self.model.state(host).has_containerd_drop_ins
 
@@ -11164,7 +11317,7 @@ def yaml_documents(*documents: Mapping[str, object]) -> str:
 
 
 def image_meta(image: str) -> dict[str, str]:
-    """Pinned to the bundle's, since the tags that kubeadm asks for change between patches."""
+    """kubeadm's ImageMeta for a bundled image, since kubeadm's own tags change between patches."""
     repository, tag = split_image(image)
     return {"imageRepository": repository.rpartition("/")[0], "imageTag": tag}
 
@@ -11213,6 +11366,9 @@ def kubeconfig_text(user: str, clusters: Mapping[str, object], login: Mapping[st
 # Etcd: under systemd, stacked or external, and its membership
 # ==================================================================================================
 
+# etcd.type chooses the class. SystemdEtcd (kubexm) runs members as systemd units, on any hosts.
+# StackedEtcd (kubeadm) is kubeadm's static pod. ExternalEtcd (external) is only connected to.
+
 ETCD_UNIT, ETCD_BOOTSTRAP = f"{UNITS}/etcd.service", f"{KUBEXM_DIR}/etcd-bootstrap.env"
 ETCD_PKI_CONFIG = f"{KUBEXM_DIR}/etcd-pki.yaml"
 ETCD_TOOLS = ("etcdctl", "etcdutl")
@@ -11253,8 +11409,10 @@ _STOP_ETCD_UNIT = Script("systemctl stop etcd 2>/dev/null || :")
 _STOP_ETCD_POD = Script("""\
 rm -f /etc/kubernetes/manifests/etcd.yaml
 for pod in etcd kube-apiserver; do @kill@ || :; done""")
-# A member that finds its folder empty may make a new log, and is then turned away by the leader.
-# One that has served and is a learner now was being added back.
+# Prints nothing, or why a recorded member lacks the cluster's data: "lost", "empty" (etcd answers,
+# but holds no cluster) or "unmounted". A member that finds its folder empty may make a new WAL and
+# be rejected by the leader, so one that does not answer is judged by its log. One that is a learner
+# now was being added back, and still counts as lost.
 _ETCD_LOSS = Script("""\
 applied=/var/lib/kubexm/applied
 is_stacked() {
@@ -11316,6 +11474,7 @@ def etcdctl(urls: Iterable[str], *arguments: str, trusted: str = "ca") -> Script
 
 
 def etcd_step_problem(old: tuple[int, ...], new: tuple[int, ...]) -> str:
+    """Why etcd may not be upgraded from `old` to `new`, or nothing."""
     least_patch = ETCD_MIN_PATCH_FOR_UPGRADE.get((old[0], old[1]), 0)
     if new[:2] == old[:2] or (new[:2] == (old[0], old[1] + 1) and old[2] >= least_patch):
         return ""
@@ -11565,7 +11724,10 @@ class Etcd(Component):
         return next((each for each in self.members(runner) if each.peer_url == url), None)
 
     def require_quorum_without(self, c: RunContext) -> None:
-        """Refuse to stop this member if the others could not carry on. With two, they never can."""
+        """Refuse to stop this member if the others would have no quorum.
+
+        One or two members never keep a quorum through a restart, so they are not refused.
+        """
         voters = [member for member in self.members(c.runner) if not member.learner]
         others = [each for each in self.healthy(voters, c.runner) if each.name != c.host.name]
         if len(voters) > 2 and len(others) <= len(voters) // 2:
@@ -11602,8 +11764,10 @@ class Etcd(Component):
         raise NotImplementedError
 
     def make_way(self, c: RunContext) -> None:
-        """For a host that is to become a member. etcd admits one learner at a time, so one that an
-        earlier run left must go. A member that lost its data can only come back as a new one.
+        """Remove stale members, and set old data aside, before this host is added as a member.
+
+        etcd admits one learner at a time, so every learner is removed. A member that lost its data
+        can only come back as a new one.
 
         Nothing stops here before etcd has agreed to go on without it.
         """
@@ -11963,6 +12127,10 @@ class ExternalEtcd(Etcd):
 # Load balancer: how each node reaches the API servers
 # ==================================================================================================
 
+# kubeadm's controlPlaneEndpoint is always a name, so the balancer can change without new
+# kubeconfigs. A control plane maps the name to itself where the ports allow. A worker maps it to
+# its own haproxy, to kube-vip's address, to an external balancer, or to the only control plane.
+
 HAPROXY_CONFIG = f"{KUBEXM_DIR}/haproxy/haproxy.cfg"  # the pod mounts its folder, to see a new file
 HAPROXY_TEMPLATE = """\
 global
@@ -12049,6 +12217,7 @@ class LoadBalancer(Component):
         )
 
     def moves(self, host: Host) -> bool:
+        """Whether the endpoint's name is to get another address on this host than it has now."""
         return self.model.state(host).endpoint_address not in (None, self.address_for(host))
 
     def move_steps(self) -> Steps:
@@ -12209,6 +12378,7 @@ class KubeVip(LoadBalancer):
 
     def pod(self, host: Host, facts: Facts) -> str:
         image = self.model.images["kube-vip"]
+        # kube-vip 0.9 replaced vip_cidr with vip_subnet.
         recent = version_tuple(split_image(image)[1]) >= (0, 9)
         variables = {
             "address": self.endpoint.address,
@@ -12227,6 +12397,7 @@ class KubeVip(LoadBalancer):
             "env": [{"name": name, "value": value} for name, value in variables.items()],
             "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
         }
+        # kube-vip calls the API by the name "kubernetes", so this leads it to its own host.
         aliases = [{"ip": "127.0.0.1", "hostnames": ["kubernetes"]}]
         return static_pod("kube-vip", container, ADMIN_CONF, "File", hostAliases=aliases)
 
@@ -12284,7 +12455,8 @@ class ExternalBalancer(LoadBalancer):
 # ==================================================================================================
 
 ROUTES_SCRIPT, ROUTES_UNIT = f"{KUBEXM_DIR}/routes", f"{UNITS}/kubexm-routes.service"
-# Protocol 107 marks our routes, so that no others are ever removed.
+# Routing protocol 107 is an arbitrary number that marks our routes, so that no others are ever
+# removed. It is also the VXLAN ID, and the second byte of each tunnel's MAC address.
 ROUTES = Script("""\
 # Routes to the other nodes' pods, and masquerading only for traffic that leaves the cluster.
 set -e
@@ -12327,13 +12499,13 @@ ends=@ends@
   bridge fdb show dev vxlan.kubexm | unwanted "$ends" | sed 's/^/fdb del /'
   echo "$ends" | sed '/./!d; s/^/fdb replace /'
 } | sed 's/$/ dev vxlan.kubexm/' | bridge -force -batch -""")
-VXLAN_PORT, VXLAN_HEADERS = 4789, 50
+VXLAN_PORT, VXLAN_HEADERS = 4789, 50  # the second is the bytes that it adds to each packet
 _BRIDGE_FITS = Script("""\
 [ ! -e /sys/class/net/cni0 ] || ip -o -4 address show cni0 | grep -qF ' '@gateway@/""")
 
 
 class PodNetwork(Component):
-    carries_traffic = True
+    carries_traffic = True  # False where kubexm installs no pod network
     bridges = False  # a node's pods meet on cni0
     daemon: ClassVar[Sequence[str]] = ()  # the namespace and the label of its pods
 
@@ -12406,7 +12578,7 @@ def tunnel_mac(node: Node) -> str:
 
 
 def tunnel_address(node: Node) -> str:
-    """The first of its range, which no pod gets."""
+    """The network address of the node's pod CIDR, which no pod gets."""
     return node.pod_cidr.partition("/")[0]
 
 
@@ -12767,7 +12939,7 @@ def changed_keys(text: str, original: str) -> list[str]:
 
 
 class Kubelet(Component):
-    """Its configuration holds the settings of all `peers`."""
+    """`peers` are other components, whose `kubelet_settings` go into its configuration."""
 
     units = ("kubelet",)
 
@@ -12943,7 +13115,7 @@ class Kubelet(Component):
         return Command(name, sh(_FORGET_POLICY, path=path), has_it, id=id)
 
     def _may_drop_policy(self, host: Host) -> bool:
-        """It has one, and nothing but the file could have given it that."""
+        """Whether the node has a static policy that can only have come from the cluster file."""
         has_own_files = not {"config", "config-dir"}.isdisjoint(self.spec.kubernetes.kubelet_args)
         return self.model.state(host).has_static_policy and not has_own_files
 
@@ -13391,6 +13563,11 @@ class Addons(Component):
 # Control plane: kubeadm's init and join, changed settings, and its certificates
 # ==================================================================================================
 
+# kubeadm writes every static pod manifest of the control plane. kubexm keeps a copy of each in
+# applied/manifests, by which it finds edits by hand. Before a change it copies the manifests to
+# previous/, from which a failed change of settings is rolled back. While previous/ exists, a change
+# is unfinished.
+
 BOOTSTRAP_TOKEN: Handle[tuple[Secret, str]] = Handle("bootstrap token")  # with the CA, in base64
 JOINS = ResourceConstraints(hosts_at_once=50)  # each asks the API server for a certificate
 CONTROL_PLANE_HINT = Hint(
@@ -13423,7 +13600,8 @@ for name in @pods@; do
 done""")
 _POD_RUNS = Script('[ -n "$(container_of @pod@)" ]')
 _CONTROL_PLANE_ANSWERS = Script("@api_server@ && @controller_manager@ && @scheduler@")
-# All but the CAs is made again: a power cut may have left half a file, or the settings changed.
+# Before each init or join, the kubeconfigs and Kubernetes' leaf certificates are removed, for
+# kubeadm to issue anew: a power cut may have left half a file, or the settings may have changed.
 _CLEAR_ATTEMPT = Script("""\
 systemctl stop kubelet
 pki=/etc/kubernetes/pki
@@ -13442,7 +13620,8 @@ if [ -d @data@/member/wal ]; then
   @patch@
   config=/var/lib/kubexm/patched.yaml
 fi""")
-# With its UID pinned the pod runs on, and the flag holds from its next start.
+# Adds NO_BOOTSTRAP_FLAG to etcd's manifest after init. The pod's present UID is written in too, so
+# that the kubelet keeps the pod, and the flag holds from its next start.
 _END_BOOTSTRAP = Script("""\
 manifest=/etc/kubernetes/manifests/etcd.yaml draft=/etc/kubernetes/manifests/.etcd
 if ! grep -qF -e @flag@ $manifest; then
@@ -13511,7 +13690,8 @@ _HAS_CLUSTER_NAME = Script("""\
 sed -n 's/^ *- --cluster-name=//p' /var/lib/kubexm/applied/manifests/kube-controller-manager.yaml |
   grep -qxF -e @name@""")
 
-# It gives up on a pod's fourth start, for the case that no bastion is left to see it crash.
+# Waits for each static pod whose manifest changed to restart, and then for health. It gives up on a
+# pod's fourth start, so that the job ends by itself even if kubexm is no longer watching.
 _AWAIT_CHANGED_PODS = Script("""\
 began=/var/lib/kubexm/previous/began logs=
 pause() {
@@ -13606,6 +13786,7 @@ done""")
 
 def stop_when_crashing(c: RunContext) -> None:
     """kubeadm would wait four minutes for a program that keeps dying."""
+    # Each start that has been seen, and whether it came after the command was started.
     is_new: dict[tuple[str, str], bool] = c.memory.setdefault("starts", {})  # since the step began
     for entry in c.runner.run(sh(_LIST_STARTS, pods=CONTROL_PLANE_PODS)).split():
         starts = [("the kubelet", entry)]
@@ -13691,6 +13872,7 @@ class ControlPlane(Component):
         return Needs(binaries=["kubectl"], images=CONTROL_PLANE_IMAGES)
 
     def ports(self) -> list[Port]:
+        # 10257 is the controller manager's, and 10259 the scheduler's.
         return [Port(self.endpoint.bind_port, [CONTROL_PLANE, WORKER]), Port(10257), Port(10259)]
 
     def shared_keys(self) -> Sequence[str]:
@@ -13748,7 +13930,7 @@ class ControlPlane(Component):
         return found
 
     def new_unmounted_flags(self) -> list[str]:
-        """One that a cluster already runs with stops no command."""
+        """The problems of `unmounted_flags`, less those of flags that the cluster already has."""
         states = map(self.model.state, self.model.control_planes)
         running = {flag for state in states for flag in state.path_flags}
         return [text for flag, text in self.unmounted_flags().items() if flag not in running]
@@ -14141,7 +14323,7 @@ class ControlPlane(Component):
         )
 
     def _has_cluster_name(self) -> Script:
-        """It is read from the manifest: as a part of the marker it would change every cluster's."""
+        """Tests the manifest for the name, which in the marker would change existing digests."""
         if "cluster-name" in self.flags()["kube-controller-manager"]:
             return NOTHING  # that flag wins, and the marker has it
         return sh(_HAS_CLUSTER_NAME, name=self.cluster_name)
@@ -14197,7 +14379,7 @@ class ControlPlane(Component):
         return [wait, self.kubelet.unit_file().step(), repair]
 
     def _looks_whole(self) -> Script:
-        """An upgrade takes up its own unfinished change."""
+        """Tests that the manifests exist and, outside an upgrade, that no change is unfinished."""
         has_manifests = sh(_HAS_MANIFESTS, pods=[*CONTROL_PLANE_IMAGES, *self.etcd.static_pods])
         is_settled = sh_command("test", "!", "-d", PREVIOUS_MANIFESTS)
         return sh_lines(
@@ -14641,6 +14823,9 @@ def der(tag: int, *parts: str) -> str:
 def serving_request_pattern(host: Host) -> str:
     """The PKCS #10 request that this host's kubelet makes. Comparing bytes needs no parser on the
     control planes, and leaves no room for a name that a parser would overlook."""
+    # DER tags: 02 integer, 03 bit string, 04 octet string, 06 OID, 13 printable string, 82 DNS
+    # name, 87 IP address, A0 attributes. The dots stand for the P-256 public key and the total
+    # length, and the final .* for the signature.
     sequence, set_of, identifier = partial(der, 0x30), partial(der, 0x31), partial(der, 0x06)
 
     def attribute(kind: str, text: str) -> str:
@@ -14672,6 +14857,7 @@ class KubeletCertificates(Timer):
 
     @property
     def is_verified(self) -> bool:
+        """Whether the API servers are to verify the kubelets' serving certificates."""
         return bool(self.spec.security.kubelet_serving_certificates)
 
     def is_wanted(self) -> bool:
@@ -14682,6 +14868,7 @@ class KubeletCertificates(Timer):
         )
 
     def begins_to_verify(self) -> bool:
+        """Whether verification is wanted, and some running API server does not have it yet."""
         states = map(self.model.state, self.model.control_planes)
         flag = f"{KUBELET_CA_FLAG}={PKI}/ca.crt"
         return self.is_verified and any(s.joined and flag not in s.path_flags for s in states)
@@ -14813,6 +15000,11 @@ class EtcdUser(Component):
 # Encryption: the keys of Secrets in etcd, and how the API servers go from one to the next
 # ==================================================================================================
 
+# Secrets are encrypted at rest with the secretbox provider. An API server writes with the first key
+# of its EncryptionConfiguration, and reads with all. So a key changes in phases, each on one API
+# server at a time: all read with the new key; all write with it; every Secret is rewritten; the old
+# keys leave the configuration. KEYRING keeps them, for old snapshots.
+
 ENCRYPTION_CONFIG = f"{KUBERNETES_DIR}/encryption/config.yaml"
 KEYRING_FORMAT = 1
 IDENTITY = "identity"  # stands among the keys' names for plain text
@@ -14932,12 +15124,15 @@ class KeyChange:
         return unique([writer, *others, IDENTITY])
 
     def reading(self, host: Host) -> list[str]:
+        """The first phase's key order: the host reads with every key, and keeps its write key."""
         return self._order(self.writers.get(host.name, self.writers[""]))
 
     def writing(self, host: Host) -> list[str]:
+        """The second phase's: it writes with the target, and still reads with every key."""
         return self._order(self.target)
 
     def final(self, host: Host) -> list[str]:
+        """The last phase's, once every Secret is rewritten: the old keys are gone."""
         return unique([self.target, IDENTITY])
 
 
@@ -15040,6 +15235,7 @@ class Encryption(ControlPlaneAddition):
 
     def count_others_script(self, etcd: Etcd, host: Host, key: str) -> Script:
         """Prints how many Secrets in etcd are not in this key, or 1 if it cannot tell."""
+        # etcdctl prints values in base64, so this compares the characters that the prefix fixes.
         start = b"k8s\0" if key == IDENTITY else f"k8s:enc:secretbox:v1:{key}:".encode()
         encoded = base64.b64encode(start).decode()[: len(start) * 8 // 6]
         get = ["get", f"{etcd.prefix}secrets/", "--prefix", "-w", "json", "--command-timeout", "5m"]
@@ -15052,7 +15248,7 @@ class Encryption(ControlPlaneAddition):
 # Installation: the components that the file chooses, and what a command is to change
 # ==================================================================================================
 
-# The only place where these three settings decide anything.
+# etcd.type, the balancer and network.plugin each choose a class here. Tasks ask that class.
 ETCD_TYPES: dict[str, type[Etcd]] = {
     "kubexm": SystemdEtcd,
     "kubeadm": StackedEtcd,
@@ -15085,7 +15281,7 @@ class OperationOptions:
     snapshot: Path | None = None
     no_verify: bool = False
     check: bool = False
-    deep: bool = False  # the proof is for every node, and marks none
+    deep: bool = False  # status --deep: the proof is for every node, changed or not
     user: str = ""  # for whom a kubeconfig is issued
     groups: Sequence[str] = ()
     valid: float = 0  # seconds
@@ -15117,10 +15313,11 @@ class Changes:
 
 
 def hardening(model: ClusterModel) -> list[Component]:
-    """Those that the file asks for, or that the hosts still have."""
+    """The security components that the file asks for, or that the hosts still have."""
     spec, security = model.spec, model.spec.security
     has_approver = any(state.has_approver for state in model.states.values())
     is_decrypted = model.secrets == PLAIN and not model.has_key_change_due
+    # The site has decrypted its Secrets and brings an EncryptionConfiguration of its own.
     has_handed_over = is_decrypted and ENCRYPTION_FLAG in spec.kubernetes.apiserver_args
     wanted: dict[type[Component], object] = {
         CisProfile: security.profile == "cis",
@@ -15135,7 +15332,7 @@ def hardening(model: ClusterModel) -> list[Component]:
 
 
 class Installation:
-    """The config of every Task."""
+    """The components of one cluster, and what this run is to change. It is every Task's config."""
 
     def __init__(
         self,
@@ -15217,6 +15414,7 @@ class Installation:
 
     @property
     def has_network(self) -> bool:
+        """Whether nodes can become Ready. With the plugin none, an addon may be the network."""
         return self.network.carries_traffic or bool(self.spec.addons)
 
     def record_of(self, host: Host, upgrading_from: Installed | None = None) -> HostRecord:
@@ -15269,7 +15467,7 @@ class Installation:
 
     @property
     def is_running(self) -> bool:
-        """The cluster was there before this run, and stays."""
+        """The cluster was there before this run. False also in a restore, which runs init again."""
         return not self.changes.init
 
     @cached_property
@@ -15280,6 +15478,7 @@ class Installation:
         return [host for host in self.spec.hosts if host in self._arriving]
 
     def is_serving(self, host: Host) -> bool:
+        """It joined before this run, and runs no init or join now. It need not be healthy."""
         return self.model.state(host).joined and host not in self._arriving
 
     def serving_nodes(self, *roles: str) -> list[Host]:
@@ -15353,7 +15552,7 @@ def is_within_limit(limit: Collection[str] | None, *hosts: Host) -> bool:
 
 
 def is_for_all(c: PlanContext) -> bool:
-    """Only then may a run change what acts on every node."""
+    """Whether --limit leaves out no host that answered. Only then may a run act on every node."""
     return is_within_limit(c.limit, *c.hosts())
 
 
@@ -15746,6 +15945,7 @@ def write_zipapp(out: IO[bytes]) -> None:
     with zipfile.ZipFile(out, "w") as archive:
         for name, content in (("__main__.py", ZIPAPP_MAIN), ("kubexm.py", module.read_bytes())):
             header = zipfile.ZipInfo(name)
+            # Unix, and a regular file of mode 644, on whichever system this runs.
             header.create_system, header.external_attr = 3, 0o100644 << 16
             archive.writestr(header, content.replace(b"\r\n", b"\n"))
 
@@ -15928,7 +16128,11 @@ class _Push(Step):
         return [f"{repository}{'@' if ':' in each else ':'}{each}" for each in references]
 
     def _reference(self, manifests: Mapping[str, ImageManifest]) -> str:
-        """A digest that names an upstream index cannot be had again from only some of its parts."""
+        """The tag or digest to push under.
+
+        An upstream index cannot be rebuilt from only some of its architectures. So an image that is
+        named by such a digest gets the tag pinned-HEX instead.
+        """
         reference = split_image(self.target)[1]
         exact = [each.digest for each in manifests.values()] == [reference]
         return reference if exact else reference.replace("sha256:", "pinned-")
@@ -16290,6 +16494,11 @@ def traffic_causes(
 # Proof: that a pod starts on a node, and that its traffic, DNS, Services and logs work
 # ==================================================================================================
 
+# The proof is a smoke test. It starts a pod on each node that is marked UNPROVED, and on up to
+# PROOF_PEERS other nodes as "witnesses". Each pod gets an echo server and calls the next pods in a
+# ring. Then each resolves and calls a Service, and its logs are read through the API server. A node
+# that passes loses its mark.
+
 # Each pod runs only the pause image. The host's own tools listen and connect in its namespaces.
 PROOF_APP, PROOF_PORT = "kubexm-proof", 8080
 PROOF_PEERS = 2  # that a node tries at first, and that are taken in beside the changed nodes
@@ -16301,6 +16510,7 @@ WATCH_BACK_OFF = 120
 # Seconds that each part may take to come right. DNS may have cached a denial for 30.
 START_PATIENCE = SERVICE_PATIENCE = WATCH_BACK_OFF + 30
 PATH_PATIENCE, LOGS_PATIENCE = 20, 15
+# In bytes: the IPv4 and TCP headers with timestamps, and a transfer of many segments.
 TCP_HEADERS, BULK = 52, 65536
 _IN_PROOF_POD = Script("""\
 pid=$(cat "$(container_of @pod@)/init.pid")
@@ -16340,7 +16550,10 @@ done""")
 
 
 def bear_with(c: RunContext, problem: str, seconds: float, pause: float = 0) -> None:
-    """Waits for that long. Unlike a step's timeout, it leaves time to look for the cause."""
+    """Raise NotYet until `seconds` after the job's first call of this, and then return.
+
+    The caller then fails with a diagnosis, for which a step's own timeout would leave no time.
+    """
     if time.monotonic() < c.memory.setdefault("deadline", time.monotonic() + seconds):
         raise NotYet(problem, pause=pause)
 
@@ -16472,11 +16685,12 @@ class Listener:
 
 
 class Proof:
-    """One run's. Each method that takes a context is a step, and they are taken in this order."""
+    """The state of one run's proof. Its public methods that take a context are its steps."""
 
     def __init__(self, install: Installation) -> None:
         self.install, self.api, self.primary = install, install.api, install.model.primary
         self.objects, self.paths, self.evidence = ProofObjects(install.model), Paths(), Cache()
+        # What UNPROVED holds on each node that has come this far, or None if it has no such file.
         self.marks: dict[Host, str | None] = {}  # of the nodes that have come this far
         self.hosts: dict[str, Host] = {}  # those that take part
         self.marked: set[str] = set()
@@ -16484,9 +16698,9 @@ class Proof:
         self.listeners: dict[str, Listener] = {}
         self.broken: set[str] = set()
         self.service_address = ""
-        self.resolving: set[str] = set()  # this and the next two: those that passed a leg
-        self.served: set[str] = set()
-        self.logged: set[str] = set()
+        self.resolving: set[str] = set()  # the nodes that passed the DNS check
+        self.served: set[str] = set()  # those that passed the Service check
+        self.logged: set[str] = set()  # those whose pod's logs could be read
 
     @classmethod
     def of(cls, c: StepContext[Any]) -> Proof:
@@ -16643,12 +16857,16 @@ class Proof:
         return [f"the firewall drops packets by {name_some(rules, 3)}"] if rules else []
 
     def _talks_to_hosts(self, c: RunContext, name: str) -> bool:
-        """Both ways between its pod and other hosts, which takes no other node's forwarding."""
+        """Whether its pod reaches another host, and another host reaches its pod.
+
+        No other node has to forward packets for this, so a failure points at this node.
+        """
         others = self._following(name, PROOF_MORE_PEERS)
         if name == self.primary.name:
             address, port = self.hosts[others[0]].address, self.install.kubelet.port
         else:
             address, port = self.primary.address, self.install.spec.control_plane_endpoint.bind_port
+        # A size of 0 only tests that the connection opens, since this port does not echo.
         if self._lost_size(c, name, Listener(address, BULK), port, sizes=[0]) is not None:
             return False
         own = self.listeners[name]
@@ -16678,6 +16896,7 @@ class Proof:
 
     @staticmethod
     def _excuse(c: RunContext, reason: str) -> NoReturn:
+        """End the job as Skipped: the node is not at fault, but it stays unproved."""
         c.notice(f"{c.host.name} showed no fault, but is not proved: {reason}")
         raise Blocked(reason)
 
@@ -16856,9 +17075,13 @@ def plan_services_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[B
 # Create: the Tasks that bring hosts and the cluster in line with the file
 # ==================================================================================================
 
-# A folder is ours to delete only if it was missing or empty when we came. Of any other, only etcd's
-# own part is ours; or, in those that Kubernetes alone writes to, all that was not there yet. What
-# was there is listed for that, if it is at most 1,000 names of one line each.
+# These Tasks do not run in the order in which they stand here. Each Operation's `pipeline` gives
+# the order, and other commands than `create` use many of them too.
+
+# Records in the ledger how much of each data folder `delete` may remove. "tree": it was missing, so
+# all of it goes. "contents": it held no file, so it is emptied. "kept": it held files, and stays,
+# but for an etcd member/ that we make. In the three folders that only Kubernetes and kubexm write
+# to, up to 1,000 earlier names are recorded as "theirs", and "listed" lets all others go.
 _OWN_FOLDERS = Script("""\
 for tree in @trees@; do
   if noted "tree $tree" || noted "contents $tree" || noted "kept $tree"; then continue; fi
@@ -16968,8 +17191,11 @@ def configure_time(clock: Clock, c: PlanContext, plan: FragmentBuilder) -> None:
 
 
 def takes_additions(c: PlanContext, host: Host) -> bool:
-    """A host of the release 79db149 gets what that one left out with an upgrade or a restore, so
-    that `create` finds no work on it; or at once, if a proxy would come between its programs."""
+    """Whether the host gets drop-ins, firewall rules and tools in this run.
+
+    A host that the release 79db149 installed lacks these. It gets them with an upgrade or a
+    restore, so that `create` finds no work on it; or at once, if systemd sets a proxy there.
+    """
     state, changes = c.config.model.state(host), c.config.changes
     has_proxy = "proxy" in c.facts[host.name].probes.get("proxy", "").split()
     is_recent = state.has_drop_ins or not state.in_cluster
@@ -17120,7 +17346,7 @@ def reconfigure_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -
 
 
 def may_change_settings(c: PlanContext) -> bool:
-    """A dead node can be removed in the middle of an upgrade, which then owns the settings."""
+    """False for remove-node during an unfinished upgrade, which must apply the settings itself."""
     return not (c.config.changes.remove and c.config.model.upgrading)
 
 
@@ -17359,6 +17585,7 @@ def install_addons(c: PlanContext, plan: FragmentBuilder) -> None:
 
 
 def is_out(node: Node, has_network: bool) -> bool:
+    """Whether the node is NotReady. Where no pod network is expected, that cause is excused."""
     return bool(node.problem) and (has_network or "NetworkPluginNotReady" not in node.problem)
 
 
@@ -17443,8 +17670,10 @@ def install_dns(c: PlanContext, plan: FragmentBuilder) -> None:
 
 @task(id="await-dns", required=lambda c: c.config.has_network)
 def wait_for_dns(c: PlanContext, plan: FragmentBuilder) -> None:
-    """A pod of it on a broken node never gets ready, so the proof names those nodes first. Hooks
-    turn that round: they wait for DNS, and the proof for them."""
+    """A CoreDNS pod on a broken node never gets Ready, so the proof first finds those nodes.
+
+    With postInstall hooks the order is reversed: they wait for DNS, and the proof waits for them.
+    """
     step = c.config.dns.health_step(lambda c: Proof.of(c).broken)
     proved = [] if c.config.spec.system.post_install else [prove_pods]
     plan.each_host(
@@ -18111,7 +18340,10 @@ def opened_backup(install: Installation) -> Backup:
 
 
 def next_revision(backup: Backup) -> int:
-    """Above any that a client has seen, also after earlier restores, so every watch starts anew."""
+    """A revision above any that a client has seen, so that every watch has to list anew.
+
+    The clock's term keeps it above those of earlier restores of the same backup.
+    """
     return max(backup.revision + 10**9, int(time.time()) * 10**4)
 
 
@@ -18247,6 +18479,7 @@ def finish_restore(c: PlanContext, plan: FragmentBuilder) -> None:
 
 NOSPACE = "NOSPACE"
 WRITE_TEST_KEY = "/kubexm/write-test"
+# The room to leave below the quota. By default etcd takes requests of up to 1.5 MiB.
 LARGEST_WRITE = 2 * 2**20
 SLOW = ("--command-timeout", "600s")
 
@@ -18365,6 +18598,8 @@ def reopen_etcd(c: PlanContext, plan: FragmentBuilder) -> None:
 # Key changes: the Tasks that encrypt Secrets, move them to a new key, or decrypt them
 # ==================================================================================================
 
+# The Encryption section describes the phases, and `change_keys` puts them in order.
+
 SECRETS_REWRITTEN: Handle[str] = Handle("rewriting of the Secrets")
 SECRETS_CHECKED: Handle[None] = Handle("check of the Secrets")
 
@@ -18456,6 +18691,7 @@ def plan_rewrite(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]
     install, etcd, encryption = c.config, c.config.etcd, Encryption(c.config.model)
 
     def check(c: StepContext[Any]) -> None:
+        # This raises if the rewrite failed, which global.ignoreErr would let pass.
         c.get(SECRETS_REWRITTEN)
         if members:
             script = encryption.count_others_script(etcd, members[0], key_change(c).target)
@@ -18479,7 +18715,7 @@ def plan_rewrite(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]
     name, id = "check the Secrets in etcd, and compact it", "check-and-compact"
     checked = Call(name, check, is_rewritten, gives=SECRETS_CHECKED, timeout=1200, id=id)
     done = plan.each_host([install.model.primary], rewrite, checked, after_settled=after)
-    # Until then the database keeps what the Secrets were.
+    # Until it is defragmented, etcd's file keeps the Secrets' old values in its free pages.
     steps = [defragment_step(etcd, is_rewritten, is_guarded=install.is_running)]
     health = [etcd.health_step()]
     return (
@@ -18505,6 +18741,7 @@ def back_up_key_step(install: Installation) -> Step | None:
 
 
 def record_rewrite(c: StepContext[Any]) -> None:
+    # This raises if the check failed, which global.ignoreErr would let pass.
     c.get(SECRETS_CHECKED)
     change = key_change(c)
     c.runner.write(REWRITTEN_WITH, change.target)
@@ -18612,6 +18849,7 @@ def check_health(install: Installation, c: RunContext) -> None:
         return
     for node in install.api.snapshot(c).nodes.values():
         minor = version_tuple(node.kubelet_version)[1]
+        # Kubernetes' version skew policy: a kubelet may be up to three minors older.
         if not model.minor - 3 <= minor <= model.minor:
             raise KubexmError(
                 f"the kubelet of {node.name} is 1.{minor}, out of the range that {model.version} "
@@ -18808,6 +19046,7 @@ def new_version_step(install: Installation) -> Step:
 def upgrade_control_plane_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     install, control_plane = c.config, c.config.control_plane
     steps = list(node_upgrade_steps(install))
+    # With fewer than three control planes, stopping one could take the API or etcd down.
     if changes_version(install.model) and len(install.model.control_planes) > 2:
         steps.append(control_plane.stop_for_new_kubelet_step())
     static_pods = WaitFor(
@@ -18875,8 +19114,9 @@ def finish_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
 # ==================================================================================================
 
 BOOT_ID = "/proc/sys/kernel/random/boot_id"
-# The marker holds the ID of the boot that is to end. A rollout that was given up counts for three
-# days, or next month's would pass over the hosts that it had done.
+# The marker holds the ID of the boot that is to end, so a host with another ID has rebooted. It
+# lets an interrupted `reboot` resume, but expires after three days, so that next month's does not
+# skip the hosts that an abandoned one had done.
 _IS_PREPARED = Script('[ -n "$(find @marker@ -mtime -3 2>/dev/null)" ]')
 _RECORD_BOOT = Script("""\
 cat /proc/sys/kernel/random/boot_id >/var/lib/kubexm/applied/.boot
@@ -18902,7 +19142,7 @@ def members_of(model: ClusterModel, *roles: str) -> list[Host]:
 
 
 class Reboots:
-    """One rollout's. The same steps serve every host, and each looks at the host's roles."""
+    """The steps of one rolling reboot. The same serve every host, and each looks at its roles."""
 
     def __init__(self, install: Installation) -> None:
         self.install, self.etcd, self.script = install, install.etcd, install.changes.script
@@ -19218,6 +19458,7 @@ def stop_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
         sh(_IS_HALTED, is_marked=has_marker("stopped")),
         id="disable-the-units",
     )
+    # Each row: the hosts, what stops, a pattern for the containers that are spared, and an ID.
     layers = [
         (nodes, "the workloads", 'sandbox-namespace":"kube-system"', "stop-the-workloads"),
         (nodes, "the system pods", 'sandbox-name":"(kube-apiserver|etcd)-{}"', "stop-system-pods"),
@@ -19227,6 +19468,7 @@ def stop_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
     for hosts, what, spared, id in layers:
         step = end_containers_step(install, what, spared, id)
         done = plan.each_host(hosts, step, after_settled=done) or done
+    # "^$" spares no container.
     last = end_containers_step(install, "etcd", "^$", "stop-etcd-pod")
     stop = last if install.etcd.static_pods else install.etcd.stop_step()
     plan.each_host(members_of(model, ETCD), stop, after_settled=done)
@@ -19361,6 +19603,7 @@ class ImageProof:
         return self.objects.item("v1", "Pod", self.objects.pod_name(host.name), owner, spec)
 
     def _create_job(self, c: RunContext) -> str:
+        # Not a count of pods: it adds an hour to the Job's lifetime, for slow pulls.
         c.runner.run(self.api.apply_script(self.objects.job(3600)))
         get = ["get", "job", self.objects.name, "-o", "jsonpath={.metadata.uid}"]
         return c.runner.run(self.api.kubectl("-n", "kube-system", *get)).strip()
@@ -19565,6 +19808,7 @@ class Finding:
 
 def check_size(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
     found = partial(Finding, host.name)
+    # A control plane's figures are those of kubeadm's own preflight.
     cpus, memory = (2, 1700) if CONTROL_PLANE in host.roles else (1, 900)
     if facts.cpus < cpus:
         yield found("cpu", f"has {plural(facts.cpus, 'CPU')}", f"give it {cpus}")
@@ -19583,6 +19827,7 @@ def space_needed(install: Installation, host: Host, arch: str) -> dict[str, int]
             else guess
         )
 
+    # `half` is half a GiB.
     needed = {BIN: size("bin", half)}
     if is_node(host):
         images = 3 * size("images", half + half // 2)  # they are kept both packed and unpacked
@@ -20567,7 +20812,11 @@ def connect(
 
 
 def look_again_at_empty_etcd(host: HostRuntime, probe: Script) -> HostRuntime:
-    """A killed run's `kubeadm init` may have filled it while that other host was waited for."""
+    """Repeat the etcd probe on a host where it found no cluster.
+
+    A killed run's `kubeadm init` may have still been running on another host, and have filled etcd
+    since. Connecting has waited for that job, so the second answer holds.
+    """
     if host.facts.probes.get("etcd") != "empty":
         return host
     reply = host.runner.attempt(probe)
@@ -20645,6 +20894,9 @@ def unreadable_files(spec: Cluster, paths: Iterable[Path]) -> list[str]:
 # ==================================================================================================
 # Operations: each command that works on hosts, with its pipeline, refusals and words
 # ==================================================================================================
+
+# `run_operation`, in CLI, drives an Operation: it connects, reads the hosts' states, lets the
+# Operation refuse, runs the preflight, plans the pipeline, asks for confirmation, and executes.
 
 
 def refuse(problems: Sequence[str]) -> None:
@@ -20732,7 +20984,7 @@ class Operation:
     upgrades = False  # with no bundle it takes today's defaults, not the versions that run
     locks = True
     configures = True  # it applies the whole file, and so needs all of it sound
-    may_ignore_errors = False  # where a failed step is not what guards the next
+    may_ignore_errors = False  # whether global.ignoreErr applies to it
 
     def __init__(self, spec: Cluster, options: OperationOptions) -> None:
         self.spec, self.options = spec, options
@@ -20749,7 +21001,7 @@ class Operation:
         """Read what the arguments name, before any host is contacted. A dry run does not."""
 
     def resets(self, name: str) -> bool:
-        """Whether it only cleans this host, which it can even if the host's record is damaged."""
+        """Whether the command can work on this host even if the host's record is damaged."""
         return False
 
     def target_version(self, bundle: Bundle | None) -> str:
@@ -22428,6 +22680,7 @@ def _failures(jobs: Sequence[_Done]) -> list[list[_Done]]:
 
 # Causes that any step may meet, and that its own hint knows nothing of. The first that fits counts.
 _COMMON_FIXES = (
+    # These errors already say what to do, so the empty hint keeps any other from showing.
     Hint(
         "", when=r"\A(cannot be reached)|\A.*(was refused|lost its lock|has edits that|its quorum)"
     ),
@@ -23307,6 +23560,7 @@ def run_bundle_build(args: argparse.Namespace) -> int:
     cluster = open_cluster(args)
     reading = cluster.at().reading
     reading.errors += unfetchable_charts(cluster)
+    # Deferred mistakes stop a build too, but not those below _LATER_KEYS.
     reading.errors += [each for each in reading.deferred if not _LATER_KEYS.match(each.place)]
     reading.raise_errors()
     architectures = (
