@@ -1448,7 +1448,10 @@ _SSH_FAILURES: tuple[tuple[str, type[KubexmError], str], ...] = (
 
 @dataclass(frozen=True)
 class Login:
-    """How to reach a host. What is left empty comes from ~/.ssh/config, and then root on 22."""
+    """How to reach a host. What is left empty comes from ~/.ssh/config, and then root on 22.
+
+    A jump host's user defaults to the local one, as in ssh itself.
+    """
 
     address: str
     user: str = ""
@@ -2652,6 +2655,7 @@ class _CommonOptions(TypedDict, total=False):
     limits: ResourceConstraints | None
     cost: float
     expands: bool
+    critical: bool
     diagnose: str
     hint: str
 
@@ -2675,6 +2679,7 @@ class Step:
     slug. `needs` and `gives` are handles, and order the steps that share them. With `via`, the
     commands run on that host on behalf of each of the node's. `cost` is a guess in seconds, for
     ranking. `diagnose` is a script whose output is added to a failure, and `hint` the likely fix.
+    The failure of a `critical` step stops its dependents even where errors are ignored.
     """
 
     changes = True  # False: `--check` runs it, and its scripts do not count as changes
@@ -2693,6 +2698,7 @@ class Step:
         limits: ResourceConstraints | None = None,
         cost: float = 0.1,
         expands: bool = False,
+        critical: bool = False,
         diagnose: str = "",
         hint: str = "",
     ) -> None:
@@ -2703,7 +2709,7 @@ class Step:
         self.retry, self.limits = retry or RetryPolicy(), limits or ResourceConstraints()
         # `expands` says that `run` may return a fragment, so that a printed plan can say so.
         self.timeout, self.cost, self.expands = timeout, cost, expands
-        self.diagnose, self.hint = diagnose, hint
+        self.critical, self.diagnose, self.hint = critical, diagnose, hint
 
     @property
     def step_id(self) -> str:
@@ -3925,8 +3931,8 @@ class _Run:
             job = settling.pop()
             job.settled = True
             self._leave_chain(job)
-            ignored = self.engine.ignore_errors and job.result.status is not Status.SKIPPED
-            cause = "" if ignored else job.cause
+            blocks = job.result.status is Status.SKIPPED or job.stage.node.step.critical
+            cause = "" if self.engine.ignore_errors and not blocks else job.cause
             for child, inherited in self._dependents(job, cause, settling):
                 child.cause = child.cause or inherited
                 child.waiting -= 1
@@ -4026,6 +4032,19 @@ def would_change(c: RunContext) -> set[str]:
     return c.cache("host").remember(_WOULD_CHANGE, set)
 
 
+def wait_up_to(c: RunContext, problem: str, seconds: float, pause: float = 0) -> None:
+    """Raise NotYet until `seconds` after the job's first call of this, and then return.
+
+    The caller then fails with a diagnosis, for which a step's own timeout would leave no time.
+    """
+    if time.monotonic() < c.memory.setdefault("deadline", time.monotonic() + seconds):
+        raise NotYet(problem, pause=pause)
+
+
+def fail_with(problem: str, causes: Iterable[str]) -> NoReturn:
+    raise KubexmError("\n".join([problem, *causes]))
+
+
 def _has_methods_of(kind: type[Step], step: Step) -> bool:
     """Whether `step` overrides none of `kind`'s methods, so that a shortcut may bypass them."""
     methods = ("precheck", "run", "rollback")
@@ -4061,9 +4080,9 @@ class Call(Step):
 class Command(Step):
     """A script, skipped when `unless` holds. `guard` is called just before it, and may raise.
 
-    `undo` runs if it fails. It `gives` its output, which is empty if it was skipped. With `detach`
-    it outlives the connection, under its own lock on the host, and `watch` is called while it runs,
-    to raise an error once there is no hope.
+    `undo` runs if it fails, but not if the guard refused it. It `gives` its output, which is empty
+    if it was skipped. With `detach` it outlives the connection, under its own lock on the host, and
+    `watch` is called while it runs, to raise an error once there is no hope.
     """
 
     def __init__(
@@ -4099,6 +4118,7 @@ class Command(Step):
     def run(self, c: RunContext) -> None:
         if self.guard and "script" not in c.memory:
             self.guard(c)
+        c.memory["guarded"] = True
         if self.detach:
             self._start_and_poll(c)
             output = c.runner.job_log(self.step_id) if self.gives else ""
@@ -4138,8 +4158,9 @@ class Command(Step):
     def rollback(self, c: RunContext) -> None:
         if "attempt" in c.memory:
             c.runner.stop_job(self.step_id)
+        was_refused = self.guard and "guarded" not in c.memory
         c.memory.clear()
-        if self.undo:
+        if self.undo and not was_refused:
             c.runner.run(value_of(self.undo, c))
 
 
@@ -5968,7 +5989,7 @@ class SystemSpec:
     rpms: list[str] = setting(words_of(as_package), list)
     modules: list[str] = setting(words_of(matching(r"\w[\w-]*", "a module's name")), list)
     sysctl_params: dict[str, str] = setting(
-        pairs_of(matching(r"\w[\w-]*(\.[\w-]+)+", "a sysctl's name"), as_text), dict
+        pairs_of(matching(r"\w[\w-]*(\.[\w-]+(/[\w-]+)*)+", "a sysctl's name"), as_text), dict
     )
     pre_install: list[Hook] = setting(list_of(as_hook), list)
     post_cluster_install: list[Hook] = setting(list_of(as_hook), list)
@@ -8493,14 +8514,15 @@ class Repository:
             )
         return found
 
+    def blob(self, store: Store, digest: str) -> Source:
+        # "none" makes a malformed digest fail. An empty one would turn the check off.
+        return store.download(f"{self.url}/blobs/{digest}", digest.partition(":")[2] or "none")
+
     def pull(self, store: Store, arch: str) -> Source:
         """An OCI archive of the image for one architecture."""
         manifest = self.manifest(self.reference).narrowed(self.image, arch, self.manifest)
 
-        def blob(digest: str) -> Source:
-            # "none" makes a malformed digest fail. An empty one would turn the check off.
-            return store.download(f"{self.url}/blobs/{digest}", digest.partition(":")[2] or "none")
-
+        blob = partial(self.blob, store)
         built_for = json.loads(blob(manifest.blobs[0]).read())["architecture"]
         if built_for != arch:
             raise Refused(f"{self.image} is published only for {built_for}, not for {arch}")
@@ -8782,7 +8804,7 @@ def pull_chart(store: Store, chart: Chart) -> Source:
     # A tag cannot hold the + of a version, so helm writes _ for it.
     layers = repository.manifest(version.replace("+", "_")).content.get("layers", ())
     for digest in (each["digest"] for each in layers if each["mediaType"] == HELM_CHART_LAYER):
-        return store.download(f"{repository.url}/blobs/{digest}", digest.partition(":")[2])
+        return repository.blob(store, digest)
     raise Refused(f"oci://{place}:{version} is not a Helm chart")
 
 
@@ -9389,6 +9411,11 @@ class ClusterModel:
         return self.bundle
 
 
+def hosts_in_cluster(model: ClusterModel, *roles: str) -> list[Host]:
+    """The hosts that answered and are in the cluster."""
+    return [host for host in model.answering(*roles) if model.state(host).in_cluster]
+
+
 def make_model(
     spec: Cluster, states: Mapping[str, HostState], bundle: Bundle | None = None, version: str = ""
 ) -> ClusterModel:
@@ -9564,6 +9591,7 @@ class Pod:
     config_hash: str = ""  # of a static pod, and of its mirror
     problem: str = ""  # why it is not Ready
     address: str = ""
+    is_running: bool = False  # its phase, which comes before any probe
 
     @classmethod
     def from_json(cls, item: JsonObject) -> Pod:
@@ -9575,6 +9603,7 @@ class Pod:
             config_hash=metadata.get("annotations", {}).get("kubernetes.io/config.hash", ""),
             problem=why_not_ready(item),
             address=item.get("status", {}).get("podIP", ""),
+            is_running=item.get("status", {}).get("phase") == "Running",
         )
 
 
@@ -9694,6 +9723,16 @@ class KubernetesApi:
         c.runner.run(self.kubectl("delete", *pods, "--wait=false"))
         c.cache("pipeline").forget(ApiSnapshot)
 
+    def prompt_kubelet(self, c: RunContext, *pods: str) -> None:
+        """A kubelet syncs a pod as soon as it changes, so a new annotation saves waiting.
+
+        Else ten seconds pass before it repeats a readiness probe, or starts a static pod that has
+        had to wait for the one before it. `pods` are names in kube-system, or kubectl's selectors.
+        """
+        note = f"kubexm.io/prompted={time.time():.0f}"
+        annotate = ["annotate", "-n", "kube-system", "--overwrite", "pods", *pods, note]
+        c.runner.attempt(self.kubectl(*annotate, timeout=2))
+
     def apply_script(self, item: Mapping[str, object], manager: str = "kubexm") -> Script:
         options = ["--server-side", "--force-conflicts", "--validate=false"]
         apply = self.kubectl("apply", *options, "--field-manager", manager, "-f", "-", timeout=120)
@@ -9709,6 +9748,7 @@ class KubernetesApi:
         content: Lazy[str],
         script: Lazy[Script],
         detach: bool = False,
+        watch: Action | None = None,
         guard: Action | None = None,
         only_undoes: bool = False,
         **options: Unpack[StepOptions],
@@ -9735,7 +9775,9 @@ class KubernetesApi:
 
         options.setdefault("retry", RetryPolicy(3, 2))
         options.setdefault("timeout", 300)
-        return Command(name, with_marker, is_applied, detach=detach, guard=guard, **options)
+        return Command(
+            name, with_marker, is_applied, detach=detach, watch=watch, guard=guard, **options
+        )
 
 
 # ==================================================================================================
@@ -10131,8 +10173,11 @@ def copy_keys(
 ALL_AT_ONCE = 0
 # It exists from before a drain until the uncordon, for upgrade, reboot and stop alike.
 MAINTENANCE = f"{APPLIED}/node-upgrade"  # holds "cordoned" if the operator had done so before us
-_BEGIN_MAINTENANCE = Script("echo @was@ >/var/lib/kubexm/applied/node-upgrade")
-_BEGUN_OR_NEEDLESS = Script("[ -e /var/lib/kubexm/applied/node-upgrade ] || ! { @has_work@; }")
+# One that another command left unfinished is taken over, with what that noted of the cordon.
+_BEGIN_MAINTENANCE = Script("""\
+marker=/var/lib/kubexm/applied/node-upgrade
+if [ -e $marker ]; then echo @owner@ >>$marker; else echo @was@ @owner@ >$marker; fi""")
+_BEGUN_OR_NEEDLESS = Script("@has_begun@ || ! { @has_work@; }")
 
 
 def a_tenth_of(hosts: Sequence[Host]) -> int:
@@ -10156,7 +10201,9 @@ class Drain:
         begin = Command(
             "begin maintenance",
             self._begin_script,
-            lambda c: sh(_BEGUN_OR_NEEDLESS, has_work=self.has_work(c)),
+            lambda c: sh(
+                _BEGUN_OR_NEEDLESS, has_begun=self._has_begun(), has_work=self.has_work(c)
+            ),
             guard=self.guard,
             id="take-the-node-in-hand",
         )
@@ -10191,12 +10238,15 @@ class Drain:
 
     def _begin_script(self, c: RunContext) -> Script:
         was = "cordoned" if self.api.node(c).cordoned else ""
-        return sh(_BEGIN_MAINTENANCE, was=f"{was} {self.owner}".strip())
+        return sh(_BEGIN_MAINTENANCE, was=was, owner=self.owner)
+
+    def _has_begun(self) -> Script:
+        """Tests for the maintenance marker; with an `owner`, for one that names it."""
+        test = ("grep", "-qsw", self.owner) if self.owner else ("test", "-e")
+        return sh_command(*test, MAINTENANCE)
 
     def _is_in_service(self, c: RunContext) -> bool:
-        """True unless the host has the maintenance marker; with an `owner`, one that names it."""
-        test = ("grep", "-qsw", self.owner) if self.owner else ("test", "-e")
-        return not c.runner_on(c.host).succeeds(sh_command(*test, MAINTENANCE))
+        return not c.runner_on(c.host).succeeds(self._has_begun())
 
     def _drain_script(self, c: RunContext) -> Script:
         options = ["--force"] if self.force else []
@@ -10458,7 +10508,9 @@ def sysctl_file(path: str, values: Mapping[str, str]) -> HostFile:
 def set_sysctls_step(values: Mapping[str, str]) -> Step:
     tests, writes = [], []
     for key, written in values.items():
-        path, value = "/proc/sys/" + key.replace(".", "/"), " ".join(written.split())
+        # As in sysctl.d, a slash stands for a dot in a name: net.ipv4.conf.eth0/100.rp_filter.
+        path = "/proc/sys/" + key.translate(str.maketrans("./", "/."))
+        value = " ".join(written.split())
         tests.append(sh(_SYSCTL_IS, path=path, value=value))
         writes.append(sh(_SET_SYSCTL, is_set=tests[-1], path=path, value=value))
     return Command("set sysctls", sh_lines(*writes), sh_lines(*tests), id="set-sysctls")
@@ -11763,7 +11815,7 @@ class Etcd(Component):
         """So that it joins these, itself among them."""
         raise NotImplementedError
 
-    def make_way(self, c: RunContext) -> None:
+    def remove_stale_members(self, c: RunContext) -> None:
         """Remove stale members, and set old data aside, before this host is added as a member.
 
         etcd admits one learner at a time, so every learner is removed. A member that lost its data
@@ -11783,7 +11835,7 @@ class Etcd(Component):
 
     def make_way_step(self, via: Host | None = None) -> Step:
         name, id = "remove stale etcd members", "drop-a-wiped-etcd-member"
-        return Call(name, self.make_way, via=via, timeout=120, hint=QUORUM_HINT, id=id)
+        return Call(name, self.remove_stale_members, via=via, timeout=120, hint=QUORUM_HINT, id=id)
 
     def start_member_step(self) -> Step | None:
         return None
@@ -12245,6 +12297,7 @@ class LoadBalancer(Component):
             leads_to_the_api,
             30,
             hint="Correct controlPlaneEndpoint, or that balancer. The node keeps its old path.",
+            critical=True,
             id="check-the-new-path",
         )
         return [check, self.endpoint_step("move-the-endpoint")]
@@ -13436,16 +13489,11 @@ class CoreDNS(Component):
         )
 
     def _prompt_probes(self, c: RunContext) -> None:
-        """A pod that failed its first readiness probe waits ten seconds for the next. But when a
-        pod that is not ready changes, its kubelet probes it at once."""
         pods = [pod.name for pod in self.pods(self.api.snapshot(c)) if pod.problem and pod.address]
-        now = time.time()
+        now = time.monotonic()
         if pods and now >= c.memory.get("next prompt", now):
-            c.memory["next prompt"] = now + 2
-            note = f"kubexm.io/probed={now:.0f}"
-            c.runner.attempt(
-                self.api.kubectl("annotate", "-n", "kube-system", "--overwrite", "pods", *pods, note)
-            )
+            c.memory["next prompt"] = now + WATCH_SECONDS
+            self.api.prompt_kubelet(c, *pods)
 
     def restart_step(self) -> Step:
         delete = partial(self.api.delete_pods, "kube-dns")
@@ -13468,13 +13516,18 @@ class Addons(Component):
         packed = {name: bundled[name] for name in addon_locations(addon) if name in bundled}
         return {**packed, **local_addon_files(addon, self.spec.work_dir)}
 
-    def script(self, addon: Addon, spanning: Collection[int] = ()) -> Script:
-        """`spanning` are the manifests that have objects of other namespaces too."""
+    def script(
+        self, addon: Addon, spanning: Collection[int] = (), namespace_manager: str = "kubexm"
+    ) -> Script:
+        """`spanning` are the manifests that have objects of other namespaces too.
+
+        The defaults give the text whose digest clusters keep, which is never run.
+        """
         folder, lines = f"{STATE_DIR}/addons/{addon.name}", []
         namespaces = [addon.namespace, addon.chart_namespace, *addon.manifest_namespaces]
         for name in unique(filter(None, namespaces)):
             item = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
-            lines.append(self.api.apply_script(item))
+            lines.append(self.api.apply_script(item, namespace_manager))
         for chart in addon.charts:
             options = self._helm_options(chart, folder)
             lines.append(
@@ -13540,6 +13593,10 @@ class Addons(Component):
 
             return chart_values(addon, values_file) if addon.charts else ""
 
+        def script_to_run(c: RunContext) -> Script:
+            """Under the manifests' field manager, a bare Namespace would lose their labels."""
+            return self.script(addon, list(self._spanning(addon, files(c))), "kubexm-namespaces")
+
         upload = Upload(
             f"upload the addon {addon.name}",
             files,
@@ -13550,7 +13607,7 @@ class Addons(Component):
         apply = self.api.apply_on_change(
             f"apply the addon {addon.name}",
             lambda c: script + values(c) + "".join(source.sha256 for source in files(c).values()),
-            lambda c: self.script(addon, list(self._spanning(addon, files(c)))),
+            script_to_run,
             detach=True,
             retry=RetryPolicy(addon.retries + 1, addon.delay, 1),
             timeout=900,
@@ -14495,9 +14552,26 @@ class ControlPlane(Component):
             id="hand-the-control-plane-to-the-new-kubelet",
         )
 
-    def mirror_pods_are_current(self, c: RunContext) -> bool:
+    def prompt_static_pods(self, c: RunContext) -> None:
+        """Through their mirror pods."""
+        on_host = ["--field-selector", f"spec.nodeName={c.host.name}"]
+        self.api.prompt_kubelet(c, "-l", "tier=control-plane", *on_host)
+
+    def static_pods_step(self, id: str, must_be_ready: bool = True) -> Step:
         """A kubelet of another minor may give the static pods new IDs, and then replaces them some
-        seconds after the node is Ready. The next host must not be touched before that."""
+        seconds after the node is Ready. The next host must not be touched before that.
+
+        Their startup probes keep them from being Ready for 20 seconds, however soon they serve.
+        """
+        return WaitFor(
+            "wait for its static pods",
+            partial(self._mirror_pods_are_current, must_be_ready),
+            300,
+            diagnose=CONTROL_PLANE_LOGS,
+            id=id,
+        )
+
+    def _mirror_pods_are_current(self, must_be_ready: bool, c: RunContext) -> bool:
         listing = self.api.kubectl("get", "--raw", f"/api/v1/nodes/{c.host.name}/proxy/pods")
         reply = c.runner.attempt(listing, "list the kubelet's pods")
         if reply.status:
@@ -14509,7 +14583,7 @@ class ControlPlane(Component):
             mirror = self.api.snapshot(c).pods.get(name)
             if not mirror or mirror.config_hash != hashes.get(name):
                 raise NotYet(f"the kubelet has not taken over {name}")
-            if mirror.problem:
+            if mirror.problem and (must_be_ready or not mirror.is_running):
                 raise NotYet(f"{name}: {mirror.problem}")
         return True
 
@@ -16549,19 +16623,6 @@ while grep -qsF -e @pod@ /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/
 done""")
 
 
-def bear_with(c: RunContext, problem: str, seconds: float, pause: float = 0) -> None:
-    """Raise NotYet until `seconds` after the job's first call of this, and then return.
-
-    The caller then fails with a diagnosis, for which a step's own timeout would leave no time.
-    """
-    if time.monotonic() < c.memory.setdefault("deadline", time.monotonic() + seconds):
-        raise NotYet(problem, pause=pause)
-
-
-def fail_with(problem: str, causes: Iterable[str]) -> NoReturn:
-    raise KubexmError("\n".join([problem, *causes]))
-
-
 class Paths:
     """Which pods got an answer from which, by their nodes' names, and whose fault a failure is."""
 
@@ -16755,7 +16816,7 @@ class Proof:
         pod = self.api.snapshot(c).pods.get(self.objects.pod_name(name))
         if not pod or pod.problem or not pod.address:
             problem = f"no pod starts on it: {pod.problem if pod else 'the pod is gone'}"
-            bear_with(c, problem, START_PATIENCE + len(self.hosts) / 20)
+            wait_up_to(c, problem, START_PATIENCE + len(self.hosts) / 20)
             self.broken.add(name)
             facts, pod_cidr = self._facts(c, name), self.api.node(c).pod_cidr
             fail_with(problem, start_causes(self.install, c.host, facts, pod_cidr))
@@ -16821,7 +16882,7 @@ class Proof:
             if failures.get(peer) != "":
                 failures[peer] = self._path_failure(c, name, peer)
         if failure := max(failures.values(), default=""):
-            bear_with(c, failure, PATH_PATIENCE)
+            wait_up_to(c, failure, PATH_PATIENCE)
         for peer, failure in failures.items():
             self.paths.record(name, peer, failure)
 
@@ -16917,7 +16978,7 @@ class Proof:
         service = Listener(self.service_address, self.listeners[name].mtu)
         if self._lost_size(c, name, service) is not None:
             problem = f"its pod gets no answer through the Service at {service.address}"
-            bear_with(c, problem, SERVICE_PATIENCE)
+            wait_up_to(c, problem, SERVICE_PATIENCE)
             fail_with(problem, self._service_causes(c))
         self.served.add(name)
 
@@ -16925,14 +16986,14 @@ class Proof:
         name, dns, snapshot = c.host.name, self.install.dns, self.api.snapshot(c)
         if outage := dns.outage(snapshot, self.broken):
             if not self.broken:  # a pod of it may be starting
-                bear_with(c, outage, SERVICE_PATIENCE)
+                wait_up_to(c, outage, SERVICE_PATIENCE)
             self._excuse(c, outage)
         resolve = self._in_pod(name, sh(_RESOLVE_IN_POD, name=f"{self.objects.dns_name}."))
         if self.service_address in c.runner.attempt(resolve).stdout.split():
             self.resolving.add(name)
             return
         problem = f"its pod cannot resolve {self.objects.dns_name} through the cluster's DNS"
-        bear_with(c, problem, SERVICE_PATIENCE)
+        wait_up_to(c, problem, SERVICE_PATIENCE)
         servers = {pod.node for pod in dns.pods(snapshot)} & set(self.listeners) - self.broken
         if servers and not self.resolving and name not in servers:
             self._excuse(c, f"DNS fails even where CoreDNS runs, on {name_some(sorted(servers))}")
@@ -16950,7 +17011,7 @@ class Proof:
         if self.objects.name not in reply.stdout:
             said = last_lines(reply.stderr, 1) or "they are empty"
             problem = f"the API server on {self.primary.name} cannot read its pod's logs: {said}"
-            bear_with(c, problem, LOGS_PATIENCE)
+            wait_up_to(c, problem, LOGS_PATIENCE)
             fail_with(problem, self._guesses(c, c.host.name, to_host=True))
         self.logged.add(c.host.name)
 
@@ -17082,7 +17143,7 @@ def plan_services_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[B
 # all of it goes. "contents": it held no file, so it is emptied. "kept": it held files, and stays,
 # but for an etcd member/ that we make. In the three folders that only Kubernetes and kubexm write
 # to, up to 1,000 earlier names are recorded as "theirs", and "listed" lets all others go.
-_OWN_FOLDERS = Script("""\
+_RECORD_FOLDERS = Script("""\
 for tree in @trees@; do
   if noted "tree $tree" || noted "contents $tree" || noted "kept $tree"; then continue; fi
   @if_unrecorded@
@@ -17128,7 +17189,7 @@ def record_steps(install: Installation) -> Steps:
 
     def own_folders(if_unrecorded: Script, c: RunContext) -> Script:
         trees, etcd_data = install.data_dirs(c.host), install.spec.etcd.data_dir
-        return sh(_OWN_FOLDERS, trees=trees, etcd_data=etcd_data, if_unrecorded=if_unrecorded)
+        return sh(_RECORD_FOLDERS, trees=trees, etcd_data=etcd_data, if_unrecorded=if_unrecorded)
 
     folders = Command(
         "record the folders that it will own",
@@ -17190,7 +17251,7 @@ def configure_time(clock: Clock, c: PlanContext, plan: FragmentBuilder) -> None:
             plan.each_host(hosts, *clock.daemon_steps(daemon))
 
 
-def takes_additions(c: PlanContext, host: Host) -> bool:
+def gets_newer_files(c: PlanContext, host: Host) -> bool:
     """Whether the host gets drop-ins, firewall rules and tools in this run.
 
     A host that the release 79db149 installed lacks these. It gets them with an upgrade or a
@@ -17205,7 +17266,7 @@ def takes_additions(c: PlanContext, host: Host) -> bool:
 @task(id="configure-units")
 def write_drop_ins(c: PlanContext, plan: FragmentBuilder) -> None:
     """They take effect when each unit is started, or restarted in its turn."""
-    hosts = [host for host in c.hosts() if takes_additions(c, host)]
+    hosts = [host for host in c.hosts() if gets_newer_files(c, host)]
     for component in c.config.components:
         if files := component.drop_ins():
             plan.each_host(filter(component.runs_on, hosts), *(file.step() for file in files))
@@ -17215,7 +17276,7 @@ def write_drop_ins(c: PlanContext, plan: FragmentBuilder) -> None:
 def configure_network_daemons(
     daemons: NetworkDaemons, c: PlanContext, plan: FragmentBuilder
 ) -> None:
-    nodes = [host for host in node_hosts(c) if takes_additions(c, host)]
+    nodes = [host for host in node_hosts(c) if gets_newer_files(c, host)]
     for daemon, steps in daemons.steps_by_daemon().items():
         plan.each_host(
             [host for host in nodes if daemon in active_services(c.facts[host.name])], *steps
@@ -17277,7 +17338,7 @@ def import_other_images(c: PlanContext, plan: FragmentBuilder) -> None:
 
 @component_task(OperatorTools, id="install-tools")
 def install_tools(tools: OperatorTools, c: PlanContext, plan: FragmentBuilder) -> None:
-    nodes = [host for host in node_hosts(c) if takes_additions(c, host)]
+    nodes = [host for host in node_hosts(c) if gets_newer_files(c, host)]
     plan.each_host(nodes, *tools.crictl_steps())
     plan.each_host([host for host in nodes if CONTROL_PLANE in host.roles], tools.kubectl_step())
 
@@ -17388,6 +17449,7 @@ def empty_etcd_step(etcd: Etcd) -> Step:
         "check that etcd is empty",
         refuse_old_data,
         changes=False,
+        critical=True,
         via=etcd.existing_hosts()[0],
         timeout=120,
         id="see-that-etcd-is-empty",
@@ -17584,13 +17646,13 @@ def install_addons(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host([c.config.model.primary], *c.config.addons.steps(), after_settled=[label_nodes])
 
 
-def is_out(node: Node, has_network: bool) -> bool:
+def is_not_ready(node: Node, has_network: bool) -> bool:
     """Whether the node is NotReady. Where no pod network is expected, that cause is excused."""
     return bool(node.problem) and (has_network or "NetworkPluginNotReady" not in node.problem)
 
 
 def node_is_ready(install: Installation, has_network: bool, c: RunContext) -> bool:
-    if is_out(node := install.api.node(c), has_network):
+    if is_not_ready(node := install.api.node(c), has_network):
         raise NotYet(node.problem)
     if problem := install.kube_proxy.problem_on(c.host, install.api.snapshot(c)):
         raise NotYet(f"kube-proxy: {problem}")
@@ -17628,12 +17690,14 @@ def is_rolled_out(install: Installation, c: RunContext) -> bool:
         return True
     snapshot = install.api.snapshot(c)
     # A DaemonSet does not roll past a node that is down, and the file may not even list that one.
-    if out := [node.name for node in snapshot.nodes.values() if is_out(node, install.has_network)]:
+    if out := [
+        node.name for node in snapshot.nodes.values() if is_not_ready(node, install.has_network)
+    ]:
         c.notice(f"not waiting, with {name_some(out)} not Ready, for {problem}")
         return True
     if (updated := sum(each.updated for each in rollouts)) > c.memory.get("updated", 0):
         c.memory.update(updated=updated, deadline=time.monotonic() + ROLLOUT_PATIENCE)
-    bear_with(c, problem, ROLLOUT_PATIENCE)
+    wait_up_to(c, problem, ROLLOUT_PATIENCE)
     stuck = [pod for pod in snapshot.pods.values() if pod.problem and pod.node]
     fail_with(problem, [f"{pod.name} on {pod.node}: {pod.problem}" for pod in stuck[:5]])
 
@@ -17986,6 +18050,7 @@ def reset_steps(install: Installation) -> Steps:
         Call(
             "remove what was added and restore what was replaced",
             partial(undo_ledger, install.spec.etcd.backup_dir),
+            critical=True,  # the records hold the only copies of the files that were replaced
             id="remove-what-was-added-and-restore-what-was-replaced",
         ),
         Command("remove the records", _REMOVE_RECORDS, id="remove-the-records"),
@@ -18649,6 +18714,7 @@ def plan_phase(
     plan: FragmentBuilder,
     name: str,
     phase: Phase,
+    id: str,
     after: Sequence[Barrier] = (),
     after_settled: Sequence[Barrier] = (),
 ) -> list[str]:
@@ -18682,7 +18748,7 @@ def plan_phase(
         timeout=300,
         id="restart-the-api-server",
     )
-    steps = [Call(name, write, is_written, timeout=180, id=phase.__name__), restart]
+    steps = [Call(name, write, is_written, timeout=180, id=id), restart]
     hosts = c.hosts(CONTROL_PLANE)
     return node_maintenance(plan, hosts, steps, slots=1, after=after, after_settled=after_settled)
 
@@ -18762,14 +18828,14 @@ def change_keys(encryption: Encryption, c: PlanContext, plan: FragmentBuilder) -
     saved = plan.each_host(
         [install.model.primary], back_up_key_step(install), after_settled=settled
     )
-    reading = plan_phase(c, plan, "add the new key", KeyChange.reading, after=saved)
+    reading = plan_phase(c, plan, "add the new key", KeyChange.reading, "reading", after=saved)
     writing = plan_phase(
-        c, plan, "write with the new key", KeyChange.writing, after_settled=reading
+        c, plan, "write with the new key", KeyChange.writing, "writing", after_settled=reading
     )
     rewritten = plan_rewrite(c, plan, writing)
     record = Call("record the rewriting", record_rewrite, is_rewritten, id="record-the-rewriting")
     recorded = plan.each_host(c.hosts(CONTROL_PLANE), record, after_settled=rewritten)
-    plan_phase(c, plan, "drop the old key", KeyChange.final, after_settled=recorded)
+    plan_phase(c, plan, "drop the old key", KeyChange.final, "final", after_settled=recorded)
 
 
 # ==================================================================================================
@@ -18980,6 +19046,7 @@ def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
         version,
         partial(script, True),
         detach=True,
+        watch=control_plane.prompt_static_pods,
         guard=guard,
         **options("kubeadm-upgrade-apply"),
     )
@@ -18988,6 +19055,7 @@ def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
         partial(script, False),
         has_marker("kubeadm-upgrade", version),
         detach=True,
+        watch=control_plane.prompt_static_pods,
         guard=guard,
         **options("kubeadm-upgrade-node"),
     )
@@ -19047,14 +19115,12 @@ def upgrade_control_plane_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     install, control_plane = c.config, c.config.control_plane
     steps = list(node_upgrade_steps(install))
     # With fewer than three control planes, stopping one could take the API or etcd down.
-    if changes_version(install.model) and len(install.model.control_planes) > 2:
+    stops_pods = changes_version(install.model) and len(install.model.control_planes) > 2
+    if stops_pods:
         steps.append(control_plane.stop_for_new_kubelet_step())
-    static_pods = WaitFor(
-        "wait for its static pods",
-        control_plane.mirror_pods_are_current,
-        300,
-        diagnose=CONTROL_PLANE_LOGS,
-        id="wait-for-its-static-pods",
+    # With the old pods gone, only new ones can pass the health check. They get Ready meanwhile.
+    static_pods = control_plane.static_pods_step(
+        "wait-for-its-static-pods", must_be_ready=not stops_pods
     )
     node_maintenance(
         plan,
@@ -19080,6 +19146,12 @@ def upgrade_workers(c: PlanContext, plan: FragmentBuilder) -> None:
         halts=True,
         after=[upgrade_control_plane_nodes],
     )
+
+
+@task(id="await-static-pods")
+def wait_for_static_pods(c: PlanContext, plan: FragmentBuilder) -> None:
+    step = c.config.control_plane.static_pods_step("wait-for-ready")
+    plan.each_host(c.hosts(CONTROL_PLANE), step)
 
 
 @component_task(SnapshotTimer, id="guard-snapshots")
@@ -19134,11 +19206,6 @@ if @has_rebooted@ || [ "$(systemctl is-system-running)" = stopping ]; then exit 
 systemctl --no-block reboot; trap - EXIT""")
 _FORGET_REBOOT = Script("rm -f /var/lib/kubexm/applied/reboot-* /var/lib/kubexm/before-reboot")
 SITE_SCRIPT, SITE_SCRIPT_TIMEOUT = f"{STATE_DIR}/before-reboot", 4 * 3600
-
-
-def members_of(model: ClusterModel, *roles: str) -> list[Host]:
-    """The hosts that answered and are in the cluster."""
-    return [host for host in model.answering(*roles) if model.state(host).in_cluster]
 
 
 class Reboots:
@@ -19216,7 +19283,7 @@ class Reboots:
         except CommandError as error:
             if error.reply.status < 128:  # or else a signal of the shutdown has ended it
                 raise
-        bear_with(c, problem, self.install.options.timeout, pause=1)
+        wait_up_to(c, problem, self.install.options.timeout, pause=1)
         raise KubexmError(problem)
 
     def health_steps(self) -> Steps:
@@ -19279,7 +19346,7 @@ def reboot_task(
         reboots, model = Reboots(c.config), c.config.model
         node_maintenance(
             plan,
-            [host for host in members_of(model) if chooses(host, model.state(host))],
+            [host for host in hosts_in_cluster(model) if chooses(host, model.state(host))],
             reboots.steps(),
             health=reboots.health_steps(),
             drain=reboots.drain(),
@@ -19329,7 +19396,9 @@ def finish_reboots(c: PlanContext, plan: FragmentBuilder) -> None:
         changes=False,
         id="end-the-rollout",
     )
-    plan.each_host(members_of(c.config.model), forget, after=[wait_for_reboots, prove_services])
+    plan.each_host(
+        hosts_in_cluster(c.config.model), forget, after=[wait_for_reboots, prove_services]
+    )
 
 
 # ==================================================================================================
@@ -19443,15 +19512,17 @@ def drain_before_stop(c: PlanContext, plan: FragmentBuilder) -> None:
         id="check-the-quorum",
     )
     checked = plan.each_host(on_primary(c, plan), check)
-    named = [host for host in serving if is_within_limit(c.limit, host)]
-    plan.each_host(named, *replace(stop_drain(install), evicts=has_room).before(), after=checked)
+    plan.each_host(serving, *replace(stop_drain(install), evicts=has_room).before(), after=checked)
 
 
 @task(id="stop-hosts")
 def stop_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
     """Each layer ends on all hosts while the next still serves it."""
     install, model = c.config, c.config.model
-    nodes, planes = members_of(model, CONTROL_PLANE, WORKER), members_of(model, CONTROL_PLANE)
+    nodes, planes = (
+        hosts_in_cluster(model, CONTROL_PLANE, WORKER),
+        hosts_in_cluster(model, CONTROL_PLANE),
+    )
     halt = Command(
         "stop the kubelet, and disable the units",
         sh_lines(write_marker("stopped"), sh(_EACH_STARTING_UNIT, action=_DISABLE_UNIT)),
@@ -19464,14 +19535,16 @@ def stop_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
         (nodes, "the system pods", 'sandbox-name":"(kube-apiserver|etcd)-{}"', "stop-system-pods"),
         (planes, "the API server", 'sandbox-name":"etcd-{}"', "stop-the-api-server"),
     ]
-    done = plan.each_host(members_of(model), halt, after=[back_up_before_stop, drain_before_stop])
+    done = plan.each_host(
+        hosts_in_cluster(model), halt, after=[back_up_before_stop, drain_before_stop]
+    )
     for hosts, what, spared, id in layers:
         step = end_containers_step(install, what, spared, id)
         done = plan.each_host(hosts, step, after_settled=done) or done
     # "^$" spares no container.
     last = end_containers_step(install, "etcd", "^$", "stop-etcd-pod")
     stop = last if install.etcd.static_pods else install.etcd.stop_step()
-    plan.each_host(members_of(model, ETCD), stop, after_settled=done)
+    plan.each_host(hosts_in_cluster(model, ETCD), stop, after_settled=done)
 
 
 @task(id="release-hosts")
@@ -19484,7 +19557,7 @@ def release_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
         sh_command("test", "!", "-e", marker),
         id="enable-the-units",
     )
-    plan.each_host(members_of(c.config.model), enable)
+    plan.each_host(hosts_in_cluster(c.config.model), enable)
 
 
 @component_task(SystemdEtcd, id="start-etcd")
@@ -19501,7 +19574,9 @@ def start_kubelet_step() -> Step:
 @task(id="start-planes")
 def start_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
     steps = [start_kubelet_step(), c.config.control_plane.health_step()]
-    plan.each_host(members_of(c.config.model, CONTROL_PLANE), *steps, after_settled=[start_etcd])
+    plan.each_host(
+        hosts_in_cluster(c.config.model, CONTROL_PLANE), *steps, after_settled=[start_etcd]
+    )
 
 
 @task(id="start-nodes")
@@ -19570,7 +19645,7 @@ def load_images(c: PlanContext, plan: FragmentBuilder) -> None:
         step = Call("list the images", push, changes=False, expands=True, id="push-the-images")
         plan.each_host([c.control_node], step)
     else:
-        plan.each_host(members_of(install.model, CONTROL_PLANE, WORKER), load_step(install))
+        plan.each_host(hosts_in_cluster(install.model, CONTROL_PLANE, WORKER), load_step(install))
 
 
 class ImageProof:
@@ -19633,7 +19708,7 @@ class ImageProof:
                 is_pulling = self.pulls and reason == "ContainerCreating"
                 if is_pulling:
                     raise NotYet(problem, pause=1)
-                bear_with(c, problem, START_PATIENCE, pause=1)
+                wait_up_to(c, problem, START_PATIENCE, pause=1)
                 raise KubexmError(problem)
 
 
@@ -19641,7 +19716,7 @@ class ImageProof:
 def prove_images(c: PlanContext, plan: FragmentBuilder) -> None:
     """From a registry, one node of each architecture pulls them."""
     install, proof = c.config, ImageProof(c.config)
-    nodes = members_of(install.model, CONTROL_PLANE, WORKER)
+    nodes = hosts_in_cluster(install.model, CONTROL_PLANE, WORKER)
     nodes = [host for host in nodes if is_within_limit(c.limit, host)]
     if proof.pulls:
         nodes.sort(key=lambda host: WORKER in host.roles)
@@ -20484,7 +20559,7 @@ def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
         healthy=all(each["healthy"] for each in etcd)
         and all(map(is_healthy, nodes))
         and not problems,
-        stopped=bool(stopped) and all(model.state(h).is_stopped for h in members_of(model)),
+        stopped=bool(stopped) and all(model.state(h).is_stopped for h in hosts_in_cluster(model)),
         nodes=nodes,
         etcd=etcd,
         problems=problems,
@@ -21000,7 +21075,7 @@ class Operation:
     def open_inputs(self) -> None:
         """Read what the arguments name, before any host is contacted. A dry run does not."""
 
-    def resets(self, name: str) -> bool:
+    def tolerates_damaged_record(self, name: str) -> bool:
         """Whether the command can work on this host even if the host's record is damaged."""
         return False
 
@@ -21333,7 +21408,7 @@ class RemoveNode(Operation):
         ]
         return listed[0] if listed else None
 
-    def resets(self, name: str) -> bool:
+    def tolerates_damaged_record(self, name: str) -> bool:
         return name == self.options.node
 
     def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
@@ -21395,7 +21470,7 @@ class Delete(Operation):
     takes_stopped_hosts = True
     pipeline = Pipeline("delete", Module("reset", report_unreachable_hosts, reset_hosts))
 
-    def resets(self, name: str) -> bool:
+    def tolerates_damaged_record(self, name: str) -> bool:
         return True
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
@@ -21464,7 +21539,7 @@ class Upgrade(Operation):
             install_tools,
             needs=["nodes"],
         ),
-        Module("verify", save_kubeconfig, wait_for_nodes, needs=["services"]),
+        Module("verify", save_kubeconfig, wait_for_nodes, wait_for_static_pods, needs=["services"]),
         Module("finish", finish_upgrade, needs=["verify"]),
         # After the finish, so that `create` may be used to mend what these three find.
         Module("rollouts", wait_for_rollouts, needs=["finish"]),
@@ -21574,6 +21649,9 @@ class Defragment(Operation):
     )
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        """Of the file it applies only etcd's settings, so a mistake elsewhere does not stop it."""
+        deferred = self.spec.at().reading.deferred
+        refuse([str(each) for each in deferred if each.place.startswith("spec.etcd")])
         require_managed_etcd(install, "defragment it")
         require_cluster(install.model, runtime)
         refuse([*unfinished_work(install.model, "upgrade"), *install.unsafe_changes()])
@@ -21906,7 +21984,7 @@ class Stop(Chore):
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         super().validate(install, runtime)
         model = install.model
-        rest = [host for host in members_of(model) if not is_within_limit(self.limit, host)]
+        rest = [host for host in hosts_in_cluster(model) if not is_within_limit(self.limit, host)]
         if not rest:
             return
         running = [host for host in rest if not model.state(host).is_stopped]
@@ -21919,7 +21997,7 @@ class Stop(Chore):
             )
 
     def question(self, install: Installation) -> Question | None:
-        hosts = self.named(members_of(install.model))
+        hosts = self.named(hosts_in_cluster(install.model))
         if all(install.model.state(host).is_stopped for host in hosts):
             return None
         names = name_some(host.name for host in hosts)
@@ -21992,7 +22070,7 @@ class LoadImages(Chore):
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         super().validate(install, runtime)
-        nodes = self.named(members_of(install.model, CONTROL_PLANE, WORKER))
+        nodes = self.named(hosts_in_cluster(install.model, CONTROL_PLANE, WORKER))
         if not nodes:
             runtime.require(self.named(self.spec.hosts))
             raise InputError("--limit names no node of the cluster")
@@ -22023,7 +22101,7 @@ class Inspection(Chore):
     locks = False
     takes_stopped_hosts = True
 
-    def resets(self, name: str) -> bool:
+    def tolerates_damaged_record(self, name: str) -> bool:
         return True
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
@@ -23283,7 +23361,9 @@ def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Inst
         refuse(missing_local_files(cluster))
     cluster.resolve_secrets()
     with connect(cluster, console.recorder, probes, operation.locks and not args.check) as runtime:
-        states = set_aside_damaged(runtime, read_states(runtime), operation.resets)
+        states = set_aside_damaged(
+            runtime, read_states(runtime), operation.tolerates_damaged_record
+        )
         runtime.require([] if states else cluster.hosts)
         version = operation.target_version(bundle)
         model = make_model(cluster, states, bundle, version)
@@ -23519,6 +23599,14 @@ def run_init(args: argparse.Namespace) -> int:
     return 0
 
 
+def ask_for_web_secrets(cluster: Cluster) -> None:
+    """Once downloads run, several threads would ask at once, under a live view that erases it."""
+    used = [cluster.artifacts.proxy, *(auth.password for auth in cluster.registry.auths.values())]
+    for secret, prompts in cluster.at().reading.secrets:
+        if prompts and secret in used and os.isatty(2):
+            secret.reveal()
+
+
 def run_local(
     args: argparse.Namespace,
     cluster: Cluster,
@@ -23530,6 +23618,7 @@ def run_local(
     builder = RuntimeBuilder(config, [], cluster.work_dir)
     if args.dry_run or args.dot:
         return dry_run(args, pipeline, builder.offline(), "that nothing has been transferred yet")
+    ask_for_web_secrets(cluster)
     console = Console(args, cluster, pipeline.name)
     with console.listening(), replace(builder, recorder=console.recorder).build() as runtime:
         status = console.execute(runtime, pipeline.plan(runtime.task_context()))

@@ -82,7 +82,9 @@ def test_only_a_manifest_of_two_namespaces_is_applied_without_n(tmp_path, monkey
     (plain,), (wide,) = ([s for s in jobs if f"{name}/0.yaml" in s] for name in ("plain", "wide"))
 
     usual = kubexm.Installation(kubexm.make_model(cluster, {})).addons.script(cluster.addons[0])
-    assert usual in plain and "addon.conf" not in plain
+    assert usual.splitlines()[-1] in plain and "addon.conf" not in plain
+    # Applied by the manifests' own manager, it would lose the labels that one of them gave it.
+    assert option(plain, "--field-manager", '"Namespace"') == "kubexm-namespaces"
     assert usual.endswith(
         " apply --server-side --force-conflicts -n shop --field-manager kubexm "
         "-f /var/lib/kubexm/addons/plain/0.yaml"

@@ -487,6 +487,21 @@ def test_a_prompt_asks_once_and_needs_a_terminal(load, monkeypatch):
     assert asked == ["spec.global.password: "]
 
 
+def test_a_download_asks_for_its_own_secrets_before_it_begins(load, monkeypatch):
+    cluster, asked = (
+        load(
+            HEAD + "  global: {password: {prompt: true}}\n"
+            "  registry: {auths: {example.org: {username: me, password: {prompt: true}}}}"
+        ),
+        [],
+    )
+    monkeypatch.setattr(getpass, "getpass", lambda prompt: asked.append(prompt) or "typed in")
+    monkeypatch.setattr(kubexm, "open", lambda _: Path(os.devnull).open(), raising=False)  # noqa: SIM115
+    monkeypatch.setattr(os, "isatty", lambda _: True)
+    kubexm.ask_for_web_secrets(cluster)
+    assert len(asked) == 1 and "example.org" in asked[0]
+
+
 def places(value, path=()):
     if isinstance(value, (dict, list)):
         for key in value if isinstance(value, dict) else range(len(value)):

@@ -5,6 +5,7 @@ import re
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -596,3 +597,29 @@ def test_the_manuals_component_is_planned_as_it_says(make):
         "limit-journal.write-kubexm-conf": 3,
         "limit-journal.start-systemd-journald": 3,
     }
+
+
+def test_a_sysctl_may_name_a_vlan(make):
+    kernel = make(system={"sysctlParams": {"net.ipv4.conf.eth0/100.rp_filter": 2}}).find(k.Kernel)
+    assert "net.ipv4.conf.eth0/100.rp_filter = 2\n" in kernel.files()[1].content
+    assert ">/proc/sys/net/ipv4/conf/eth0.100/rp_filter;" in kernel.steps()[-1].script
+
+
+@pytest.mark.parametrize(("phase", "prompted"), [("precheck", []), ("run", ["starting"])])
+def test_only_a_real_run_prompts_the_probe_of_a_coredns_pod_that_runs(
+    make, monkeypatch, phase, prompted
+):
+    pods = [
+        Pod("ready", "a", "kube-dns", address="10.0.0.2"),
+        Pod("starting", "a", "kube-dns", problem="not ready", address="10.0.0.3"),
+        Pod("pending", "a", "kube-dns", problem="Unschedulable"),
+        Pod("other", "a", "web", problem="not ready", address="10.0.0.4"),
+    ]
+    snapshot = ApiSnapshot({"a": Node("a")}, {pod.name: pod for pod in pods}, {"coredns": 3})
+    monkeypatch.setattr(k.KubernetesApi, "snapshot", lambda api, c: snapshot)
+    step, sent = make().dns.health_step(), []
+    c = SimpleNamespace(phase=phase, memory={}, runner=SimpleNamespace(attempt=sent.append))
+    for _ in range(2):  # the second is too soon for another
+        with pytest.raises(k.NotYet):
+            step.run(c)
+    assert re.findall(r" annotate .* pods (.*) kubexm.io/", "\n".join(sent)) == prompted

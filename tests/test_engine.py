@@ -148,6 +148,16 @@ def test_ignore_errors_carries_on_and_still_fails():
     assert run.result.status is k.Status.FAILED
 
 
+def test_the_failure_of_a_critical_step_is_never_ignored():
+    run = Run(
+        node("1", k.Call("guard", fail_on("b"), critical=True)),
+        node("2", follows=["1"]),
+        node("3", follows=["2"]),
+        ignore_errors=True,
+    )
+    assert run["2"] == run["3"] == "Success Skipped Success"
+
+
 def chain(rolling, first=None):
     return node("1", first, rolling=rolling), node("2", follows=["1"], rolling=rolling)
 

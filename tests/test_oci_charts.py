@@ -114,3 +114,10 @@ def test_tags_are_read_page_by_page(site):
     with scripted(answer) as registry:
         site.registry["auths"][registry.host] = {"plainHTTP": True}
         assert kubexm.Repository(site.store().web, f"{registry.host}/web").tags() == ["1", "2"]
+
+
+def test_a_layer_with_a_malformed_digest_is_not_taken_unchecked(site, monkeypatch):
+    store, wanted = site.store(), []
+    monkeypatch.setattr(store, "download", lambda url, checksum: wanted.append(checksum))
+    kubexm.Repository(store.web, "ghcr.io/charts/web").blob(store, "no-colon")
+    assert wanted == ["none"]

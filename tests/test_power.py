@@ -1,6 +1,8 @@
 """The plans and refusals of reboot, stop and start."""
 
+import subprocess
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -237,3 +239,23 @@ def test_they_need_a_cluster_with_no_work_half_done(cluster, command):
         prepare(command, cluster, {})
     with pytest.raises(InputError, match="restore is unfinished"):
         prepare(command, cluster, running(cluster, b={"unfinished": frozenset(["restore"])}))
+
+
+@pytest.mark.parametrize(("left", "noted"), [(None, ""), ("\n", ""), ("cordoned\n", "cordoned")])
+def test_stop_drains_a_node_whose_reboot_was_given_up(cluster, tmp_path, left, noted):
+    marker = tmp_path / "marker"
+
+    def succeeds(script):
+        script = script.replace(kubexm.MAINTENANCE, str(marker))
+        return subprocess.run(["sh", "-ec", script]).returncode == 0
+
+    if left is not None:
+        marker.write_text(left)
+    api = SimpleNamespace(node=lambda c: kubexm.Node("w"), model=SimpleNamespace(primary=None))
+    drain = replace(kubexm.stop_drain(prepare("stop", cluster, running(cluster))), api=api)
+    begin, evict = drain.before()
+    c = SimpleNamespace(host=None, runner_on=lambda host: SimpleNamespace(succeeds=succeeds))
+    assert not succeeds(begin.unless(c))
+    assert succeeds(begin.script(c)) and succeeds(begin.unless(c))
+    assert not evict.unless(c)
+    assert marker.read_text().split() == [*noted.split(), "stop"]

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import kubexm as k
-from planning import names, prepare, running, write_cluster
+from planning import names, planned, prepare, running, write_cluster
 
 LOST = {"etcd_loss": "lost"}
 STACKED = {"etcd": {"type": "kubeadm"}}
@@ -218,7 +218,7 @@ class Etcdctl:
 def test_what_is_cleared_before_a_member_is_added(cluster, spec, own, has_data, done):
     install = prepare("create", cluster(**spec), running(cluster(**spec)))
     c = Etcdctl(install.spec, own, has_data)
-    install.etcd.make_way(c)
+    install.etcd.remove_stale_members(c)
     assert c.done == done
 
 
@@ -310,3 +310,30 @@ def test_an_empty_etcd_is_asked_again_once_every_earlier_job_has_ended(
     runner = SimpleNamespace(attempt=lambda script: k.Reply(status, second, ""))
     host = k.HostRuntime(None, None, k.Facts(probes={"etcd": first}), runner)
     assert k.look_again_at_empty_etcd(host, "probe").facts.probes == {"etcd": verdict}
+
+
+def test_defrag_refuses_a_mistake_in_the_settings_that_it_applies(cluster):
+    spec = cluster(etcd={"quotaBackendBytes": "8GB"})
+    with pytest.raises(k.InputError, match=r"spec\.etcd\.quotaBackendBytes"):
+        prepare("etcd defrag", spec, running(spec))
+    spec = cluster(security={"profile": "none of these"})
+    assert spec.at().reading.deferred
+    assert "defragment.defragment" in plan("etcd defrag", spec, running(spec))
+
+
+@pytest.mark.parametrize(
+    ("command", "states", "step"),
+    [
+        ("delete", {}, "remove-what-was-added-and-restore-what-was-replaced"),
+        ("create", {"w": {"endpoint_address": "192.0.2.99"}}, "check-the-new-path"),
+        (
+            "create",
+            {name: {"joined": False, "began_init": False} for name in "abcw"},
+            "see-that-etcd-is-empty",
+        ),
+    ],
+)
+def test_ignore_err_passes_no_step_that_guards_the_next(cluster, command, states, step):
+    spec = cluster()
+    nodes = planned(command, spec, running(spec, **states)).values()
+    assert [node.step.critical for node in nodes if node.step.step_id == step] == [True]

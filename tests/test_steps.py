@@ -229,6 +229,19 @@ def test_command(apply, tmp_path, detach):
 
 
 @pytest.mark.parametrize("detach", [False, True])
+@pytest.mark.parametrize("refuses", [False, True])
+def test_nothing_is_undone_when_the_guard_refuses(apply, tmp_path, detach, refuses):
+    def guard(c):
+        if refuses:
+            raise k.KubexmError("no quorum")
+
+    undo = f"touch {quote(str(tmp_path / 'undone'))}"
+    result = apply(k.Command("break", "exit 4", undo=undo, guard=guard, detach=detach))
+    assert result.message == ("no quorum" if refuses else "exit status 4")
+    assert (tmp_path / "undone").exists() is not refuses
+
+
+@pytest.mark.parametrize("detach", [False, True])
 def test_a_retried_step_reports_its_last_attempt(apply, tmp_path, detach):
     mark = quote(str(tmp_path / "tried"))
     script = f"if [ -e {mark} ]; then echo second; else touch {mark}; echo first; exit 1; fi"

@@ -16,18 +16,20 @@ import build_zipapp
 from kubexm import positive, table
 from lab import Lab, LabError, missing
 
-from . import create, dry_run, engine, slow_link, steps
+from . import cluster, dry_run, engine, slow_link, steps
 from .measure import Bench, Row
 
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    "create3": partial(create.compare, planes=1, workers=2),
-    "create5": partial(create.compare, planes=3, workers=2),
+    "create3": partial(cluster.create, planes=1, workers=2, aim=0.6),
+    "create5": partial(cluster.create, planes=3, workers=2, aim=0.45),
+    "upgrade": cluster.upgrade,
     "steps20": steps.twenty,
     "steps100": steps.hundred,
     "slow-link": slow_link.compare,
     "dry-run": dry_run.compare,
     "engine": engine.compare,
 }
+WITH_KUBERNETES = ("create3", "create5", "upgrade")
 WITHOUT_HOSTS = ("dry-run", "engine")
 
 
@@ -53,7 +55,7 @@ def arguments() -> argparse.Namespace:
     for name in args.names:
         if name not in BENCHMARKS:
             parser.error(f"no benchmark {name!r}; there are {', '.join(BENCHMARKS)}")
-        if name not in WITHOUT_HOSTS and (lack := missing(micromamba=name.startswith("create"))):
+        if name not in WITHOUT_HOSTS and (lack := missing(micromamba=name in WITH_KUBERNETES)):
             parser.error(f"{name}: {lack}")
     return args
 

@@ -66,7 +66,14 @@ class Operator:
     def __init__(self, lab: Lab, folder: Path, pyz: Path) -> None:
         self.lab, self.folder = lab, folder
         self.file = "cluster.json"
-        self.environment = {**os.environ, "NO_PROXY": "*", "no_proxy": "*"}
+        self.cache = folder / "cache"
+        self.environment = {
+            **os.environ,
+            "NO_PROXY": "*",
+            "no_proxy": "*",
+            "XDG_CACHE_HOME": str(self.cache),
+            "PYTHONDONTWRITEBYTECODE": "",  # as Python comes
+        }
         self.document = cluster_file(lab, {})
         self.spec = self.document["spec"]
         self.work_dir = folder / ".kubexm/lab"
