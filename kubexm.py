@@ -1490,6 +1490,8 @@ class Shell:
     def __init__(self, argv: Sequence[str], env: Mapping[str, str] | None = None) -> None:
         self._socket, theirs = socket.socketpair()
         self._buffer = bytearray()
+        self._mark = secrets.token_hex(12)  # see `run`
+        self._end = re.compile(self._mark.encode() + rb"(\d+);")
         try:
             # Its own session: Ctrl-C reaches only us, and ssh has no terminal to prompt on.
             self.process = subprocess.Popen(
@@ -1565,7 +1567,7 @@ class Shell:
         # The shell replies MARK 0; STDOUT MARK STATUS; STDERR MARK 0; without the spaces. MARK is
         # random, so no output can imitate it. Descriptor 3 carries stdout past the capture of
         # stderr in E, and descriptor 4 carries the feed.
-        mark = secrets.token_hex(12)
+        mark, end = self._mark, self._end
         body = quote(f"{{ :\n{script}\n}} {'</dev/null' if feed is None else '<&4'} 4<&-")
         start = (
             f"set -e; eval {body}"
@@ -1576,7 +1578,6 @@ class Shell:
             f"{{ E=$({{ {start}; }} 2>&1 >&3 3>&-);"
             f""" S=$?; }} 3>&1 4<&0; printf '{mark}%s;%s{mark}0;' $S "$E" """
         )
-        end = re.compile(mark.encode() + rb"(\d+);")
         self.send(f"{{ printf '{mark}0;'; {frame}; {'' if feed is None else 'exit; '}}}\n")
         self.expect(end, 60)  # what came before is not the script's, and the shell has read all
         if feed is not None:
@@ -10805,7 +10806,6 @@ grep -sho '"devices":"/[^"]*' /run/containerd/runc/k8s.io/*/state.json | while r
     echo "$pid" >"$cgroups/devices/$group/cgroup.procs" || :
   done <"$cgroups/systemd/$group/cgroup.procs" || :
 done""")
-IMPORTS_AT_ONCE = 3  # on one host; each keeps only one CPU busy, with hashing and unpacking
 _IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null")
 _UNPIN_IMAGE = Script(
     "ctr -n k8s.io images label @image@ io.cri-containerd.pinned= >/dev/null 2>&1 || :"
@@ -11201,15 +11201,11 @@ class Containerd(Component):
             ]
             return not c.memory["lacking"]
 
-        def load_archive(c: RunContext, held: Sequence[Image]) -> None:
-            pins = [ctr("images", "label", image.name, f"{PINNED}=pinned") for image in held]
-            source = self.model.opened_bundle.files[held[0].archive]
-            c.runner.pipe(source, sh_lines(_IMPORT_IMAGES, *pins))
-
         def load(c: RunContext) -> None:
-            archives = group_by(c.memory["lacking"], lambda each: each.archive).values()
-            with ThreadPoolExecutor(IMPORTS_AT_ONCE) as threads:
-                list(threads.map(partial(load_archive, c), archives))
+            for archive, held in group_by(c.memory["lacking"], lambda each: each.archive).items():
+                pins = [ctr("images", "label", image.name, f"{PINNED}=pinned") for image in held]
+                source = self.model.opened_bundle.files[archive]
+                c.runner.pipe(source, sh_lines(_IMPORT_IMAGES, *pins))
 
         return Call(name, load, has_all, limits=UPLOADS, cost=6, timeout=3600, id=id)
 
@@ -13492,7 +13488,7 @@ class CoreDNS(Component):
         pods = [pod.name for pod in self.pods(self.api.snapshot(c)) if pod.problem and pod.address]
         now = time.monotonic()
         if pods and now >= c.memory.get("next prompt", now):
-            c.memory["next prompt"] = now + WATCH_SECONDS
+            c.memory["next prompt"] = now + 1
             self.api.prompt_kubelet(c, *pods)
 
     def restart_step(self) -> Step:

@@ -44,8 +44,8 @@ class Fleet:
             )
         }
 
-    def script(self) -> dict[str, float]:
-        return {"script": self._run(*program("steps_ssh"), *self._access())}
+    def script(self, kind: str = "plain") -> dict[str, float]:
+        return {kind: self._run(*program("steps_ssh"), kind, *self._access())}
 
     def pyinfra(self) -> dict[str, float]:
         lab, inventory = self.bench.lab, self.bench.folder / "inventory.py"
@@ -80,9 +80,12 @@ class Fleet:
 
 def twenty(bench: Bench) -> Iterator[Row]:
     fleet = Fleet(bench, bench.boot(20))
-    times = bench.take_turns(fleet.kubexm, fleet.script, fleet.pyinfra)
-    ours, script, theirs = times["kubexm"], times["script"], times["pyinfra"]
+    careful = partial(fleet.script, "careful")
+    times = bench.take_turns(fleet.kubexm, fleet.script, careful, fleet.pyinfra)
+    ours, script, theirs = times["kubexm"], times["plain"], times["pyinfra"]
     yield Row(f"one ssh script a host, {len(fleet.hosts)} hosts", script)
+    floor = times["careful"]
+    yield Row("one with a ledger, syncs and timeouts", floor, f"{ratio(floor, script):.2f} x that")
     yield Row("kubexm", ours, f"{ratio(ours, script):.2f} x the script", "<= 1.5")
     yield Row(f"pyinfra {PYINFRA}", theirs, f"{ratio(theirs, ours):.2f} x kubexm", ">= 2.5")
 
@@ -107,7 +110,7 @@ def hundred(bench: Bench) -> Iterator[Row]:
             f"{cost:.2f} x the cost per host at {few}",
             "<= 1",
         )
-    for figure, name in (("script", "one ssh script a host"), ("pyinfra", f"pyinfra {PYINFRA}")):
+    for figure, name in (("plain", "one ssh script a host"), ("pyinfra", f"pyinfra {PYINFRA}")):
         yield Row(
             f"{name}, {many} hosts",
             times[figure],
