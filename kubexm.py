@@ -9724,16 +9724,6 @@ class KubernetesApi:
         c.runner.run(self.kubectl("delete", *pods, "--wait=false"))
         c.cache("pipeline").forget(ApiSnapshot)
 
-    def prompt_kubelet(self, c: RunContext, *pods: str) -> None:
-        """A kubelet syncs a pod as soon as it changes, so a new annotation saves waiting.
-
-        Else ten seconds pass before it repeats a readiness probe, or starts a static pod that has
-        had to wait for the one before it. `pods` are names in kube-system, or kubectl's selectors.
-        """
-        note = f"kubexm.io/prompted={time.time():.0f}"
-        annotate = ["annotate", "-n", "kube-system", "--overwrite", "pods", *pods, note]
-        c.runner.attempt(self.kubectl(*annotate, timeout=2))
-
     def apply_script(self, item: Mapping[str, object], manager: str = "kubexm") -> Script:
         options = ["--server-side", "--force-conflicts", "--validate=false"]
         apply = self.kubectl("apply", *options, "--field-manager", manager, "-f", "-", timeout=120)
@@ -13471,8 +13461,6 @@ class CoreDNS(Component):
     def health_step(self, broken: Callable[[RunContext], Collection[str]] = lambda _: ()) -> Step:
         def is_ready(c: RunContext) -> bool:
             if problem := self.problem(self.api.snapshot(c), broken(c)):
-                if c.phase == "run":  # which a check never comes to
-                    self._prompt_probes(c)
                 raise NotYet(problem)
             return True
 
@@ -13483,13 +13471,6 @@ class CoreDNS(Component):
         return WaitFor(
             "wait for CoreDNS", is_ready, 300, cost=8, diagnose=diagnose, id="wait-for-coredns"
         )
-
-    def _prompt_probes(self, c: RunContext) -> None:
-        pods = [pod.name for pod in self.pods(self.api.snapshot(c)) if pod.problem and pod.address]
-        now = time.monotonic()
-        if pods and now >= c.memory.get("next prompt", now):
-            c.memory["next prompt"] = now + 1
-            self.api.prompt_kubelet(c, *pods)
 
     def restart_step(self) -> Step:
         delete = partial(self.api.delete_pods, "kube-dns")
@@ -13651,6 +13632,12 @@ systemctl show -p NRestarts kubelet
 for name in @pods@; do
   ls /var/log/pods/kube-system_"$name"-*/"$name"/*.log 2>/dev/null || :
 done""")
+# Under cgroup v1, systemd may remove the devices cgroup that a kubelet has just made for its first
+# pods. The kubelet would try again only after 10 to 15 seconds, and then back off from the API.
+_RESTART_AFTER_CGROUP_RACE = Script("""\
+journalctl -o cat _SYSTEMD_INVOCATION_ID="$(systemctl show -p InvocationID --value kubelet)" |
+  grep -q 'cgroups exist and are correctly applied.*/devices/'
+systemctl try-restart kubelet""")
 _POD_RUNS = Script('[ -n "$(container_of @pod@)" ]')
 _CONTROL_PLANE_ANSWERS = Script("@api_server@ && @controller_manager@ && @scheduler@")
 # Before each init or join, the kubeconfigs and Kubernetes' leaf certificates are removed, for
@@ -13854,20 +13841,28 @@ def stop_when_crashing(c: RunContext) -> None:
             raise KubexmError(f"{name} keeps crashing")
 
 
+def watch_first_start(c: RunContext) -> None:
+    """For init and join. One restart is all that the race for the first cgroups needs."""
+    stop_when_crashing(c)
+    may_race = c.facts.cgroup_version == 1 and CONTROL_PLANE in c.host.roles
+    if may_race and "attempt" in c.memory and not c.memory.get("restarted"):
+        c.memory["restarted"] = c.runner.succeeds(_RESTART_AFTER_CGROUP_RACE)
+
+
 def watched_command(
     name: str,
     script: Lazy[Script],
     unless: Condition | None = None,
     undo: Script = NOTHING,
     guard: Action | None = None,
+    watch: Action | None = None,
     **options: Unpack[StepOptions],
 ) -> Command:
     """A long command that starts or restarts Kubernetes programs on its host."""
+    watch = watch or stop_when_crashing
     options.setdefault("cost", 20)
     options.update({"diagnose": CONTROL_PLANE_LOGS, "hint": CONTROL_PLANE_HINT})
-    return Command(
-        name, script, unless, undo, detach=True, watch=stop_when_crashing, guard=guard, **options
-    )
+    return Command(name, script, unless, undo, detach=True, watch=watch, guard=guard, **options)
 
 
 def manifest_drift(
@@ -14206,7 +14201,10 @@ class ControlPlane(Component):
 
     def init_step(self) -> Step:
         return watched_command(
-            "kubeadm init", lambda c: self.init_script(c.host), id="kubeadm-init"
+            "kubeadm init",
+            lambda c: self.init_script(c.host),
+            watch=watch_first_start,
+            id="kubeadm-init",
         )
 
     def join_script(self, host: Host, token: Secret, ca: str, is_running: bool) -> Script:
@@ -14238,6 +14236,7 @@ class ControlPlane(Component):
         join = watched_command(
             "kubeadm join",
             lambda c: self.join_script(c.host, *c.get(BOOTSTRAP_TOKEN), is_running=is_running),
+            watch=watch_first_start,
             cost=10,
             limits=JOINS,
             id="kubeadm-join",
@@ -14549,9 +14548,11 @@ class ControlPlane(Component):
         )
 
     def prompt_static_pods(self, c: RunContext) -> None:
-        """Through their mirror pods."""
-        on_host = ["--field-selector", f"spec.nodeName={c.host.name}"]
-        self.api.prompt_kubelet(c, "-l", "tier=control-plane", *on_host)
+        """A new static pod must wait for the old one to end, and its kubelet then looks again only
+        after ten seconds. A changed annotation on the mirror pod makes it look at once."""
+        pods = ["pods", "-l", "tier=control-plane", f"--field-selector=spec.nodeName={c.host.name}"]
+        note = ["--overwrite", f"kubexm.io/prompted={time.time():.0f}"]
+        c.runner.attempt(self.api.kubectl("annotate", "-n", "kube-system", *pods, *note, timeout=2))
 
     def static_pods_step(self, id: str, must_be_ready: bool = True) -> Step:
         """A kubelet of another minor may give the static pods new IDs, and then replaces them some
@@ -19508,7 +19509,9 @@ def drain_before_stop(c: PlanContext, plan: FragmentBuilder) -> None:
         id="check-the-quorum",
     )
     checked = plan.each_host(on_primary(c, plan), check)
-    plan.each_host(serving, *replace(stop_drain(install), evicts=has_room).before(), after=checked)
+    # `each_host` would now take the primary too, which the check has admitted.
+    named = [host for host in serving if is_within_limit(c.limit, host)]
+    plan.each_host(named, *replace(stop_drain(install), evicts=has_room).before(), after=checked)
 
 
 @task(id="stop-hosts")

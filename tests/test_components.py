@@ -605,21 +605,48 @@ def test_a_sysctl_may_name_a_vlan(make):
     assert ">/proc/sys/net/ipv4/conf/eth0.100/rp_filter;" in kernel.steps()[-1].script
 
 
-@pytest.mark.parametrize(("phase", "prompted"), [("precheck", []), ("run", ["starting"])])
-def test_only_a_real_run_prompts_the_probe_of_a_coredns_pod_that_runs(
-    make, monkeypatch, phase, prompted
+@pytest.mark.parametrize(
+    ("state", "must_be_ready", "lacks"),
+    [
+        ({"is_running": True}, True, ""),
+        ({"is_running": True, "problem": "not started"}, False, ""),
+        ({"is_running": True, "problem": "not started"}, True, "not started"),
+        ({"problem": "Pending"}, False, "Pending"),
+        ({"is_running": True, "config_hash": "old"}, False, "has not taken over"),
+    ],
+)
+def test_static_pods_are_awaited_until_the_new_kubelet_runs_them(
+    make, monkeypatch, state, must_be_ready, lacks
 ):
-    pods = [
-        Pod("ready", "a", "kube-dns", address="10.0.0.2"),
-        Pod("starting", "a", "kube-dns", problem="not ready", address="10.0.0.3"),
-        Pod("pending", "a", "kube-dns", problem="Unschedulable"),
-        Pod("other", "a", "web", problem="not ready", address="10.0.0.4"),
-    ]
-    snapshot = ApiSnapshot({"a": Node("a")}, {pod.name: pod for pod in pods}, {"coredns": 3})
-    monkeypatch.setattr(k.KubernetesApi, "snapshot", lambda api, c: snapshot)
-    step, sent = make().dns.health_step(), []
-    c = SimpleNamespace(phase=phase, memory={}, runner=SimpleNamespace(attempt=sent.append))
-    for _ in range(2):  # the second is too soon for another
-        with pytest.raises(k.NotYet):
+    install, names = make(), [f"{program}-a" for program in k.CONTROL_PLANE_IMAGES]
+    metadata = [{"name": n, "annotations": {"kubernetes.io/config.hash": "new"}} for n in names]
+    listing = json.dumps({"items": [{"metadata": each, "spec": {}} for each in metadata]})
+    mirrors = {name: Pod(name, **{"config_hash": "new", **state}) for name in names}
+    monkeypatch.setattr(k.KubernetesApi, "snapshot", lambda api, c: ApiSnapshot({}, mirrors))
+    runner = SimpleNamespace(attempt=lambda *_: k.Reply(0, listing, ""))
+    c = SimpleNamespace(host=install.a, runner=runner)
+    step = install.control_plane.static_pods_step("wait", must_be_ready)
+    if lacks:
+        with pytest.raises(k.NotYet, match=lacks):
             step.run(c)
-    assert re.findall(r" annotate .* pods (.*) kubexm.io/", "\n".join(sent)) == prompted
+    assert step.precheck(c) is (not lacks)
+
+
+@pytest.mark.parametrize(
+    ("host", "cgroup_version", "answers", "looks"),
+    [("a", 1, [False, True], 2), ("a", 1, [False] * 3, 3), ("a", 2, [], 0), ("w", 1, [], 0)],
+)
+def test_a_kubelet_that_lost_its_first_cgroups_is_restarted_once(
+    make, host, cgroup_version, answers, looks
+):
+    sent = []
+    runner = SimpleNamespace(
+        run=lambda _: "", succeeds=lambda script: sent.append(script) or answers[len(sent) - 1]
+    )
+    facts = Facts(cgroup_version=cgroup_version)
+    c = SimpleNamespace(host=getattr(make(), host), facts=facts, runner=runner, memory={})
+    k.watch_first_start(c)  # before the command has begun
+    c.memory["attempt"] = "first"
+    for _ in range(3):
+        k.watch_first_start(c)
+    assert sent == [k._RESTART_AFTER_CGROUP_RACE] * looks

@@ -61,6 +61,13 @@ def check_cluster(bench: Bench, planes: int, count: int) -> None:
     expect("pods of the old version", [each for each in images if OLD_VERSION in each], [])
 
 
+def busy_seconds() -> float:
+    """For how long this machine's cores have worked since it booted, on average."""
+    user, nice, system, _, _, irq, softirq = Path("/proc/stat").read_text().split()[1:8]
+    ticks = sum(map(int, (user, nice, system, irq, softirq)))
+    return ticks / os.sysconf("SC_CLK_TCK") / len(os.sched_getaffinity(0))
+
+
 class Site:
     """The hosts of one benchmark, and its two ways of working on them."""
 
@@ -117,11 +124,15 @@ def create(bench: Bench, planes: int, workers: int, aim: float) -> Iterator[Row]
     def by_hand() -> dict[str, float]:
         site.boot(site.bundle)
         site.settle()
-        return {"by hand": site.by_hand("kubeadm-by-hand")}
+        before = busy_seconds()
+        return {"by hand": site.by_hand("kubeadm-by-hand"), "busy": busy_seconds() - before}
 
     times = bench.take_turns(by_kubexm, by_hand)
     first, theirs = times["create"], times["by hand"]
     yield Row(f"kubeadm by hand, {site.count} hosts", theirs)
+    yield Row(
+        "its work, on every core", times["busy"], f"{ratio(times['busy'], theirs):.2f} x that"
+    )
     yield Row("kubexm create", first, f"{ratio(first, theirs):.2f} x by hand", f"<= {aim}")
     for what, figure, its_aim in (("create again", "again", "<= 4%"), ("exec true", "exec", "")):
         share = f"{ratio(times[figure], first):.1%} of the first"

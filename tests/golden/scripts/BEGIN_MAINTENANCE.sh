@@ -1,1 +1,2 @@
-echo WAS >/var/lib/kubexm/applied/node-upgrade
+marker=/var/lib/kubexm/applied/node-upgrade
+if [ -e $marker ]; then echo OWNER >>$marker; else echo WAS OWNER >$marker; fi

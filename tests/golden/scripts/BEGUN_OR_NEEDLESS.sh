@@ -1,1 +1,1 @@
-[ -e /var/lib/kubexm/applied/node-upgrade ] || ! { HAS_WORK; }
+HAS_BEGUN || ! { HAS_WORK; }
