@@ -27,10 +27,8 @@ images() {
   for i in $list; do on $1 'ctr -n k8s.io images import --local - >/dev/null' <"$FILES/images/$i.tar"; done
 }
 # The finish line: all is Ready, and DNS answers a pod. That pod starts while the rest is awaited.
-# A join can end before its Node exists, so the first wait is by count.
 ready() { admin "
   until kubectl run asker --image=$BUSYBOX --image-pull-policy=Never -- sleep 1000; do sleep 0.5; done
-  kubectl -n kube-system wait --for=jsonpath={.status.numberReady}=$N ds/kube-proxy --timeout=200s
   kubectl -n kube-system rollout status ds/kube-proxy --timeout=200s
   kubectl wait --for=condition=Ready node --all --timeout=100s
   kubectl -n kube-system rollout status deploy/coredns --timeout=100s
