@@ -21242,10 +21242,13 @@ class Create(Operation):
         Module("proof", prove_pods, prove_services, needs=["verify", "upkeep", "tools"]),
     )
 
+    @cached_property
+    def _names_every_control_plane(self) -> bool:
+        return is_within_limit(self.limit, *self.spec.having(CONTROL_PLANE, ETCD))
+
     def assumed_state(self, host: Host, version: str) -> HostState:
         """Unless the limit holds every control plane, the hosts outside it are a cluster."""
-        is_first = is_within_limit(self.limit, *self.spec.having(CONTROL_PLANE, ETCD))
-        is_fresh = is_first or is_within_limit(self.limit, host)
+        is_fresh = self._names_every_control_plane or is_within_limit(self.limit, host)
         return FRESH_HOST if is_fresh else super().assumed_state(host, version)
 
     def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
@@ -21987,7 +21990,7 @@ class Stop(Chore):
         if not rest:
             return
         running = [host for host in rest if not model.state(host).is_stopped]
-        members = [host for host in running if host in install.existing_etcd_members()]
+        members = set(running) & set(install.existing_etcd_members())
         loses_quorum = model.etcd_hosts and len(members) <= len(model.etcd_hosts) // 2
         if loses_quorum or not any(model.state(host).api_ready for host in running):
             raise InputError(

@@ -8,6 +8,8 @@ import sys
 from functools import partial
 from typing import Any, Iterator
 
+from lab.machine import capture
+
 from .measure import Bench, Row, expect, ratio
 
 FEW, MANY = 500, 5000
@@ -32,15 +34,24 @@ def cluster_file(count: int) -> dict[str, Any]:
 
 
 def compare(bench: Bench) -> Iterator[Row]:
-    def run(count: int) -> dict[str, float]:
-        (bench.folder / "cluster.json").write_text(json.dumps(cluster_file(count), indent=1))
-        done = bench.timed(sys.executable, bench.pyz, "create", "-f", "cluster.json", "--dry-run")
-        expect(f"a plan for {count} hosts", f"steps on {count} hosts." in done.output, True)
-        return {f"{count} s": done.seconds, f"{count} MB": done.megabytes}
+    file = bench.folder / "cluster.json"
 
-    figures = bench.take_turns(partial(run, FEW), partial(run, MANY))
-    for what, unit, aim in (("time", "s", "<= 2 s"), ("peak memory", "MB", "<= 200 MB")):
-        few, many = figures[f"{FEW} {unit}"], figures[f"{MANY} {unit}"]
+    def create(cache: str) -> list[str]:
+        variable = f"XDG_CACHE_HOME={bench.folder / cache}"
+        return ["env", variable, sys.executable, str(bench.pyz), "create", "-f", str(file)]
+
+    def run(count: int, cache: str = "empty") -> dict[str, float]:
+        file.write_text(json.dumps(cluster_file(count), indent=1))
+        done = bench.timed(*create(cache), "--dry-run")
+        expect(f"a plan for {count} hosts", f"steps on {count} hosts." in done.output, True)
+        return {f"{count} {cache} s": done.seconds, f"{count} {cache} MB": done.megabytes}
+
+    # This saves the bytecode, and stops for want of its bundle before it contacts any host.
+    file.write_text(json.dumps(cluster_file(3)))
+    expect("its exit status", capture(*create("filled"), "--bundle", "absent").returncode, 2)
+    figures = bench.take_turns(partial(run, FEW), partial(run, MANY), partial(run, MANY, "filled"))
+    for what, unit, aim in (("time", "s", "<= 2 s"), ("peak memory", "MB", "<= 87 MB")):
+        few, many = figures[f"{FEW} empty {unit}"], figures[f"{MANY} empty {unit}"]
         yield Row(f"{what}, {FEW:,} hosts", few, unit=unit)
         yield Row(
             f"{what}, {MANY:,} hosts",
@@ -49,3 +60,4 @@ def compare(bench: Bench) -> Iterator[Row]:
             aim,
             unit,
         )
+        yield Row("the same, from cached bytecode", figures[f"{MANY} filled {unit}"], "", aim, unit)
