@@ -9592,7 +9592,6 @@ class Pod:
     config_hash: str = ""  # of a static pod, and of its mirror
     problem: str = ""  # why it is not Ready
     address: str = ""
-    is_running: bool = False  # its phase, which comes before any probe
 
     @classmethod
     def from_json(cls, item: JsonObject) -> Pod:
@@ -9604,7 +9603,6 @@ class Pod:
             config_hash=metadata.get("annotations", {}).get("kubernetes.io/config.hash", ""),
             problem=why_not_ready(item),
             address=item.get("status", {}).get("podIP", ""),
-            is_running=item.get("status", {}).get("phase") == "Running",
         )
 
 
@@ -14554,21 +14552,13 @@ class ControlPlane(Component):
         note = ["--overwrite", f"kubexm.io/prompted={time.time():.0f}"]
         c.runner.attempt(self.api.kubectl("annotate", "-n", "kube-system", *pods, *note, timeout=2))
 
-    def static_pods_step(self, id: str, must_be_ready: bool = True) -> Step:
+    def mirror_pods_are_current(self, c: RunContext) -> bool:
         """A kubelet of another minor may give the static pods new IDs, and then replaces them some
         seconds after the node is Ready. The next host must not be touched before that.
 
-        Their startup probes keep them from being Ready for 20 seconds, however soon they serve.
+        They are Ready only after 20 seconds, however soon they serve. That also outlasts a stopped
+        controller manager's lease, during which a drained pod would stay in its Services.
         """
-        return WaitFor(
-            "wait for its static pods",
-            partial(self._mirror_pods_are_current, must_be_ready),
-            300,
-            diagnose=CONTROL_PLANE_LOGS,
-            id=id,
-        )
-
-    def _mirror_pods_are_current(self, must_be_ready: bool, c: RunContext) -> bool:
         listing = self.api.kubectl("get", "--raw", f"/api/v1/nodes/{c.host.name}/proxy/pods")
         reply = c.runner.attempt(listing, "list the kubelet's pods")
         if reply.status:
@@ -14580,7 +14570,7 @@ class ControlPlane(Component):
             mirror = self.api.snapshot(c).pods.get(name)
             if not mirror or mirror.config_hash != hashes.get(name):
                 raise NotYet(f"the kubelet has not taken over {name}")
-            if mirror.problem and (must_be_ready or not mirror.is_running):
+            if mirror.problem:
                 raise NotYet(f"{name}: {mirror.problem}")
         return True
 
@@ -19112,12 +19102,14 @@ def upgrade_control_plane_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     install, control_plane = c.config, c.config.control_plane
     steps = list(node_upgrade_steps(install))
     # With fewer than three control planes, stopping one could take the API or etcd down.
-    stops_pods = changes_version(install.model) and len(install.model.control_planes) > 2
-    if stops_pods:
+    if changes_version(install.model) and len(install.model.control_planes) > 2:
         steps.append(control_plane.stop_for_new_kubelet_step())
-    # With the old pods gone, only new ones can pass the health check. They get Ready meanwhile.
-    static_pods = control_plane.static_pods_step(
-        "wait-for-its-static-pods", must_be_ready=not stops_pods
+    static_pods = WaitFor(
+        "wait for its static pods",
+        control_plane.mirror_pods_are_current,
+        300,
+        diagnose=CONTROL_PLANE_LOGS,
+        id="wait-for-its-static-pods",
     )
     node_maintenance(
         plan,
@@ -19143,12 +19135,6 @@ def upgrade_workers(c: PlanContext, plan: FragmentBuilder) -> None:
         halts=True,
         after=[upgrade_control_plane_nodes],
     )
-
-
-@task(id="await-static-pods")
-def wait_for_static_pods(c: PlanContext, plan: FragmentBuilder) -> None:
-    step = c.config.control_plane.static_pods_step("wait-for-ready")
-    plan.each_host(c.hosts(CONTROL_PLANE), step)
 
 
 @component_task(SnapshotTimer, id="guard-snapshots")
@@ -21541,7 +21527,7 @@ class Upgrade(Operation):
             install_tools,
             needs=["nodes"],
         ),
-        Module("verify", save_kubeconfig, wait_for_nodes, wait_for_static_pods, needs=["services"]),
+        Module("verify", save_kubeconfig, wait_for_nodes, needs=["services"]),
         Module("finish", finish_upgrade, needs=["verify"]),
         # After the finish, so that `create` may be used to mend what these three find.
         Module("rollouts", wait_for_rollouts, needs=["finish"]),

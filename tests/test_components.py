@@ -606,33 +606,6 @@ def test_a_sysctl_may_name_a_vlan(make):
 
 
 @pytest.mark.parametrize(
-    ("state", "must_be_ready", "lacks"),
-    [
-        ({"is_running": True}, True, ""),
-        ({"is_running": True, "problem": "not started"}, False, ""),
-        ({"is_running": True, "problem": "not started"}, True, "not started"),
-        ({"problem": "Pending"}, False, "Pending"),
-        ({"is_running": True, "config_hash": "old"}, False, "has not taken over"),
-    ],
-)
-def test_static_pods_are_awaited_until_the_new_kubelet_runs_them(
-    make, monkeypatch, state, must_be_ready, lacks
-):
-    install, names = make(), [f"{program}-a" for program in k.CONTROL_PLANE_IMAGES]
-    metadata = [{"name": n, "annotations": {"kubernetes.io/config.hash": "new"}} for n in names]
-    listing = json.dumps({"items": [{"metadata": each, "spec": {}} for each in metadata]})
-    mirrors = {name: Pod(name, **{"config_hash": "new", **state}) for name in names}
-    monkeypatch.setattr(k.KubernetesApi, "snapshot", lambda api, c: ApiSnapshot({}, mirrors))
-    runner = SimpleNamespace(attempt=lambda *_: k.Reply(0, listing, ""))
-    c = SimpleNamespace(host=install.a, runner=runner)
-    step = install.control_plane.static_pods_step("wait", must_be_ready)
-    if lacks:
-        with pytest.raises(k.NotYet, match=lacks):
-            step.run(c)
-    assert step.precheck(c) is (not lacks)
-
-
-@pytest.mark.parametrize(
     ("host", "cgroup_version", "answers", "looks"),
     [("a", 1, [False, True], 2), ("a", 1, [False] * 3, 3), ("a", 2, [], 0), ("w", 1, [], 0)],
 )

@@ -1,4 +1,4 @@
-"""Planning stays linear in the number of hosts. It is counted in calls, which no load can change."""
+"""Planning stays linear in the number of hosts. It is counted in calls, and not timed."""
 
 import contextlib
 import cProfile
