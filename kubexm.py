@@ -2846,7 +2846,10 @@ class ExecutionGraph:
         """Validate, and pass each per-host edge on to the nearest ancestors that have the host."""
         order = self.validate()
         by_id = {node.id: node for node in order}
-        names = {node.id: frozenset(host.name for host in node.hosts) for node in order}
+        # Most nodes are on the same hosts, and in a large fleet a set for each adds up.
+        shared: dict[frozenset[str], frozenset[str]] = {}
+        each_set = ((node.id, frozenset(host.name for host in node.hosts)) for node in order)
+        names = {id: shared.setdefault(hosts, hosts) for id, hosts in each_set}
         seen: set[str] = set()
         resolved = {}
         for node in order:
