@@ -1567,7 +1567,6 @@ class Shell:
         # The shell replies MARK 0; STDOUT MARK STATUS; STDERR MARK 0; without the spaces. MARK is
         # random, so no output can imitate it. Descriptor 3 carries stdout past the capture of
         # stderr in E, and descriptor 4 carries the feed.
-        mark, end = self._mark, self._end
         body = quote(f"{{ :\n{script}\n}} {'</dev/null' if feed is None else '<&4'} 4<&-")
         start = (
             f"set -e; eval {body}"
@@ -1576,14 +1575,15 @@ class Shell:
         )
         frame = (
             f"{{ E=$({{ {start}; }} 2>&1 >&3 3>&-);"
-            f""" S=$?; }} 3>&1 4<&0; printf '{mark}%s;%s{mark}0;' $S "$E" """
+            f""" S=$?; }} 3>&1 4<&0; printf '{self._mark}%s;%s{self._mark}0;' $S "$E" """
         )
-        self.send(f"{{ printf '{mark}0;'; {frame}; {'' if feed is None else 'exit; '}}}\n")
-        self.expect(end, 60)  # what came before is not the script's, and the shell has read all
+        self.send(f"{{ printf '{self._mark}0;'; {frame}; {'' if feed is None else 'exit; '}}}\n")
+        # What comes before the first mark is not the script's, and the shell has read all by then.
+        self.expect(self._end, 60)
         if feed is not None:
             self._feed(feed)
-        status, stdout = self.expect(end, timeout + 15, sink)
-        return Reply(int(status), stdout, self.expect(end, 30)[1])
+        status, stdout = self.expect(self._end, timeout + 15, sink)
+        return Reply(int(status), stdout, self.expect(self._end, 30)[1])
 
     def _feed(self, chunks: Iterable[bytes]) -> None:
         with contextlib.suppress(Unreachable):  # a script that failed early says why in its reply
@@ -4539,6 +4539,10 @@ class Reading:
             if hints:
                 text += "\n  ".join(["\nIt also has keys that are not known:", *hints])
             raise InputError(text, problems=found[:MISTAKES_SHOWN])
+
+    def raise_errors_at(self, is_applied: Callable[[str], bool]) -> None:
+        """For a command that applies a part of the file: deferred mistakes there stop it too."""
+        self.raise_errors(also_deferred=any(is_applied(each.place) for each in self.deferred))
 
 
 def first_of(problems: Iterable[Problem]) -> list[str]:
@@ -13856,11 +13860,10 @@ def watched_command(
     unless: Condition | None = None,
     undo: Script = NOTHING,
     guard: Action | None = None,
-    watch: Action | None = None,
+    watch: Action = stop_when_crashing,
     **options: Unpack[StepOptions],
 ) -> Command:
     """A long command that starts or restarts Kubernetes programs on its host."""
-    watch = watch or stop_when_crashing
     options.setdefault("cost", 20)
     options.update({"diagnose": CONTROL_PLANE_LOGS, "hint": CONTROL_PLANE_HINT})
     return Command(name, script, unless, undo, detach=True, watch=watch, guard=guard, **options)
@@ -15737,9 +15740,13 @@ def load():
     module = sys.modules["kubexm"] = importlib.util.module_from_spec(spec)
     module.__file__ = origin
     exec(code, vars(module))
-    if not (is_current or sys.dont_write_bytecode):
+
+    def sealed_bytecode():
         compiled = marshal.dumps(code)
-        module.UNSAVED_BYTECODE[cache] = seal(origin, source, compiled) + compiled
+        return seal(origin, source, compiled) + compiled
+
+    if not (is_current or sys.dont_write_bytecode):
+        module.UNSAVED_BYTECODE[cache] = sealed_bytecode
     return module
 
 
@@ -15749,7 +15756,7 @@ gc.freeze()
 gc.enable()
 sys.exit(kubexm.main())
 """
-UNSAVED_BYTECODE: dict[str, bytes] = {}  # by its path; the launcher leaves it here
+UNSAVED_BYTECODE: dict[str, Callable[[], bytes]] = {}  # by its path; the launcher leaves it here
 
 
 def save_bytecode() -> None:
@@ -15761,7 +15768,7 @@ def save_bytecode() -> None:
             if path.is_absolute() and nearest.stat().st_uid == os.geteuid():
                 path.parent.mkdir(0o700, parents=True, exist_ok=True)
                 with replacing(path) as out:
-                    out.write(content)
+                    out.write(content())
 
 
 @dataclass
@@ -18797,7 +18804,7 @@ def back_up_key_step(install: Installation) -> Step | None:
 
 
 def record_rewrite(c: StepContext[Any]) -> None:
-    # This raises if the check failed, which global.ignoreErr would let pass.
+    # This raises if the check failed. It must, since `after_settled` opens on a failure too.
     c.get(SECRETS_CHECKED)
     change = key_change(c)
     c.runner.write(REWRITTEN_WITH, change.target)
@@ -21641,8 +21648,7 @@ class Defragment(Operation):
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         """Of the file it applies only etcd's settings, so a mistake elsewhere does not stop it."""
-        deferred = self.spec.at().reading.deferred
-        refuse([str(each) for each in deferred if each.place.startswith("spec.etcd")])
+        self.spec.at().reading.raise_errors_at(lambda place: place.startswith("spec.etcd"))
         require_managed_etcd(install, "defragment it")
         require_cluster(install.model, runtime)
         refuse([*unfinished_work(install.model, "upgrade"), *install.unsafe_changes()])
@@ -23640,9 +23646,7 @@ def run_bundle_build(args: argparse.Namespace) -> int:
     cluster = open_cluster(args)
     reading = cluster.at().reading
     reading.errors += unfetchable_charts(cluster)
-    # Deferred mistakes stop a build too, but not those below _LATER_KEYS.
-    reading.errors += [each for each in reading.deferred if not _LATER_KEYS.match(each.place)]
-    reading.raise_errors()
+    reading.raise_errors_at(lambda place: not _LATER_KEYS.match(place))
     architectures = (
         args.arch
         or cluster.artifacts.architectures

@@ -241,6 +241,8 @@ class Plane:
                 self.files.pop(path, None)
         elif f"cat {k.LOADED_KEYS}" in script:
             return self.files.get(k.LOADED_KEYS, "") if self.has_flag else ""
+        elif "NRestarts" in script:  # the watch for crashes
+            return "NRestarts=0"
         elif "grep -vcF" in script:
             return str(sum(not is_counted_in(script, name) for name, _ in self.world.stored))
         elif not (self.has_flag and self.live):
@@ -362,7 +364,7 @@ class World:
 
 @pytest.fixture
 def make_world(tmp_path, monkeypatch):
-    for name in ("stop_when_crashing", "compact_history", "back_up_before"):
+    for name in ("compact_history", "back_up_before"):
         monkeypatch.setattr(k, name, lambda *_: None)
     monkeypatch.setattr(k.Etcd, "require_quorum_without", lambda *_: None)
     monkeypatch.setattr(k.Etcd, "health_step", lambda _: None)
