@@ -3599,7 +3599,8 @@ class _Pool:
     def __init__(self, check: bool) -> None:
         self.check = check
         self.busy: set[_Worker] = set()
-        self.reports: queue.SimpleQueue[tuple[_Worker, _Attempt] | None] = queue.SimpleQueue()
+        # Before Python 3.13, a SimpleQueue waits for ever if its timeout ends at the wrong moment.
+        self.reports: queue.Queue[tuple[_Worker, _Attempt]] = queue.Queue()
         self._assigned: queue.SimpleQueue[_Worker | None] = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._left_behind = 0
@@ -3652,6 +3653,7 @@ class _Run:
         self.pool = _Pool(engine.check)
         self.order = itertools.count()
         self.halted = ""
+        self.signalled = False
         self.stopping = threading.Event()
         self._admit(graph, None)
 
@@ -3703,7 +3705,7 @@ class _Run:
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        """Turn Ctrl-C into a None among the reports, so it never interrupts the bookkeeping."""
+        """Ctrl-C only sets a flag, so that it never interrupts the bookkeeping."""
         main = threading.current_thread() is threading.main_thread()
         caught = [
             number
@@ -3711,7 +3713,7 @@ class _Run:
             if main and signal.getsignal(number) is signal.default_int_handler
         ]
         for number in caught:
-            signal.signal(number, lambda *_: self.pool.reports.put(None))
+            signal.signal(number, lambda *_: setattr(self, "signalled", True))
         try:
             yield
         finally:
@@ -3819,12 +3821,12 @@ class _Run:
         try:
             report = self.pool.reports.get(timeout=patience)
         except queue.Empty:
-            pass
-        else:
-            if report is None:
-                self._interrupt()
-            elif not report[0].abandoned:
-                self._take_back(*report)
+            report = None
+        if self.signalled:
+            self.signalled = False
+            self._interrupt()
+        if report and not report[0].abandoned:
+            self._take_back(*report)
         for worker in self.pool.abandon_overdue():
             worker.job.worker = None  # a retry must share nothing with code that still runs
             self._take_back(worker, KubexmError("timed out"))

@@ -478,6 +478,16 @@ def test_random_rolling_chains_finish_within_their_slots(seed, workers):
         left[event.host] -= event.kind == "finish"
 
 
+def test_a_wait_that_is_all_but_over_does_not_hang_the_run(monkeypatch):
+    monkeypatch.setattr(k, "POLL_SECONDS", 1e-6)
+    step = Scripted(*(k.NotYet("again", pause=1e-4) for _ in range(5000)))
+    runs = []
+    thread = threading.Thread(target=lambda: runs.append(Run(node("1", step, [A]))), daemon=True)
+    thread.start()
+    thread.join(PATIENCE)
+    assert [run["1"] for run in runs] == ["Success"]
+
+
 def test_a_call_that_never_returns_fails_and_frees_its_worker(monkeypatch):
     monkeypatch.setattr(k, "OVERRUN_SECONDS", 0)
     release = threading.Event()
