@@ -11348,12 +11348,22 @@ class Kubeadm(Component):
             bootstrapTokens=[{"description": TOKEN_DESCRIPTION, "ttl": "10m"}],
         )
 
+    def _join_timeouts(self, host: Host) -> dict[str, str]:
+        """A control plane's Node appears only once its own API server is up.
+
+        kubeadm allows for that in the five minutes of the kubelet's TLS bootstrap. This kubelet has
+        its certificate already, so the wait falls on the call that labels the Node.
+        """
+        is_waiting = CONTROL_PLANE in host.roles and self.model.minor >= 31
+        return {"kubernetesAPICall": "5m0s"} if is_waiting else {}
+
     def join_configuration(self, host: Host, token: str) -> dict[str, object]:
         return self.document(
             "JoinConfiguration",
             nodeRegistration=self._node_registration(host),
             discovery={"file": {"kubeConfigPath": DISCOVERY_CONF}, "tlsBootstrapToken": token},
             **given(controlPlane=CONTROL_PLANE in host.roles and self._api_endpoint(host)),
+            **given(timeouts=self._join_timeouts(host)),
         )
 
 
@@ -13639,12 +13649,6 @@ systemctl show -p NRestarts kubelet
 for name in @pods@; do
   ls /var/log/pods/kube-system_"$name"-*/"$name"/*.log 2>/dev/null || :
 done""")
-# Under cgroup v1, systemd may remove the devices cgroup that a kubelet has just made for its first
-# pods. The kubelet would try again only after 10 to 15 seconds, and then back off from the API.
-_RESTART_AFTER_CGROUP_RACE = Script("""\
-journalctl -o cat _SYSTEMD_INVOCATION_ID="$(systemctl show -p InvocationID --value kubelet)" |
-  grep -q 'cgroups exist and are correctly applied.*/devices/'
-systemctl try-restart kubelet""")
 _POD_RUNS = Script('[ -n "$(container_of @pod@)" ]')
 _CONTROL_PLANE_ANSWERS = Script("@api_server@ && @controller_manager@ && @scheduler@")
 # Before each init or join, the kubeconfigs and Kubernetes' leaf certificates are removed, for
@@ -13846,14 +13850,6 @@ def stop_when_crashing(c: RunContext) -> None:
         runs = with_pod_functions(sh(_POD_RUNS, pod=f"{name}-{c.host.name}"))
         if count > 3 or (count == 3 and name != "etcd" and not c.runner.succeeds(runs)):
             raise KubexmError(f"{name} keeps crashing")
-
-
-def watch_first_start(c: RunContext) -> None:
-    """For init and join. One restart is all that the race for the first cgroups needs."""
-    stop_when_crashing(c)
-    may_race = c.facts.cgroup_version == 1 and CONTROL_PLANE in c.host.roles
-    if may_race and "attempt" in c.memory and not c.memory.get("restarted"):
-        c.memory["restarted"] = c.runner.succeeds(_RESTART_AFTER_CGROUP_RACE)
 
 
 def watched_command(
@@ -14209,7 +14205,6 @@ class ControlPlane(Component):
         return watched_command(
             "kubeadm init",
             lambda c: self.init_script(c.host),
-            watch=watch_first_start,
             id="kubeadm-init",
         )
 
@@ -14242,7 +14237,6 @@ class ControlPlane(Component):
         join = watched_command(
             "kubeadm join",
             lambda c: self.join_script(c.host, *c.get(BOOTSTRAP_TOKEN), is_running=is_running),
-            watch=watch_first_start,
             cost=10,
             limits=JOINS,
             id="kubeadm-join",

@@ -5,7 +5,6 @@ import re
 import subprocess
 from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -606,20 +605,14 @@ def test_a_sysctl_may_name_a_vlan(make):
 
 
 @pytest.mark.parametrize(
-    ("host", "cgroup_version", "answers", "looks"),
-    [("a", 1, [False, True], 2), ("a", 1, [False] * 3, 3), ("a", 2, [], 0), ("w", 1, [], 0)],
+    ("version", "host", "timeouts"),
+    [
+        ("v1.34.3", "b", {"kubernetesAPICall": "5m0s"}),
+        ("v1.34.3", "w", None),
+        ("v1.30.3", "b", None),
+    ],
 )
-def test_a_kubelet_that_lost_its_first_cgroups_is_restarted_once(
-    make, host, cgroup_version, answers, looks
-):
-    sent = []
-    runner = SimpleNamespace(
-        run=lambda _: "", succeeds=lambda script: sent.append(script) or answers[len(sent) - 1]
-    )
-    facts = Facts(cgroup_version=cgroup_version)
-    c = SimpleNamespace(host=getattr(make(), host), facts=facts, runner=runner, memory={})
-    k.watch_first_start(c)  # before the command has begun
-    c.memory["attempt"] = "first"
-    for _ in range(3):
-        k.watch_first_start(c)
-    assert sent == [k._RESTART_AFTER_CGROUP_RACE] * looks
+def test_a_joining_control_plane_may_wait_for_its_api_server(make, version, host, timeouts):
+    install = make(version=version)
+    join = k.Kubeadm(install.model).join_configuration(getattr(install, host), "token")
+    assert join.get("timeouts") == timeouts

@@ -61,6 +61,20 @@ def test_the_first_control_plane_dies_and_is_replaced(op, etcd):
     assert check_traffic(op.kubectl, "node1", "node5") == "hello from node1"
 
 
+HOLD_UP_THE_API_SERVER = """systemd-run sh -c '
+until pkill -STOP -x kube-apiserver; do sleep 0.1; done
+sleep 75; pkill -CONT -x kube-apiserver && touch /root/held-up'"""
+
+
+def test_a_control_plane_joins_though_its_api_server_takes_over_a_minute(op):
+    op.boot(shape(2, 0))
+    op.spec["hosts"][1]["roles"] = ["control-plane"]
+    op.lab.sh("node2", HOLD_UP_THE_API_SERVER)
+    op.run("create")
+    assert op.lab.sh("node2", "ls /root/held-up")
+    assert op.ready_nodes() == op.proved() == ["node1", "node2"]
+
+
 @pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])
 def test_one_control_plane_grows_to_three_under_a_workload(op, etcd):
     op.boot({"node1": PLANE, "node2": WORKER, "node3": PLANE, "node4": PLANE})
