@@ -44,7 +44,11 @@ def check_traffic(kubectl: Kubectl, server: str, client: str, timeout: float = 1
     objects = json.dumps({"apiVersion": "v1", "kind": "List", "items": _objects(server, client)})
     # A new cluster refuses pods until its default ServiceAccount exists.
     _retry(lambda: kubectl("apply", "--request-timeout=20s", "-f", "-", input=objects), timeout)
-    return await_answer(kubectl, server, client, timeout)
+    page = await_answer(kubectl, server, client, timeout)
+    # `exec` works before the kubelet has reported the pod's address and containers.
+    ready = ("wait", "--for=condition=Ready", "--timeout=20s", f"pod/client-{client}")
+    _retry(lambda: kubectl(*ready), timeout)
+    return page
 
 
 def await_answer(kubectl: Kubectl, server: str, client: str, timeout: float = 180) -> str:
