@@ -1,6 +1,5 @@
 """Upgrades, expired certificates, timers, and restoring after a disaster."""
 
-import json
 import subprocess
 
 import pytest
@@ -109,7 +108,7 @@ def test_the_oldest_kubernetes_upgrades_and_goes_back_with_no_default_route_or_r
 
 
 def days_left(op, status):
-    found = json.loads(op.run("certs", "check", "--json", status=status).rpartition("}")[0] + "}")
+    found = op.run_json("certs", "check", status=status)
     return {(each["host"], each["path"]): each["daysLeft"] for each in found["certificates"]}
 
 

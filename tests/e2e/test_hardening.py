@@ -70,9 +70,7 @@ def backup_format(op, name):
 
 def differences(op):
     """Whether or not an API server is restarting."""
-    with op.start("status", "--json") as process:
-        output = process.communicate()[0]
-    return json.loads(output[output.index("{\n") :])["differences"]
+    return op.run_json("status", status=None)["differences"]
 
 
 def logs_and_exec_work(op):
@@ -218,7 +216,7 @@ class TestOneControlPlaneWithStackedEtcd:
         op = shared
         op.lab.sh("node2", f"rm {SERVING}; systemctl restart kubelet")
         before = eventually(lambda: op.lab.sh("node2", f"sha256sum {SERVING}"), 150)
-        listed = json.loads(op.run("certs", "check", "--json"))["certificates"]
+        listed = op.run_json("certs", "check")["certificates"]
         assert {each["host"] for each in listed if each["path"] == SERVING} == {"node1", "node2"}
         op.run("certs", "renew")
         assert op.lab.sh("node2", f"sha256sum {SERVING}") != before

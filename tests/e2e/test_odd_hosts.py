@@ -1,6 +1,5 @@
 """Hosts as people really have them: other tools, firewalls, proxies and missing routes."""
 
-import json
 import subprocess
 from pathlib import Path
 
@@ -44,7 +43,7 @@ def test_the_preflight_names_the_place(op):
         mkdir /etc/kubernetes; echo '    server: https://shop.example:6443' \\
           >/etc/kubernetes/kubelet.conf; systemd-run -q -u etcd sleep 1h""",
     )
-    found = json.loads("[" + op.run("preflight", "--json", status=1).partition("[")[2])
+    found = op.run_json("preflight", status=1)
     said = {(each["host"], each["check"]): f"{each['problem']} {each['fix']}" for each in found}
     wanted = {
         ("node1", "disk"): "/srv/small has 50 MiB free, for /srv/small/etcd",

@@ -134,7 +134,7 @@ def test_the_preflight_names_each_problem_and_changes_nothing(op):
         "mount --bind /run/id /etc/machine-id",
     )
     op.lab.sh("node4", "mkdir /etc/kubernetes; touch /etc/kubernetes/kubelet.conf")
-    found = json.loads(op.run("preflight", "--json", status=1))
+    found = op.run_json("preflight", status=1)
     assert {(each["host"], each["check"]) for each in found if each["fatal"]} == {
         ("node2", "firewall"),
         ("node2", "ranges"),

@@ -94,7 +94,9 @@ class Operator:
         self.list_hosts(roles)
         self.spec["global"]["bundle"] = str(bundle or stock.bundle_folder(VERSION))
 
-    def start(self, *arguments: str | Path, file: bool = True) -> subprocess.Popen[str]:
+    def start(
+        self, *arguments: str | Path, file: bool = True, stderr: int = subprocess.STDOUT
+    ) -> subprocess.Popen[str]:
         (self.folder / "cluster.json").write_text(json.dumps(self.document, indent=1))
         words = list(arguments)
         end = words.index("--") if "--" in words else len(words)
@@ -108,15 +110,24 @@ class Operator:
             text=True,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
+            stderr=stderr,
         )
 
     def run(self, *arguments: str | Path, status: int = 0, file: bool = True) -> str:
         """All that the command printed. Any other exit status than `status` raises."""
+        return self._stdout(arguments, status, file, subprocess.STDOUT)
+
+    def run_json(self, *arguments: str, status: int | None = 0) -> Any:
+        """Standard output under --json, which holds nothing else. A `status` of None takes any."""
+        return json.loads(self._stdout((*arguments, "--json"), status, True, subprocess.PIPE))
+
+    def _stdout(
+        self, arguments: Sequence[str | Path], status: int | None, file: bool, stderr: int
+    ) -> str:
         began = time.monotonic()
-        with self.start(*arguments, file=file) as process:
+        with self.start(*arguments, file=file, stderr=stderr) as process:
             try:
-                output = process.communicate(timeout=900)[0]
+                output, errors = process.communicate(timeout=900)
             finally:
                 process.kill()
         print(
@@ -124,8 +135,9 @@ class Operator:
             f"{time.monotonic() - began:.0f} s",
             flush=True,
         )
-        if process.returncode != status:
-            lines = [line for line in output.splitlines() if "already done (" not in line]
+        if status not in (None, process.returncode):
+            printed = output + (errors or "")
+            lines = [line for line in printed.splitlines() if "already done (" not in line]
             raise LabError(f"exit {process.returncode}, not {status}:\n" + "\n".join(lines[-70:]))
         return output
 
@@ -168,8 +180,7 @@ class Operator:
         return self.lab.sh(host, f"{ETCDCTL} {arguments}")
 
     def status(self, status: int = 0, deep: bool = False) -> dict[str, Any]:
-        output = self.run("status", "--json", *(["--deep"] if deep else []), status=status)
-        return dict(json.loads(output[output.index("{\n") :]))
+        return dict(self.run_json("status", *(["--deep"] if deep else []), status=status))
 
     def outcomes(self, status: str) -> dict[str, str]:
         """Of the last run: each host with a job of that status, and the first one's message."""

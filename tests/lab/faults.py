@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import random
 import re
 import subprocess
@@ -36,8 +35,7 @@ class Fault:
 def planned_jobs(op: Operator, command: Sequence[str]) -> list[tuple[str, str]]:
     """Each node and host that has work to do. Only a check knows which; a dry run assumes."""
     if command[0] in ("backup", "etcd"):  # these have no check
-        printed = op.run(*command, "--dry-run", "--json")
-        plan = json.loads(printed[printed.index("{\n") : printed.rindex("}") + 1])
+        plan = op.run_json(*command, "--dry-run")
         return [(id, host) for id, node in plan["nodes"].items() for host in node["hosts"]]
     op.run(*command, "--check", status=3)
     return [
