@@ -10,15 +10,18 @@ What the operator brings:
     Bundle, Partial bundles, Manifests, Downloads, Registries, Image archives, Addon files,
     Chart values
 What a cluster is:
-    Cluster state, Backup archive, Kubernetes API, Component, Node maintenance
+    Cluster state, Backup archive, Kubernetes API, Component, Node maintenance, Converging
 Its parts, a class for each:
-    Host OS, Container runtime, Kubeadm, Etcd, Load balancer, Pod network, Kubelet, Add-ons,
-    Control plane, Timers, Hardening, Encryption, Installation
-The Tasks:
-    Bundle building, Bundle contents, Diagnosis, Proof, Create, Reset, Removal, Certificates,
-    Backup, Defragmenting, Key changes, Upgrade, Rebooting, Stopping, Image loading, Exec
-The commands:
-    Preflight, Status, Support, Arguments, Connecting, Operations
+    Host OS, Container runtime, Kubeadm, Static pods, Etcd, Load balancer, Pod network, Kubelet,
+    Add-ons, Control plane, Timers, Hardening, Encryption, Installation
+The Tasks that commands share:
+    Bundle building, Bundle contents, Diagnosis, Proof, Migration, Shared Tasks, Taking backups,
+    Key changes, Shared pipeline, Reset
+What comes before a run:
+    Preflight, Status, Arguments, Connecting, Membership, Impact, Operations
+The commands, none of which names another:
+    Create, Kubeconfig, Delete, Remove node, Upgrade, Renew certificates, Backup, Restore,
+    Defragment, Rotate key, Reboot, Stop, Start, Load images, Exec, Support
 What prints or exits:
     Reports, CLI
 
@@ -42,11 +45,10 @@ Guard: a test just before a step disturbs something, which raises to refuse.
 Proof: the smoke test that ends a change. A changed node is "unproved" until it has passed.
 A check: a run with --check, which connects and changes nothing. A dry run does not connect.
 Fixed setting: one that cannot change while the cluster exists.
-The release 79db149: an earlier kubexm, named by its commit, whose cluster files and clusters must
-keep working. Hosts and clusters keep some scripts or their digests, so those texts may not change.
+Daemon: a program on a host with the files that it reads. To converge is to bring one in line.
+Slot: a host's turn in a rollout. Only so many hosts have one at a time.
 
-A docstring often continues its function's name, or says only when to call it. Where it says "or
-nothing" of a text, that is the empty string. `c` is the context of a step or of a Task.
+A text that is "nothing" is the empty string. `c` is the context of a step or of a Task.
 """
 
 from __future__ import annotations
@@ -69,9 +71,9 @@ import ipaddress
 import itertools
 import json
 import math
+import mmap
 import os
 import posixpath
-import queue
 import re
 import resource
 import secrets
@@ -79,6 +81,7 @@ import shutil
 import signal
 import socket
 import ssl
+import stat
 import statistics
 import subprocess
 import sys
@@ -92,7 +95,7 @@ import urllib.request
 import warnings
 import zipfile
 from collections import Counter, defaultdict
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field, fields, replace
 from datetime import date, datetime, timezone
 from enum import Enum
@@ -183,15 +186,18 @@ __all__ = [
 # ==================================================================================================
 
 T = TypeVar("T")
+Key = TypeVar("Key", bound=Hashable)
+U = TypeVar("U")
 Config = TypeVar("Config")
 JsonObject = Dict[str, Any]  # another program's document, whose schema is that program's
 CHUNK = 1 << 20
+PRIVATE, PUBLIC = 0o600, 0o666  # the modes of local files, before the umask
 LINES_SHOWN = 12  # of a failed command's output
 
 
 @dataclass(frozen=True, order=True)
 class Problem:
-    """One thing that is wrong. Its `text` gives the cause, and after a semicolon the fix."""
+    """A Problem is one thing that is wrong. Its `text` gives the cause, a semicolon and the fix."""
 
     line: int  # in the cluster file, or 0
     place: str
@@ -204,9 +210,10 @@ class Problem:
 
 
 class KubexmError(Exception):
-    """A failure whose message is for the operator. `pause` is how long a new try should wait.
+    """A KubexmError is a failure whose message is for the operator.
 
-    A message that lists several `problems` also has them one by one, for scripts.
+    `pause` is how long a new try should wait. A message that lists several `problems` also has them
+    one by one, for scripts.
     """
 
     pause: float = 0
@@ -239,11 +246,11 @@ class Unreachable(KubexmError):
 
 
 class Refused(KubexmError):
-    """A failure that no retry can mend, such as a rejected login or a wrong checksum."""
+    """No retry can mend this failure, which may be a rejected login or a wrong checksum."""
 
 
 class WrongPassword(Refused):
-    """Each further attempt would bring the account closer to being locked."""
+    """A password was rejected, and each further try brings the account closer to being locked."""
 
 
 class Locked(Refused):
@@ -284,7 +291,7 @@ ESCAPE_SEQUENCES = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
 
 
 class Secret:
-    """Text that never prints. A function is asked for it once, when it is first needed."""
+    """A Secret is text that never prints. Given a function, it calls that once, at first need."""
 
     def __init__(self, value: str | Callable[[], str]) -> None:
         self._value = value
@@ -305,9 +312,10 @@ class Secret:
 
 
 def redact(text: str) -> str:
-    """For free text, such as a host's output or an error, where it enters a result or an event.
+    """Mask secrets in free text, where it enters a result or an event.
 
-    Never for our own words or serialised output: a password may be "kubexm" or "false".
+    Free text is a host's output or an error, say. Never pass our own words or serialised output: a
+    password may be "kubexm" or "false".
     """
     if "\x1b" in text:  # a colour may split a secret
         plain = ESCAPE_SEQUENCES.sub("", text)
@@ -322,9 +330,49 @@ def _mask(text: str) -> str:
     return _SECRET_SHAPES.sub("***", text)
 
 
+_SECRET_NAME = (
+    r"(?:passw(?:or)?d|passphrase|[_-]pass|[_-]pwd|token|secret|credentials?|auth(?:orization)?"
+    r"|(?:api|access|secret|private|certificate)[-_]?key(?:[-_](?:base|id|data))?)"
+)
+_QUOTE = r"""\\{0,3}["']?"""
+_SECRET_VALUE = (
+    r"""(?:"(?:[^"\\\n]|\\.)*"|\\"[^"\n]*"|'[^'\n]*'|\[[^]\n]{0,4096}\]"""
+    r"|(?!/[\w.-]+/|(?:true|false)\b)(?:(?:Bearer|Basic|Token) +)?\S+)"
+)
+# The group that matches is kept, and the rest is masked.
+_SECRETS_BY_CONTEXT = re.compile(
+    r"(^ {0,80}[\w-]{0,40}password: )(?:[|>].*(?:\n +\S.*){1,99}|.+)"  # as YAML may have one
+    rf"|({_SECRET_NAME}{_QUOTE}[ \t]*[:=][ \t]*){_SECRET_VALUE}"
+    rf"|(name{_QUOTE}: *{_QUOTE}[\w-]{{0,80}}?{_SECRET_NAME}[\w-]{{0,80}}{_QUOTE},?\s{{0,80}}"
+    rf"{_QUOTE}value{_QUOTE}: *){_SECRET_VALUE}"
+    r"|(\bBearer +|--[\w-]{0,40}(?:password|token|secret|certificate-key)\s{1,80}(?:- )?)"
+    rf"{_SECRET_VALUE}"
+    r"|(://)(?:[^\s/]+|[\w.-]{1,80}:(?![0-9]+/)[^\s@]{1,200})(?=@)"  # a login in a URL
+    r"|(&Container\{Name:[\w-]*,).*?(?= start failed in pod|$)",  # the kubelet prints a whole spec
+    re.IGNORECASE | re.MULTILINE,
+)
+_SECRETS_BY_SHAPE = re.compile(
+    r"(?<![\w-])eyJ[\w-]+\.[\w-]+\.[\w-]*"  # a JSON web token
+    r"|(?<![\w+/])(?!/(?:var|etc|run|usr|sys)/)"  # or base64, unless it is a path
+    r"(?=[a-z0-9+/]*[A-Z])(?=[A-Za-z+/]*[0-9])[A-Za-z0-9+/]{40,}=*(?![\w.-])"
+)
+
+
+def scrub(text: str) -> str:
+    """Mask the secrets that kubexm knows, and also whatever looks like a secret."""
+    text = _SECRETS_BY_CONTEXT.sub(lambda found: "".join(found.groups("")) + "***", redact(text))
+    return _SECRETS_BY_SHAPE.sub("***", text)
+
+
+def diff_of(title: str, old: str, new: str) -> str:
+    """Show how two texts differ. The old one may hold a password that kubexm no longer knows."""
+    lines = difflib.unified_diff(old.splitlines(), new.splitlines(), title, title, n=1, lineterm="")
+    return "\n".join(line[:1] + scrub(line[1:]) for line in lines)
+
+
 @dataclass(frozen=True)
 class Event:
-    """Something that happened.
+    """An Event reports something that happened during a run.
 
     `kind` is one of: graph (`detail` is the graph, also after it grew), start, wait, retry,
     command, transfer (`detail` is a count of bytes), finish (`detail` is the HostResult),
@@ -339,7 +387,7 @@ class Event:
 
 
 class Recorder:
-    """Hands events, redacted and one at a time, to whoever listens."""
+    """A Recorder hands events to its listeners, redacted and one at a time."""
 
     def __init__(self, *listeners: Callable[[Event], None]) -> None:
         self.listeners = list(listeners)
@@ -365,8 +413,8 @@ def name_some(names: Iterable[str], most: int = 6) -> str:
     return ", ".join(listed[:most]) + (f" and {rest} more" if rest > 0 else "")
 
 
-def group_by(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
-    groups: dict[str, list[T]] = {}
+def group_by(items: Iterable[T], key: Callable[[T], Key]) -> dict[Key, list[T]]:
+    groups: dict[Key, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return groups
@@ -374,6 +422,15 @@ def group_by(items: Iterable[T], key: Callable[[T], str]) -> dict[str, list[T]]:
 
 def unique(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))
+
+
+def in_parallel(action: Callable[[T], U], items: Iterable[T], threads: int) -> list[U]:
+    """Call `action` on each item. After an error or Ctrl-C, no thread is waited for."""
+    executor = ThreadPoolExecutor(threads)
+    try:
+        return list(executor.map(action, items))
+    finally:
+        executor.shutdown(wait=False)
 
 
 def last_lines(text: str, count: int = LINES_SHOWN) -> str:
@@ -403,24 +460,22 @@ def size_text(size: float) -> str:
 
 
 @contextlib.contextmanager
-def replacing(path: Path, mode: int = 0o600) -> Iterator[IO[bytes]]:
-    """Write a local file whole or not at all."""
-    draft = ""
+def replacing(path: Path, mode: int = PRIVATE) -> Iterator[IO[bytes]]:
+    """Write a local file whole or not at all. The umask applies to its mode."""
+    draft = path.with_name(f".{path.name[:200]}.{secrets.token_hex(4)}")
     try:
-        descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.")
-        with os.fdopen(descriptor, "wb") as out:
-            os.fchmod(descriptor, mode)
+        with open(draft, "xb", opener=partial(os.open, mode=mode)) as out:
             yield out
             out.flush()
-            os.fsync(descriptor)
+            os.fsync(out.fileno())
         os.replace(draft, path)
     except OSError as error:
-        if error.errno and (not draft or error.filename in (None, draft)):
+        if error.errno and str(error.filename or draft) == str(draft):
             raise OSError(error.errno, error.strerror, str(path)) from None
         raise
     finally:
-        if draft:
-            Path(draft).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            draft.unlink()
 
 
 def save_text(path: Path, text: str) -> None:
@@ -428,9 +483,52 @@ def save_text(path: Path, text: str) -> None:
         out.write(to_bytes(text))
 
 
+def is_standard_output(path: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return str(path) == "-" or os.path.samestat(path.stat(), os.fstat(1))
+    return False
+
+
+def is_stream(path: Path) -> bool:
+    """Return whether an output is written into, as a pipe or a device is, and never replaced."""
+    is_descriptor = re.fullmatch(r"/(dev|proc/\w+)/fd", os.path.dirname(os.path.abspath(path)))
+    return bool(is_descriptor) or is_standard_output(path) or (path.exists() and not path.is_file())
+
+
+@contextlib.contextmanager
+def delivering(output: Path) -> Iterator[Path]:
+    """Give a path to write and to check. Its content reaches `output` once the block has ended.
+
+    A link stays a link. The draft's folder is private, and may hold other scratch files.
+    """
+    streams = is_stream(output)
+    folder = None if streams else output.resolve().parent
+    with tempfile.TemporaryDirectory(dir=folder, prefix=".kubexm-") as scratch:
+        draft = Path(scratch, "output")
+        yield draft
+        if streams:
+            _stream(draft, output)
+        else:
+            os.replace(draft, output.resolve())
+
+
+def _stream(draft: Path, output: Path) -> None:
+    target = os.dup(1) if is_standard_output(output) else os.open(output, os.O_WRONLY | os.O_APPEND)
+    with open(target, "wb") as out, open(draft, "rb") as content:
+        mode = os.fstat(target).st_mode
+        if stat.S_ISREG(mode):  # the shell made it, and did not know that it may get keys
+            os.fchmod(target, mode & draft.stat().st_mode & 0o777)
+        shutil.copyfileobj(content, out)
+
+
+def deliver_text(output: Path, text: str) -> None:
+    with delivering(output) as draft:
+        save_text(draft, text)
+
+
 @dataclass(frozen=True)
 class Source:
-    """Bytes on this machine: a whole file, or a stretch of one, such as a member of a tar."""
+    """A Source names bytes on this machine: a whole file, or a stretch such as a tar's member."""
 
     path: Path
     offset: int
@@ -439,8 +537,12 @@ class Source:
     whole_file: bool = False
 
     @classmethod
+    def whole(cls, path: str | Path) -> Source:
+        return cls(Path(path).absolute(), 0, os.path.getsize(path), whole_file=True)
+
+    @classmethod
     def of(cls, path: str | Path) -> Source:
-        return cls(Path(path).absolute(), 0, os.path.getsize(path), whole_file=True).hashed()
+        return cls.whole(path).hashed()
 
     def chunks(self) -> Iterator[bytes]:
         with open(self.path, "rb") as file:
@@ -457,8 +559,17 @@ class Source:
         return b"".join(self.chunks())
 
     def part(self, offset: int, size: int) -> Source:
-        """A stretch of this one. `offset` counts from this one's start."""
+        """Return a stretch of this Source. `offset` counts from the start of this Source."""
         return Source(self.path, self.offset + offset, size)
+
+    def find_all(self, pattern: bytes) -> list[bytes]:
+        """List what the pattern matches, without holding the file in memory."""
+        with open(self.path, "rb") as file, mmap.mmap(
+            file.fileno(), 0, prot=mmap.PROT_READ
+        ) as data:
+            return re.compile(pattern, re.DOTALL).findall(
+                data, self.offset, self.offset + self.size
+            )
 
     def hashed(self) -> Source:
         digest = hashlib.sha256()
@@ -483,7 +594,7 @@ MAX_NUMBER_LENGTH = 500  # int() takes quadratic time, and newer Pythons refuse 
 
 
 class DocumentError(InputError):
-    """Text that cannot be read. The reason never quotes the text: it may be a password."""
+    """A document cannot be read. The reason never quotes its text, which may be a password."""
 
     def __init__(self, line: int, column: int, reason: str) -> None:
         super().__init__(line, column, reason)
@@ -496,9 +607,10 @@ class DocumentError(InputError):
 
 
 class Value:
-    """A value and its line (in a mapping, its key's line). Aliases share data: never change it.
+    """A Value holds parsed data and its line, which in a mapping is its key's line.
 
-    `text` is a scalar as written, less any quoting, so that a text field can take 012345 or 1.30.
+    Aliases share data, so never change it. `text` is a scalar as written, less any quoting, so that
+    a text field can take 012345 or 1.30.
     """
 
     __slots__ = ("data", "line", "quoted", "text")
@@ -516,7 +628,7 @@ class Value:
         self.quoted = quoted
 
     def plain(self) -> Any:
-        """The same as ordinary Python values."""
+        """Return the data as ordinary Python values."""
         if isinstance(self.data, dict):
             return {key: value.plain() for key, value in self.data.items()}
         if isinstance(self.data, list):
@@ -568,7 +680,7 @@ def _error_after(before: str, reason: str) -> DocumentError:
 
 
 class _TextReader:
-    """A position in a text, and what JSON and YAML have in common."""
+    """A _TextReader keeps a position in a text, and does what JSON and YAML have in common."""
 
     # Word processors, web pages and input methods leave these, and the eye cannot tell.
     SMART_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
@@ -595,7 +707,7 @@ class _TextReader:
         self.counted_lines = 1
 
     def line(self) -> int:
-        """The current line. Reading only moves forward, so each break is counted once."""
+        """Return the current line. Reading only moves forward, so each break is counted once."""
         self.counted_lines += self.text.count("\n", self.counted_to, self.pos)
         self.counted_to = self.pos
         return self.counted_lines
@@ -648,7 +760,7 @@ class _TextReader:
 
 
 class _JsonReader(_TextReader):
-    """JSON, plus comments and trailing commas."""
+    """A _JsonReader reads JSON, and also accepts comments and trailing commas."""
 
     SPACE = re.compile(r"[ \t\n]*(?:(?://.*|/\*(?s:.*?)\*/)[ \t\n]*)*")
     STRING = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"')
@@ -731,7 +843,10 @@ class _JsonReader(_TextReader):
 
 
 class _YamlScalarReader(_TextReader):
-    """YAML's scalars. `parent` is the indentation of the enclosing block collection, or -1."""
+    """A _YamlScalarReader reads YAML's scalars.
+
+    `parent` is the indentation of the enclosing block collection, or -1.
+    """
 
     MARKER = re.compile(r"^(?:---|\.\.\.)(?=[ \t\n])", re.M)
     LINE_END = re.compile(r"[ \t]*(?:(?<=[ \t])#.*)?\n")
@@ -771,7 +886,7 @@ class _YamlScalarReader(_TextReader):
     for_kubectl = False
 
     def indentation(self, pos: int) -> int:
-        """The spaces that start the line at pos; -1 where the document is over."""
+        """Count the spaces that start the line at `pos`; return -1 where the document is over."""
         start = self.text.rfind("\n", 0, pos) + 1
         if pos == len(self.text) or self.MARKER.match(self.text, start):
             return -1
@@ -802,7 +917,7 @@ class _YamlScalarReader(_TextReader):
         self.fail("expected a key or value; text that starts with punctuation needs quotes", pos)
 
     def continuation(self, parent: int, words: re.Pattern[str]) -> Iterator[str]:
-        """The later lines of a plain scalar, folded."""
+        """Yield the later lines of a plain scalar, folded."""
         while True:
             gap = self.BREAKS.match(self.text, self.pos)
             if not gap or self.indentation(gap.end()) <= parent or self.text[gap.end()] == "#":
@@ -917,7 +1032,10 @@ class _YamlAnchor:
 
 
 class _YamlReader(_YamlScalarReader):
-    """YAML's structure. A block rule ends on the first token of a later line, at `indent`."""
+    """A _YamlReader reads YAML's structure.
+
+    A block rule ends on the first token of a later line, at `indent`.
+    """
 
     # U+0085, U+2028 and U+2029 break lines in YAML 1.1 but not in 1.2, so they have no one value.
     UNPRINTABLE = re.compile(
@@ -983,7 +1101,7 @@ class _YamlReader(_YamlScalarReader):
         self.next_token()
 
     def column(self, pos: int) -> int:
-        """Where an entry of a block collection starts in its line."""
+        """Return the column at which an entry of a block collection starts."""
         start = self.text.rfind("\n", 0, pos) + 1
         tab = self.text.find("\t", start, pos)
         if tab >= 0:
@@ -995,8 +1113,10 @@ class _YamlReader(_YamlScalarReader):
         self.fail("bad indentation; line this up with the keys or items that it belongs to")
 
     def block_node(self, parent: int, after: str, anchored: bool = False) -> Value:
-        """What follows ':', '-' or '---', on the same line or below. Either half of a '?' entry
-        is said to follow '?'."""
+        """Read what follows ':', '-' or '---', on the same line or below.
+
+        Either half of a '?' entry is said to follow '?'.
+        """
         # `after` is tested with `in`, so "-?" and ":?" below each stand for two indicators.
         self.values += 1
         if not self.LINE_END.match(self.text, self.pos):
@@ -1060,7 +1180,7 @@ class _YamlReader(_YamlScalarReader):
         return Value(items, line)
 
     def block_mapping(self, key: Value | None, start: int) -> Value:
-        """The mapping whose first key, at start, has just been read; unless that has a '?'."""
+        """Read a mapping whose first key, at `start`, is already read unless it has a '?'."""
         line, indent = key.line if key else self.line(), self.column(start)
         entries: dict[str, Value] = {}
         merged: list[Value] = []
@@ -1121,7 +1241,7 @@ class _YamlReader(_YamlScalarReader):
         return self.node(parent, in_flow)
 
     def node(self, parent: int, in_flow: bool) -> Value:
-        """Anything but a block collection or a block scalar."""
+        """Read any node but a block collection or a block scalar."""
         char = self.peek()
         if char not in ("'", '"', "{", "[", "*", "&", "!"):
             return self.plain_scalar(parent, in_flow)
@@ -1138,7 +1258,7 @@ class _YamlReader(_YamlScalarReader):
         return self.quoted_scalar(parent)
 
     def tagged(self, read: Callable[[], Value]) -> Value:
-        """The node is changed in place, since an anchor behind the tag names it too."""
+        """Read a tagged node. It is changed in place, as an anchor after the tag names it too."""
         start, tag = self.pos, self.take(self.TAG)[2:]
         if not tag:
             self.not_a_value(start)
@@ -1214,8 +1334,10 @@ class _YamlReader(_YamlScalarReader):
         self.depth -= 1
 
     def check_flow_indent(self, parent: int, since: int) -> None:
-        """YAML wants every line in brackets indented. We insist only where the line could be
-        taken for part of the block around them: at a bare list item and at a ':'."""
+        """Refuse an unindented line in brackets that could pass for part of the outer block.
+
+        YAML wants every line in brackets indented. We insist only at a bare list item and at a ':'.
+        """
         if self.text.find("\n", since, self.pos) >= 0 and self.indentation(self.pos) <= parent:
             self.column(self.pos)
             self.fail("indent this line further, or close the bracket above it")
@@ -1234,7 +1356,7 @@ class _YamlReader(_YamlScalarReader):
         return Value(items, line)
 
     def flow_pair(self, parent: int, key: Value, start: int) -> Value:
-        """[a: b] means [{a: b}]."""
+        """Read a pair in a list as a mapping: [a: b] means [{a: b}]."""
         entries: dict[str, Value] = {}
         merged: list[Value] = []
         self.descend()
@@ -1258,7 +1380,7 @@ class _YamlReader(_YamlScalarReader):
         return self.mapping(entries, merged, line)
 
     def distant_value(self, parent: int, key: Value, start: int) -> Value:
-        """The value of a key in braces that no ':' follows at once."""
+        """Read the value of a key in braces that no ':' follows at once."""
         end = self.pos
         if self.flow_token() == ":":
             self.check_flow_indent(parent, end)
@@ -1323,7 +1445,7 @@ class _YamlReader(_YamlScalarReader):
 
 
 class Script(str):
-    """Shell code. Any other string is data, and so is `str(script)`."""
+    """A Script is shell code. Any other string is data, and so is `str(script)`."""
 
 
 def sh(template: Script, /, **values: str | float | Sequence[str]) -> Script:
@@ -1344,6 +1466,7 @@ def sh(template: Script, /, **values: str | float | Sequence[str]) -> Script:
 
 WORDS = Script("@words@")
 PRINT = Script("printf %s @text@")  # printf is built into sh, so no process list shows the text
+SUBSHELL = Script("(@script@)")
 NOTHING = Script()
 
 
@@ -1352,12 +1475,15 @@ def sh_command(*words: str) -> Script:
 
 
 def sh_lines(*scripts: Script | None, separator: str = "\n") -> Script:
-    """One after the other, leaving out those that are None or empty."""
+    """Join scripts in order, leaving out those that are None or empty."""
     return Script(separator.join(script for script in scripts if script))
 
 
 def print_script(text: str) -> Script:
     return sh(PRINT, text=str(text))
+
+
+NOT = Script("! @condition@")
 
 
 # ==================================================================================================
@@ -1389,7 +1515,7 @@ else limit() { shift; exec "$@"; }; fi
 # is never in a file, an argument or the environment.
 _ASKPASS = Script("""\
 #!/bin/sh
-case $1 in *yes/no*) kind=hostkey ;; *assphrase*) kind=passphrase ;; *) kind=password ;; esac
+case $1 in *assphrase*) kind=passphrase ;; *) kind=password ;; esac
 echo "[kubexm:$kind]" >&2
 IFS= read -r answer && printf '%s\\n' "$answer"
 """)
@@ -1410,6 +1536,7 @@ fi
 printf '%s\\n' @holder@ >@path@; echo '[kubexm:locked]'
 while (limit @lease@ sh -c 'read beat') 9>&-; do touch @path@; done; exit; }
 """)
+_FAST_CIPHER = "aes128-gcm@openssh.com"  # processors do AES themselves, which speeds up uploads
 _DENIED = r"Permission denied \(|Too many authentication failures"
 _NO_LOGINS = "System is (booting up|going down)"  # pam_nologin, which then refuses any password
 # A pattern for ssh's output, the error to raise, and its message. The first match counts.
@@ -1424,7 +1551,8 @@ _SSH_FAILURES: tuple[tuple[str, type[KubexmError], str], ...] = (
     (
         "Host key verification failed",
         Refused,
-        "its host key is not in {known_hosts}. Add it, or set global.hostKeyChecking to accept-new",
+        "its host key is not in {known_hosts}. Add it there, since global.hostKeyChecking or ssh's "
+        "own StrictHostKeyChecking allows no new key",
     ),
     ("UNPROTECTED PRIVATE KEY", Refused, "others can read the private key; chmod 600 it"),
     (
@@ -1448,9 +1576,10 @@ _SSH_FAILURES: tuple[tuple[str, type[KubexmError], str], ...] = (
 
 @dataclass(frozen=True)
 class Login:
-    """How to reach a host. What is left empty comes from ~/.ssh/config, and then root on 22.
+    """A Login says how to reach a host.
 
-    A jump host's user defaults to the local one, as in ssh itself.
+    What is left empty comes from ~/.ssh/config, and failing that is root on port 22. A jump host's
+    user defaults to the local one, as in ssh itself.
     """
 
     address: str
@@ -1467,7 +1596,7 @@ class Login:
 
 @dataclass(eq=False)
 class Host:
-    """A machine. `address` is the one that its peers use."""
+    """A Host is one machine. `address` is the one that its peers use."""
 
     name: str
     login: Login = Login("")
@@ -1485,7 +1614,7 @@ class Reply:
 
 
 class Shell:
-    """A child process on one socket, which is its stdin, stdout and stderr."""
+    """A Shell is a child process on one socket, which is its stdin, stdout and stderr."""
 
     def __init__(self, argv: Sequence[str], env: Mapping[str, str] | None = None) -> None:
         self._socket, theirs = socket.socketpair()
@@ -1593,7 +1722,7 @@ class Shell:
             self._socket.shutdown(socket.SHUT_WR)
 
     def wait(self, timeout: float) -> int:
-        """For a plain program: its exit status, with its output left in `unread`."""
+        """Wait for a plain program, and return its exit status. Its output stays in `unread`."""
         with contextlib.suppress(Unreachable):
             # This pattern never matches, so it reads until the output ends or the time is up.
             self.expect(re.compile(rb"(?!)"), timeout)
@@ -1614,7 +1743,7 @@ class Shell:
 
 
 class Connector:
-    """Reusable shells on one host. This class reaches the local one; SSHConnector any other."""
+    """A Connector keeps reusable shells on the local host; an SSHConnector does so on any other."""
 
     def __init__(self, host: Host, pool: ConnectionPool) -> None:
         self.host, self.pool = host, pool
@@ -1655,7 +1784,7 @@ class Connector:
                     self._discard(shell)
 
     def copy(self, source: Source, path: str, timeout: float) -> bool:
-        """Copy a whole file by the transport's own means. False: stream it instead."""
+        """Copy a whole file by the transport's own means, or return False to have it streamed."""
         return False
 
     def heartbeat(self) -> None:
@@ -1677,7 +1806,7 @@ class Connector:
             self._discard(shell)
 
     def _take(self) -> Shell:
-        """An idle shell or a new one, after connecting again if the anchor or the lease is gone."""
+        """Return an idle or new shell, reconnecting first if the anchor or the lease is gone."""
         with self._connecting:
             if refusal := self._refusal or self.pool.lost_lock:
                 raise refusal
@@ -1765,9 +1894,7 @@ class Connector:
                 answered.add(prompt)
                 if answer and prompt != "passphrase":
                     trials.enter_context(self.pool.trial(prompt, login, answer))
-                shell.send(
-                    "yes\n" if prompt == "hostkey" else f"{answer.reveal() if answer else ''}\n"
-                )
+                shell.send(f"{answer.reveal() if answer else ''}\n")
 
     @staticmethod
     def _next_prompt(shell: Shell, login: Login, answered: set[str]) -> str:
@@ -1814,12 +1941,12 @@ def _local_user() -> str:
 
 
 def _ssh_path(path: Path) -> str:
-    """A path as an ssh option's value, where % starts a token and a space ends the word."""
+    """Quote a path as an ssh option's value, where % starts a token and a space ends the word."""
     return '"' + str(path).replace("%", "%%") + '"'
 
 
 class SSHConnector(Connector):
-    """System ssh: the anchor is the ControlMaster, and the other shells ride on it."""
+    """An SSHConnector runs the system's ssh. Its anchor is the ControlMaster for its shells."""
 
     def __init__(self, host: Host, pool: ConnectionPool) -> None:
         super().__init__(host, pool)
@@ -1838,7 +1965,7 @@ class SSHConnector(Connector):
         return False
 
     def _ride(self) -> list[str]:
-        """Options that send ssh or scp through the ControlMaster. Its host name is ignored."""
+        """Return options that send ssh or scp through the ControlMaster, whatever host it names."""
         # Without a ProxyCommand that fails, ssh would log in afresh when the master is gone.
         return ["-F", os.devnull, f"-oControlPath={self._socket}", "-oProxyCommand=false"]
 
@@ -1880,7 +2007,7 @@ class SSHConnector(Connector):
 
     @contextlib.contextmanager
     def _identity(self) -> Iterator[list[str]]:
-        """Options that name the key. An inline key is on disk only during the handshake."""
+        """Yield the options that name the key. An inline key is on disk only for the handshake."""
         login = self.host.login
         inline = self.pool.new_path()
         try:
@@ -1901,10 +2028,10 @@ class SSHConnector(Connector):
 
 
 class JumpConnector(SSHConnector):
-    """One master to a jump host. It asks for no shell, and ends by itself once it is unused."""
+    """A JumpConnector keeps one master to a jump host, which has no shell and ends once unused."""
 
     def forwarder(self) -> str:
-        """A ProxyCommand through this host."""
+        """Return a ProxyCommand that goes through this host."""
         with self._connecting:
             if self._refusal:
                 raise self._refusal
@@ -1940,7 +2067,10 @@ class JumpConnector(SSHConnector):
 
 
 class ConnectionPool:
-    """A connector for each host. With `lock`, a path, each holds that lock while connected."""
+    """A ConnectionPool has a connector for each host.
+
+    With `lock`, a path, each connector holds that lock while it is connected.
+    """
 
     def __init__(
         self,
@@ -1960,11 +2090,10 @@ class ConnectionPool:
         self._verdicts: dict[Hashable, str] = {}  # by password: the host that refused it, or ""
         self._jumps: dict[Login, JumpConnector] = {}
         self._numbers = itertools.count()
+        self._strict_host_keys = strict_host_keys
         remote = [host.login for host in hosts if not host.local]
-        self._version = _ssh_version() if remote else ()
-        # Before 7.6 there is no accept-new, so the askpass helper says yes to a new key.
-        accept_new = "ask" if () < self._version < (7, 6) else "accept-new"
-        self._host_keys = "yes" if strict_host_keys else accept_new
+        if remote and not shutil.which("ssh"):
+            raise InputError("this machine has no ssh; install the OpenSSH client")
         self._directory = _private_directory()
         self._write_ssh_files(remote)
         self.environment = {
@@ -1980,7 +2109,11 @@ class ConnectionPool:
             threading.Thread(target=self._keep_leases, daemon=True).start()
 
     def _write_ssh_files(self, logins: Sequence[Login]) -> None:
-        """The first value wins: ours that must hold, then the user's own, then our defaults."""
+        """Write ssh's configuration and its askpass helper.
+
+        ssh takes the first value, so ours that must hold come first, then the user's own, then our
+        defaults.
+        """
         lines = [
             "BatchMode yes",
             "ControlPersist no",
@@ -1999,8 +2132,6 @@ class ConnectionPool:
             for path in (os.path.expanduser("~/.ssh/config"), "/etc/ssh/ssh_config")
             if os.path.exists(path)
         ]
-        if self._version >= (8, 2):  # processors do AES themselves, which speeds up every upload
-            lines.append("Ciphers ^aes128-gcm@openssh.com")
         lines += [f"Host {login.address}\n  User root" for login in logins if not login.user]
         save_text(self._directory / "config", "\n".join(lines) + "\n")
         save_text(self._directory / "askpass", _ASKPASS)
@@ -2008,7 +2139,7 @@ class ConnectionPool:
 
     def options(self, login: Login) -> list[str]:
         has_key = login.private_key or login.private_key_path
-        prompts = login.password or login.passphrase or self._host_keys == "ask"
+        prompts = login.password or login.passphrase
         if not login.password:
             methods = "publickey" if prompts else ""
         elif has_key:
@@ -2019,7 +2150,6 @@ class ConnectionPool:
             "User": login.user,
             "Port": login.port,
             "ConnectTimeout": math.ceil(login.timeout),
-            "StrictHostKeyChecking": self._host_keys,
             "ClearAllForwardings": "yes",
             "UserKnownHostsFile": self.known_hosts and _ssh_path(self.known_hosts),
             "UpdateHostKeys": "no",
@@ -2027,12 +2157,23 @@ class ConnectionPool:
             "PreferredAuthentications": methods,
             "NumberOfPasswordPrompts": 2,
         }
-        return [
-            "-T",
-            "-F",
-            str(self._directory / "config"),
-            *(f"-o{name}={value}" for name, value in values.items() if value),
-        ]
+        options = ["-T", "-F", str(self._directory / "config")]
+        options += [f"-o{name}={value}" for name, value in values.items() if value]
+        return [*options, *self._within_site_policy(options, login.address)]
+
+    def _within_site_policy(self, options: Sequence[str], address: str) -> list[str]:
+        """Choose the options that must never be weaker than ssh's own configuration has them."""
+        ssh = Shell(["ssh", "-G", *options, "--", address])
+        ssh.wait(30)
+        configured = dict(re.findall(r"^(\w+) (.*)$", ssh.unread(), re.MULTILINE))
+        is_strict = self._strict_host_keys or configured.get("stricthostkeychecking") == "true"
+        chosen = ["-oStrictHostKeyChecking=yes"] if is_strict else []
+        if "stricthostkeychecking" in configured and not is_strict:
+            chosen.append("-oStrictHostKeyChecking=accept-new")
+        ciphers = configured.get("ciphers", "").split(",")
+        if _FAST_CIPHER in ciphers:
+            chosen.append(f"-oCiphers={','.join(unique([_FAST_CIPHER, *ciphers]))}")
+        return chosen
 
     def new_path(self) -> Path:
         return self._directory / str(next(self._numbers))
@@ -2088,7 +2229,7 @@ class ConnectionPool:
 
 
 def run_program(argv: Sequence[str], stdin: bytes = b"") -> Reply:
-    """On this machine. Unlike a Shell it keeps the terminal, on which it may ask for a PIN."""
+    """Run a local program. Unlike a Shell it keeps the terminal, on which it may ask for a PIN."""
     try:
         done = subprocess.run(argv, input=stdin, capture_output=True)
     except OSError as error:
@@ -2098,28 +2239,16 @@ def run_program(argv: Sequence[str], stdin: bytes = b"") -> Reply:
     )
 
 
-def _ssh_version() -> tuple[int, ...]:
-    try:
-        ssh = Shell(["ssh", "-V"])
-    except Refused:
-        raise InputError("this machine has no ssh; install the OpenSSH client") from None
-    ssh.wait(10)
-    return version_tuple(ssh.unread())
-
-
 def _private_directory() -> Path:
-    """Short enough for a control socket, plain enough for ssh, and able to run the helper."""
+    """Make a private folder for ssh's control sockets and the askpass helper.
+
+    Its path must be short enough for a socket and plain enough for ssh, and the helper must be able
+    to run there.
+    """
     noexec = getattr(os, "ST_NOEXEC", 0)
     usable = [
         base
-        for base in (
-            tempfile.gettempdir(),
-            "/tmp",
-            os.getenv("XDG_RUNTIME_DIR", ""),
-            "/var/tmp",
-            "/dev/shm",
-            os.path.expanduser("~"),
-        )
+        for base in (tempfile.gettempdir(), "/tmp", os.path.expanduser("~"))
         if re.fullmatch(r"[\w./-]{1,50}", base, re.ASCII) and os.access(base, os.W_OK)
     ]
     if not usable:
@@ -2196,7 +2325,7 @@ class CommandError(KubexmError):
 
 @dataclass(frozen=True)
 class Facts:
-    """What a host said of itself. The defaults are what a dry run assumes."""
+    """Facts hold what a host said of itself. The defaults are what a dry run assumes."""
 
     os: str = "linux"
     os_version: str = ""
@@ -2216,14 +2345,14 @@ class Facts:
     probes: Mapping[str, str] = field(default_factory=dict)
 
     def link_with(self, address: str) -> str:
-        """The interface that has this address, or nothing."""
+        """Name the interface that has this address, or return nothing."""
         return next(
             (link for own, link in self.addresses.items() if own.startswith(address + "/")), ""
         )
 
 
 def gather_facts(connector: Connector, probes: Mapping[str, str]) -> Facts:
-    """One round trip. A probe that fails gives whatever it printed."""
+    """Read a host's facts in one round trip. A probe that fails gives whatever it printed."""
     mark = secrets.token_hex(8)
     # The clock comes last, so that it is read just before the reply arrives.
     wanted = {
@@ -2267,7 +2396,7 @@ def _parse_facts(said: Mapping[str, str]) -> Facts:
 
 
 def draft_path(path: str) -> str:
-    """Where a file is written before it is moved into place. Folder watchers skip dot files."""
+    """Name the dot file that is written and then moved to `path`. Folder watchers skip those."""
     if not path.startswith("/") or "\n" in path:  # the ledger has a line for each path
         raise KubexmError(f"{path!r} is not an absolute path on one line")
     folder, name = posixpath.split(path)
@@ -2321,7 +2450,7 @@ flock -w 10 @name@.lock true""")
 
 @dataclass(frozen=True)
 class Runner:
-    """Acts on one host, as root. Scripts run under `sh -e`, and are killed at the deadline."""
+    """A Runner acts on one host, as root. Scripts run under `sh -e`, and die at the deadline."""
 
     connector: Connector
     facts: Facts
@@ -2394,12 +2523,12 @@ class Runner:
         return self.attempt(script).status == 0
 
     def read(self, path: str) -> str | None:
-        """A text file's content, or None if there is no such file."""
+        """Return a text file's content, or None if there is no such file."""
         found = self.run(sh(_READ_FILE, path=path), f"read {path}")
         return found[1:] if found else None
 
     def holds(self, path: str, content: str, mode: int = 0o644) -> bool:
-        """Whether the file has exactly this content and mode."""
+        """Return whether the file has exactly this content and mode."""
         return not self.attempt(self._holds_script(path, content, mode), f"compare {path}").status
 
     def write(self, path: str, content: str, mode: int = 0o644) -> bool:
@@ -2450,7 +2579,10 @@ class Runner:
     def _place_script(
         path: str, mode: int, producer: Script | None, size: int | None = None
     ) -> Script:
-        """`size` is for content that comes as a stream, whose early end looks like its end."""
+        """Make a script that fills a draft and moves it into place.
+
+        `size` is for content that comes as a stream, whose early end looks like its end.
+        """
         draft = draft_path(path)
         fill = sh_lines(
             sh(_FILL_DRAFT, producer=producer, draft=draft) if producer else None,
@@ -2468,7 +2600,7 @@ class Runner:
         self.run(start, script)
 
     def job_result(self, name: str, patience: float = 0) -> Reply | None:
-        """How a job ended, or None if it is still running after `patience` seconds."""
+        """Return how a job ended, or None if it is still running after `patience` seconds."""
         script = sh(_JOB_RESULT, name=name, patience=patience)
         reply = self._send(script, brief=not patience)
         if reply.status in (75, 124):
@@ -2480,7 +2612,7 @@ class Runner:
         return Reply(int(status) if status.isdigit() else 1, log, reply.stderr)
 
     def job_log(self, name: str) -> str:
-        """All that a job has printed, on both its outputs."""
+        """Return all that a job has printed, on both its outputs."""
         return self._send(sh(_JOB_LOG, name=name), brief=True).stdout
 
     def stop_job(self, name: str) -> None:
@@ -2517,7 +2649,7 @@ class RetryPolicy:
 
 @dataclass(frozen=True)
 class ResourceConstraints:
-    """Limits on running a node's jobs. `shared` maps a name to how many jobs may hold it."""
+    """ResourceConstraints limit a node's jobs. `shared` maps a name to how many may hold it."""
 
     jobs_per_host: int = SESSIONS_PER_HOST
     hosts_at_once: int = 0  # no limit
@@ -2526,7 +2658,7 @@ class ResourceConstraints:
 
 @dataclass(frozen=True, eq=False)
 class Rolling:
-    """Limits how many hosts are inside a chain of steps at once, like maxUnavailable.
+    """A Rolling limits how many hosts are inside a chain of steps at once, like maxUnavailable.
 
     Graph nodes that share one of these form the chain. A host holds a slot from its first step in
     the chain to its last, and for good if one fails. With `halts`, a failure admits no more hosts.
@@ -2538,7 +2670,7 @@ class Rolling:
 
 @dataclass(frozen=True, eq=False)
 class Handle(Generic[T]):
-    """Names a value that one step gives to others at run time.
+    """A Handle names a value that one step gives to others at run time.
 
     `scope` says who shares the value: the pipeline, a module, a task, a step or a host.
     """
@@ -2548,7 +2680,7 @@ class Handle(Generic[T]):
 
 
 class Cache:
-    """Thread-safe values for one scope."""
+    """A Cache holds the values of one scope, and is thread-safe."""
 
     def __init__(self) -> None:
         self._values: dict[Hashable, tuple[float, Any]] = {}
@@ -2561,21 +2693,21 @@ class Cache:
         self._values[key] = (time.monotonic(), value)
 
     def remember(self, key: Hashable, compute: Callable[[], T], max_age: float = math.inf) -> T:
-        """The value, computed by one thread for all unless a fresh one is at hand."""
+        """Return the cached value. If it is missing or stale, one thread computes it for all."""
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._values or time.monotonic() - self._values[key][0] > max_age:
                 self.put(key, compute())
             return cast(T, self.get(key))
 
     def forget(self, key: Hashable) -> None:
-        """Also a value that another thread is computing just now."""
+        """Drop a value, even one that another thread is computing just now."""
         with self._locks.setdefault(key, threading.Lock()):
             self._values.pop(key, None)
 
 
 @dataclass(frozen=True)
 class TaskContext(Generic[Config]):
-    """All that planning may see. It offers no connection."""
+    """A TaskContext holds all that planning may see. It offers no connection."""
 
     config: Config
     all_hosts: Sequence[Host]
@@ -2586,7 +2718,7 @@ class TaskContext(Generic[Config]):
     limit: Collection[str] | None = None  # the names of the only hosts to plan for
 
     def hosts(self, *roles: str) -> list[Host]:
-        """The hosts that answered and have any of these roles; with no role named, all of them."""
+        """List the hosts that answered and have any of these roles, or all if none is named."""
         return [
             host
             for host in self.all_hosts
@@ -2596,7 +2728,7 @@ class TaskContext(Generic[Config]):
 
 @dataclass
 class StepContext(Generic[Config]):
-    """What a step gets on one host. It is the only context that reaches a Runner."""
+    """A StepContext is what a step gets on one host. No other context reaches a Runner."""
 
     config: Config
     host: Host
@@ -2612,7 +2744,7 @@ class StepContext(Generic[Config]):
 
     @property
     def host_dir(self) -> Path:
-        """This host's own folder on this machine."""
+        """Return this host's own folder on the machine that runs kubexm."""
         return self.work_dir / "hosts" / self.host.name
 
     @property
@@ -2638,7 +2770,7 @@ class StepContext(Generic[Config]):
 
 
 class Hint(str):
-    """A fix that is shown only for a failure whose message has the pattern `when`."""
+    """A Hint is a fix that is shown only for a failure whose message has the pattern `when`."""
 
     when: str
 
@@ -2659,6 +2791,7 @@ class _CommonOptions(TypedDict, total=False):
     critical: bool
     diagnose: str
     hint: str
+    disrupts: Sequence[str]
 
 
 class _TimedOptions(_CommonOptions, total=False):
@@ -2670,17 +2803,18 @@ class _GivingOptions(_CommonOptions, total=False):
 
 
 class StepOptions(_TimedOptions, _GivingOptions):
-    """The keywords of Step, which its kinds pass on."""
+    """StepOptions are the keywords of Step, which its subclasses pass on."""
 
 
 class Step:
-    """One action on one host. Subclass it, or use the kinds in the Steps section.
+    """A Step is one action on one host. Subclass it, or use the kinds in the Steps section.
 
     `name` is for people. `id` names the step in node IDs and on hosts; by default it is the name's
     slug. `needs` and `gives` are handles, and order the steps that share them. With `via`, the
     commands run on that host on behalf of each of the node's. `cost` is a guess in seconds, for
     ranking. `diagnose` is a script whose output is added to a failure, and `hint` the likely fix.
-    The failure of a `critical` step stops its dependents even where errors are ignored.
+    The failure of a `critical` step stops its dependents even where errors are ignored. `disrupts`
+    names what it interrupts on its host whenever it has work to do.
     """
 
     changes = True  # False: `--check` runs it, and its scripts do not count as changes
@@ -2702,6 +2836,7 @@ class Step:
         critical: bool = False,
         diagnose: str = "",
         hint: str = "",
+        disrupts: Sequence[str] = (),
     ) -> None:
         if id != slug(id):
             raise GraphError(f"the step ID {id!r} is not lower-case words joined by -")
@@ -2711,15 +2846,17 @@ class Step:
         # `expands` says that `run` may return a fragment, so that a printed plan can say so.
         self.timeout, self.cost, self.expands = timeout, cost, expands
         self.critical, self.diagnose, self.hint = critical, diagnose, hint
+        self.disrupts = disrupts
 
     @property
     def step_id(self) -> str:
         return self._step_id or slug(self.name)
 
     def ensure(self, c: StepContext[Any]) -> bool | ExecutionFragment | None:
-        """What the engine calls, again after each wait. True if the work was already done.
+        """Do the work, or return True if it was already done.
 
-        Work that needs no rollback may override it, to look and act in one round trip.
+        The engine calls this, and again after each wait. Work that needs no rollback may override
+        it, to look and act in one round trip.
         """
         if c.phase != "run":
             c.phase = "precheck"
@@ -2730,7 +2867,7 @@ class Step:
         return fragment if isinstance(fragment, ExecutionFragment) else False
 
     def precheck(self, c: StepContext[Any]) -> bool:
-        """True if the work is already done. It must change nothing."""
+        """Return whether the work is already done. This must change nothing."""
         return False
 
     def run(self, c: StepContext[Any]) -> ExecutionFragment | None:
@@ -2741,13 +2878,17 @@ class Step:
         """Undo what a failed `run` changed, and nothing that was there before."""
 
     def describe(self, c: StepContext[Any]) -> str:
-        """For a check: what `run` would change, beyond what the name says."""
+        """Say for a check what `run` would change, beyond what the name says."""
         return ""
+
+    def disruptions(self, c: StepContext[Any]) -> Sequence[str]:
+        """Name for a check those of `disrupts` that `run` would interrupt this time."""
+        return self.disrupts
 
 
 @dataclass(eq=False)
 class ExecutionNode:
-    """One Step on a list of hosts.
+    """An ExecutionNode is one Step on a list of hosts.
 
     It waits for `dependencies` on all their hosts, and for `host_dependencies` on the same host.
     Those of its dependencies that it `tolerates` need only have settled, even in failure.
@@ -2778,7 +2919,10 @@ class ExecutionNode:
 
 @dataclass
 class ExecutionFragment:
-    """Nodes with their ways in and out. `awaits` are barriers on other Tasks, still to be tied."""
+    """An ExecutionFragment is a part of a graph, with its entry and exit nodes.
+
+    `awaits` are barriers on other Tasks, still to be tied.
+    """
 
     nodes: list[ExecutionNode] = field(default_factory=list)
     entry_nodes: list[str] = field(default_factory=list)
@@ -2884,7 +3028,7 @@ def _nearest(
     by_id: Mapping[str, ExecutionNode],
     names: Mapping[str, frozenset[str]],
 ) -> list[str]:
-    """The graph nodes that `node` must follow: for each wanted host, the nearest that have it."""
+    """List the graph nodes that `node` must follow: for each wanted host, the nearest with it."""
     found = []
     searched: dict[str, frozenset[str]] = defaultdict(frozenset)
     pending = [(parent, wanted) for parent in node.host_dependencies]
@@ -2903,7 +3047,7 @@ Barrier = Union["Task[Any]", str]  # a Task, or the ID of a node
 
 
 class FragmentBuilder:
-    """Collects a Task's steps. Each follows the one before it on the same host."""
+    """A FragmentBuilder collects a Task's steps. Each follows the one before on the same host."""
 
     def __init__(self, prefix: str, limit: Collection[str] | None = None) -> None:
         self.fragment = ExecutionFragment()
@@ -2968,7 +3112,7 @@ def add_barrier(node: ExecutionNode, parents: Sequence[str], tolerated: bool = F
 
 
 class Task(Generic[Config]):
-    """Plans one piece of work. Subclass it, or decorate a function with `task`."""
+    """A Task plans one piece of work. Subclass it, or decorate a function with `task`."""
 
     def __init__(
         self,
@@ -2988,7 +3132,7 @@ class Task(Generic[Config]):
         return builder.fragment
 
     def if_listed(self) -> Task[Config]:
-        """This Task as a barrier that is silently dropped in a pipeline that lacks the Task."""
+        """Return this Task as a barrier that a pipeline without the Task silently drops."""
         return _IfListed(self)
 
 
@@ -3001,12 +3145,12 @@ class _IfListed(Task[Config]):
 def task(
     required: Callable[[TaskContext[Any]], object] | None = None, *, id: str = ""
 ) -> Callable[[Callable[[TaskContext[Config], FragmentBuilder], None]], Task[Config]]:
-    """`id` starts the IDs of its nodes; by default it is the slug of the function's name."""
+    """Make a Task of a function. `id`, by default the slug of its name, starts its nodes' IDs."""
     return lambda declare: Task(id or slug(declare.__name__), declare, required)
 
 
 class Module(Generic[Config]):
-    """Tasks in order. `needs` names the Modules that it follows on each host."""
+    """A Module lists Tasks in order. `needs` names the Modules that it follows on each host."""
 
     def __init__(self, name: str, *tasks: Task[Config], needs: Sequence[str] = ()) -> None:
         self.name, self.tasks, self.needs = name, tasks, needs
@@ -3017,7 +3161,7 @@ class Module(Generic[Config]):
         exits: Sequence[str],
         planned: dict[Task[Config], ExecutionFragment],
     ) -> list[str]:
-        """Add each required Task's fragment to `planned`, following `exits`; return its own."""
+        """Add the required Tasks' fragments to `planned`, after `exits`; return the new exits."""
         for each in self.tasks:
             if each in planned:
                 raise GraphError(f"the task {each.name} is in the pipeline twice")
@@ -3029,8 +3173,12 @@ class Module(Generic[Config]):
 
 
 class Pipeline(Generic[Config]):
-    def __init__(self, name: str, *modules: Module[Config]) -> None:
-        self.name, self.modules = name, modules
+    """A Pipeline lists Modules in order. It leaves out the Tasks in `without` on purpose."""
+
+    def __init__(
+        self, name: str, *modules: Module[Config], without: Collection[Task[Config]] = ()
+    ) -> None:
+        self.name, self.modules, self.without = name, modules, without
 
     def plan(self, c: TaskContext[Config]) -> ExecutionGraph:
         planned: dict[Task[Config], ExecutionFragment] = {}
@@ -3057,7 +3205,7 @@ class Pipeline(Generic[Config]):
     ) -> list[str]:
         if isinstance(awaited, _IfListed):
             awaited = awaited.task
-        elif awaited not in planned:
+        elif awaited not in planned and awaited not in self.without:
             warnings.warn(
                 f"{node.id} is to run after the task {awaited.name}, which the pipeline "
                 f"{self.name} does not list; list it, or write after=[TASK.if_listed()]",
@@ -3117,7 +3265,10 @@ class _Outcome:
 
 @dataclass
 class HostResult(_Outcome):
-    """`skipped` means that the precheck found the work done. Status Skipped means blocked."""
+    """A HostResult says how one step went on one host.
+
+    `skipped` means that the precheck found the work done. Status Skipped means blocked.
+    """
 
     host_name: str = ""
     message: str = ""
@@ -3125,6 +3276,7 @@ class HostResult(_Outcome):
     stderr: str = ""
     skipped: bool = False
     command: str = ""  # the one that failed
+    disrupts: Sequence[str] = ()  # in a check, what the work would interrupt
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -3192,6 +3344,15 @@ def make_folders(*folders: Path) -> None:
         ) from None
 
 
+def make_work_dir(path: Path) -> None:
+    """Make the work folder. It holds keys, so git is told to ignore it, unless it is the user's."""
+    top = path.parent if path.parent.name == ".kubexm" else path
+    is_ours = top.name == ".kubexm" or not top.exists()
+    make_folders(path)
+    if is_ours and not (top / ".gitignore").exists():
+        save_text(top / ".gitignore", "*\n")
+
+
 @dataclass(frozen=True)
 class HostRuntime:
     host: Host
@@ -3202,7 +3363,7 @@ class HostRuntime:
 
 @dataclass
 class Runtime(Generic[Config]):
-    """What the engine executes against. Leaving its `with` block closes every connection.
+    """A Runtime is what the engine executes against. Its `with` block closes every connection.
 
     `before_change` runs on a host ahead of anything that a step changes there, in the same script.
     """
@@ -3267,22 +3428,20 @@ class Runtime(Generic[Config]):
 
     @property
     def shared(self) -> Cache:
-        """What steps have as the pipeline's cache."""
+        """Return the cache that steps get for the scope "pipeline"."""
         return self.caches.setdefault(("pipeline", ""), Cache())
 
     def on_each(self, hosts: Sequence[Host], action: Callable[[Host], T]) -> dict[str, T]:
-        """For looking, outside a graph: run `action` for all hosts at once."""
-        with ThreadPoolExecutor(WORKERS) as threads:
-            try:
-                return dict(zip((host.name for host in hosts), threads.map(action, hosts)))
-            except KeyboardInterrupt:
-                self.close()  # or leaving the block would wait for every thread
-                raise
+        """Run `action` for all hosts at once, to look at them outside a graph."""
+        return dict(zip((host.name for host in hosts), in_parallel(action, hosts, WORKERS)))
 
 
 @dataclass
 class RuntimeBuilder(Generic[Config]):
-    """`probes` are extra scripts whose output lands in `Facts.probes`; `lock` is a path."""
+    """A RuntimeBuilder connects to the hosts, and makes a Runtime.
+
+    `probes` are extra scripts whose output lands in `Facts.probes`; `lock` is a path.
+    """
 
     config: Config
     hosts: Sequence[Host]
@@ -3295,7 +3454,7 @@ class RuntimeBuilder(Generic[Config]):
     state_dir: str = STATE_DIR
 
     def offline(self) -> Runtime[Config]:
-        """For a dry run: no connection, no folder, and assumed facts."""
+        """Make a Runtime for a dry run, with no connection, no folder, and assumed facts."""
         control_node = Host(CONTROL_NODE, local=True, privileged=False)
         return Runtime(self.config, self.hosts, control_node, self.work_dir, self.recorder)
 
@@ -3303,7 +3462,8 @@ class RuntimeBuilder(Generic[Config]):
         """Connect to all hosts at once. Unless `required` names fewer, every one must answer."""
         runtime = self.offline()
         hosts = [*self.hosts, runtime.control_node]
-        make_folders(self.work_dir, *(self.work_dir / "hosts" / host.name for host in hosts))
+        make_work_dir(self.work_dir)
+        make_folders(*(self.work_dir / "hosts" / host.name for host in hosts))
         if self.known_hosts and not self.strict_host_keys:
             make_folders(self.known_hosts.parent)
         runtime.pool = ConnectionPool(hosts, self.known_hosts, self.strict_host_keys, self.lock)
@@ -3349,17 +3509,18 @@ class RuntimeBuilder(Generic[Config]):
 # ==================================================================================================
 
 # One coordinator thread (_Run) keeps a heap of ready jobs, longest remaining path first, and hands
-# them to threads. A job that meets a full limit is parked on that limit. One that raises NotYet, or
+# them to an executor. A job that meets a full limit is parked on it. One that raises NotYet, or
 # is to be retried, sleeps without holding a thread. A job has "settled" once it has succeeded,
 # failed or been skipped, and so has any fragment that it added.
 
 POLL_SECONDS = 0.25
 OVERRUN_SECONDS = 1  # for a command that was killed at the timeout to report that itself
+INTERRUPT_SECONDS = 0.5  # for a job to notice that its connection was closed
 RECONNECT = RetryPolicy(attempts=4, delay=2)
 
 
 class _Limit:
-    """Something that only so many jobs may hold. The strictest holder's figure counts."""
+    """A _Limit may be held by only so many jobs. The strictest holder's figure counts."""
 
     __slots__ = ("caps", "parked", "parked_hosts")
 
@@ -3373,7 +3534,7 @@ class _Limit:
 
 
 class _Chain:
-    """The state of one rolling chain."""
+    """A _Chain holds the state of one rolling chain."""
 
     def __init__(self) -> None:
         self.limit = _Limit()
@@ -3383,7 +3544,7 @@ class _Chain:
 
 
 class _Stage:
-    """The state of one node. A barrier is counted here once, never per pair of hosts."""
+    """A _Stage holds one node's state. A barrier is counted here once, never per pair of hosts."""
 
     def __init__(self, node: ExecutionNode, parent: _Job | None) -> None:
         self.node, self.parent = node, parent
@@ -3400,7 +3561,7 @@ class _Stage:
 
 
 class _Job:
-    """One node on one host."""
+    """A _Job is one graph node on one host."""
 
     __slots__ = (
         "cause",
@@ -3435,7 +3596,7 @@ class _Job:
 
 @dataclass
 class Engine:
-    """Runs graphs. With `check`, it runs only prechecks and the steps that change nothing."""
+    """An Engine runs graphs. With `check`, it runs only prechecks and steps that change nothing."""
 
     workers: int = WORKERS
     fail_fast: bool = False
@@ -3445,9 +3606,10 @@ class Engine:
     def execute(
         self, context: Runtime[Config], graph: ExecutionGraph, dry_run: bool = False
     ) -> GraphResult:
-        """Ctrl-C closes the runtime and returns the result so far, marked `interrupted`.
+        """Run a graph, and return its result.
 
-        A dry run validates the graph, calls no step, and leaves every job Pending.
+        Ctrl-C closes the runtime and returns the result so far, marked `interrupted`. A dry run
+        validates the graph, calls no step, and leaves every job Pending.
         """
         if dry_run:
             return _pending_result(graph)
@@ -3455,7 +3617,10 @@ class Engine:
 
 
 def _pending_result(graph: ExecutionGraph) -> GraphResult:
-    """Nothing will change a host's result, so one serves all its nodes: big fleets stay cheap."""
+    """Return a dry run's result, in which every job is Pending.
+
+    Nothing will change a host's result, so one serves all its nodes: big fleets stay cheap.
+    """
     graph.resolve()
     names = {host.name for node in graph.nodes for host in node.hosts}
     pending = {name: HostResult(host_name=name) for name in names}
@@ -3473,7 +3638,7 @@ _Attempt = Union[ExecutionFragment, BaseException, None]  # what became of one c
 
 
 class _Worker:
-    """Makes a job's attempts, on the pool's threads. It writes to no state but its own."""
+    """A _Worker makes a job's attempts on the executor's threads, and writes only its own state."""
 
     def __init__(self, job: _Job, runtime: Runtime[object], stopping: threading.Event) -> None:
         self.job, self.runtime, self.step = job, runtime, job.stage.node.step
@@ -3488,7 +3653,8 @@ class _Worker:
             self.step.via,
         )
         self.deadline = self.called_at = 0.0
-        self.skipped = self.abandoned = self.returned = False
+        self.skipped = self.abandoned = False
+        self.disrupts: Sequence[str] = ()
         self.output = Reply(0, "", "")  # of the work's last command, not of looking or undoing
         self.missing = ""  # what it last waited for
 
@@ -3499,7 +3665,7 @@ class _Worker:
 
     def is_overdue(self) -> bool:
         last = max(self.deadline, self.called_at) + OVERRUN_SECONDS
-        return self.step.abandonable and not self.returned and time.monotonic() > last
+        return self.step.abandonable and time.monotonic() > last
 
     def _runner(self, host: Host) -> Runner:
         return replace(
@@ -3512,7 +3678,7 @@ class _Worker:
         )
 
     def _cache(self, scope: str) -> Cache:
-        """Code that was given up on must not overwrite what a retry has given."""
+        """Return a scope's cache. Abandoned code gets a new one, so it cannot spoil a retry's."""
         if self.abandoned:
             return Cache()
         return self.runtime.cache(self.job.stage.node, self.job.host, scope)
@@ -3560,10 +3726,11 @@ class _Worker:
 
     def _check(self) -> None:
         """A step that cannot look yet, because earlier work is missing, would have work too."""
-        self.context.phase = "precheck"
+        self.context.phase, self.disrupts = "precheck", self.step.disrupts
         try:
             self.skipped = self.step.precheck(self.context)
             if not self.skipped and self.step.changes:
+                self.disrupts = self.step.disruptions(self.context)
                 self.context.message = self.step.describe(self.context)
             elif not self.skipped:
                 self.step.run(self.context)
@@ -3590,56 +3757,8 @@ class _Worker:
         return error
 
 
-class _Pool:
-    """Threads for workers. Python cannot end a thread, so one that overruns is left behind.
-
-    concurrent.futures would wait for it when the program exits, and never replace it.
-    """
-
-    def __init__(self, check: bool) -> None:
-        self.check = check
-        self.busy: set[_Worker] = set()
-        # Before Python 3.13, a SimpleQueue waits for ever if its timeout ends at the wrong moment.
-        self.reports: queue.Queue[tuple[_Worker, _Attempt]] = queue.Queue()
-        self._assigned: queue.SimpleQueue[_Worker | None] = queue.SimpleQueue()
-        self._threads: list[threading.Thread] = []
-        self._left_behind = 0
-        self._next_look = 0.0
-
-    def submit(self, worker: _Worker) -> None:
-        worker.called_at, worker.returned = time.monotonic(), False
-        self.busy.add(worker)
-        self._assigned.put(worker)
-        if len(self.busy) > len(self._threads) - self._left_behind:
-            self._threads.append(threading.Thread(target=self._serve, daemon=True))
-            self._threads[-1].start()
-
-    def _serve(self) -> None:
-        while worker := self._assigned.get():
-            outcome = worker.attempt(self.check)
-            worker.returned = True  # its report may have to wait for a coordinator that is held up
-            self.reports.put((worker, outcome))
-
-    def abandon_overdue(self) -> list[_Worker]:
-        if time.monotonic() < self._next_look:
-            return []
-        self._next_look = time.monotonic() + POLL_SECONDS
-        overdue = [worker for worker in self.busy if worker.is_overdue()]
-        for worker in overdue:
-            worker.abandoned = True
-        self._left_behind += len(overdue)
-        return overdue
-
-    def close(self) -> None:
-        for _ in self._threads:
-            self._assigned.put(None)
-        if not self._left_behind:
-            for thread in self._threads:
-                thread.join()
-
-
 class _Run:
-    """One execution. The coordinator thread owns all of this; workers only report back."""
+    """A _Run is one execution. The coordinator thread owns all of it; workers only report back."""
 
     def __init__(self, engine: Engine, runtime: Runtime[object], graph: ExecutionGraph) -> None:
         self.engine, self.runtime, self.graph = engine, runtime, graph
@@ -3650,7 +3769,11 @@ class _Run:
         self.sleeping: list[tuple[float, int, _Job]] = []
         self.limits: dict[Hashable, _Limit] = defaultdict(_Limit)
         self.chains: dict[Rolling, _Chain] = defaultdict(_Chain)
-        self.pool = _Pool(engine.check)
+        # `running` is the limit. Python cannot end a thread, so one that overruns is dropped from
+        # it, and the executor then starts another.
+        self.executor = ThreadPoolExecutor(sys.maxsize, "kubexm-job")
+        self.running: dict[Future[_Attempt], _Worker] = {}
+        self.give_up_at = math.inf  # on the jobs that an interruption has not ended
         self.order = itertools.count()
         self.halted = ""
         self.signalled = False
@@ -3690,13 +3813,15 @@ class _Run:
     def coordinate(self) -> GraphResult:
         self.result.status, self.result.start_time = Status.RUNNING, time.time()
         self.emit("graph", detail=self.graph)
-        with self._catching_signals(), contextlib.closing(self.pool):
+        with self._catching_signals():
             try:
                 while self._dispatch():
                     self._collect()
             except BaseException:
                 self._interrupt()
                 raise
+            finally:
+                self.executor.shutdown(wait=False)
         self._abandon_rest()
         failed = any(stage.result.status is not Status.SUCCESS for stage in self.stages)
         self.result.status = Status.FAILED if failed else Status.SUCCESS
@@ -3722,6 +3847,7 @@ class _Run:
 
     def _interrupt(self) -> None:
         self.halted, self.result.interrupted = "the run was interrupted", True
+        self.give_up_at = min(self.give_up_at, time.monotonic() + INTERRUPT_SECONDS)
         self.stopping.set()
         self.runtime.close()
 
@@ -3731,10 +3857,10 @@ class _Run:
     def _dispatch(self) -> bool:
         """Start all that may start. False once there is nothing left to wait for."""
         if self.halted:
-            return bool(self.pool.busy)
+            return bool(self.running)
         while self.sleeping and self.sleeping[0][0] <= time.monotonic():
             self._enqueue(heapq.heappop(self.sleeping)[2])
-        while self.ready and len(self.pool.busy) < self.engine.workers:
+        while self.ready and len(self.running) < self.engine.workers:
             entry = heapq.heappop(self.ready)
             job = entry[2]
             woken_by, job.woken_by = job.woken_by, None
@@ -3746,7 +3872,7 @@ class _Run:
                 self._start(job)
             if woken_by and woken_by is not full:
                 self._wake(woken_by)
-        return bool(self.pool.busy or self.sleeping)
+        return bool(self.running or self.sleeping)
 
     def _acquire(self, job: _Job) -> _Limit | None:
         """Take all of the job's limits or none. Return one that is full.
@@ -3812,30 +3938,35 @@ class _Run:
             self.emit("start", node=node.id, host=job.host.name)
         worker = job.worker = job.worker or _Worker(job, self.runtime, self.stopping)
         worker.deadline = worker.deadline or time.monotonic() + (node.timeout or node.step.timeout)
-        self.pool.submit(worker)
+        worker.called_at = time.monotonic()
+        self.running[self.executor.submit(worker.attempt, self.engine.check)] = worker
 
     def _collect(self) -> None:
         patience = POLL_SECONDS
         if self.sleeping and not self.halted:
             patience = min(patience, max(0, self.sleeping[0][0] - time.monotonic()))
-        try:
-            report = self.pool.reports.get(timeout=patience)
-        except queue.Empty:
-            report = None
+        if self.running:
+            wait(self.running, patience, FIRST_COMPLETED)
+        else:
+            time.sleep(patience)
         if self.signalled:
             self.signalled = False
             self._interrupt()
-        if report and not report[0].abandoned:
-            self._take_back(*report)
-        for worker in self.pool.abandon_overdue():
-            worker.job.worker = None  # a retry must share nothing with code that still runs
-            self._take_back(worker, KubexmError("timed out"))
+        gives_up = time.monotonic() > self.give_up_at
+        for future, worker in list(self.running.items()):
+            if future.done():
+                self._take_back(self.running.pop(future), future.result())
+            elif gives_up or worker.is_overdue():
+                # A retry must share nothing with code that still runs.
+                worker.abandoned, worker.job.worker = True, None
+                outcome = Interrupted() if gives_up else KubexmError("timed out")
+                self._take_back(self.running.pop(future), outcome)
 
     def _take_back(self, worker: _Worker, outcome: _Attempt) -> None:
         job = worker.job
-        self.pool.busy.remove(worker)
         self._release(self.limits["host", job.host.name], job.stage.limits.jobs_per_host)
         job.result.skipped = worker.skipped
+        job.result.disrupts = () if worker.skipped else worker.disrupts
         job.result.stdout, job.result.stderr = worker.output.stdout, worker.output.stderr
         pause = self._pause(job, outcome) if isinstance(outcome, Exception) else None
         if pause is None:
@@ -3844,7 +3975,7 @@ class _Run:
             heapq.heappush(self.sleeping, (time.monotonic() + pause, next(self.order), job))
 
     def _pause(self, job: _Job, error: Exception) -> float | None:
-        """How long until the job is called again, or None if it has failed for good."""
+        """Return the seconds until the job is called again, or None if it has failed for good."""
         if isinstance(error, NotYet):
             self.emit("wait", str(error), job.stage.node.id, job.host.name)
             return error.pause or POLL_SECONDS
@@ -3951,7 +4082,7 @@ class _Run:
     def _dependents(
         self, job: _Job, cause: str, settling: list[_Job]
     ) -> Iterator[tuple[_Job, str]]:
-        """Each job that now has one thing less to wait for, and what blocks it."""
+        """Yield each job that now has one thing less to wait for, and what blocks it."""
         stage = job.stage
         for child in stage.host_children:
             if job.host.name in child.jobs:
@@ -4029,7 +4160,7 @@ def value_of(lazy: Lazy[T], c: RunContext) -> T:
 
 
 def holds(condition: Condition | None, c: RunContext) -> bool:
-    """A function may also return a script, which is then run."""
+    """Return whether a condition holds. A function may also return a script, which is then run."""
     outcome = condition(c) if callable(condition) else condition
     return c.runner.succeeds(outcome) if outcome and isinstance(outcome, str) else bool(outcome)
 
@@ -4052,13 +4183,13 @@ def fail_with(problem: str, causes: Iterable[str]) -> NoReturn:
 
 
 def _has_methods_of(kind: type[Step], step: Step) -> bool:
-    """Whether `step` overrides none of `kind`'s methods, so that a shortcut may bypass them."""
+    """Return whether `step` overrides none of `kind`'s methods, so a shortcut may bypass them."""
     methods = ("precheck", "run", "rollback")
     return all(getattr(type(step), name) is getattr(kind, name) for name in methods)
 
 
 class Call(Step):
-    """Python code, skipped when `unless` holds. With `gives`, its return value is kept."""
+    """A Call runs Python code, except when `unless` holds. With `gives`, its result is kept."""
 
     abandonable = True
 
@@ -4084,11 +4215,13 @@ class Call(Step):
 
 
 class Command(Step):
-    """A script, skipped when `unless` holds. `guard` is called just before it, and may raise.
+    """A Command runs a script, except when `unless` holds.
 
-    `undo` runs if it fails, but not if the guard refused it. It `gives` its output, which is empty
-    if it was skipped. With `detach` it outlives the connection, under its own lock on the host, and
-    `watch` is called while it runs, to raise an error once there is no hope.
+    `guard` is called just before the script, and may raise. `undo` runs if the script fails, but
+    not if the guard refused it. The step `gives` its output, which is empty if it was skipped. With
+    `detach` the script outlives the connection, under its own lock on the host, and `watch` is
+    called while it runs, to raise an error once there is no hope. A check shows the text that
+    `explain` gives.
     """
 
     def __init__(
@@ -4100,11 +4233,15 @@ class Command(Step):
         detach: bool = False,
         watch: Action | None = None,
         guard: Action | None = None,
+        explain: Lazy[str] = "",
         **options: Unpack[StepOptions],
     ) -> None:
         super().__init__(name, **options)
         self.script, self.unless, self.undo = script, unless, undo
-        self.detach, self.watch, self.guard = detach, watch, guard
+        self.detach, self.watch, self.guard, self.explain = detach, watch, guard, explain
+
+    def describe(self, c: RunContext) -> str:
+        return value_of(self.explain, c)
 
     def ensure(self, c: RunContext) -> bool | ExecutionFragment | None:
         """A plain script and its plain condition share a round trip."""
@@ -4154,7 +4291,7 @@ class Command(Step):
             raise CommandError(c.memory["script"], reply)
 
     def _keep_log(self, c: RunContext, reply: Reply) -> None:
-        """An error shows only the last lines, and the cause may be in the first."""
+        """Save a long output, since an error shows its last lines and the cause may come first."""
         if len(reply.stdout.splitlines()) > LINES_SHOWN:
             path = c.host_dir / f"{self.step_id}.log"
             with contextlib.suppress(OSError):
@@ -4171,7 +4308,7 @@ class Command(Step):
 
 
 class File(Step):
-    """A text file with exactly this content and mode. A private one never shows in a diff."""
+    """A File gives a text file exactly this content and mode. No diff shows a private one."""
 
     def __init__(
         self,
@@ -4181,14 +4318,11 @@ class File(Step):
         name: str = "",
         **options: Unpack[StepOptions],
     ) -> None:
-        file = posixpath.basename(path)
-        if not name:
-            options.setdefault("id", slug(f"write-{file}"))
-        super().__init__(name or f"write {file}", **options)
+        super().__init__(name or f"write {posixpath.basename(path)}", **options)
         self.path, self.content, self.mode = path, content, mode
 
     def ensure(self, c: RunContext) -> bool | ExecutionFragment | None:
-        """Writing compares first, in the same round trip."""
+        """Skip the precheck, since writing compares first, in the same round trip."""
         if _has_methods_of(File, self):
             return not c.runner.write(self.path, value_of(self.content, c), self.mode)
         return super().ensure(c)
@@ -4204,9 +4338,8 @@ class File(Step):
         old = c.runner.read(self.path)
         if old is None or not self.mode & 0o044:
             return f"{self.path} " + ("is new" if old is None else "differs (private, not shown)")
-        before, after = old.splitlines(), value_of(self.content, c).splitlines()
-        diff = difflib.unified_diff(before, after, self.path, self.path, n=1, lineterm="")
-        return "\n".join(diff) or f"{self.path} gets mode {self.mode:o}"
+        diff = diff_of(self.path, old, value_of(self.content, c))
+        return diff or f"{self.path} gets mode {self.mode:o}"
 
 
 # A stamp is an empty file whose name joins an upload's digest to its size, inode and mtime.
@@ -4219,9 +4352,10 @@ _NAME_IF_OUTDATED = Script("""\
 
 
 class Upload(Step):
-    """Files from this machine, by their paths on the host. With `mode` None, each keeps its own.
+    """An Upload sends local files, keyed by their paths on the host.
 
-    The host notes each one's digest beside its size and time, so that it need not hash it again.
+    With `mode` None, each keeps its own. The host notes each one's digest beside its size and time,
+    so that it need not hash it again.
     """
 
     def __init__(
@@ -4238,7 +4372,11 @@ class Upload(Step):
         self.files, self.mode = files, mode
 
     def outdated(self, c: RunContext) -> dict[str, Source]:
-        return outdated_files(c, value_of(self.files, c), self.mode)
+        hashed = {  # once for all the step's hosts
+            path: source if source.sha256 else c.cache("step").remember(source, source.hashed)
+            for path, source in value_of(self.files, c).items()
+        }
+        return outdated_files(c.runner, hashed, self.mode)
 
     def precheck(self, c: RunContext) -> bool:
         c.memory["outdated"] = self.outdated(c)
@@ -4261,27 +4399,22 @@ def _mode_of(source: Source, mode: int | None) -> int:
 
 
 def outdated_files(
-    c: RunContext, files: Mapping[str, Source], mode: int | None
+    runner: Runner, files: Mapping[str, Source], mode: int | None
 ) -> dict[str, Source]:
-    """Those that the host lacks, or has with other bytes or another mode."""
-    hashed, tests = {}, []
-    for number, (path, source) in enumerate(files.items()):
-        if not source.sha256:  # once for all the step's hosts
-            source = c.cache("step").remember(source, source.hashed)
-        hashed[path], digest = source, source.sha256
-        stamp = sh(_UPLOAD_STAMP, digest=digest, path=path)
-        tests.append(
-            sh(
-                _NAME_IF_OUTDATED,
-                path=path,
-                mode=f"{_mode_of(source, mode):o}",
-                stamp=stamp,
-                digest=digest,
-                number=number,
-            )
+    """Return those of the hashed files that the host lacks, or has with other bytes or modes."""
+    tests = [
+        sh(
+            _NAME_IF_OUTDATED,
+            path=path,
+            mode=f"{_mode_of(source, mode):o}",
+            stamp=sh(_UPLOAD_STAMP, digest=source.sha256, path=path),
+            digest=source.sha256,
+            number=number,
         )
-    stale = c.runner.run(sh_lines(*tests), f"compare {' '.join(files)}").split() if files else []
-    return {path: hashed[path] for number, path in enumerate(files) if str(number) in stale}
+        for number, (path, source) in enumerate(files.items())
+    ]
+    stale = runner.run(sh_lines(*tests), f"compare {' '.join(files)}").split() if files else []
+    return {path: files[path] for number, path in enumerate(files) if str(number) in stale}
 
 
 _DEBS_INSTALLED = Script("""\
@@ -4321,7 +4454,7 @@ _INSTALL_PACKAGES = {
 
 
 class Packages(Step):
-    """Packages from the host's own manager and sources."""
+    """A Packages step installs packages from the host's own manager and sources."""
 
     def __init__(
         self,
@@ -4375,11 +4508,11 @@ mkdir -p "$STATE/stamps"; echo "${digest:?}" >"$STATE"/stamps/@stamp@""")
 
 
 class Service(Step):
-    """An enabled, running unit, restarted when `restart_on` differs from its last start.
+    """A Service keeps a unit enabled and running, and restarts it when `restart_on` changes.
 
-    The digest is kept on the host, so a run killed between a write and the restart still restarts.
-    `verb` may be "reload", or "enable" for a unit that something else starts. `guard` is called
-    before a running unit is disturbed, and may raise.
+    The digest of those files at the last start is kept on the host, so a run killed between a write
+    and the restart still restarts. `verb` may be "reload", or "enable" for a unit that something
+    else starts. `guard` is called before a running unit is disturbed, and may raise.
     """
 
     def __init__(
@@ -4392,7 +4525,6 @@ class Service(Step):
         **options: Unpack[StepOptions],
     ) -> None:
         action = "enable" if verb == "enable" else "start"
-        options.setdefault("id", slug(f"{action}-{unit}"))
         options.setdefault("diagnose", sh(JOURNAL, unit=unit, lines=12))
         options.setdefault("timeout", 180)
         super().__init__(f"{action} {unit}", **options)
@@ -4432,7 +4564,7 @@ class Service(Step):
 
 
 class Fetch(Step):
-    """A script's output, parsed into the handle that it `gives`. The output is never logged."""
+    """A Fetch parses a script's output into the handle that it `gives`, and never logs it."""
 
     changes = False
 
@@ -4453,8 +4585,11 @@ class Fetch(Step):
 
 
 class WaitFor(Step):
-    """Polls a condition until the timeout. A function may raise NotYet to say what is missing,
-    and a script may print it; `missing` is for one that does neither."""
+    """A WaitFor polls a condition until the timeout.
+
+    A function may raise NotYet to say what is missing, and a script may print it; `missing` is for
+    one that does neither.
+    """
 
     changes = False
 
@@ -4500,51 +4635,62 @@ MAX_MISTAKES, MISTAKES_SHOWN = 1000, 100  # reading stops at MAX_MISTAKES
 STANDARD_INPUT = Path("<stdin>")
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-# The release 79db149 ignored these keys, so files written for it may have mistakes below them. Such
-# a mistake is deferred: it stops only the commands that apply the whole file.
-_LATER_KEYS = re.compile(
-    r"spec\.(containerd|dns|pools|security|kubernetes\.(files|(apiserver\.)?audit)"
-    r"|addons\S*?\.(enabled|sources\S*\.namespace))\b",
+# A mistake below these keys stops only the commands that apply the file. No chore reads them.
+_APPLIED_KEYS = re.compile(
+    r"spec\.(containerd|dns|pools|security|system|addons|artifacts"
+    r"|kubernetes\.(files|(apiserver\.)?audit))\b",
     re.IGNORECASE,
 )
 
 
 class Mistake(Exception):
-    """What is wrong with one value, and what to write instead."""
+    """A Mistake says what is wrong with one value, and what to write instead."""
 
 
 @dataclass
 class Reading:
-    """What has been found while reading one file."""
+    """A Reading collects what has been found while reading one file."""
 
     path: Path
     errors: list[Problem] = field(default_factory=list)
     deferred: list[Problem] = field(default_factory=list)  # see Entry.defer
     warnings: list[Problem] = field(default_factory=list)
-    unknown: list[tuple[str, Entry]] = field(default_factory=list)  # keys, as they are written
+    misspelt: set[str] = field(default_factory=set)  # the paths that unknown keys likely meant
     unreadable: list[Path] = field(default_factory=list)  # files whose text is a setting
-    secrets: list[tuple[Secret, bool]] = field(default_factory=list)  # true: it prompts
+    prompted: list[Secret] = field(default_factory=list)  # those that are asked on the terminal
     key_files: list[tuple[Entry, Path]] = field(default_factory=list)
     expanded: int = 0
 
-    def raise_errors(self, also_deferred: bool = False) -> None:
-        if self.errors or (also_deferred and self.deferred):
-            found = sorted({*self.errors, *self.deferred})
-            at_least = "at least " if len(self.errors) >= MAX_MISTAKES else ""
-            lines = [
-                f"{self.path} has {at_least}{plural(len(found), 'mistake')}:",
-                *first_of(found),
-            ]
-            # A misspelt key is the likely cause of one that is missing.
-            hints = first_of(each for each in self.warnings if "did you mean" in each.text)
-            text = "\n  ".join(lines)
-            if hints:
-                text += "\n  ".join(["\nIt also has keys that are not known:", *hints])
-            raise InputError(text, problems=found[:MISTAKES_SHOWN])
+    def is_misspelt(self, path: str) -> bool:
+        """Return whether an unknown key seems meant as `path`, or as a section above it."""
+        parts = path.lower().split(".")
+        return any(".".join(parts[: end + 1]) in self.misspelt for end in range(len(parts)))
 
-    def raise_errors_at(self, is_applied: Callable[[str], bool]) -> None:
-        """For a command that applies a part of the file: deferred mistakes there stop it too."""
-        self.raise_errors(also_deferred=any(is_applied(each.place) for each in self.deferred))
+    def mistakes(self) -> list[Problem]:
+        """List each cause once: a key that is misspelt is not also reported as missing."""
+        missing = ("is required", "has no role")
+        return sorted(
+            each
+            for each in {*self.errors, *self.deferred}
+            if not (any(words in each.text for words in missing) and self.is_misspelt(each.place))
+        )
+
+    def raise_errors_about(self, pattern: str) -> None:
+        """Stop a chore that applies one setting also for a deferred mistake that names it."""
+        self.raise_errors(any(re.search(pattern, str(each), re.I) for each in self.deferred))
+
+    def raise_errors(self, also_deferred: bool = False) -> None:
+        """If a mistake stops the command, raise one error with all mistakes and all warnings."""
+        if not (self.errors or (also_deferred and self.deferred)):
+            return
+        found = self.mistakes()
+        at_least = "at least " if MAX_MISTAKES in (len(self.errors), len(self.deferred)) else ""
+        lines = [f"{self.path} has {at_least}{plural(len(found), 'mistake')}:", *first_of(found)]
+        text = "\n  ".join(lines)
+        if warnings := set(self.warnings):
+            heading = f"\nIt also has {plural(len(warnings), 'warning')}:"
+            text += "\n  ".join([heading, *first_of(warnings)])
+        raise InputError(text, problems=found[:MISTAKES_SHOWN])
 
 
 def first_of(problems: Iterable[Problem]) -> list[str]:
@@ -4554,7 +4700,7 @@ def first_of(problems: Iterable[Problem]) -> list[str]:
 
 
 class Entry:
-    """A value, with the path under which the file has it."""
+    """An Entry is a value, with the path under which the file has it."""
 
     __slots__ = ("path", "reading", "value")
 
@@ -4570,7 +4716,7 @@ class Entry:
         return Problem(self.value.line, place or "the file", text)
 
     def error(self, text: str) -> None:
-        if _LATER_KEYS.match(self.path):
+        if _APPLIED_KEYS.match(self.path):
             self.defer(text)
             return
         self.reading.errors.append(self._located(text))
@@ -4578,9 +4724,9 @@ class Entry:
             self.reading.raise_errors()
 
     def defer(self, text: str) -> None:
-        """Report a mistake that is only a warning to commands that do not apply the whole file.
+        """Report a mistake that stops only the commands that apply the file.
 
-        The release 79db149 accepted such a file, and `delete` must still be able to open it.
+        The others warn and go on, since a typing mistake must not stand in the way of a backup.
         """
         if len(self.reading.deferred) < MAX_MISTAKES:
             self.reading.deferred.append(self._located(text))
@@ -4592,11 +4738,15 @@ class Entry:
         try:
             return reader(self)
         except Mistake as mistake:
+            # This mistake says more than any that the reader has noted of the same value.
+            for noted in (self.reading.deferred, self.reading.warnings):
+                while noted and (noted[-1].line, noted[-1].place) == (self.value.line, self.path):
+                    noted.pop()
             self.error(str(mistake))
             return None
 
     def holding(self, data: str | dict[str, Value]) -> Entry:
-        """An Entry with this one's path and line, but with `data` as its value."""
+        """Return an Entry with the same path and line, but with `data` as its value."""
         text = data if isinstance(data, str) else None
         return Entry(Value(data, self.value.line, text, True), self.path, self.reading)
 
@@ -4610,7 +4760,7 @@ class Entry:
         ]
 
     def elements(self) -> list[Entry]:
-        """A list's elements. Anything else stands for a list of one."""
+        """Return a list's elements. Anything else stands for a list of one."""
         if not isinstance(self.value.data, list):
             return [self]
         return [
@@ -4637,7 +4787,7 @@ MAPPING: JsonObject = {"type": "object"}
 
 
 def takes(*shapes: JsonObject) -> Callable[[Reader], Reader]:
-    """Says what a reader accepts, for `kubexm schema`. Without it, that is TEXT."""
+    """Declare what a reader accepts, for `kubexm schema`. Otherwise it is taken to accept TEXT."""
 
     def note(reader: Reader) -> Reader:
         vars(reader)["shapes"] = shapes
@@ -4651,7 +4801,7 @@ def shapes_of(reader: object) -> Sequence[JsonObject]:
 
 
 def any_of(shapes: Sequence[JsonObject]) -> JsonObject:
-    """Any key may also be left empty."""
+    """Return a schema for any of these shapes or none, since any key may be left empty."""
     return {"anyOf": [*shapes, {"enum": [None, ""]}]}
 
 
@@ -4667,24 +4817,35 @@ def as_lines(entry: Entry) -> str:
     return entry.value.text
 
 
+_UNEXPANDED = re.compile(r"<\w[\w .-]{0,60}>|\$\{\w+\}|^\$[A-Z_]+(/|$)|^\{\{.*\}\}$")
+_REPLACE_ME = re.compile(r"(change|replace)[-_ ]?me", re.IGNORECASE)
 _PLACEHOLDER = re.compile(
-    r"<\w[\w .-]{0,60}>|\$\{\w+\}|^\$[A-Z_]+(/|$)|^\{\{.*\}\}$|^(change|replace)[-_ ]?me$"
-    r"|^(todo|tbd|x{3,}|\*{3,})$|^your[-_ ]",
+    rf"{_UNEXPANDED.pattern}|^({_REPLACE_ME.pattern}|todo|tbd|xxx+|\*\*\*+)$|^your[-_ ]",
     re.IGNORECASE,
 )
 
 
-def warn_of_placeholder(entry: Entry) -> None:
-    """The warning never repeats the value, since that may be a password after all."""
-    if _PLACEHOLDER.search(entry.value.text or ""):
+def check_for_placeholder(entry: Entry) -> None:
+    """Report a placeholder without repeating the value, which may be a password after all."""
+    if _UNEXPANDED.search(entry.value.text or ""):
+        entry.defer("is a placeholder, and kubexm expands none; write the real value")
+    elif _REPLACE_ME.fullmatch(entry.value.text or "") and "pass" not in entry.path.lower():
+        entry.defer("is a placeholder; write the real value")
+    elif _PLACEHOLDER.search(entry.value.text or ""):
         entry.warn("looks like a placeholder, and is taken as it is; write the real value")
 
 
-def as_text(entry: Entry) -> str:
+def as_free_text(entry: Entry) -> str:
+    """Read one line that may hold anything, even another program's template."""
     text = as_lines(entry)
     if _CONTROL_CHARACTERS.search(text):
         raise Mistake("must be one line, without control characters")
-    warn_of_placeholder(entry)
+    return text
+
+
+def as_text(entry: Entry) -> str:
+    text = as_free_text(entry)
+    check_for_placeholder(entry)
     return text
 
 
@@ -4715,7 +4876,7 @@ _SECONDS_IN = {"seconds": 1, "minutes": 60, "hours": 3600, "days": 86400}
 
 
 def between(low: int, high: int, unit: str = "") -> Callable[[Entry], int]:
-    """A number of minutes or the like may also be written as a duration."""
+    """Make a reader of whole numbers in a range. With a unit of time, it takes a duration too."""
 
     def read(entry: Entry) -> int:
         text = as_text(entry)
@@ -4741,15 +4902,15 @@ def seconds_in(text: str) -> float:
 
 
 def as_seconds(entry: Entry) -> float:
-    """For a short wait, where a bare number over an hour was probably meant as milliseconds."""
+    """Read a short wait, where a bare number over an hour was probably meant as milliseconds."""
     text = as_text(entry)
     if seconds_in(text) > 3600 and not text[-1].isalpha():
-        entry.warn(f"{text} is seconds; for milliseconds write {text}ms")
+        entry.defer(f"{text} is seconds; for milliseconds write {text}ms, and else {text}s")
     return seconds_in(text)
 
 
 def one_of(*allowed: str, **spelled: str) -> Callable[[Entry], str]:
-    """`spelled` maps other names, with _ for -, to the allowed ones."""
+    """Make a reader of the `allowed` names. `spelled` maps other names, with _ for -, to those."""
 
     def read(entry: Entry) -> str:
         text = as_text(entry)
@@ -4771,7 +4932,7 @@ def list_of(reader: Callable[[Entry], T]) -> Callable[[Entry], list[T]]:
 
 
 def words_in(entry: Entry) -> Iterator[Entry]:
-    """A list's elements, where one text may hold several, with commas or spaces between."""
+    """Yield a list's elements, where one text may hold several, with commas or spaces between."""
     for each in entry.elements():
         text = each.value.text or ""
         is_urls = re.match(r"https?://", text)  # whose logins may hold a comma
@@ -4783,7 +4944,7 @@ def words_in(entry: Entry) -> Iterator[Entry]:
 
 
 def words_of(reader: Callable[[Entry], T]) -> Callable[[Entry], list[T]]:
-    """A list of things that never hold a comma or a space."""
+    """Make a reader for a list of things that never hold a comma or a space."""
     several = {"type": "string", "pattern": "[, ]"}
 
     @takes(*one_or_more(*shapes_of(reader), several))
@@ -4813,7 +4974,7 @@ def map_of(
 def pairs_of(
     read_key: Callable[[Entry], str], reader: Callable[[Entry], T]
 ) -> Callable[[Entry], dict[str, T]]:
-    """A mapping, or a list of name=value, as it is typed on a command line."""
+    """Make a reader for a mapping, or for a list of name=value as typed on a command line."""
     read_mapping = map_of(read_key, reader)
 
     @takes(*shapes_of(read_mapping), *one_or_more({"type": "string", "pattern": "="}))
@@ -4833,7 +4994,7 @@ def pairs_of(
 
 
 def as_path(entry: Entry) -> Path:
-    """A path on this machine, relative to the cluster file."""
+    """Read a path on this machine, relative to the cluster file."""
     return entry.reading.path.absolute().parent / os.path.expanduser(as_text(entry))
 
 
@@ -4860,7 +5021,7 @@ SECRET_SOURCE = {
 
 @takes(TEXT, SECRET_SOURCE)
 def as_secret(entry: Entry, one_line: bool = True) -> Secret:
-    """Text, or {env: NAME}, {file: PATH} or {prompt: true}, looked up before the first login."""
+    """Read text, or {env: NAME}, {file: PATH} or {prompt: true}, which is looked up when needed."""
     if entry.value.text is not None:
         return Secret(as_text(entry) if one_line else as_lines(entry))
     sources = dict(entry.items()) if isinstance(entry.value.data, dict) else {}
@@ -4870,7 +5031,8 @@ def as_secret(entry: Entry, one_line: bool = True) -> Secret:
     if not as_text(argument) or (kind == "prompt" and not as_flag(argument)):
         raise Mistake("expected {env: NAME}, {file: PATH} or {prompt: true}")
     secret = Secret(partial(_look_up_secret, kind, argument, one_line))
-    entry.reading.secrets.append((secret, kind == "prompt"))
+    if kind == "prompt":
+        entry.reading.prompted.append(secret)
     return secret
 
 
@@ -4930,7 +5092,7 @@ def read_text(path: Path) -> str:
 
 
 def as_file_text(entry: Entry) -> str:
-    """The text of a file on this machine. Not every command needs it, so it may be missing."""
+    """Read the text of a file on this machine. Not every command needs it, so it may be missing."""
     path = as_path(entry)
     if not os.access(path, os.R_OK):
         entry.warn(f"cannot read {path}")
@@ -4946,13 +5108,13 @@ def as_file_text(entry: Entry) -> str:
 
 
 def as_passthrough(entry: Entry) -> Any:
-    """A value for another program, which reads it by its own schema."""
+    """Read a value that is for another program, which judges it by its own schema."""
     data, text = entry.value.data, entry.value.text or ""
     if isinstance(data, dict):
         return {key: child.read(as_passthrough) for key, child in entry.items()}
     if isinstance(data, list):
         return [child.read(as_passthrough) for child in entry.elements()]
-    warn_of_placeholder(entry)
+    check_for_placeholder(entry)
     if entry.value.quoted:
         return data
     if re.fullmatch(r"[-+]?0[0-9]+|yes|no|on|off", text.lower()) or (
@@ -4974,15 +5136,19 @@ def as_configuration(entry: Entry) -> dict[str, Any]:
 
 @takes(TEXT, MAPPING)
 def as_content(entry: Entry) -> str:
-    """A file's text, or a mapping, which becomes JSON."""
+    """Read a file's content, given as text, or as a mapping that becomes JSON."""
     if entry.value.text is not None:
         return as_lines(entry)
     return json.dumps(as_configuration(entry), indent=2, sort_keys=True) + "\n"
 
 
+# Their values are lists, whose first item need not have the form name=value.
+_FLAGS_OF_PAIRS = ("node-labels", "register-with-taints", "runtime-config")
+
+
 @takes(MAPPING, *one_or_more(TEXT))
 def as_arguments(entry: Entry) -> dict[str, str]:
-    """Flags, as a mapping or as a list of name=value."""
+    """Read flags, given as a mapping or as a list of name=value."""
 
     def flatten(child: Entry) -> str:
         if isinstance(child.value.data, dict):
@@ -4998,19 +5164,18 @@ def as_arguments(entry: Entry) -> dict[str, str]:
     for name, value in flags.items():
         if not re.fullmatch(r"[a-z0-9][a-z0-9.-]*", name) or _CONTROL_CHARACTERS.search(value):
             raise Mistake(f"{name[:40]!r} is not a flag; write name=value on one line")
-        if re.search(r"[ ,]--[a-z]", value):
+        has_pair = re.match(r"[^=, ]+[, ]+[a-z][a-z0-9-]*=", value) and name not in _FLAGS_OF_PAIRS
+        if has_pair or re.search(r"[ ,]--[a-z]", value):
             entry.defer(
                 f"the value of {name[:40]} holds further flags; make each an item of a list"
             )
-        elif re.match(r"[^=, ]+[, ]+[a-z][a-z0-9-]*=", value):
-            entry.warn(f"the value of {name[:40]} seems to hold a further flag; make that an item")
     if len(flags) < len(pairs):
         raise Mistake("a flag is given twice; join its values with commas")
     return flags
 
 
 def setting(reader: Callable[[Entry], Any], default: Any = None) -> Any:
-    """A field whose key is its name in camelCase. Keys match whatever their case."""
+    """Declare a field whose key is its name in camelCase. Keys match whatever their case."""
     factory = default if callable(default) else lambda: default
     return field(default_factory=factory, metadata={"reader": reader})
 
@@ -5021,12 +5186,12 @@ def section(kind: type[T]) -> T:
 
 @dataclass
 class Located:
-    """Settings that remember where the file has them."""
+    """Located settings remember where the file has them."""
 
     places: dict[str, Entry] = field(default_factory=dict, repr=False, compare=False)
 
     def at(self, key: str = "") -> Entry:
-        """A key's place, or where it would go: on the line of the nearest section that exists."""
+        """Return a key's place; a missing key gets the line of the nearest section that exists."""
         if key.lower() in self.places:
             return self.places[key.lower()]
         parent = self.at(key.rpartition(".")[0])
@@ -5035,23 +5200,37 @@ class Located:
     def has(self, key: str) -> bool:
         return key.lower() in self.places
 
+    def is_mistaken(self, key: str) -> bool:
+        """Return whether the key has a mistake already, so that its default says nothing."""
+        place = self.at(key)
+        found = [*place.reading.errors, *place.reading.deferred]
+        is_reported = any(re.match(rf"{re.escape(place.path)}\b", each.place) for each in found)
+        return is_reported or place.reading.is_misspelt(place.path)
+
 
 class Schema(Generic[T]):
-    """Reads a mapping into a dataclass.
+    """A Schema reads a mapping into a dataclass.
 
-    An alias maps another spelling to a key, or with KEY/NAME to one entry of a mapping. Keys in
-    `ignored` belong to a dialect but do nothing here, and warn when they ask for something. One
-    that ends in ! is on unless it says otherwise, so there `false` asks for something.
+    An alias maps another spelling to a key, or with KEY/NAME to one entry of a mapping. Other
+    dialects have keys that do nothing here. When one asks for something, it is a mistake if it is
+    `unsupported`, and a warning if it is `harmless`. One that ends in ! is on unless it says
+    otherwise, so there `false` asks for something.
     """
 
     def __init__(
-        self, kind: type[T], aliases: Mapping[str, str] | None = None, ignored: str = ""
+        self,
+        kind: type[T],
+        aliases: Mapping[str, str] | None = None,
+        unsupported: str = "",
+        harmless: str = "",
     ) -> None:
         self.kind = kind
         self.leaves: dict[str, tuple[list[str], Callable[[Entry], Any]]] = {}
         self.spellings = [*self._declare(kind, "", []), *(aliases or {})]
         self.aliases = {key.lower(): target for key, target in (aliases or {}).items()}
-        self.ignored = {key.rstrip("!").lower(): key for key in ignored.split()}
+        self.harmless = harmless.split()
+        ignored = [*unsupported.split(), *self.harmless]
+        self.ignored = {key.rstrip("!").lower(): key for key in ignored}
         self.sections = {
             key[:at]
             for key in [*self.leaves, *self.aliases, *self.ignored]
@@ -5100,26 +5279,51 @@ class Schema(Generic[T]):
             elif child.absent and _is_bare_password(previous, child.value.line):
                 previous.error("a comma ends it early; put it in quotes")  # `name` is its rest
                 continue
-            elif key not in self.ignored:
-                self._pass_over(name, child, prefix)
-            elif _asks_for_something(child.value, self.ignored[key].endswith("!")):
-                child.warn("not implemented, ignored")
+            elif key in self.ignored:
+                if _asks_for_something(child.value, self.ignored[key].endswith("!")):
+                    places[key] = child
+                    self._pass_over(self.ignored[key], child)
+            elif not name.startswith("x-"):  # as in Compose, a place for YAML's anchors
+                self._report_unknown(name, child, entry, prefix)
             previous = child
 
     def keys_below(self, prefix: str) -> list[str]:
         below = (each[len(prefix) :] for each in self.spellings if each.lower().startswith(prefix))
         return unique(each.partition(".")[0] for each in below)
 
-    def _pass_over(self, name: str, entry: Entry, prefix: str) -> None:
-        """Warn of an unknown key, and suggest the one that was likely meant."""
-        hint = ""
-        if len(entry.reading.unknown) < MAX_MISTAKES:  # looking for one is slow
-            entry.reading.unknown.append((name, entry))
-            hint = nearest(name, self.keys_below(prefix)) or self._only_place_of(name.lower())
-        entry.warn("unknown key, ignored" + (hint and f"; did you mean {hint}?"))
+    def _pass_over(self, key: str, entry: Entry) -> None:
+        # Without a node-local cache DNS still works, but not the zones that only it would serve.
+        zones = (
+            entry.value.data.get("externalZones") if isinstance(entry.value.data, dict) else None
+        )
+        if key in self.harmless and not (zones and zones.data):
+            entry.warn("not implemented, ignored")
+        else:
+            entry.defer("kubexm does not implement this, and would ignore it; take it out")
+
+    def _report_unknown(self, name: str, entry: Entry, parent: Entry, prefix: str) -> None:
+        """Report an unknown key, with the one that was likely meant."""
+        if len(entry.reading.deferred) >= MAX_MISTAKES:  # looking for one is slow
+            return
+        near = nearest(name, self.keys_below(prefix))
+        elsewhere = self._only_place_of(name.lower())
+        if elsewhere:
+            root = ".".join(
+                parent.path.split(".")[: parent.path.count(".") + 1 - prefix.count(".")]
+            )
+            meant = f"{root}.{elsewhere}".lstrip(".")
+            near = elsewhere if "." in elsewhere else meant
+        else:
+            meant = f"{parent.path}.{near}"
+        if near:
+            entry.reading.misspelt.add(meant.lstrip(".").lower())
+        fix = f"did you mean {near}?" if near else "take it out, or correct its name or its indent"
+        # Even a chore must not log in to a host whose key the site would not have accepted.
+        is_vital = near.endswith(("hostKeyChecking", "knownHostsFile"))
+        (entry.error if is_vital else entry.defer)(f"unknown key; {fix}")
 
     def _only_place_of(self, name: str) -> str:
-        """A key of that name in another section, unless any section might have one."""
+        """Find the key of this name in another section, unless any section might have one."""
         own = [key for key in self.spellings if key.lower() not in self.aliases]
         found = [key for key in own if f".{key.lower()}".endswith(f".{name}")]
         return found[0] if len(found) == 1 and name not in ("enabled", "mode", "domain") else ""
@@ -5138,7 +5342,8 @@ class Schema(Generic[T]):
         if is_alias:  # one may stand for the very section that it is in
             names = [n for n in names if f"{self.aliases.get(prefix + n.lower())}." != prefix]
         properties = {name: self._shape_of(prefix + name.lower()) for name in names}
-        return {**MAPPING, "properties": properties, "additionalProperties": False}
+        others = {"patternProperties": {"^x-": {}}, "additionalProperties": False}
+        return {**MAPPING, "properties": properties, **others}
 
     def _shape_of(self, spelled: str) -> JsonObject:
         key, _, inner = self.aliases.get(spelled, spelled).lower().partition("/")
@@ -5156,7 +5361,7 @@ class Schema(Generic[T]):
     ) -> None:
         if entry.absent:
             if key.endswith("password") and entry.value.text == "" and not entry.value.quoted:
-                entry.warn("is empty; a password that starts with # or & needs quotes")
+                entry.defer("is empty; a password that starts with # or & needs quotes")
             if key.endswith("signers"):  # as an unset variable leaves it, and nothing is checked
                 entry.error("is empty; name the file, or take the key out")
             return
@@ -5183,13 +5388,21 @@ def _is_bare_password(entry: Entry, line: int) -> bool:
     )
 
 
+_OUR_OWN_VALUES = ("0.0.0.0", "unix:///run/containerd/containerd.sock")
+
+
 def _asks_for_something(value: Value, is_on: bool) -> bool:
     if isinstance(value.data, dict):
+        enabled = value.data.get("enabled")
+        if enabled and _WORDS.get((enabled.text or "").lower()) is False:
+            return is_on
         return bool(is_on and value.data) or any(
             _asks_for_something(each, False) for each in value.data.values()
         )
     switch = _WORDS.get((value.text or "").lower())
-    return bool(value.data) if switch is None else switch != is_on
+    if switch is None:
+        return bool(value.data) and value.text not in _OUR_OWN_VALUES
+    return switch != is_on
 
 
 # ==================================================================================================
@@ -5275,7 +5488,7 @@ def default_versions(kubernetes: str) -> dict[str, str]:
 
 
 def version_notes(versions: Mapping[str, str], today: date) -> list[str]:
-    """About those that have ended, or that are newer than any which kubexm was run with."""
+    """Warn of versions past their end of life, or newer than any that kubexm was run with."""
     notes = []
     for name, ends in END_OF_LIFE.items():
         line = version_tuple(versions.get(name, ""))[:2]
@@ -5305,7 +5518,7 @@ def calico_problem(calico: str, kubernetes: str) -> str:
 
 
 def containerd_problem(running: str, new: str, kubernetes: str) -> str:
-    """What its makers do not support, though it may work. An unknown version is empty."""
+    """Say what containerd's makers do not support, though it may work. An unknown version is ""."""
     old, line = version_tuple(running)[:2], version_tuple(new)[:2]
     if line and line < (2, 2) and version_tuple(kubernetes) >= (1, 36):
         return f"containerd {new} does not support Kubernetes {kubernetes}, which needs 2.2"
@@ -5318,6 +5531,7 @@ def containerd_problem(running: str, new: str, kubernetes: str) -> str:
 # Security settings: telling whether an audit policy and a site's CA are what they claim to be
 # ==================================================================================================
 
+YEAR = 365 * 86400  # how long kubeadm's certificates last by default; its CAs last ten
 _AUDIT_LEVELS = ("None", "Metadata", "Request", "RequestResponse")
 _AUDIT_STAGES = ("RequestReceived", "ResponseStarted", "ResponseComplete", "Panic")
 _AUDIT_FILTERS = ("users", "userGroups", "verbs", "namespaces", "nonResourceURLs")
@@ -5342,9 +5556,10 @@ _KEY_TYPES = (bytes.fromhex("06092a864886f70d010101"), bytes.fromhex("06072a8648
 
 
 def _members(item: object, known: Mapping[str, type], place: str, mappings: str = "") -> JsonObject:
-    """The API server passes over a misspelt key, and the rule then matches more than was meant.
+    """Check the keys and types of one mapping in an audit policy, and return its members.
 
-    Every list holds words, but the one under the key `mappings`.
+    The API server passes over a misspelt key, and the rule then matches more than was meant. Every
+    list holds words, but the one under the key `mappings`.
     """
     if not isinstance(item, dict):
         raise Mistake(f"{place} must be a mapping")
@@ -5363,7 +5578,7 @@ def _members(item: object, known: Mapping[str, type], place: str, mappings: str 
 
 
 def audit_rules(text: str) -> list[JsonObject]:
-    """Those of a policy that the API server would accept."""
+    """Return an audit policy's rules, or raise Mistake unless the API server would accept it."""
     try:
         [policy] = [each for each in parse_yaml(text) if each is not None]
         is_policy = (policy["apiVersion"], policy["kind"]) == ("audit.k8s.io/v1", "Policy")
@@ -5400,7 +5615,7 @@ def _audit_rule(item: object, place: str) -> JsonObject:
 
 
 def rule_that_records_secrets(rules: Sequence[JsonObject]) -> int:
-    """The number of the first that can put a Secret's body in the log, or 0."""
+    """Return the number of the first rule that can put a Secret's body in the log, or 0."""
     for number, rule in enumerate(rules, 1):
         matches = [
             each
@@ -5421,7 +5636,7 @@ def rule_that_records_secrets(rules: Sequence[JsonObject]) -> int:
 
 
 def pem_blocks(text: str, kind: str) -> list[str]:
-    """Those whose label ends with `kind`, in the form in which Kubernetes writes them."""
+    """Return the PEM blocks whose label ends with `kind`, in the form that Kubernetes writes."""
     blocks = []
     for label, body in _PEM_BLOCK.findall(text):
         if label.endswith(kind):
@@ -5444,7 +5659,7 @@ def _describe_authority(certificate: str, place: str) -> Mapping[str, object]:
 
 
 def as_ca_chain(entry: Entry) -> list[str]:
-    """A CA's certificate, and then each one's issuer."""
+    """Read a CA's certificate chain, in which each certificate is followed by its issuer."""
     text = as_file_text(entry)
     chain = pem_blocks(text, "CERTIFICATE")
     if text and not chain:
@@ -5459,13 +5674,21 @@ def as_ca_chain(entry: Entry) -> list[str]:
     return chain
 
 
-def read_ca_key(path: Path, chain: Sequence[str]) -> Secret:
-    """The key of the chain's first certificate, if a new cluster can be made with the two."""
+def read_ca_key(path: Path, chain: Sequence[str], validity: float) -> Secret:
+    """Read the key of the chain's first certificate, if a new cluster can be made with the two.
+
+    `validity` is how many seconds the certificates that it signs are to last.
+    """
     for number, certificate in enumerate(chain, 1):
         facts = _describe_authority(certificate, f"certificate {number}")
         start, end = str(facts["notBefore"]), str(facts["notAfter"])
         if not ssl.cert_time_to_seconds(start) <= time.time() < ssl.cert_time_to_seconds(end):
             raise Mistake(f"certificate {number} is valid only from {start} to {end}; renew it")
+        if ssl.cert_time_to_seconds(end) < time.time() + validity:
+            raise Mistake(
+                f"certificate {number} ends on {end}, before the certificates that it would sign; "
+                "renew it, or shorten kubernetes.certificateValidity"
+            )
     if not any(each in ssl.PEM_cert_to_DER_cert(chain[0]) for each in _KEY_TYPES):
         raise Mistake("kubeadm signs only with RSA and ECDSA keys; use a CA with one of those")
     text = read_text(path)
@@ -5488,7 +5711,7 @@ def read_ca_key(path: Path, chain: Sequence[str]) -> Secret:
 # ==================================================================================================
 
 API_VERSION = "kubexm.io/v1alpha1"
-CONTROL_PLANE, WORKER, ETCD = "control-plane", "worker", "etcd"
+ALL_ROLES = CONTROL_PLANE, WORKER, ETCD = "control-plane", "worker", "etcd"
 # The names of the preflight checks that spec.preflight.skip can waive.
 CHECKS = (
     "cpu",
@@ -5515,6 +5738,9 @@ CHECKS = (
     "kernel",
     "fapolicyd",
     "versions",
+    "members",
+    "redundancy",
+    "profile",
 )
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
@@ -5548,7 +5774,7 @@ def is_ipv4(text: str) -> bool:
 
 
 def beyond_the_address(text: str) -> str:
-    """The mistake in an address that also has a scheme, user, port or path; else nothing."""
+    """Name the mistake in an address that also has a scheme, user, port or path; else nothing."""
     found = re.fullmatch(r"(\w+://)?(?:([\w.-]+)@)?([\w.-]+)(?::([0-9]{1,5}))?(/[\w./-]*)?", text)
     if not found or found[3] == text:
         return ""
@@ -5621,8 +5847,10 @@ def as_validity(entry: Entry) -> float:
     text, seconds = as_text(entry), seconds_in(as_text(entry))
     if 0 < seconds < 86400 and not text[-1].isalpha():
         entry.defer(f"{text} is seconds; for as many days write {seconds * 24:.0f}h")
+    elif re.fullmatch("[0-9]+m", text) and seconds < 86400:
+        entry.defer(f"m is minutes, and a year is 8760h; if you mean that, write {seconds:.0f}s")
     elif 0 < seconds < 86400:
-        entry.warn("certificates will last less than a day; m is minutes, and a year is 8760h")
+        entry.warn("certificates will last less than a day")
     return seconds
 
 
@@ -5634,13 +5862,13 @@ def as_data_dir(entry: Entry) -> str:
 
 
 def as_location(entry: Entry) -> str:
-    """A URL, or a path on this machine."""
+    """Read a URL, or a path on this machine."""
     return as_url(entry) if "://" in as_text(entry) else str(as_path(entry))
 
 
 @takes(*one_or_more(TEXT))
 def as_names(entry: Entry) -> list[tuple[str, Entry]]:
-    """Host names, where node[01:10] stands for node01 to node10."""
+    """Read host names, where node[01:10] stands for node01 to node10."""
     names = []
     for each in words_in(entry):
         text = "" if each.absent else each.read(as_text) or ""
@@ -5666,7 +5894,7 @@ def names_in_range(text: str, most: int = MAX_RANGE) -> list[str]:
 
 
 def unpadded(name: str) -> str:
-    """As KubeKey reads a range: node01 may stand for node1."""
+    """Drop the zeros that pad a name's number: in KubeKey's ranges node01 may stand for node1."""
     return re.sub(r"(?<!\d)0+(?=\d+\D*$)", "", name)
 
 
@@ -5717,7 +5945,7 @@ _TAINT = Schema(Taint)
 
 @takes(*_TAINT.shapes, {"type": "string"})
 def as_taint(entry: Entry) -> Taint:
-    """Also as kubectl takes one: key=value:effect."""
+    """Read a taint, as a mapping or as kubectl takes one: key=value:effect."""
     if entry.value.text is None:
         return _TAINT(entry)
     pair, _, effect = as_text(entry).partition(":")
@@ -5766,7 +5994,10 @@ class EndpointSpec:
 
     @property
     def balancer(self) -> str:
-        """haproxy, kube-vip, external, or empty: haproxy once there are several control planes."""
+        """Name the balancer: haproxy, kube-vip, external, or empty.
+
+        Empty means haproxy once there are several control planes.
+        """
         return (
             self.internal_loadbalancer
             or self.external_loadbalancer
@@ -5775,6 +6006,7 @@ class EndpointSpec:
 
     @property
     def bind_port(self) -> int:
+        """Return the port on which a new cluster's API servers listen."""
         return 6443 if self.balancer == "external" else self.port
 
 
@@ -5822,7 +6054,7 @@ class KubernetesSpec:
     max_pods: int = setting(between(1, 100_000), 0)
     pod_pids_limit: int = setting(between(-1, 2**31), 0)
     node_cidr_mask_size: int = setting(between(8, 30), 24)
-    auto_renew_certs: bool = setting(as_flag, False)
+    auto_renew_certs: bool | None = setting(as_flag)  # see with_defaults
     certificate_validity: float = setting(as_validity, 0)
     apiserver_cert_extra_sans: list[str] = setting(
         words_of(
@@ -5850,12 +6082,12 @@ class KubernetesSpec:
 
     @property
     def full_version(self) -> str:
-        """Nothing, if the file names only a minor."""
+        """Return the version with its patch, or nothing if the file names only a minor."""
         return self.version if len(version_tuple(self.version)) == 3 else ""
 
     @property
     def assumed_version(self) -> str:
-        """For when there is neither a bundle nor a cluster to ask."""
+        """Return the version to assume when there is neither a bundle nor a cluster to ask."""
         default = DEFAULT_VERSIONS["kubernetes"]
         return self.full_version or (default if self.allows(default) else f"{self.version}.0")
 
@@ -5952,14 +6184,18 @@ class RegistrySpec:
     registry_mirrors: list[str] = setting(words_of(as_url), list)
     insecure_registries: list[str] = setting(words_of(as_registry), list)
     auths: dict[str, RegistryAuth] = setting(
-        map_of(as_server, Schema(RegistryAuth, ignored="certsPath certFile keyFile auth")), dict
+        map_of(as_server, Schema(RegistryAuth, unsupported="certsPath certFile keyFile auth")), dict
     )
     containerd_data_dir: str = setting(as_data_dir, "/var/lib/containerd")
+
+    @property
+    def insecure_servers(self) -> list[str]:
+        return [re.sub(r"^\w+://|/.*", "", name) for name in self.insecure_registries]
 
 
 @dataclass
 class Hook(Located):
-    name: str = setting(as_text, "")
+    name: str = setting(as_free_text, "")
     bash: str = setting(as_lines, "")
     role: str = setting(as_text, "")
     materials: list[Path] = setting(list_of(as_path), list)
@@ -6011,7 +6247,7 @@ class SystemSpec:
 
 
 def as_oci_url(entry: Entry) -> str:
-    """Nothing for a text that does not claim to be one."""
+    """Read an oci:// URL, or return nothing for a text that does not claim to be one."""
     if not as_text(entry).startswith("oci://"):
         return ""
     return matching(r"oci://\w[\w.-]*(:\d+)?(/[\w.-]+)*(:\w[\w.+-]*)?/?", "oci://HOST/PATH")(entry)
@@ -6026,7 +6262,9 @@ def as_chart_version(entry: Entry) -> str:
 def as_chart_value(entry: Entry) -> str:
     if entry.value.text is None:
         raise Mistake("expected KEY=VALUE, as for helm's --set; put a mapping in a valuesFile")
-    return as_text(entry)
+    if _PLACEHOLDER.search(entry.value.text):  # the chart itself may expand it
+        entry.warn("looks like a placeholder, and is taken as it is; write the real value")
+    return as_free_text(entry)
 
 
 @dataclass
@@ -6041,7 +6279,7 @@ class Chart:
 
     @property
     def oci_reference(self) -> str:
-        """Its place in a registry, if it is in one."""
+        """Return the chart's place in a registry, or nothing if it is in none."""
         places = (self.path, self.name, f"{self.repo.rstrip('/')}/{self.name}")
         return next((each[6:].rstrip("/") for each in places if each.startswith("oci://")), "")
 
@@ -6058,6 +6296,8 @@ class Addon(Located):
     name: str = setting(matching(rf"(?=.{{1,53}}$){_LABEL}", "a lower-case name"), "")
     namespace: str = setting(matching(_LABEL, "a namespace"), "")
     enabled: bool = setting(as_flag, True)
+    wait: bool = setting(as_flag, True)  # for its workloads to start
+    find_images: bool = setting(as_flag, True)  # of its chart, by rendering that
     retries: int = setting(between(0, 100), 2)
     delay: float = setting(as_seconds, 3)
     sources: list[AddonSource] = setting(
@@ -6082,6 +6322,23 @@ class Addon(Located):
         return [each.namespace or self.namespace for each in self.sources for _ in each.manifests]
 
 
+def split_image(name: str) -> tuple[str, str]:
+    """Split an image's name into its repository, and its tag or digest."""
+    found = re.fullmatch(r"(.*?)(?::([^:/@]+))?(?:@(.+))?", name, re.DOTALL)
+    assert found
+    return found[1], found[3] or found[2] or "latest"
+
+
+def full_image_name(name: str) -> str:
+    """Complete an image's name as a kubelet does: nginx is docker.io/library/nginx:latest."""
+    repository, tag = split_image(name)
+    first, slash, _ = repository.partition("/")
+    if not slash or not (re.search("[.:]", first) or first == "localhost"):
+        repository = f"docker.io/{repository}"
+    repository = re.sub(r"^docker\.io/(?=[^/]+$)", "docker.io/library/", repository)
+    return f"{repository}{'@' if ':' in tag else ':'}{tag}"
+
+
 def as_image(entry: Entry) -> str:
     if "://" in as_word(entry):
         name = re.sub(r"^\w+://([^/]*@)?", "", as_word(entry))  # without any login
@@ -6091,7 +6348,7 @@ def as_image(entry: Entry) -> str:
 
 @dataclass
 class Artifacts:
-    """Where a bundle's parts come from. `mirrors` maps an upstream host to a URL."""
+    """Artifacts say where a bundle's parts come from. `mirrors` maps an upstream host to a URL."""
 
     architectures: list[str] = setting(words_of(one_of("amd64", "arm64")), list)
     versions: dict[str, str] = setting(
@@ -6105,6 +6362,7 @@ class Artifacts:
     proxy: Secret | None = setting(as_secret)
     ca_file: Path | None = setting(as_path)
     images: list[str] = setting(words_of(as_image), list)
+    skip_images: list[str] = setting(words_of(as_image), list)
     packages: dict[str, Path] = setting(
         map_of(
             matching(
@@ -6115,6 +6373,11 @@ class Artifacts:
         dict,
     )
 
+    def skips(self, image: str) -> bool:
+        """Return whether the bundle may lack this image. A name without a tag stands for all."""
+        names = {full_image_name(image), full_image_name(split_image(image)[0])}
+        return any(full_image_name(each) in names for each in self.skip_images)
+
 
 @dataclass
 class AuthoritySpec:
@@ -6124,9 +6387,9 @@ class AuthoritySpec:
 
 @dataclass
 class SecuritySpec:
-    """A switch that is None was neither written, nor turned on by the profile."""
+    """What the file leaves out is None or empty here, until `with_defaults` fills it in."""
 
-    profile: str = setting(one_of("cis", "none"), "none")
+    profile: str = setting(one_of("cis", "none"), "")
     encrypt_secrets: bool | None = setting(as_flag)
     kubelet_serving_certificates: bool | None = setting(as_flag)
     etcd_user: bool | None = setting(as_flag)
@@ -6204,7 +6467,7 @@ class ContainerdSpec:
 
 @dataclass
 class Pool(Located):
-    """Settings for all the nodes of one role or group, like a node pool."""
+    """A Pool holds settings for all the nodes of one role or group, like a node pool."""
 
     kubelet_configuration: JsonObject = setting(as_configuration, dict)
     kubelet_args: dict[str, str] = setting(as_arguments, dict)
@@ -6223,7 +6486,7 @@ def as_name_server(entry: Entry) -> str:
 
 @takes(*one_or_more(TEXT))
 def as_hosts_lines(entry: Entry) -> list[str]:
-    """As in /etc/hosts: one text, or a list of lines."""
+    """Read lines as /etc/hosts has them, given as one text or as a list."""
     lines = []
     for line in "\n".join(list_of(as_lines)(entry)).splitlines():
         if not (words := line.partition("#")[0].split()):
@@ -6268,7 +6531,7 @@ class DnsSpec:
 
 @dataclass
 class Cluster(Located):
-    """A cluster file. `hosts` are its machines, in its order, with their logins and roles."""
+    """A Cluster holds a cluster file. `hosts` are its machines in order, with logins and roles."""
 
     global_: GlobalSpec = section(GlobalSpec)
     host_specs: list[HostSpec] = setting(list_of(Schema(HostSpec)), list)
@@ -6284,9 +6547,12 @@ class Cluster(Located):
     pools: dict[str, Pool] = setting(map_of(as_word, Schema(Pool)), dict)
     dns: DnsSpec = section(DnsSpec)
     artifacts: Artifacts = section(Artifacts)
-    addons: list[Addon] = setting(list_of(Schema(Addon, ignored="preInstall postInstall")), list)
+    addons: list[Addon] = setting(
+        list_of(Schema(Addon, unsupported="preInstall postInstall")), list
+    )
     waive: list[str] = setting(words_of(one_of(*CHECKS)), list)
     name: str = ""
+    dialect: str = API_VERSION
     path: Path = Path()
     hosts: list[Host] = field(default_factory=list)
     specs: dict[str, HostSpec] = field(default_factory=dict)
@@ -6300,7 +6566,7 @@ class Cluster(Located):
         return [host for host in self.hosts if not host.roles.isdisjoint(roles)]
 
     def names_matching(self, limit: str) -> frozenset[str]:
-        """Hosts, ranges, roles and groups, separated by commas."""
+        """Name the hosts that a comma-separated list of hosts, ranges, roles and groups selects."""
         known = {host.name: [host.name] for host in self.hosts}
         for role in {role for host in self.hosts for role in host.roles}:
             known[role] = [*known.get(role, ()), *(host.name for host in self.having(role))]
@@ -6320,41 +6586,67 @@ class Cluster(Located):
         return frozenset(names)
 
     def pools_of(self, host: Host) -> list[Pool]:
-        """In the file's order, in which the later wins."""
+        """List a host's pools in the file's order, in which the later wins."""
         named = {*host.roles, *(["master"] if CONTROL_PLANE in host.roles else [])}
         return [pool for group, pool in self.pools.items() if group in named]
 
     def labellers_of(self, host: Host) -> list[Pool | HostSpec]:
-        """Those that give it labels and taints. The later wins."""
+        """List the settings that give a host its labels and taints. The later wins."""
         return [*self.pools_of(host), self.specs[host.name]]
 
     @property
     def all_containerd(self) -> list[ContainerdSpec]:
         return [self.containerd, *(pool.containerd for pool in self.pools.values())]
 
-    def ca_key(self) -> Secret:
-        """Of the site's CA. Only a new cluster needs it."""
+    def read_ca_key(self) -> Secret:
+        """Read the key of the site's CA, or raise Mistake. Only a new cluster needs it."""
         path, chain = self.security.ca.key_file, self.security.ca.cert_file
+        if not path:
+            raise Mistake("a new cluster needs the CA's keyFile too")
         try:
-            if not path:
-                raise Mistake("a new cluster needs the CA's keyFile too")
-            return read_ca_key(path, chain)
-        except (Mistake, InputError) as error:
+            return read_ca_key(path, chain, self.kubernetes.certificate_validity or YEAR)
+        except InputError as error:
+            raise Mistake(str(error)) from None
+
+    def ca_key(self) -> Secret:
+        try:
+            return self.read_ca_key()
+        except Mistake as error:
             line = self.at("security.ca").value.line
             raise InputError(f"{self.path}: line {line}: spec.security.ca: {error}") from None
 
     def version_of(self, component: str, kubernetes: str) -> str:
         return {**default_versions(kubernetes), **self.artifacts.versions}[component]
 
-    def resolve_secrets(self, prompt: bool = True) -> None:
-        """Look up every secret and key now, so that none is found missing halfway."""
+    @property
+    def login_secrets(self) -> list[Secret | None]:
+        logins = [each for host in self.hosts for each in (host.login, host.login.jump) if each]
+        return [
+            secret
+            for each in logins
+            for secret in (each.password, each.private_key, each.passphrase, each.sudo_password)
+        ]
+
+    @property
+    def node_secrets(self) -> list[Secret | None]:
+        """List the secrets that containerd is given."""
+        passwords = [auth.password for auth in self.registry.auths.values()]
+        return [*passwords, *(each.proxy for each in self.all_containerd)]
+
+    @property
+    def web_secrets(self) -> list[Secret | None]:
+        """List the secrets with which this machine downloads and pushes."""
+        return [self.artifacts.proxy, *(auth.password for auth in self.registry.auths.values())]
+
+    def resolve_secrets(self, *others: Secret | None, prompt: bool = True) -> None:
+        """Look up the logins' secrets and keys, and the `others`, so that none fails halfway."""
         reading = self.at().reading
         for entry, path in reading.key_files:
             if not os.access(path, os.R_OK) or path.is_dir():
                 entry.error(f"cannot read {path}; name your private key's file")
         reading.raise_errors()
-        for secret, prompts in reading.secrets:
-            if prompt or not prompts:
+        for secret in unique([*self.login_secrets, *others]):
+            if secret and (prompt or secret not in reading.prompted):
                 secret.reveal()
 
     def runtime_builder(self, **options: Any) -> RuntimeBuilder[Cluster]:
@@ -6370,7 +6662,7 @@ class Cluster(Located):
 
 
 # ==================================================================================================
-# Dialects: other spellings, other tools' files, and keys that are not known
+# Dialects: other spellings, and other tools' files
 # ==================================================================================================
 
 # kubexm also reads the cluster files of KubeKey and of Go kubexm, a separate installer whose
@@ -6379,7 +6671,7 @@ class Cluster(Located):
 
 
 def _aliases(prefix: str, target: str, names: str) -> dict[str, str]:
-    """`names` are OLD=NEW, or one name for both, below the two prefixes."""
+    """Make aliases from `prefix` to `target`. `names` are OLD=NEW, or one name for both."""
     pairs = (name.partition("=") for name in names.split())
     return {prefix + old: target + (new or old) for old, _, new in pairs}
 
@@ -6459,19 +6751,24 @@ ALIASES = {
     **_aliases("registry.mirroring.", "registry.", "privateRegistry namespaceOverride"),
     **_aliases("system.", "system.", "preInstallScripts=preInstall postInstallScripts=postInstall"),
 }
-_NOT_IMPLEMENTED = """dns.nodelocaldns storage gateway helmRepo extra kubesphere certs.caDuration
-    global.hostWorkDir system.packageManager controlPlaneEndpoint.highAvailability
-    kubernetes.imageRepo kubernetes.nodelocaldns kubernetes.kata kubernetes.addons
-    kubernetes.nodeFeatureDiscovery kubernetes.nvidiaRuntime kubernetes.containerRuntimeEndpoint
-    kubernetes.nodeCidrMaskSizeIPv6 kubernetes.apiServer.bindAddress
+# Without what these ask for, the cluster would be another than the file describes.
+_UNSUPPORTED = """storage gateway extra certs.caDuration controlPlaneEndpoint.highAvailability
+    kubernetes.kata kubernetes.addons kubernetes.nodeFeatureDiscovery kubernetes.nvidiaRuntime
+    kubernetes.containerRuntimeEndpoint kubernetes.apiServer.bindAddress network.multusCNI
+    network.multus network.calico.ipam! network.calico.felix! network.calico.bgp!
+    network.calico.defaultIPPOOL! network.calico.ipv4NatOutgoing! registry.namespaceRewrite
+    registry.mirroring.namespaceRewrite registry.remoteMirrors kubesphere"""
+# These are about the other tool itself, about speed, or about parts that the cluster does not have.
+_HARMLESS = """dns.nodelocaldns kubernetes.nodelocaldns helmRepo global.hostWorkDir
+    system.packageManager kubernetes.imageRepo kubernetes.nodeCidrMaskSizeIPv6
     kubernetes.controllerManager.nodeCidrMaskSizeIPv6
-    kubernetes.controllerManager.podEvictionTimeout
-    etcd.backupScript etcd.backup.scriptPath etcd.cluster.clusterToken network.multusCNI
-    network.multus network.kubeovn network.hybridnet network.cilium network.calico.typha
-    network.calico.controller network.calico.ipam! network.calico.felix! network.calico.bgp!
-    network.calico.defaultIPPOOL! network.calico.ipv4NatOutgoing! network.calico.ipv6NatOutgoing
-    registry.type registry.local registry.namespaceRewrite registry.mirroring.namespaceRewrite
-    registry.remoteMirrors registry.dockerDataDir registry.registryDataDir registry.bridgeIP"""
+    kubernetes.controllerManager.podEvictionTimeout etcd.backupScript etcd.backup.scriptPath
+    etcd.cluster.clusterToken network.kubeovn network.hybridnet network.cilium network.calico.typha
+    network.calico.controller network.calico.ipv6NatOutgoing registry.type registry.local
+    registry.dockerDataDir registry.registryDataDir registry.bridgeIP
+    kubernetes.containerRuntime.docker kubernetes.containerRuntime.crio
+    kubernetes.containerRuntime.isulad preflight.minCPUCores preflight.minMemoryMB
+    preflight.disableSwap"""
 _KUBEKEY = {
     "controlPlaneEndpoint.domain": "lb.kubesphere.local",
     "network.plugin": "calico",
@@ -6486,7 +6783,7 @@ DIALECTS: dict[str, dict[str, str]] = {
     "kubekey.kubesphere.io/v1alpha1": _KUBEKEY,
     "kubekey.kubesphere.io/v1alpha2": _KUBEKEY,
 }
-_SPEC = Schema(Cluster, ALIASES, _NOT_IMPLEMENTED)
+_SPEC = Schema(Cluster, ALIASES, _UNSUPPORTED, _HARMLESS)
 
 
 def _text_under(value: Value, key: str) -> str:
@@ -6519,7 +6816,7 @@ _OTHER_KEYS = {
 
 
 def other_tool(document: Value) -> str:
-    """What it is, if it is known not to be a cluster file."""
+    """Say what a document is, if it is known not to be a cluster file."""
     version, kind = _text_under(document, "apiVersion"), _text_under(document, "kind")
     keys = document.data if isinstance(document.data, dict) else {}
     if (version, kind) == ("v1", "Config"):
@@ -6539,130 +6836,8 @@ def refuse_other_tool(path: Path, what: str) -> None:
         )
 
 
-# The keys of the settings that can never change, with what other tools call them.
-_FIXED_KEYS = {
-    "controlPlaneEndpoint.domain": "",
-    "controlPlaneEndpoint.port": "",
-    "kubernetes.dnsDomain": "clusterDomain",
-    "kubernetes.nodeCidrMaskSize": "",
-    "security.ca": "",
-    "etcd.type": "",
-    "etcd.port": "clientPort",
-    "etcd.peerPort": "",
-    "etcd.dataDir": "",
-    "network.plugin": "cni networkPlugin provider",
-    "network.kubePodsCIDR": "podCIDR podsCIDR podSubnet clusterCIDR podNetworkCidr",
-    "network.kubeServiceCIDR": "serviceCIDR servicesCIDR serviceSubnet serviceClusterIpRange",
-    "registry.containerdDataDir": "",
-}
-# Likewise, by their whole paths below spec.
-_FIXED_PATHS = {
-    r"network\.type": "network.plugin",
-    r"network\.(cidr|pods)": "network.kubePodsCIDR",
-    r"network\.services": "network.kubeServiceCIDR",
-    r"dns\.(dns|cluster)?domain|kubernetes\.kubelet\.clusterdomain": "kubernetes.dnsDomain",
-    r"containerd\.(root|datadir|dataroot)": "registry.containerdDataDir",
-    r"etcd\.data(directory|path)": "etcd.dataDir",
-    r"security\.ca\.\w+": "security.ca.certFile",
-    r"controlplane(endpoint)?\.(host|hostname|domain|fqdn)": "controlPlaneEndpoint.domain",
-}
-_COMMON_NAMES = ("port", "type", "domain", "dataDir", "ca", "provider")  # many sections have one
-
-
-def _fixed_key_meant(path: str) -> str:
-    """The unchangeable setting that an unknown key was likely meant to be, or nothing."""
-    path = re.sub(r"[-_]", "", path)
-    for pattern, key in _FIXED_PATHS.items():
-        if re.fullmatch(rf"spec\.({pattern})", path, re.IGNORECASE):
-            return key
-    *parents, name = path.split(".")
-    parent = parents[-1] if parents else ""
-    for key, others in _FIXED_KEYS.items():
-        section, _, own = key.partition(".")
-        if word := nearest(name, [own, *others.split()], 0.8):
-            is_there = nearest(parent, [section], 0.8)
-            is_loose = parent.lower() in ("", "spec", "kubernetes", "global", "network")
-            if is_there or (is_loose and word not in _COMMON_NAMES):
-                return key
-    return ""
-
-
-def _section_meant(name: str, entry: Entry) -> str:
-    """For a known section at the wrong depth. Other tools have sections of the same names."""
-    children = entry.value.data if isinstance(entry.value.data, dict) else {}
-    for key in _SPEC.spellings:
-        if key.rpartition(".")[2].lower() == name.lower():
-            known = {each.lower() for each in _SPEC.keys_below(f"{key.lower()}.")} - {"enabled"}
-            is_at_top = key.lower() == entry.path.lower()
-            if is_at_top or not known.isdisjoint(map(str.lower, children)):
-                return key
-    return ""
-
-
-# What does turn a section off, by its path below spec.
-_SWITCHES = {
-    "etcd.backup": "write etcd.backupPeriod: 0",
-    "kubernetes.kubeproxy": "write enable: false",
-    "network.calico": "choose another network.plugin",
-    "network.flannel": "choose another network.plugin",
-}
-
-
-def _turns_nothing_off(cluster: Cluster | None, name: str, entry: Entry) -> str:
-    """The mistake in an unknown key such as `enabled: false`, which leaves its section on."""
-    switch = {"enable": False, "disable": True}.get(name.lower().rstrip("d"))
-    if switch is None or _WORDS.get((entry.value.text or "").lower()) is not switch:
-        return ""
-    section = entry.path.lower().partition(".")[2].rpartition(".")[0]
-    unused = {"calico", "flannel"} - {cluster.network.plugin if cluster else ""}
-    if section in {f"network.{plugin}" for plugin in unused}:
-        return ""  # it is off
-    usual = "take the whole item out" if section.endswith("]") else "there is no such switch"
-    return f"turns nothing off here; {_SWITCHES.get(section, usual)}"
-
-
-def _hides_a_setting(cluster: Cluster | None, name: str, entry: Entry, children: int) -> str:
-    """The mistake in an unknown key that seems meant as a setting which matters, or nothing.
-
-    If the key holds a mapping, the first `children` keys of that are looked at too.
-    """
-    if found := re.fullmatch(r"(?i)spec\.hosts\[(\d+)\]\.internal_?(ip|ad\w*)", entry.path):
-        hosts = cluster.host_specs[int(found[1]) :] if cluster else []
-        if not (hosts and hosts[0].internal_address):
-            return "unknown key, and a host's address can never change; write internalAddress"
-    if "[" in entry.path:
-        return ""
-    if section := _section_meant(name, entry):
-        return (
-            f"is not read here; indent {name} directly under {f'spec.{section}'.rpartition('.')[0]}"
-        )
-    if nearest(name, ["signers"], 0.8) and not (cluster and cluster.has("global.signers")):
-        return "unknown key, so no signature would be checked; write spec.global.signers"
-    below = list(entry.value.data)[:children] if isinstance(entry.value.data, dict) else []
-    for key in map(_fixed_key_meant, [entry.path, *(f"{entry.path}.{k!s:.80}" for k in below)]):
-        if key and not (cluster and cluster.has(key)):
-            return (
-                f"unknown key, and spec.{key} would keep a default that can never change; write "
-                "that key"
-            )
-    return ""
-
-
-def _check_unknown_keys(reading: Reading, cluster: Cluster | None) -> None:
-    """Most are only warnings. These would leave the cluster other than the file describes it."""
-    mistaken, children = set(), MAX_MISTAKES // max(len(reading.unknown), 1)
-    for name, entry in reading.unknown:
-        problem = not entry.absent and (
-            _turns_nothing_off(cluster, name, entry)
-            or _hides_a_setting(cluster, name, entry, children)
-        )
-        if problem:
-            entry.defer(problem)
-            mistaken.add(entry.path)
-    reading.warnings = [each for each in reading.warnings if each.place not in mistaken]
-
-
-def _apply_dialect(cluster: Cluster, dialect: str) -> None:
+def _apply_dialect(cluster: Cluster) -> None:
+    dialect = cluster.dialect
     for key, text in DIALECTS[dialect].items():
         if not cluster.has(key):
             (parent, attribute), reader = _SPEC.leaves[key.lower()]
@@ -6692,7 +6867,7 @@ def _apply_dialect(cluster: Cluster, dialect: str) -> None:
 
 
 def _read_as_kubekey(cluster: Cluster) -> None:
-    """Where the same words mean something else there."""
+    """Adjust or warn of the settings that mean something else in a KubeKey file."""
     endpoint = cluster.control_plane_endpoint
     if endpoint.address.startswith("127.") and not endpoint.external_loadbalancer:
         cluster.at("controlPlaneEndpoint.address").warn(
@@ -6701,9 +6876,8 @@ def _read_as_kubekey(cluster: Cluster) -> None:
         )
         endpoint.address = ""
     if not (cluster.etcd.backup_period or cluster.etcd.backup_period_hours):
-        cluster.at("etcd.backupPeriod").warn(
-            "0 means no snapshots here, and daily ones in KubeKey; write 1440 for those"
-        )
+        cluster.at("etcd.backupPeriod").warn("0 means daily snapshots, as in KubeKey")
+        cluster.etcd.backup_period = EtcdSpec().backup_period
     if cluster.registry.private_registry:
         cluster.at("registry.privateRegistry").warn(
             "no images are uploaded to the nodes, so this registry must hold kubexm's own tags; "
@@ -6717,6 +6891,12 @@ def _read_as_kubekey(cluster: Cluster) -> None:
 
 # `load_cluster` calls the _check_* functions in order. Several also normalise the Cluster in place:
 # they fill in defaults, drop disabled addons, or clear a value that is ignored.
+
+
+def _ignored(owner: Located, key: str, because: str, problem: str) -> None:
+    """Report a key that the key `because` leaves without effect, unless that one is the mistake."""
+    if owner.has(key) and not owner.is_mistaken(because):
+        owner.at(key).defer(f"would be ignored, since {problem}")
 
 
 def _login(spec: Access, address: str, shared: Access) -> Login:
@@ -6751,7 +6931,7 @@ def _host(spec: HostSpec, roles: Iterable[str], shared: GlobalSpec) -> Host:
     )
 
 
-def _assemble_hosts(cluster: Cluster, dialect: str) -> None:
+def _assemble_hosts(cluster: Cluster) -> None:
     for spec in cluster.host_specs:
         if not spec.has("name"):
             spec.at("name").error("is required")
@@ -6765,9 +6945,11 @@ def _assemble_hosts(cluster: Cluster, dialect: str) -> None:
     for name, spec in cluster.specs.items():
         if roles[name] & {CONTROL_PLANE, WORKER, ETCD}:
             cluster.hosts.append(_host(spec, roles[name], cluster.global_))
-        elif dialect != API_VERSION:
+        elif cluster.dialect != API_VERSION:
             spec.at().warn(f"{name} is no control plane, worker or etcd host, and is ignored")
         elif spec.roles or not spec.has("roles") or not spec.at("roles").value.data:
+            if spec.at().reading.is_misspelt("spec.roleGroups"):
+                spec.at().reading.misspelt.add(spec.at("roles").path.lower())
             spec.at("roles").error(
                 f"{name} has no role; give it {CONTROL_PLANE}, {WORKER} or {ETCD}"
             )
@@ -6775,6 +6957,8 @@ def _assemble_hosts(cluster: Cluster, dialect: str) -> None:
 
 def _roles_by_host(cluster: Cluster) -> dict[str, set[str]]:
     roles = {name: set(spec.roles) for name, spec in cluster.specs.items()}
+    # A host whose name is missing or wrong has been reported, and may be the one that is meant.
+    lacks_names = not (cluster.host_specs and all(spec.name for spec in cluster.host_specs))
     for group, members in cluster.role_groups.items():
         undefined: dict[Entry, list[str]] = defaultdict(list)
         for name, place in members:
@@ -6784,21 +6968,36 @@ def _roles_by_host(cluster: Cluster) -> dict[str, set[str]]:
                 roles[name].add(CONTROL_PLANE if group == "master" else group)
             else:
                 undefined[place].append(name)
-        for place, names in undefined.items():
+        for place, names in () if lacks_names else undefined.items():
             place.error(f"spec.hosts has no {name_some(names)}")
-        near = suggest(group, (CONTROL_PLANE, WORKER, ETCD, "master"))
-        if members and group not in (CONTROL_PLANE, WORKER, ETCD, "master", *cluster.pools):
-            members[0][1].warn(
-                f"nothing is installed for the group {group}; hooks and pools can name it{near}"
-            )
+    _check_group_names(cluster, roles)
     return roles
+
+
+def _check_group_names(cluster: Cluster, roles: Mapping[str, Collection[str]]) -> None:
+    """Report a group that nothing names. It may be for --limit, or be a misspelt role."""
+    known = (CONTROL_PLANE, WORKER, ETCD, "master")
+    used = {*known, *cluster.pools, *(role for hook in cluster.system.hooks for role in hook.roles)}
+    for group, members in cluster.role_groups.items():
+        if not members or group in used:
+            continue
+        near, place = nearest(group, known).replace("master", CONTROL_PLANE), members[0][1]
+        lacking = [name for name, _ in members if near not in roles.get(name, [near])]
+        if near and lacking:
+            place.defer(f"the group {group} is no role; did you mean {near}?")
+            place.reading.misspelt.update(
+                cluster.specs[name].at("roles").path.lower() for name in lacking
+            )
+        else:
+            place.warn(f"nothing is installed for the group {group}; hooks and pools can name it")
 
 
 def _put_etcd_on_control_planes(cluster: Cluster, roles: dict[str, set[str]]) -> None:
     for name, each in roles.items():
         if ETCD in each and CONTROL_PLANE not in each:
-            cluster.specs[name].at().warn(
-                f"the etcd role of {name} is ignored, since etcd.type is {cluster.etcd.type}"
+            cluster.specs[name].at().defer(
+                f"the etcd role of {name} would be ignored, since etcd.type is "
+                f"{cluster.etcd.type}; take the role out, or set etcd.type to kubexm"
             )
         each.discard(ETCD)
         if CONTROL_PLANE in each and cluster.etcd.type != "external":
@@ -6812,7 +7011,7 @@ def _check_hosts(cluster: Cluster) -> None:
         may_lack_address = host.local or spec.has("internalAddress")
         if not may_lack_address and not spec.has("address"):
             spec.at("address").error("is required")
-        elif not may_lack_address and spec.address and not host.address:
+        elif not (may_lack_address or host.address or spec.is_mistaken("address")):
             spec.at("address").error(
                 f"other hosts cannot use {spec.address}; correct it, or add "
                 "internalAddress with the host's IPv4 address"
@@ -6835,14 +7034,18 @@ def _check_hosts(cluster: Cluster) -> None:
 
 
 def _check_roles(cluster: Cluster) -> None:
-    if not cluster.having(CONTROL_PLANE) and not any(
-        CONTROL_PLANE in spec.roles for spec in cluster.host_specs
-    ):
+    reading = cluster.at().reading
+    has_cause = any(
+        re.search(r"(?i)\.(role|hosts(\[\d+\])?(\.name)?$)", each.place) for each in reading.errors
+    )
+    if not cluster.having(CONTROL_PLANE) and not has_cause:
         cluster.at("hostSpecs" if cluster.has("hostSpecs") else "hosts").error(
-            f"no host has the role {CONTROL_PLANE}; give it to one, or to three"
+            f"is required, with a host that has the role {CONTROL_PLANE}"
+            if not cluster.host_specs
+            else f"no host has the role {CONTROL_PLANE}; give it to one, or to three"
         )
     members = len(cluster.having(ETCD))
-    if members and members % 2 == 0:
+    if members > 2 and members % 2 == 0:
         cluster.at("etcd").warn(
             f"{members} etcd members survive no more failures than {members - 1}; use an odd number"
         )
@@ -6850,10 +7053,12 @@ def _check_roles(cluster: Cluster) -> None:
     if etcd.type == "external" and not cluster.has("etcd.external.endpoints"):
         cluster.at("etcd.external.endpoints").error("is required when etcd.type is external")
     files = [etcd.external.ca_file, etcd.external.cert_file, etcd.external.key_file]
-    if etcd.type == "external" and any(files) and not all(files):
+    is_partial = any(files) and not all(files) and not cluster.is_mistaken("etcd.external")
+    if etcd.type == "external" and is_partial:
         cluster.at("etcd.external").error("give all of caFile, certFile and keyFile, or none")
     if etcd.type != "external" and etcd.external.endpoints:
-        cluster.at("etcd.external.endpoints").warn("ignored, since etcd.type is not external")
+        problem = "etcd.type is not external; set that, or take this out"
+        _ignored(cluster, "etcd.external.endpoints", "etcd.type", problem)
     if etcd.port == etcd.peer_port:
         cluster.at("etcd.peerPort").error("must differ from etcd.port")
     if etcd.type == "kubeadm" and (etcd.port, etcd.peer_port) != (2379, 2380):
@@ -6864,8 +7069,11 @@ def _check_endpoint(cluster: Cluster) -> None:
     endpoint, address = cluster.control_plane_endpoint, cluster.at("controlPlaneEndpoint.address")
     if is_ipv4(endpoint.domain):
         cluster.at("controlPlaneEndpoint.domain").error("must be a name; put an IP under address")
-    if endpoint.address.startswith("127."):
-        address.warn("each node will look for a balancer on itself; if it has none, take this out")
+    if endpoint.address.startswith("127.") and not endpoint.external_loadbalancer:
+        address.defer(
+            "each node would look for a balancer on itself; take this out, or if each has one, "
+            "add externalLoadbalancer: external"
+        )
     if endpoint.internal_loadbalancer and endpoint.external_loadbalancer:
         cluster.at("controlPlaneEndpoint.externalLoadbalancer").error(
             "cannot go with internalLoadbalancer; keep one"
@@ -6875,12 +7083,16 @@ def _check_endpoint(cluster: Cluster) -> None:
     if endpoint.address and owners and endpoint.balancer == "kube-vip":
         address.error(f"belongs to {owners[0]}; kube-vip needs a free address")
     elif endpoint.address and owners and endpoint.port == 6443:
-        address.warn(
-            f"is {owners[0]} itself, not a balancer; nodes reach any control plane instead"
-        )
+        problem = f"is {owners[0]} itself, not a balancer"
+        if cluster.dialect == API_VERSION:
+            address.defer(f"{problem}; take it out, and nodes reach any control plane")
+        else:
+            address.warn(f"{problem}; nodes reach any control plane instead")
         endpoint.address = endpoint.external_loadbalancer = ""
     elif endpoint.balancer == "haproxy" and (endpoint.address or endpoint.external_dns):
         address.error("names an existing balancer, but internalLoadbalancer is haproxy; keep one")
+    elif cluster.is_mistaken("controlPlaneEndpoint.address"):
+        return
     elif endpoint.balancer == "kube-vip" and not endpoint.address:
         address.error("is required for kube-vip: a free address on the control planes' subnet")
     elif endpoint.balancer == "external" and not (endpoint.address or endpoint.external_dns):
@@ -6890,6 +7102,8 @@ def _check_endpoint(cluster: Cluster) -> None:
 def _check_ranges(cluster: Cluster) -> None:
     pods, services = cluster.network.kube_pods_cidr, cluster.network.kube_service_cidr
     at_pods, at_services = cluster.at("network.kubePodsCIDR"), cluster.at("network.kubeServiceCIDR")
+    if any(map(cluster.is_mistaken, ("network.kubePodsCIDR", "network.kubeServiceCIDR"))):
+        return
     if pods.overlaps(services):
         at_pods.error(f"{pods} overlaps the Service range {services}; choose separate ranges")
     for network, place in ((pods, at_pods), (services, at_services)):
@@ -6917,30 +7131,33 @@ def _check_ranges(cluster: Cluster) -> None:
     if not 12 <= services.prefixlen <= 28:
         at_services.error("must be from a /12 to a /28")
     # The network, gateway and broadcast addresses go to no pod. Calico has its own IPAM.
-    if cluster.kubernetes.max_pods > 2 ** (32 - mask) - 3 and cluster.network.plugin != "calico":
-        cluster.at("kubernetes.maxPods").warn(f"a /{mask} has fewer addresses than that")
+    most = 2 ** (32 - mask) - 3
+    if cluster.kubernetes.max_pods > most and cluster.network.plugin in ("bridge", "flannel"):
+        cluster.at("kubernetes.maxPods").defer(
+            f"a /{mask} has addresses for only {most} pods; write that many, or fewer"
+        )
+
+
+VALIDITY_IS_IGNORED = "would be ignored before v1.31, whose certificates last a year; take it out"
 
 
 def _check_version(cluster: Cluster) -> None:
     kubernetes = cluster.kubernetes
     if not kubernetes.version:
         return
-    # Only warnings, since `delete` must still read the file. The preflight refuses them.
     for problem in removed_flag_problems(kubernetes.kubelet_args, kubernetes.version):
-        cluster.at("kubernetes.kubeletArgs").warn(f"{problem}; take it out")
+        cluster.at("kubernetes.kubeletArgs").defer(f"{problem}; take it out")
     calico = cluster.version_of("calico", kubernetes.version)
     if cluster.network.plugin == "calico" and (
         problem := calico_problem(calico, kubernetes.version)
     ):
-        cluster.at("artifacts.versions").warn(f"{problem}; name an older one")
+        cluster.at("artifacts.versions").defer(f"{problem}; name an older one")
     if kubernetes.proxy_mode == "ipvs" and version_tuple(kubernetes.version) >= (1, 35):
         cluster.at("kubernetes.proxyMode").warn("ipvs is deprecated from v1.35; use nftables")
     if version_tuple(kubernetes.version) >= (1, 31):
         return
     if kubernetes.certificate_validity:
-        cluster.at("kubernetes.certificateValidity").warn(
-            "ignored before v1.31, whose certificates last a year"
-        )
+        cluster.at("kubernetes.certificateValidity").defer(VALIDITY_IS_IGNORED)
     gates = kubernetes.kube_proxy_configuration.get("featureGates")
     if kubernetes.proxy_mode == "nftables" and not (
         kubernetes.feature_gates.get("NFTablesProxyMode") or gates
@@ -6955,13 +7172,18 @@ def _check_extras(cluster: Cluster) -> None:
     calico.ipip_mode = calico.ipip_mode or ("Always" if calico.vxlan_mode == "Never" else "Never")
     if "Never" not in (calico.ipip_mode, calico.vxlan_mode):
         cluster.at("network.calico.vxlanMode").error("set either this or ipipMode to Never")
-    if cluster.network.bridge.mode and cluster.network.plugin != "bridge":
-        cluster.at("network.bridge.mode").warn("ignored, since network.plugin is not bridge")
-    for plugin in ("calico", "flannel"):
-        if cluster.has(f"network.{plugin}") and cluster.network.plugin != plugin:
-            cluster.at(f"network.{plugin}").warn(
-                f"ignored, since network.plugin is {cluster.network.plugin}"
-            )
+    chosen = cluster.network.plugin
+    for plugin in {"bridge", "calico", "flannel"} - {chosen}:
+        key, problem = f"network.{plugin}", f"network.plugin is {chosen}"
+        # The other dialects' sample files have a section for every plugin.
+        if cluster.dialect == API_VERSION or not cluster.has("network.plugin"):
+            fix = f"set that to {plugin}, or take this out"
+            _ignored(cluster, key, "network.plugin", f"{problem}; {fix}")
+        elif cluster.has(key):
+            cluster.at(key).warn(f"ignored, since {problem}")
+    for plugin in () if cluster.has("network.plugin") else ("cilium", "kubeovn", "hybridnet"):
+        problem = f"network.plugin is {chosen}, for good; set that to none, or take this out"
+        _ignored(cluster, f"network.{plugin}", "network.plugin", problem)
     if cluster.kubernetes.kubelet_configuration.get("cgroupDriver", "systemd") != "systemd":
         key = "kubernetes.kubeletConfiguration"
         cluster.places.get(f"{key.lower()}/cgroupDriver", cluster.at(key)).error(
@@ -6972,8 +7194,49 @@ def _check_extras(cluster: Cluster) -> None:
             "root-dir is not supported; mount the disk at /var/lib/kubelet instead"
         )
     for key in ("modules", "sysctlParams", "ntpServers", "timezone", "debs", "rpms"):
-        if system.skip_configure_os and cluster.has(f"system.{key}"):
-            cluster.at(f"system.{key}").warn("ignored, since skipConfigureOS is true")
+        if system.skip_configure_os and cluster.at(f"system.{key}").value.data:
+            problem = "skipConfigureOS is true; keep one"
+            _ignored(cluster, f"system.{key}", "system.skipConfigureOS", problem)
+
+
+def _check_unused_keys(cluster: Cluster) -> None:
+    """Refuse the keys that another key leaves without effect."""
+    etcd, kubernetes = cluster.etcd, cluster.kubernetes
+    if etcd.type == "external":
+        own = ("port", "peerPort", "dataDir", "extraArgs", "backupDir", "keepBackupNumber")
+        for key in (*own, "backupPeriodHours", *(["backupPeriod"] if etcd.backup_period else [])):
+            _ignored(cluster, f"etcd.{key}", "etcd.type", "etcd is external; take it out")
+    elif not etcd.external.endpoints and etcd.external != ExternalEtcdSpec():
+        _ignored(cluster, "etcd.external", "etcd.type", "etcd.type is not external; set that")
+    if kubernetes.disable_kube_proxy and kubernetes.enable_kube_proxy:
+        problem = "disableKubeProxy is true; keep one"
+        _ignored(cluster, "kubernetes.enableKubeProxy", "kubernetes.disableKubeProxy", problem)
+    for key in () if kubernetes.kube_proxy else ("kubeProxyArgs", "kubeProxyConfiguration"):
+        problem = "kube-proxy is off; take it out"
+        _ignored(cluster, f"kubernetes.{key}", "kubernetes.disableKubeProxy", problem)
+    for key in kubernetes.kubelet_configuration.keys() & {"maxPods", "podPidsLimit"}:
+        problem = "kubeletConfiguration sets it too; keep one"
+        _ignored(cluster, f"kubernetes.{key}", "kubernetes.kubeletConfiguration", problem)
+    if not cluster.registry.private_registry:
+        problem = "there is no privateRegistry; add that, or take this out"
+        _ignored(cluster, "registry.namespaceOverride", "registry.privateRegistry", problem)
+
+
+def _check_unused_parts(cluster: Cluster) -> None:
+    """Refuse the keys of hosts and of logins that another key leaves without effect."""
+    for auth in cluster.registry.auths.values():
+        for key, other in itertools.permutations(("username", "password")):
+            if not auth.has(other):
+                _ignored(auth, key, other, f"there is no {other}; give both")
+    for access in cluster.host_specs:
+        if access.private_key:
+            _ignored(access, "privateKeyPath", "privateKey", "privateKey is set too; keep one")
+    if cluster.global_.private_key:
+        problem = "privateKey is set too; keep one"
+        _ignored(cluster, "global.privateKeyPath", "global.privateKey", problem)
+    for host in cluster.hosts:
+        for key in ("labels", "taints") if host.roles.isdisjoint((CONTROL_PLANE, WORKER)) else ():
+            _ignored(cluster.specs[host.name], key, "roles", "the host is no node; take it out")
 
 
 def _check_hooks(cluster: Cluster) -> None:
@@ -6993,14 +7256,21 @@ def _check_addons(cluster: Cluster) -> None:
     for name, addons in group_by(cluster.addons, lambda addon: addon.name).items():
         if not addons[-1].has("name") or (name and len(addons) > 1):
             addons[-1].at("name").error("each addon needs a name of its own")
-        if len(addons[-1].charts) > 1 or not (addons[-1].charts or addons[-1].manifests):
+        is_empty = not (addons[-1].charts or addons[-1].manifests)
+        if len(addons[-1].charts) > 1 or (is_empty and not addons[-1].is_mistaken("sources")):
             addons[-1].at("sources").error("give one chart, or yaml.path, or both")
+        for folder in filter(os.path.isdir, addons[-1].manifests):
+            addons[-1].at("sources").error(f"{folder} is a folder; list its files")
 
 
 def _check_numbers(cluster: Cluster) -> None:
     """Catch numbers that seem to be written in the wrong unit."""
-    if cluster.etcd.backup_period > 31 * 1440:
-        cluster.at("etcd.backupPeriod").warn("is minutes, so this is over a month; a day is 24h")
+    period = cluster.at("etcd.backupPeriod")
+    if cluster.etcd.backup_period > 31 * 1440 and (period.value.text or "").isdecimal():
+        period.defer("is minutes, so this is over a month; write it with a unit, such as 24h")
+    if cluster.etcd.backup_period_hours:
+        problem = "etcd.backupPeriodHours is set too; keep one"
+        _ignored(cluster, "etcd.backupPeriod", "etcd.backupPeriodHours", problem)
     if 0 < cluster.network.calico.veth_mtu < 576:
         cluster.at("network.calico.vethMTU").defer("is bytes; write 576 or more, or 0")
     units = {
@@ -7014,7 +7284,7 @@ def _check_numbers(cluster: Cluster) -> None:
 
 
 def _check_kubelet(cluster: Cluster) -> None:
-    """The settings that kubexm reads too. kubeadm judges the rest."""
+    """Check the kubelet's settings that kubexm reads too. kubeadm judges the rest."""
     settings, place = (
         cluster.kubernetes.kubelet_configuration,
         cluster.at("kubernetes.kubeletConfiguration"),
@@ -7029,7 +7299,7 @@ def _check_kubelet(cluster: Cluster) -> None:
 
 
 def _check_program_versions(cluster: Cluster) -> None:
-    """They become parts of URLs. An image's tag may be anything."""
+    """Check programs' versions, which become parts of URLs. An image's tag may be anything."""
     versions = cluster.artifacts.versions
     for name, text in list(versions.items()):
         place = cluster.places.get(f"artifacts.versions/{name}", cluster.at("artifacts.versions"))
@@ -7037,10 +7307,10 @@ def _check_program_versions(cluster: Cluster) -> None:
             text = versions[name] = re.sub(r"-[0-9]+$", "", text)
         is_image = name in ("haproxy", "kube-vip", *KUBEADM_IMAGE_TAGS[29])
         if not (is_image or re.match(r"v?[0-9]+\.[0-9]+\.[0-9]+", text)):
-            place.warn(f"{name} has no release {text[:40]}; write one in full, such as 1.2.3")
+            place.defer(f"{name} has no release {text[:40]}; write one in full, such as 1.2.3")
     named = cluster.places.get("artifacts.versions/etcd")
     if named and cluster.etcd.type == "kubeadm" and "etcd-image" not in versions:
-        named.warn(
+        named.defer(
             "sets only etcdctl's, since etcd is a pod; for that, set artifacts.versions.etcd-image"
         )
 
@@ -7076,11 +7346,22 @@ def is_within(path: str, places: Iterable[str]) -> bool:
     return any(f"{posixpath.normpath(path)}/".startswith(f"{place}/") for place in places)
 
 
-def _apply_profile(cluster: Cluster) -> None:
-    """It turns on the parts that the file does not mention, or set up by other means."""
-    security, kubernetes = cluster.security, cluster.kubernetes
-    if security.profile != "cis":
-        return
+def with_defaults(cluster: Cluster, profile: str = "cis", renews: bool = True) -> Cluster:
+    """Return the file with the profile and the renewal that it gets where it names neither.
+
+    The defaults are a new cluster's, and a running one passes what it has. The profile turns on
+    the parts that the file does not mention, or set up by other means.
+    """
+    security = replace(cluster.security, profile=cluster.security.profile or profile)
+    kubernetes = replace(cluster.kubernetes, audit=replace(cluster.kubernetes.audit))
+    if kubernetes.auto_renew_certs is None:
+        kubernetes.auto_renew_certs = renews
+    if security.profile == "cis":
+        _apply_profile(security, kubernetes)
+    return replace(cluster, security=security, kubernetes=kubernetes)
+
+
+def _apply_profile(security: SecuritySpec, kubernetes: KubernetesSpec) -> None:
     if kubernetes.audit.enabled is None:
         kubernetes.audit.enabled = True
     if security.encrypt_secrets is None and ENCRYPTION_FLAG not in kubernetes.apiserver_args:
@@ -7092,17 +7373,20 @@ def _apply_profile(cluster: Cluster) -> None:
         security.etcd_user = True
 
 
+AUDIT_IS_OFF = "it lacks enabled: true, and the cluster has no profile; add that"
+
+
 def _check_audit(cluster: Cluster) -> None:
     audit = cluster.kubernetes.audit
     key = "kubernetes.audit." + ("policy" if audit.policy else "policyFile")
-    if audit.enabled is None and cluster.has("kubernetes.audit"):
-        cluster.at("kubernetes.audit").warn("ignored, since it lacks enabled: true")
+    if audit.enabled is None and cluster.security.profile == "none":
+        _ignored(cluster, "kubernetes.audit", "kubernetes.audit.enabled", AUDIT_IS_OFF)
     if audit.policy and cluster.has("kubernetes.audit.policyFile"):
         cluster.at("kubernetes.audit.policyFile").error("the policy is given here too; keep one")
-    if text := audit.enabled and (audit.policy or audit.policy_file):
+    if text := audit.enabled is not False and (audit.policy or audit.policy_file):
         rules = cluster.at(key).read(lambda _: audit_rules(text))
         if number := rule_that_records_secrets(rules or ()):
-            cluster.at(key).warn(
+            cluster.at(key).defer(
                 f"rule {number} can put Secrets' values in the log; put a rule before it that "
                 "gives secrets the level Metadata"
             )
@@ -7116,13 +7400,6 @@ def _check_security(cluster: Cluster) -> None:
         )
     if security.ca.key_file and not cluster.has("security.ca.certFile"):
         cluster.at("security.ca.certFile").error("is required beside keyFile")
-    if security.profile == "cis" and kubelet.get("protectKernelDefaults") is not False:
-        for key, value in cluster.system.sysctl_params.items():
-            if KUBELET_SYSCTLS.get(key, value) != value:
-                cluster.at("security.profile").error(
-                    f"the kubelet would not start with {key} at {value}; take that out of "
-                    "system.sysctlParams, or set kubeletConfiguration.protectKernelDefaults false"
-                )
 
 
 def _check_files(cluster: Cluster) -> None:
@@ -7132,7 +7409,8 @@ def _check_files(cluster: Cluster) -> None:
         cluster.at("kubernetes.files").error(f"is over the limit of {MAX_MOUNTED_FILES} files")
         cluster.kubernetes.files = []
     for file in cluster.kubernetes.files:
-        if file.has("source") == file.has("content"):
+        is_misspelt = file.is_mistaken("source") or file.is_mistaken("content")
+        if file.has("source") == file.has("content") and not is_misspelt:
             file.at().error("give either source, a file on this machine, or content")
         if not file.has("path"):
             file.at("path").error("is required: where the programs are to find the file")
@@ -7176,7 +7454,8 @@ def _check_runtimes(cluster: Cluster) -> None:
                 runtime.at("binary").error(f"only {RUNC_SHIM} takes one; use options")
     has_proxy = any(each.proxy for each in cluster.all_containerd)
     if cluster.containerd.no_proxy and not has_proxy:
-        cluster.at("containerd.noProxy").warn("ignored, since there is no containerd.proxy")
+        problem = "there is no containerd.proxy; add that, or take this out"
+        _ignored(cluster, "containerd.noProxy", "containerd.proxy", problem)
 
 
 def _check_zones(cluster: Cluster) -> None:
@@ -7209,12 +7488,16 @@ class _Envelope(Located):
 _FILE = Schema(
     _Envelope,
     {"metadata.name": "name"},
-    "status metadata.labels metadata.annotations metadata.creationTimestamp",
+    harmless="status metadata.labels metadata.annotations metadata.creationTimestamp "
+    "metadata.namespace",
 )
 
 
 def file_schema() -> JsonObject:
-    """For editors. kubexm itself also takes keys in any case, and checks much more."""
+    """Return the cluster file's JSON Schema, for editors.
+
+    kubexm itself also takes keys in any case, and checks much more.
+    """
     [shape] = _FILE.shapes
     shape["properties"]["$schema"] = TEXT
     heading = {"$schema": "http://json-schema.org/draft-07/schema#", "title": "kubexm cluster file"}
@@ -7232,27 +7515,26 @@ def load_cluster(path: str | Path) -> Cluster:
         if envelope and not envelope.has(key):
             Entry(envelope.at().value, written, reading).error("is required")
     if not envelope or not envelope.spec:
-        _check_unknown_keys(reading, None)
         reading.raise_errors()
     assert envelope and envelope.spec
     cluster = envelope.spec
-    cluster.name, cluster.path = envelope.name, reading.path
-    _apply_dialect(cluster, envelope.api_version)
-    _assemble_hosts(cluster, envelope.api_version)
-    _check_unknown_keys(reading, cluster)
+    cluster.name, cluster.dialect, cluster.path = envelope.name, envelope.api_version, reading.path
     for check in (
+        _apply_dialect,
+        _assemble_hosts,
         _check_hosts,
         _check_roles,
         _check_endpoint,
         _check_ranges,
         _check_version,
         _check_extras,
+        _check_unused_keys,
+        _check_unused_parts,
         _check_hooks,
         _check_addons,
         _check_numbers,
         _check_kubelet,
         _check_program_versions,
-        _apply_profile,
         _check_audit,
         _check_security,
         _check_files,
@@ -7279,10 +7561,11 @@ def _cluster_document(reading: Reading) -> Entry:
             f"{len(clusters)}; `kubexm init` writes one to start from"
         )
     for other in entries:
-        if "kubesphere.io" in _text_under(other.value, "apiVersion") and other not in clusters:
+        if _text_under(other.value, "apiVersion").startswith("installer.kubesphere.io/"):
             other.warn("KubeSphere will not be installed, since kubexm ignores this document")
         elif other not in clusters:
-            other.warn("this document is not the Cluster, and is ignored")
+            what = other_tool(other.value) or "not the Cluster"
+            other.defer(f"this document is {what}, and would be ignored; take it out, or its ---")
     if isinstance(keys := clusters[0].value.data, dict):  # an editor's
         return clusters[0].holding({key: each for key, each in keys.items() if key != "$schema"})
     return clusters[0]
@@ -7326,7 +7609,7 @@ def signature_of(data: bytes, key: Path) -> bytes:
 
 
 def signer_of(data: bytes, signature: bytes, signers: Path) -> str:
-    """Who among the `signers` has signed exactly this. A Mistake says why nobody has."""
+    """Return who among the `signers` has signed exactly `data`. A Mistake says why nobody has."""
     listed = read_text(signers).replace("\r\n", "\n")
     if not re.search(r"^[^#\s]\S*\s.*\b(ssh|ecdsa|sk)-\S+ AAAA", listed, re.MULTILINE):
         raise InputError(
@@ -7343,8 +7626,14 @@ def signer_of(data: bytes, signature: bytes, signers: Path) -> str:
             options = ["-I", name, "-n", SIGNATURE_NAMESPACE]
             if not ssh_keygen("verify", *files, *options, stdin=data).status:
                 return name
+        intact = ["-n", SIGNATURE_NAMESPACE, "-s", f"{scratch}/signature"]
+        if names and ssh_keygen("check-novalidate", *intact, stdin=data).status:
+            raise Mistake("was changed after it was signed")
     if names:
-        raise Mistake("was changed after it was signed")
+        raise Mistake(
+            f"is signed by {names[0]}, whose line in {signers} does not allow the namespace "
+            f"{SIGNATURE_NAMESPACE}"
+        )
     raise Mistake(f"has no signature by anybody in {signers}")
 
 
@@ -7370,25 +7659,8 @@ _IMAGE_REFERENCE = re.compile(r"[a-z0-9][\w.:/@-]*", re.ASCII)
 _DESKTOP_LITTER = re.compile(r"(^|/)(\._[^/]*|\.DS_Store|Thumbs\.db)$")
 
 
-def split_image(name: str) -> tuple[str, str]:
-    """An image's repository, and its tag or digest."""
-    found = re.fullmatch(r"(.*?)(?::([^:/@]+))?(?:@(.+))?", name, re.DOTALL)
-    assert found
-    return found[1], found[3] or found[2] or "latest"
-
-
 def short_name(image: str) -> str:
     return split_image(image)[0].rpartition("/")[2]
-
-
-def full_image_name(name: str) -> str:
-    """As a kubelet reads it: nginx is docker.io/library/nginx:latest."""
-    repository, tag = split_image(name)
-    first, slash, _ = repository.partition("/")
-    if not slash or not (re.search("[.:]", first) or first == "localhost"):
-        repository = f"docker.io/{repository}"
-    repository = re.sub(r"^docker\.io/(?=[^/]+$)", "docker.io/library/", repository)
-    return f"{repository}{'@' if ':' in tag else ':'}{tag}"
 
 
 def registry_server(host: str) -> str:
@@ -7396,7 +7668,7 @@ def registry_server(host: str) -> str:
 
 
 def private_image_name(registry: RegistrySpec, image: str) -> str:
-    """Where `bundle push` puts an image, and where nodes then look for it."""
+    """Return the name under which `bundle push` puts an image, and nodes then look for it."""
     if not registry.private_registry or image.startswith(registry.private_registry + "/"):
         return image
     path = full_image_name(image).partition("/")[2]
@@ -7406,7 +7678,7 @@ def private_image_name(registry: RegistrySpec, image: str) -> str:
 
 
 def upstream_images(cluster: Cluster, version: str) -> dict[str, str]:
-    """The images that kubexm itself runs, by short name, as a bundle is built with them."""
+    """Return the images that kubexm itself runs, by short name, as a bundle is built with them."""
     tag = partial(cluster.version_of, kubernetes=version)
     return {
         **{
@@ -7422,7 +7694,7 @@ def upstream_images(cluster: Cluster, version: str) -> dict[str, str]:
 
 
 def tar_members(archive: Source, label: str, follows_links: bool = False) -> dict[str, Source]:
-    """Where each file lies inside an uncompressed tar. Nothing is ever unpacked."""
+    """Find where each file lies inside an uncompressed tar. Nothing is ever unpacked."""
     members: dict[str, Source] = {}
     try:
         with open(archive.path, "rb") as file:
@@ -7467,7 +7739,7 @@ TarContent = Union[bytes, Source, Sequence[Source]]
 
 
 def tar_parts(members: Iterable[tuple[str, TarContent]]) -> Iterator[bytes | Source]:
-    """A tar whose bytes depend only on the members' names and contents."""
+    """Yield the parts of a tar whose bytes depend only on the members' names and contents."""
     for name, content in members:
         parts: Sequence[bytes | Source] = (
             [content] if isinstance(content, (bytes, Source)) else content
@@ -7503,7 +7775,7 @@ def folder_members(folder: Path) -> dict[str, Source]:
         if _CONTROL_CHARACTERS.search(name):
             raise InputError(f"{folder}: rename {name!r}")
         if path.is_file():
-            members[name] = Source(path.absolute(), 0, path.stat().st_size)
+            members[name] = Source.whole(path)
     return members
 
 
@@ -7519,7 +7791,7 @@ def _blob_path(digest: str) -> str:
 
 
 def image_architectures(blobs: Mapping[str, Source], digest: str) -> set[str]:
-    """By each image's own config. An index may list more images than its archive holds."""
+    """Read architectures from each image's config: an index may list more than its archive has."""
     blob = blobs.get(_blob_path(digest))
     content = json.loads(blob.part(0, min(blob.size, CHUNK)).read()) if blob else {}
     if "architecture" in content:
@@ -7529,7 +7801,7 @@ def image_architectures(blobs: Mapping[str, Source], digest: str) -> set[str]:
 
 
 class Package:
-    """Files under an index with their checksums, which may be signed: a bundle, whole or partial.
+    """A Package is a whole or partial bundle: files under a checksum index that may be signed.
 
     Opening reads only headers. `verify` reads every byte, and gives each file its digest.
     """
@@ -7561,9 +7833,7 @@ class Package:
         found = (
             folder_members(self.path)
             if self.path.is_dir()
-            else tar_members(
-                Source(self.path.absolute(), 0, self.path.stat().st_size), str(self.path)
-            )
+            else tar_members(Source.whole(self.path), str(self.path))
         )
         found = {name: each for name, each in found.items() if not _DESKTOP_LITTER.search(name)}
         tops = {name.partition("/")[0] for name in found}
@@ -7572,6 +7842,8 @@ class Package:
         return found
 
     def _read_index(self) -> dict[str, Any]:
+        if BUNDLE_INDEX not in self.files and self.signatures:
+            raise InputError(f"{self.path} is signed, and has lost its index; {self._remedy()}")
         if BUNDLE_INDEX not in self.files:
             return {}
         with self.damaged(BUNDLE_INDEX):
@@ -7598,6 +7870,8 @@ class Package:
         return index
 
     def _remedy(self) -> str:
+        if self.signatures:
+            return "it is not what was signed, so do not use it, and copy the bundle again"
         edited = f", or delete its {BUNDLE_INDEX} if you changed it on purpose"
         return "copy the bundle again" + (edited if self.path.is_dir() else "")
 
@@ -7617,7 +7891,7 @@ class Package:
         return text_of(self.files[name].read(), f"{self.path}: {name}")
 
     def verify(self, memo: Path | None = None) -> None:
-        """`memo` is a file that spares hashing what has not been touched since the last time."""
+        """Check every digest. The file `memo` spares hashing what is untouched since last time."""
         known: dict[str, str] = {}
         with contextlib.suppress(OSError, ValueError, TypeError):
             known = dict(json.loads(memo.read_text())) if memo else {}
@@ -7627,8 +7901,7 @@ class Package:
             source, key = self.files[name], keys[name]
             return replace(source, sha256=known[key]) if key in known else source.hashed()
 
-        with ThreadPoolExecutor(4) as threads:
-            self.files = dict(zip(self.files, threads.map(digest, self.files)))
+        self.files = dict(zip(self.files, in_parallel(digest, self.files, 4)))
         for name, source in self.files.items():
             if self.index and self.index["files"][name]["sha256"] != source.sha256:
                 raise InputError(
@@ -7647,7 +7920,7 @@ class Package:
         return [(BUNDLE_INDEX, self.listing), *signatures, *sorted(self.files.items())]
 
     def _signed_texts(self) -> dict[str, bytes]:
-        """A partial bundle's second signature is for the whole one that is made of it."""
+        """Return the indexes to sign. A partial bundle's second is for the whole one made of it."""
         if not self.index:
             raise InputError(f"{self.path} has no {BUNDLE_INDEX} to sign; `bundle pack` adds one")
         whole = {WHOLE_INDEX: self.files[WHOLE_INDEX].read()} if self.is_partial else {}
@@ -7658,14 +7931,15 @@ class Package:
         self.signatures = {name: signature_of(t, key) for name, t in self._signed_texts().items()}
         if self.path.is_dir():
             for name, signature in self.signatures.items():
-                with replacing(self.path / f"{name}.sig", 0o644) as out:
+                with replacing(self.path / f"{name}.sig", PUBLIC) as out:
                     out.write(signature)
         else:
-            with replacing(self.path.resolve(), self.path.stat().st_mode & 0o777) as out:
+            with replacing(self.path.resolve()) as out:
+                os.fchmod(out.fileno(), self.path.stat().st_mode & 0o777)
                 write_tar(out, self.members())
 
     def signer(self, signers: Path) -> str:
-        """Who signed the index, or InputError. Only `verify` then ties the files to that index."""
+        """Name the signer, or raise InputError. Only `verify` ties files to the signed index."""
         try:
             if not (self.index and self.signatures):
                 raise Mistake("is not signed")
@@ -7681,7 +7955,10 @@ class Package:
         return names[0]
 
     def _has_only_its_members(self) -> bool:
-        """No checksum covers a tar's headers and padding, but `sign` writes them in one way."""
+        """Return whether the tar is laid out exactly as `sign` writes it.
+
+        No checksum covers a tar's headers and padding, but `sign` writes them in one way.
+        """
         with open(self.path, "rb") as file:
             for part in tar_parts(self.members()):
                 if isinstance(part, Source):
@@ -7746,7 +8023,7 @@ class Bundle(Package):
         return {path: each for path, each in self.files.items() if path.startswith(name + "/")}
 
     def find_image(self, usual: str) -> str:
-        """The image here that stands for `usual`: that one, another tag, or another source."""
+        """Find the bundle's image for `usual`: that one, another tag, or another source."""
         names = [
             image.name
             for images in self.images.values()
@@ -7793,7 +8070,7 @@ class Bundle(Package):
     def new_listing(
         self, versions: Mapping[str, str] | None = None, origins: Mapping[str, str] | None = None
     ) -> bytes:
-        """Its index, after `verify`. The same files give the same bytes."""
+        """Make the bundle's index, after `verify`. The same files give the same bytes."""
         index = {
             "format": BUNDLE_FORMAT,
             "versions": {
@@ -7818,7 +8095,7 @@ class Bundle(Package):
         listing = self.new_listing(versions, origins)
         if listing != self.listing:
             self.listing, self.signatures = listing, {}
-        with replacing(output, 0o644) as out:
+        with replacing(output, PUBLIC) as out:
             write_tar(out, self.members())
 
 
@@ -7846,13 +8123,16 @@ def checksums_of(files: Mapping[str, Source]) -> dict[str, object]:
 
 
 def identity_of(bundle: Bundle) -> str:
-    """After `verify`. It does not depend on how the bundle was packed or signed."""
+    """Return a verified bundle's digest, which does not depend on how it was packed or signed."""
     return digest_of(to_json(checksums_of(bundle.files)))
 
 
 def pieces_of(bundle: Bundle, name: str) -> list[Source]:
-    """A file's stretches, in order. An image archive is cut around its blobs, since a new version
-    of an image has most of the old one's layers."""
+    """Cut a file into its pieces, in order.
+
+    An image archive is cut around its blobs, since a new version of an image has most of the old
+    one's layers.
+    """
     file, pieces, at = bundle.files[name], [], 0
     is_image = re.match(r"\w+/images/", name)
     blobs = bundle.blobs(name).values() if is_image else ()
@@ -7866,13 +8146,16 @@ def pieces_of(bundle: Bundle, name: str) -> list[Source]:
 
 
 def stock_of(base: Bundle) -> dict[str, Source]:
-    """Every file and piece that a partial bundle may take from this base, by SHA-256."""
+    """Return every file and piece that a partial bundle may take from this base, by SHA-256."""
     pieces = [piece for name in base.files for piece in pieces_of(base, name)]
     return {each.sha256: each for each in [*pieces, *base.files.values()]}
 
 
 def write_partial(output: Path, whole: Bundle, listing: bytes, base: Bundle) -> None:
-    """Both have been verified. `listing` is the index that the merged bundle is to have."""
+    """Write a partial bundle of what `whole` has and `base` lacks.
+
+    Both have been verified. `listing` is the index that the merged bundle is to have.
+    """
     stock, recipes, files = stock_of(base), {}, {}
     for name, file in sorted(whole.files.items()):
         pieces = [file] if file.sha256 in stock else pieces_of(whole, name)
@@ -7886,12 +8169,12 @@ def write_partial(output: Path, whole: Bundle, listing: bytes, base: Bundle) -> 
         "files": {**checksums_of(files), WHOLE_INDEX: of_listing},
     }
     members: list[tuple[str, TarContent]] = [(BUNDLE_INDEX, to_bytes(to_json(index)))]
-    with replacing(output, 0o644) as out:
+    with replacing(output, PUBLIC) as out:
         write_tar(out, [*members, *sorted(files.items()), (WHOLE_INDEX, listing)])
 
 
 def merge_bundles(base: Bundle, part: Package, output: Path) -> None:
-    """`output` is replaced only by a bundle that has been read back whole."""
+    """Write the whole bundle, and read it back."""
     if not part.is_partial:
         raise InputError(
             f"{part.path} is a whole bundle; name the base first, then the partial one"
@@ -7909,12 +8192,9 @@ def merge_bundles(base: Bundle, part: Package, output: Path) -> None:
             members.append((f"{BUNDLE_INDEX}.sig", part.signatures[WHOLE_INDEX]))
         for name, digests in sorted(part.index["recipes"].items()):
             members.append((name, [stock[digest] for digest in digests]))
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".kubexm-") as scratch:
-        draft = Path(scratch, output.name)
-        with replacing(draft, 0o644) as out:
-            write_tar(out, members)
-        Bundle(draft).verify()
-        os.replace(draft, output)
+    with replacing(output, PUBLIC) as out:
+        write_tar(out, members)
+    Bundle(output).verify()
 
 
 # ==================================================================================================
@@ -7925,7 +8205,7 @@ _OLD_BOOLEANS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 def as_kubernetes_reads(value: Value) -> Any:
-    """Kubernetes reads YAML 1.1, where 0644 is octal and yes is true."""
+    """Convert a value as Kubernetes reads it: as YAML 1.1, where 0644 is octal and yes is true."""
     if isinstance(value.data, dict):
         return {key: as_kubernetes_reads(each) for key, each in value.data.items()}
     if isinstance(value.data, list):
@@ -7951,7 +8231,7 @@ def manifest_documents(text: str, label: str) -> list[JsonObject]:
 
 
 def containers_in(value: Any) -> Iterator[JsonObject]:
-    """At any depth, since every kind of workload keeps its pod somewhere else."""
+    """Yield containers at any depth, since every kind of workload keeps its pod somewhere else."""
     if isinstance(value, list):
         for each in value:
             yield from containers_in(each)
@@ -7992,7 +8272,7 @@ def _images_in_text(text: str) -> list[str]:
 
 
 def _images_in_mapping(keys: Mapping[str, object]) -> Iterator[str]:
-    """Those that take two keys: a variable's, and a repository with its tag."""
+    """Yield images that take two keys: a variable's name and value, or a repository and its tag."""
     name, value = keys.get("name"), keys.get("value")
     is_of_image = re.fullmatch(rf"(?i)(?!.*({_NOT_AN_IMAGE})).*image.*", str(name)[:200])
     if is_of_image and isinstance(value, str) and re.search("[:/]", value):
@@ -8004,7 +8284,7 @@ def _images_in_mapping(keys: Mapping[str, object]) -> Iterator[str]:
 
 
 def mentioned_images(value: object, key: str = "") -> Iterator[str]:
-    """What looks like an image: in arguments, variables, ConfigMaps and custom resources too."""
+    """Yield likely images, also from arguments, variables, ConfigMaps and custom resources."""
     if isinstance(value, str):
         yield from _images_in_text(f"{key}: {value}")
     elif isinstance(value, list):
@@ -8020,38 +8300,78 @@ def mentioned_images(value: object, key: str = "") -> Iterator[str]:
 
 
 def is_always_pulled(container: JsonObject) -> bool:
-    """By Kubernetes' default too, for the tag latest."""
+    """Return whether a container's image is always pulled, as the tag latest is by default."""
     is_latest = split_image(container["image"])[1] == "latest"
     policy = container.get("imagePullPolicy") or ("Always" if is_latest else "")
     return policy == "Always"
 
 
-def image_warnings(
-    documents: Sequence[JsonObject], bundled: Collection[str], has_registry: bool
-) -> Iterator[str]:
-    """What would keep a manifest's pods from starting on a closed network."""
-    known = {*manifest_images(documents), *map(full_image_name, bundled)}
+def unbundled_images(
+    documents: Sequence[JsonObject], cluster: Cluster, bundled: Collection[str] = ()
+) -> str:
+    """Warn of what only looks like an image, and is not in the bundle; or return nothing."""
+    listed = [*cluster.artifacts.images, *bundled]
+    known = {*manifest_images(documents), *map(full_image_name, listed)}
     mentioned = unique(map(full_image_name, mentioned_images(list(documents))))
-    if others := [image for image in mentioned if image not in known]:
-        yield (
-            f"it also names {name_some(others, 40)}, outside any container, so the bundle does not "
-            "get that; list what is needed in artifacts.images"
-        )
-    pulled = [each["image"] for each in containers_in(list(documents)) if is_always_pulled(each)]
-    if pulled and not has_registry:
-        yield (
-            f"the kubelet will always pull {name_some(unique(pulled), 40)}, and never use the "
-            "bundle's copy; set imagePullPolicy: IfNotPresent there, or use a privateRegistry"
-        )
-
-
-def names_other_namespace(documents: Sequence[JsonObject], namespace: str) -> bool:
-    lists = [each["items"] if isinstance(each.get("items"), list) else [each] for each in documents]
-    items = itertools.chain(*lists)
-    named = (item.get("metadata") or {} for item in items if isinstance(item, dict))
-    return any(
-        isinstance(m, dict) and m.get("namespace") not in (None, "", namespace) for m in named
+    others = [each for each in mentioned if each not in known and not cluster.artifacts.skips(each)]
+    if not others:
+        return ""
+    return (
+        f"it also names {name_some(others, 40)}, outside any container, so the bundle does not "
+        "get that; list what is needed in artifacts.images"
     )
+
+
+def has_registry(registry: RegistrySpec, image: str) -> bool:
+    """Return whether the file names a registry from which the nodes can pull this image."""
+    server = full_image_name(image).partition("/")[0]
+    is_mirrored = server == "docker.io" and registry.registry_mirrors
+    is_named = server in registry.auths or server in registry.insecure_servers
+    return bool(registry.private_registry or is_mirrored or is_named)
+
+
+def manifest_problems(documents: Sequence[JsonObject], cluster: Cluster) -> Iterator[str]:
+    """Name what is sure to keep a manifest's pods from starting on a closed network."""
+    pulled = [each["image"] for each in containers_in(list(documents)) if is_always_pulled(each)]
+    stuck = [
+        image
+        for image in unique(pulled)
+        if not (has_registry(cluster.registry, image) or cluster.artifacts.skips(image))
+    ]
+    if stuck:
+        yield (
+            f"the kubelet would always pull {name_some(stuck, 40)}, and never use the bundle's "
+            "copy; set imagePullPolicy: IfNotPresent there, use a privateRegistry, or if the nodes "
+            "can pull it, list it in artifacts.skipImages"
+        )
+    yield from repeated_variables(documents)
+
+
+def repeated_variables(documents: Sequence[JsonObject]) -> Iterator[str]:
+    """Name the containers that server-side apply would refuse, though plain apply takes them."""
+    for container in containers_in(list(documents)):
+        listed = container["env"] if isinstance(container.get("env"), list) else []
+        names = Counter(str(each.get("name")) for each in listed if isinstance(each, dict))
+        if twice := name_some(name for name, count in names.items() if count > 1):
+            yield f"the container {container.get('name')} sets {twice} twice; keep the last"
+
+
+def objects_in(documents: Sequence[JsonObject]) -> list[JsonObject]:
+    """List the documents, with the items of each List in its place."""
+    lists = [each["items"] if isinstance(each.get("items"), list) else [each] for each in documents]
+    return [item for item in itertools.chain(*lists) if isinstance(item, dict)]
+
+
+def without_secrets(text: str) -> str:
+    """Write a manifest or a file of values anew for a diff, with the data of Secrets masked."""
+    try:
+        documents = [as_kubernetes_reads(each) for each in read_documents(text, for_kubectl=True)]
+    except DocumentError:
+        return ""
+    for item in objects_in([each for each in documents if isinstance(each, dict)]):
+        if item.get("kind") == "Secret":
+            item.update(dict.fromkeys(item.keys() & {"data", "stringData"}, "***"))
+    return "".join(map(to_json, filter(None, documents)))
 
 
 def find_object(documents: Sequence[JsonObject], kind: str, name: str) -> JsonObject:
@@ -8079,14 +8399,14 @@ def overwrite(place: JsonObject, **values: Any) -> None:
 # Downloads: HTTP, and a cache by checksum; the only place that opens a socket to the outside
 # ==================================================================================================
 
-HTTP_PATIENCE = 20  # seconds of silence; also how long a stalled transfer can delay Ctrl-C
+HTTP_PATIENCE = 20  # seconds of silence
 UPLOAD_PATIENCE = 300  # a registry may move a whole layer before it answers
 _REDIRECTS = (301, 302, 303, 307, 308)
 _SHA256 = "[0-9a-f]{64}"
 
 
 def shown_url(url: str) -> str:
-    """Without its login and its query, where storage hosts put signatures."""
+    """Return a URL without its login and its query, where storage hosts put signatures."""
     return re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
 
 
@@ -8095,7 +8415,7 @@ def _origin(url: str) -> str:
 
 
 def registry_errors(reply: http.client.HTTPResponse) -> str:
-    """What a registry's refusal says in its body, in brackets; nothing for any other body."""
+    """Return in brackets what the body of a registry's refusal says; nothing for any other body."""
     try:
         errors = json.loads(reply.read(8192))["errors"]
         said = "; ".join(f"{each['code']}: {each.get('message', '')}" for each in errors)
@@ -8105,7 +8425,7 @@ def registry_errors(reply: http.client.HTTPResponse) -> str:
 
 
 class Web:
-    """One job's requests. A KubexmError is worth another attempt, unless it is Refused.
+    """A Web makes one job's HTTP requests. A KubexmError is worth a retry, unless it is Refused.
 
     A login goes only to the origin that asked for it, or to the token service that this origin
     names. No redirect carries a login or a token to another origin.
@@ -8117,7 +8437,7 @@ class Web:
         self._authorizations: dict[str, str] = {}  # by origin
 
     def settings(self, host: str) -> RegistryAuth:
-        """All that the cluster file says about a host[:port]."""
+        """Return all that the cluster file says about a host[:port]."""
         host = "docker.io" if host == "registry-1.docker.io" else host
         auth = self.registry.auths.get(host) or RegistryAuth({})
         for entry in self.registry.insecure_registries:
@@ -8134,20 +8454,9 @@ class Web:
         return mirror.rstrip("/") + url[len(_origin(url)) :] if mirror else url
 
     def onward(self, url: str, location: str) -> str:
-        """The URL to follow next, through any mirror. From HTTPS to HTTP it takes plainHTTP."""
+        """Return the URL to follow next, through any mirror."""
         target = urljoin(url, location)
-        if urlsplit(target).netloc != urlsplit(url).netloc:
-            target = self.mirrored(target)
-        if (
-            not target.startswith("https://")
-            and url.startswith("https://")
-            and (not self.settings(urlsplit(target).netloc).plain_http)
-        ):
-            raise Refused(
-                f"{shown_url(url)} leads to {shown_url(target)}, which is not encrypted; "
-                "to allow that, set plainHTTP for that host in registry.auths"
-            )
-        return target
+        return target if urlsplit(target).netloc == urlsplit(url).netloc else self.mirrored(target)
 
     def open(
         self,
@@ -8216,6 +8525,12 @@ class Web:
         host = urlsplit(url).netloc
         if "@" in host:
             raise Refused(f"move the login for {shown_url(url)} from the URL to registry.auths")
+        may_be_plain = self.settings(host).plain_http or host in self.registry.insecure_servers
+        if not (url.startswith("https://") or may_be_plain):
+            raise Refused(
+                f"{shown_url(url)} is not encrypted, so anybody on the way could change it; use "
+                f"https, or set plainHTTP: true for {host} in registry.auths"
+            )
         self.check_stopping()
         request = urllib.request.Request(url, None, dict(headers), method=method)
         request.add_header("User-Agent", f"kubexm/{__version__}")
@@ -8241,7 +8556,7 @@ class Web:
         return cast(http.client.HTTPResponse, reply)
 
     def _opener(self, auth: RegistryAuth) -> urllib.request.OpenerDirector:
-        """Without urllib's own redirects, which hand credentials on, and without file: URLs."""
+        """Make an opener without file: URLs or urllib's redirects, which hand credentials on."""
         context = ssl.create_default_context()
         # From Python 3.13 on, this flag refuses a CA from a plain `openssl req -x509`.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
@@ -8297,15 +8612,16 @@ class Web:
 
 
 class Store:
-    """A cache of files named by their SHA-256, which builds may share, even at the same time.
+    """A Store caches files by their SHA-256. Builds may share it, even at the same time.
 
-    A file gets its name only when it is whole, and is hashed again whenever it is used.
+    A file gets its name only when it is whole, and is hashed again whenever it is used. What a tag
+    or a URL stands for is asked anew each time, since that can change.
     """
 
     def __init__(self, root: Path, web: Web) -> None:
         self.root, self.web = root, web
         root.mkdir(0o700, parents=True, exist_ok=True)  # an addon's values may hold passwords
-        for name in ("sha256", "notes", "drafts", "locks"):
+        for name in ("sha256", "drafts", "locks"):
             (root / name).mkdir(exist_ok=True)
 
     def get(self, sha256: str) -> Source | None:
@@ -8343,21 +8659,8 @@ class Store:
                 self.web.check_stopping(wait=0.05)
             yield
 
-    def remember(self, key: str, make: Callable[[], Source]) -> Source:
-        """What `make` gave the first time, so that a second build need not ask for a checksum.
-
-        An entry never expires: a tag or a URL whose content has changed is not fetched again.
-        """
-        note = self.root / "notes" / digest_of(key)
-        with self._locked(f"note-{note.name}"):
-            found = self.get(note.read_text(errors="replace")) if note.exists() else None
-            if not found:
-                found = make()
-                save_text(note, found.sha256)
-            return found
-
     def download(self, url: str, sha256: str = "") -> Source:
-        """Only a file with a checksum resumes: nothing else could tell that its halves match."""
+        """Download a file. It resumes only with a checksum, which alone shows that halves match."""
         if not sha256:
             with self.web.open(url) as reply:
                 return self.keep_chunks(self.web.chunks(reply))
@@ -8389,13 +8692,9 @@ class Store:
         )
 
     def fetch(self, url: str, checksums: str = "") -> Source:
-        """An upstream file, once. `checksums` is the URL of its SHA-256, or of a list with it."""
-
-        def download() -> Source:
-            sha256 = self._published(checksums, posixpath.basename(url)) if checksums else ""
-            return self.download(self.web.mirrored(url), sha256)
-
-        return self.remember(url, download)
+        """Get an upstream file. `checksums` is the URL of its SHA-256, or of a list with it."""
+        sha256 = self._published(checksums, posixpath.basename(url)) if checksums else ""
+        return self.download(self.web.mirrored(url), sha256)
 
     def _published(self, checksums: str, name: str) -> str:
         with self.web.open(self.web.mirrored(checksums)) as reply:
@@ -8435,7 +8734,7 @@ INDEX_TYPES = {
 
 @dataclass(frozen=True)
 class ImageManifest:
-    """A manifest or an index. Its bytes are its identity, so they are never written anew."""
+    """An ImageManifest is a manifest or index. Its bytes are its identity, so they never change."""
 
     data: bytes
 
@@ -8454,7 +8753,7 @@ class ImageManifest:
 
     @property
     def blobs(self) -> list[str]:
-        """Digests, the config's first."""
+        """List the digests of the image's blobs, the config's first."""
         return unique(each["digest"] for each in [self.content["config"], *self.content["layers"]])
 
     def descriptor(self, arch: str) -> JsonObject:
@@ -8468,7 +8767,7 @@ class ImageManifest:
     def narrowed(
         self, image: str, arch: str, load: Callable[[str], ImageManifest]
     ) -> ImageManifest:
-        """The manifest for one architecture, if this is an index."""
+        """Return the manifest for one architecture if this is an index, and else this manifest."""
         if "manifests" not in self.content:
             return self
         for entry in self.content["manifests"]:
@@ -8479,7 +8778,7 @@ class ImageManifest:
 
 
 def archive_heading(descriptor: Mapping[str, object], *names: str) -> list[tuple[str, TarContent]]:
-    """What comes before the blobs, in an OCI archive of one image."""
+    """Return the members that come before the blobs in an OCI archive of one image."""
     keys = (IMAGE_NAME, "org.opencontainers.image.ref.name")
     entries = [{**descriptor, "annotations": dict.fromkeys(keys, name)} for name in names]
     index = to_bytes(to_json({"schemaVersion": 2, "manifests": entries}))
@@ -8487,7 +8786,7 @@ def archive_heading(descriptor: Mapping[str, object], *names: str) -> list[tuple
 
 
 class Repository:
-    """The place of one image, named in full, in its registry or in that registry's mirror."""
+    """A Repository is where one fully named image is, in its registry or that registry's mirror."""
 
     def __init__(self, web: Web, image: str) -> None:
         self.web, self.image = web, image
@@ -8499,9 +8798,7 @@ class Repository:
 
     def _address(self, host: str) -> str:
         plain = self.web.settings(host).plain_http
-        if not plain and host in (
-            each.partition("/")[0] for each in self.web.registry.insecure_registries
-        ):
+        if not plain and host in self.web.registry.insecure_servers:
             try:  # as for Docker, "insecure" means TLS unchecked if there is any, else none
                 self.web.open(f"https://{host}/v2/", allow=range(400, 600)).close()
             except KubexmError:
@@ -8509,7 +8806,7 @@ class Repository:
         return self.web.mirrored(f"{'http' if plain else 'https'}://{registry_server(host)}")
 
     def manifest(self, reference: str, allow: Sequence[int] = ()) -> ImageManifest:
-        """An empty one for a status in `allow`."""
+        """Fetch a manifest, or return an empty one for an HTTP status in `allow`."""
         accept = {"Accept": ", ".join([*INDEX_TYPES, *INDEX_TYPES.values()])}
         url = f"{self.url}/manifests/{reference}"
         with self.web.open(url, headers=accept, allow=allow) as reply:
@@ -8529,7 +8826,7 @@ class Repository:
         return store.download(f"{self.url}/blobs/{digest}", digest.partition(":")[2] or "none")
 
     def pull(self, store: Store, arch: str) -> Source:
-        """An OCI archive of the image for one architecture."""
+        """Pull the image for one architecture, and return it as an OCI archive."""
         manifest = self.manifest(self.reference).narrowed(self.image, arch, self.manifest)
 
         blob = partial(self.blob, store)
@@ -8555,7 +8852,10 @@ class Repository:
         return tags
 
     def has(self, reference: str, manifests: Iterable[ImageManifest]) -> bool:
-        """An index that lists more counts too: an amd64 bundle must not evict the arm64 image."""
+        """Return whether the registry has all these manifests under `reference`.
+
+        An index that lists more counts too: an amd64 bundle must not evict the arm64 image.
+        """
         found = self.manifest(reference, allow=[404])
         listed = {found.digest, *(each["digest"] for each in found.content.get("manifests", []))}
         return all(each.digest in listed for each in manifests)
@@ -8588,7 +8888,7 @@ OCI_LAYER = "application/vnd.oci.image.layer.v1.tar"
 
 @dataclass(frozen=True)
 class StoredImage:
-    """An image for one architecture, with all the blobs of its archive."""
+    """A StoredImage is an image for one architecture, with all the blobs of its archive."""
 
     name: str
     arch: str
@@ -8605,7 +8905,7 @@ class StoredImage:
         return str(self.descriptor["digest"])
 
     def manifests(self) -> list[ImageManifest]:
-        """From the one that its name stands for, which may be an index, down to its own."""
+        """List the manifests from the one that the name stands for, maybe an index, to its own."""
         found: list[ImageManifest] = []
 
         def load(digest: str) -> ImageManifest:
@@ -8616,11 +8916,14 @@ class StoredImage:
         return found
 
     def names(self) -> list[str]:
-        """By tag and by digest. A pod may ask for either, and containerd knows only those given."""
+        """Name the image by tag and by digest.
+
+        A pod may ask for either, and containerd knows only the names that it is given.
+        """
         return unique([self.name, f"{split_image(self.name)[0]}@{self.digest}"])
 
     def members(self) -> list[tuple[str, TarContent]]:
-        """Of an archive that holds this image alone."""
+        """List the members of an archive that holds this image alone."""
         manifests = self.manifests()
         paths = map(_blob_path, [*(each.digest for each in manifests), *manifests[-1].blobs])
         blobs = [(path, self.blobs[path]) for path in paths]
@@ -8645,7 +8948,10 @@ def _oci_images(files: Mapping[str, Source]) -> Iterator[StoredImage]:
 
 
 def _docker_images(files: Mapping[str, Source], scratch: Path) -> Iterator[StoredImage]:
-    """This older layout has no manifest, so one is made: the same for the same archive."""
+    """Yield the images of an older `docker save` archive.
+
+    That layout has no manifest, so one is made: the same for the same archive.
+    """
 
     def describe(blob: Source, kind: str) -> JsonObject:
         return {"mediaType": kind, "digest": f"sha256:{blob.sha256}", "size": blob.size}
@@ -8672,7 +8978,7 @@ def _docker_images(files: Mapping[str, Source], scratch: Path) -> Iterator[Store
 
 
 def archive_images(path: Path, files: Mapping[str, Source], scratch: Path) -> list[StoredImage]:
-    """Each has been found whole. `scratch` is a folder that outlives them."""
+    """Return an archive's images, each found whole. `scratch` is a folder that outlives them."""
     try:
         images = list(_oci_images(files)) if "index.json" in files else []
         if not images and "manifest.json" in files:
@@ -8693,7 +8999,7 @@ def archive_images(path: Path, files: Mapping[str, Source], scratch: Path) -> li
 
 def read_images(path: Path, signers: Path | None, scratch: Path) -> list[StoredImage]:
     try:
-        whole = Source(path.absolute(), 0, path.stat().st_size)
+        whole = Source.whole(path)
         files = {} if path.is_dir() else tar_members(whole, str(path), follows_links=True)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -8717,7 +9023,7 @@ def _is_url(location: str) -> bool:
 
 
 def addon_locations(addon: Addon) -> dict[str, str]:
-    """Where each file comes from, by its name in a bundle. Empty for a chart in a repository."""
+    """Map each file's name in a bundle to its origin, which is empty for a repository's chart."""
     places = {}
     for chart in addon.charts:
         places["chart.tgz"] = chart.path or (chart.name if _is_url(chart.name) else "")
@@ -8728,7 +9034,7 @@ def addon_locations(addon: Addon) -> dict[str, str]:
 
 
 def local_addon_files(addon: Addon, scratch: Path) -> dict[str, Source]:
-    """Those that are on this machine now. A chart's folder is packed into `scratch`."""
+    """Return the addon's files that exist locally now. A chart's folder is packed in `scratch`."""
     found = {name: _local_addon_file(addon, name, scratch) for name in addon_locations(addon)}
     return {name: source for name, source in found.items() if source}
 
@@ -8748,7 +9054,7 @@ def _local_addon_file(addon: Addon, name: str, scratch: Path) -> Source | None:
 
 
 def _chart_files(folder: Path, ignored: Sequence[str], below: str = "") -> Iterator[str]:
-    """Less what .helmignore names: helm applies that to a folder, but not to an archive."""
+    """Yield a chart's files less those in .helmignore, which helm applies only to a folder."""
     for path in sorted((folder / below).iterdir()):
         name = below + path.name
         spellings = [
@@ -8761,7 +9067,7 @@ def _chart_files(folder: Path, ignored: Sequence[str], below: str = "") -> Itera
 
 
 def _pack_chart(folder: Path, output: Path) -> Source:
-    """The same bytes for the same files, so that an unchanged chart is not installed again."""
+    """Pack a chart reproducibly, so that an unchanged one is not installed again."""
     rules = folder / ".helmignore"
     lines = read_text(rules).splitlines() if rules.is_file() else []
     names = _chart_files(folder, [".git", ".DS_Store", "._*", *map(str.strip, lines)])
@@ -8775,7 +9081,7 @@ def _pack_chart(folder: Path, output: Path) -> Source:
 
 
 def _index_entries(lines: Iterable[str], chart: str) -> Iterator[str]:
-    """The text of each release of one chart. A whole index.yaml can be too large to parse."""
+    """Yield the text of each release of one chart. A whole index.yaml can be too large to parse."""
     lines = itertools.dropwhile(lambda line: not line.startswith("entries:"), lines)
     entry: list[str] = []
     inside, margin, dash = False, 0, 0  # the indents of the charts' names and of their releases
@@ -8803,7 +9109,7 @@ HELM_CHART_LAYER = "application/vnd.cncf.helm.chart.content.v1.tar+gzip"
 
 
 def pull_chart(store: Store, chart: Chart) -> Source:
-    """From a registry. With no version named, the newest that is not a pre-release."""
+    """Pull a chart from a registry: by default the newest version that is not a pre-release."""
     place, tag = split_image(chart.oci_reference)
     repository = Repository(store.web, place)
     if (version := chart.version or tag) == "latest":
@@ -8819,7 +9125,10 @@ def pull_chart(store: Store, chart: Chart) -> Source:
 
 
 def _releases_in(index: Path, chart: str, version: str) -> Iterator[JsonObject]:
-    """At least those of this version. `helm repo index --json` writes JSON under the same name."""
+    """Yield a chart's releases from an index: at least those of this version.
+
+    `helm repo index --json` writes JSON under the same name.
+    """
     with open(index, encoding="utf-8-sig", errors="replace") as lines:
         is_json = lines.read(100).lstrip().startswith("{")
         lines.seek(0)
@@ -8832,7 +9141,7 @@ def _releases_in(index: Path, chart: str, version: str) -> Iterator[JsonObject]:
 
 
 def unfetchable_charts(cluster: Cluster) -> Iterator[Problem]:
-    """A bundle that was packed by hand may hold one all the same."""
+    """Report the charts that cannot be fetched. A bundle packed by hand may still hold them."""
     for addon in cluster.addons:
         place = addon.at("sources")
         for chart in addon.charts:
@@ -8847,7 +9156,7 @@ def unfetchable_charts(cluster: Cluster) -> Iterator[Problem]:
 
 
 def addon_manifests(addon: Addon, files: Mapping[str, Source]) -> dict[str, list[JsonObject]]:
-    """The documents of those among `files`, by where the cluster file says that each is."""
+    """Return the documents of the addon's manifests in `files`, by location in the cluster file."""
     found = {}
     for name, location in addon_locations(addon).items():
         if name in files and Path(name).stem.isdigit():
@@ -8857,7 +9166,7 @@ def addon_manifests(addon: Addon, files: Mapping[str, Source]) -> dict[str, list
 
 
 def download_chart(store: Store, chart: Chart) -> Source:
-    """With no version named, the newest that is not a pre-release, as helm would take."""
+    """Download a chart: by default, as in helm, the newest version that is not a pre-release."""
     url, wanted = chart.repo.rstrip("/") + "/index.yaml", chart.version.lstrip("v")
     index = store.download(store.web.mirrored(url))
     releases = {}
@@ -8888,7 +9197,7 @@ ValuePath = Sequence[Union[str, int]]
 
 
 def _whole_matches(pattern: re.Pattern[str], text: str) -> list[re.Match[str]]:
-    """Matches that follow each other to the end of the text, or ValueError."""
+    """Return matches that follow each other to the end of the text, or raise ValueError."""
     matches: list[re.Match[str]] = []
     while (at := matches[-1].end() if matches else 0) < len(text):
         if not (found := pattern.match(text, at)):
@@ -8918,7 +9227,7 @@ def _value_path(key: str) -> ValuePath:
 
 
 def chart_assignments(addon: Addon) -> list[tuple[ValuePath, object]]:
-    """The error never quotes a value, which may be a password."""
+    """Parse a chart's --set values. The error never quotes a value, which may be a password."""
     assignments = []
     for number, text in enumerate(addon.charts[0].values, 1):
         try:
@@ -8940,7 +9249,7 @@ def chart_assignments(addon: Addon) -> list[tuple[ValuePath, object]]:
 
 
 def _assigned(tree: object, below: object, path: ValuePath, value: object) -> object:
-    """`tree` with one value set. `below` is the same place in the values file.
+    """Return `tree` with one value set. `below` is the same place in the values file.
 
     helm merges the mappings of two files, but replaces a list whole. So a list that is changed in
     one place starts as the values file's.
@@ -8960,7 +9269,7 @@ def _assigned(tree: object, below: object, path: ValuePath, value: object) -> ob
 
 
 def chart_values(addon: Addon, values_file: Callable[[], str]) -> str:
-    """A second values file that does what --set would. The first is read only for its lists."""
+    """Make a second values file that acts as --set would. The first is read only for its lists."""
     assignments = chart_assignments(addon)
     below: object = None
     if any(isinstance(part, int) for path, _ in assignments for part in path):
@@ -8983,7 +9292,7 @@ def chart_values(addon: Addon, values_file: Callable[[], str]) -> str:
 # The hosts hold a cluster's state, and the control node holds none. Each run reads every host's
 # record and markers into a HostState, and ClusterModel joins those to the cluster file.
 
-RECORD_FORMAT = 2  # only with encrypted Secrets, which an older kubexm would make unreadable
+RECORD_FORMAT, DAEMONS_FORMAT = 3, "1"
 # Hosts keep these places from release to release, so scripts spell them out.
 BIN = "/usr/local/bin"
 UNITS = "/etc/systemd/system"
@@ -8994,9 +9303,11 @@ MANIFESTS = f"{KUBERNETES_DIR}/manifests"
 ADMIN_CONF = f"{KUBERNETES_DIR}/admin.conf"
 RECORD = f"{STATE_DIR}/cluster.json"
 APPLIED = f"{STATE_DIR}/applied"  # markers: what each setting was when it last took effect here
+DAEMONS = f"{STATE_DIR}/daemons"  # see the section Converging
 ENDPOINT_FILE = f"{KUBEXM_DIR}/endpoint"  # its line of /etc/hosts
 LOCK = "/run/kubexm.lock"
 CNI_BIN = "/opt/cni/bin"
+REGISTRY_HOSTS = "/etc/containerd/certs.d"
 CLUSTER_KEY_FILES = tuple(
     f"{PKI}/{name}"
     for name in ("ca.key", "ca.crt", "sa.key", "sa.pub", "front-proxy-ca.key", "front-proxy-ca.crt")
@@ -9012,6 +9323,28 @@ KUBECTL = Script(
     "--server https://127.0.0.1:@port@ --request-timeout @timeout@s @arguments@"
 )
 _API_IS_READY = Script("[ -s /etc/kubernetes/admin.conf ] && @readyz@")
+_PRINT_API_PORT = Script("""\
+[ -e /var/lib/kubexm/applied/joined ] &&
+  sed -n 's/^ *"bindPort": //p' /etc/kubexm/kubeadm.yaml""")
+_OWN_API_PORT = Script('"$({ @print_port@; } | grep . || echo @default@)"')
+# Prints the mode and the digest of each recorded file, both of its copy and of what is in its place
+# now. Then it names the daemons that are unfinished, run an older program, or do not run.
+LIST_DAEMONS = Script("""\
+cd /var/lib/kubexm/daemons 2>/dev/null || exit 0
+echo format "$(cat format)"
+paths=$(find . -mindepth 2 -type f | grep -E '^./[a-z-]+/' | cut -c 3-)
+live=$(echo "$paths" | sed -n 's|^[^/]*\\(/.*/\\)|\\1|p')
+[ -z "$paths" ] || { stat -c 'mode %a %n' $paths $live; sha256sum $paths $live; } 2>/dev/null || :
+for record in */; do
+  name=${record%/}
+  case $name in *.previous) echo unfinished "${name%.*}" ;; esac
+  [ -e "$name/running" ] || continue
+  read -r unit programs <"$name/running"
+  now=$(stat -c %s-%i-%Y $programs </dev/null 2>/dev/null) || :
+  [ "$now" = "$(sed 1d "$name/running")" ] || echo replaced "$name"
+  [ "$unit" = - ] || { systemctl -q is-active "$unit" && systemctl -q is-enabled "$unit"; } ||
+    echo down "$name"
+done""")
 # Prints a word for each condition that holds on the host. HostState.read makes fields of them.
 _LIST_MARKS = Script("""\
 applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
@@ -9020,56 +9353,60 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -s $kubernetes/pki/etcd/ca.crt ] && [ -s $kubernetes/pki/etcd/ca.key ] && echo etcd-ca
 [ -e $applied/etcd-member ] && [ -d @etcd_data@/member/wal ] && echo etcd-member
 [ -e $kubernetes/manifests/haproxy.yaml ] && echo haproxy
+[ -e $kubernetes/manifests/kube-vip.yaml ] && echo kube-vip
 [ -e $applied/deleting ] && echo deleting
 [ -e $applied/restoring ] && echo restoring
-grep -qis '"policyName":"static"' /var/lib/kubelet/*_manager_state &&
-  ! find /etc/systemd/system/kubelet.service.d -name '*.conf' ! -name 00-kubexm.conf | grep -q . &&
-  echo static-policy
 [ -e $applied/stopped ] && echo stopped
 [ -e /var/lib/kubexm/unproved ] && echo unproved
 [ -e $applied/node-upgrade ] && echo in-maintenance
 [ ! -e $applied/joined ] && ls $applied/reboot-* >/dev/null && echo in-maintenance
-[ -e /etc/kubexm/snapshot-etcd ] && [ ! -e /etc/kubexm/holds-cluster ] && echo unguarded-timer
-ls /etc/systemd/system/*.service.d/00-kubexm.conf >/dev/null && echo drop-ins
 if [ -e /etc/kubexm/encryption-keys.json ]; then
   loaded=$(cat $applied/loaded-keys) rewritten=$(cat $applied/rewritten-with)
   [ -n "$rewritten" ] && [ "${loaded% identity}" = "$rewritten" ] || echo changing-keys
 fi
 [ -e /etc/systemd/system/kubexm-approve.timer ] && echo approver
+[ -e /etc/systemd/system/kubexm-renew.timer ] && echo renews
+grep -qs 'chmod 600' /etc/systemd/system/kubelet.service && echo cis
 ls /etc/containerd/conf.d/*.toml >/dev/null && echo containerd-drop-ins
 routes=/etc/kubexm/routes
 if grep -qs 'type vxlan' $routes; then echo vxlan; elif [ -e $routes ]; then echo routed; fi
-grep -qs '^rule nat KUBEXM-MASQUERADE -s [0-9]' $routes && echo old-routes
 for name in apiserver controller-manager scheduler; do
-  [ -s $kubernetes/manifests/kube-$name.yaml ] && [ ! -d /var/lib/kubexm/previous ] ||
-    echo unsettled
+  [ -s $kubernetes/manifests/kube-$name.yaml ] || echo unsettled
+done
+for copy in previous daemons/control-plane.previous; do
+  [ ! -d /var/lib/kubexm/$copy ] || echo unsettled
 done""")
 _LIST_PATH_FLAGS = Script("""\
 sed -nE 's/^ *- --([a-z-]*(file|path|config|certificate|key|authority)=.*)/\\1/p' \\
   /etc/kubernetes/manifests/kube-*.yaml""")
 
 
-def kubectl(spec: Cluster, *arguments: str, timeout: int = 30) -> Script:
-    """For a control plane, against its own API server."""
-    port = spec.control_plane_endpoint.bind_port
+def kubectl(port: int | Script, *arguments: str, timeout: int = 30) -> Script:
+    """Make a command for a control plane, against its own API server."""
     return sh(KUBECTL, port=port, timeout=timeout, arguments=arguments)
 
 
 def state_probes(spec: Cluster) -> dict[str, Script]:
-    """What HostState is read from."""
+    """Return the probes from whose output a HostState is read."""
+    port = sh(
+        _OWN_API_PORT, print_port=_PRINT_API_PORT, default=spec.control_plane_endpoint.bind_port
+    )
     return {
+        "api port": _PRINT_API_PORT,
+        "daemons": LIST_DAEMONS,
+        "fellows": sh_command("cat", f"{spec.etcd.data_dir}/member/fellows"),
         "record": sh_command("cat", RECORD),
         "endpoint": sh_command("cat", ENDPOINT_FILE),
         "marks": sh(_LIST_MARKS, etcd_data=spec.etcd.data_dir),
         "authorities": sh_command("sha256sum", *CA_CERTIFICATES),
         "path flags": _LIST_PATH_FLAGS,
         "keys": sh_command("grep", "-oE", KEY_NAME, KEYRING),
-        "serving": sh(_API_IS_READY, readyz=kubectl(spec, "get", "--raw", "/readyz", timeout=3)),
+        "serving": sh(_API_IS_READY, readyz=kubectl(port, "get", "--raw", "/readyz", timeout=3)),
     }
 
 
 def typed_member(document: object, key: str, kind: type[T]) -> T:
-    """One member of a JSON object, or ValueError."""
+    """Return one member of a JSON object, or raise ValueError unless it is of this kind."""
     value = document.get(key) if isinstance(document, dict) else None
     if not isinstance(value, kind):
         raise ValueError(key)
@@ -9078,7 +9415,7 @@ def typed_member(document: object, key: str, kind: type[T]) -> T:
 
 @dataclass(frozen=True)
 class Installed:
-    """A version of Kubernetes, with the images that came with it, by short name."""
+    """Installed holds a version of Kubernetes, and the images that came with it by short name."""
 
     version: str
     images: Mapping[str, str]
@@ -9096,7 +9433,7 @@ class Installed:
 
 @dataclass(frozen=True)
 class HostRecord:
-    """A host's cluster.json: which cluster it belongs to, and as what."""
+    """A HostRecord is a host's cluster.json: which cluster it belongs to, and in which roles."""
 
     cluster_name: str
     cluster_id: str
@@ -9107,17 +9444,21 @@ class HostRecord:
     roles: frozenset[str]
     upgrading_from: Installed | None = None
     secrets: str = ""  # ENCRYPTED or PLAIN
+    # What the cluster keeps while its file names neither.
+    profile: str = "none"
+    renews: bool = False
 
     @property
     def running(self) -> Installed:
-        """What the host can be relied on to run, while an upgrade may be under way."""
+        """Return what the host can be relied on to run, while an upgrade may be under way."""
         return self.upgrading_from or self.installed
 
     @classmethod
     def from_json(cls, document: JsonObject) -> HostRecord:
-        """Raise ValueError or TypeError unless it is whole."""
+        """Read a record, or raise ValueError or TypeError unless it is whole."""
         host = typed_member(document, "host", dict)
         upgrading = "upgradingFrom" in document
+        optional = {"secrets": "", "profile": "none", "autoRenewCerts": False, **document}
         return cls(
             cluster_name=typed_member(document, "name", str),
             cluster_id=typed_member(document, "id", str),
@@ -9127,17 +9468,21 @@ class HostRecord:
             address=typed_member(host, "address", str),
             roles=frozenset(typed_member(host, "roles", list)),
             upgrading_from=Installed.from_json(document["upgradingFrom"]) if upgrading else None,
-            secrets=typed_member({"secrets": "", **document}, "secrets", str),
+            secrets=typed_member(optional, "secrets", str),
+            profile=typed_member(optional, "profile", str),
+            renews=typed_member(optional, "autoRenewCerts", bool),
         )
 
     def to_json(self) -> dict[str, object]:
         document = {
-            "format": RECORD_FORMAT if self.secrets else 1,
+            "format": RECORD_FORMAT,
             "name": self.cluster_name,
             "id": self.cluster_id,
             **self.installed.to_json(),
             "fixed": self.fixed,
             "host": {"name": self.name, "address": self.address, "roles": sorted(self.roles)},
+            "profile": self.profile,
+            "autoRenewCerts": self.renews,
         }
         if self.upgrading_from:
             document["upgradingFrom"] = self.upgrading_from.to_json()
@@ -9146,35 +9491,69 @@ class HostRecord:
         return document
 
 
+def migrated_record(document: JsonObject, marks: Collection[str]) -> JsonObject:
+    """Add to an older record what it does not say, from what the host shows."""
+    shown = {"profile": "cis" if "cis" in marks else "none", "autoRenewCerts": "renews" in marks}
+    return {**shown, **document}
+
+
 Unfinished = Literal["delete", "restore", "upgrade"]
 
 
 @dataclass(frozen=True)
+class DaemonRecords:
+    """DaemonRecords say what has taken effect on a host, as LIST_DAEMONS prints it."""
+
+    format: str = ""  # empty on a host that has no such records yet
+    # The mode and digest of each file: by NAME/PATH for a record's copy, and by PATH for the file.
+    signatures: Mapping[str, str] = field(default_factory=dict)
+    troubles: Collection[tuple[str, str]] = ()  # a word such as "down", and the daemon's name
+
+    @classmethod
+    def parse(cls, listing: str) -> DaemonRecords:
+        modes = {path: mode for mode, path in re.findall(r"^mode (\d+) (.*)", listing, re.M)}
+        digests = re.findall(r"^([0-9a-f]{64})  (.*)", listing, re.M)
+        format = "".join(re.findall(r"^format (.*)", listing, re.M))
+        if format not in ("", DAEMONS_FORMAT):
+            raise InputError("a host is managed by a newer kubexm; use that one")
+        return cls(
+            format,
+            {path: f"{modes.get(path)} {digest}" for digest, path in digests},
+            set(re.findall(r"^(unfinished|replaced|down) (.*)", listing, re.M)),
+        )
+
+    def of(self, name: str) -> dict[str, str]:
+        """Return the signatures of one daemon's copies, by the paths of their files."""
+        own = [path for path in self.signatures if path.startswith(f"{name}/")]
+        return {path[len(name) :]: self.signatures[path] for path in own}
+
+
+@dataclass(frozen=True)
 class HostState:
-    """What a host reported, parsed once and never edited. The defaults are a fresh host."""
+    """A HostState is a host's report, parsed once and never edited. Defaults mean a fresh host."""
 
     record: HostRecord | None = None
     damage: str = ""  # why the record cannot be read
     joined: bool = False
     began_init: bool = False  # kubeadm init was started here: the marker "founder"
     etcd_member: bool = False  # of etcd under systemd
-    etcd_loss: str = ""  # its member's data is "lost", "empty" of any cluster, or "unmounted"
+    etcd_loss: str = ""  # why its member lacks the cluster's data; see _ETCD_LOSS
+    etcd_fellows: Sequence[str] = ()  # the other members' addresses, as it last saw them
     has_etcd_ca: bool = False
     has_haproxy: bool = False
-    has_unguarded_timer: bool = False  # it takes snapshots without a look at what they hold
-    has_drop_ins: bool = False  # the release 79db149 wrote none
-    has_old_routes: bool = False  # that release's script
+    has_kube_vip: bool = False
+    daemons: DaemonRecords = DaemonRecords()
     has_approver: bool = False  # of kubelets' certificates
     has_containerd_drop_ins: bool = False
     path_flags: Sequence[str] = ()  # those of its static pods that name a path, as name=value
     key_names: Sequence[str] = ()  # in its KEYRING
     is_changing_keys: bool = False
-    has_static_policy: bool = False  # for CPUs or memory; and its kubelet has no foreign drop-in
     is_unproved: bool = False  # it has changed since it last passed the proof
     is_stopped: bool = False  # by `stop`, which may not have finished
     is_in_maintenance: bool = False  # a node has yet to be uncordoned; any other host was rebooted
     bridge_mode: str = ""
     api_ready: bool = False
+    api_port: int = 0  # on which its API server was set up to listen
     pods_unsettled: bool = False  # a control plane's manifest is gone, or half-way through a change
     endpoint_address: str | None = None  # where the endpoint's name leads; empty if left to DNS
     unfinished: frozenset[Unfinished] = frozenset()
@@ -9184,7 +9563,7 @@ class HostState:
 
     @property
     def is_ours(self) -> bool:
-        """kubexm has worked on it, so its ledger says what to undo."""
+        """Return whether kubexm has worked on the host, so that its ledger says what to undo."""
         return bool(self.record or self.damage)
 
     @property
@@ -9195,13 +9574,14 @@ class HostState:
     def read(cls, name: str, probes: Mapping[str, str]) -> HostState:
         sums = map(str.split, probes["authorities"].splitlines())
         ca_digests = {path: digest for digest, path in sums if digest != digest_of("")}
+        marks = probes["marks"].split()
         try:
             document = json.loads(probes["record"] or "{}")
             if not document:
                 return cls()
             if document["format"] > RECORD_FORMAT:
                 raise InputError(f"{name} is managed by a newer kubexm; use that one")
-            record = HostRecord.from_json(document)
+            record = HostRecord.from_json(migrated_record(document, marks))
         except (ValueError, KeyError, TypeError, RecursionError):
             damage = (
                 f"{RECORD} is damaged. `remove-node {name}` cleans the host, and `create` then "
@@ -9209,7 +9589,6 @@ class HostState:
                 "from `cluster` in a backup's backup.json, and correct its `host` part"
             )
             return cls(damage=damage, ca_digests=ca_digests)
-        marks = probes["marks"].split()
         under_way: dict[Unfinished, bool] = {
             "delete": "deleting" in marks,
             "restore": "restoring" in marks,
@@ -9221,22 +9600,22 @@ class HostState:
             began_init="founder" in marks,
             etcd_member="etcd-member" in marks,
             etcd_loss=probes.get("etcd", ""),
+            etcd_fellows=re.findall(r"//([\d.]+):", probes.get("fellows", "")),
             has_etcd_ca="etcd-ca" in marks,
             has_haproxy="haproxy" in marks,
-            has_unguarded_timer="unguarded-timer" in marks,
-            has_drop_ins="drop-ins" in marks,
-            has_old_routes="old-routes" in marks,
+            has_kube_vip="kube-vip" in marks,
+            daemons=DaemonRecords.parse(probes.get("daemons", "")),
             has_approver="approver" in marks,
             has_containerd_drop_ins="containerd-drop-ins" in marks,
             path_flags=probes.get("path flags", "").splitlines(),
             is_changing_keys="changing-keys" in marks,
-            has_static_policy="static-policy" in marks,
             is_unproved="unproved" in marks,
             is_stopped="stopped" in marks,
             is_in_maintenance="in-maintenance" in marks,
             key_names=probes.get("keys", "").split(),
             bridge_mode=next((mode for mode in ("routed", "vxlan") if mode in marks), ""),
             api_ready=probes["serving"] == "ok",
+            api_port=int(port) if (port := probes.get("api port", "")).isdecimal() else 0,
             pods_unsettled="unsettled" in marks,
             endpoint_address=probes["endpoint"].partition(" ")[0],
             unfinished=frozenset(command for command, so in under_way.items() if so),
@@ -9245,16 +9624,18 @@ class HostState:
 
     @classmethod
     def assumed(cls, spec: Cluster, host: Host, version: str) -> HostState:
-        """For a dry run: a healthy host of a cluster that runs `version`."""
-        installed = Installed(version, {})
+        """Return the state that a dry run assumes: a healthy host of a cluster at `version`."""
+        spec, installed = with_defaults(spec), Installed(version, {})
+        secrets = ENCRYPTED if spec.security.encrypt_secrets else ""
+        renews = bool(spec.kubernetes.auto_renew_certs)
         record = HostRecord(spec.name, "", installed, {}, host.name, host.address, host.roles)
         return cls(
-            replace(record, secrets=ENCRYPTED if spec.security.encrypt_secrets else ""),
+            replace(record, secrets=secrets, profile=spec.security.profile, renews=renews),
             joined=is_node(host),
             etcd_member=ETCD in host.roles,
             has_etcd_ca=CONTROL_PLANE in host.roles or ETCD in host.roles,
             api_ready=CONTROL_PLANE in host.roles,
-            has_drop_ins=True,
+            daemons=DaemonRecords(DAEMONS_FORMAT),
         )
 
 
@@ -9262,7 +9643,7 @@ FRESH_HOST = HostState()
 
 
 def is_node(host: Host) -> bool:
-    """It runs a kubelet, as a host that is only an etcd member does not."""
+    """Return whether a host runs a kubelet, which one that is only an etcd member does not."""
     return CONTROL_PLANE in host.roles or WORKER in host.roles
 
 
@@ -9276,7 +9657,7 @@ def _state_of(host: Host, facts: Facts) -> HostState:
 
 
 def read_states(runtime: Runtime[Cluster]) -> dict[str, HostState]:
-    """Each answering host's state. A host of another cluster stops everything."""
+    """Read each answering host's state. A host of another cluster stops everything."""
     spec = runtime.config
     states = {
         host.name: _state_of(host, runtime.connected[host.name].facts)
@@ -9322,7 +9703,7 @@ def set_aside_damaged(
 
 @dataclass(frozen=True)
 class ClusterModel:
-    """All that components are built from."""
+    """A ClusterModel joins the cluster file to the hosts' states. Components are built from it."""
 
     spec: Cluster
     states: Mapping[str, HostState]  # of the hosts that answered
@@ -9331,16 +9712,18 @@ class ClusterModel:
     images: Mapping[str, str]  # by short name
     bundle: Bundle | None = None  # a dry run has none, so only code that runs later may use it
     restored_secrets: str = ""  # how a backup that is being restored has them
+    replaces_programs: bool = False  # as only an upgrade and a restore do
+    stages_programs: bool = False  # an upgrade moves a daemon's programs in only in its slot
 
     @cached_property
     def recorded_secrets(self) -> str:
-        """ENCRYPTED or PLAIN, as the hosts or a backup have recorded it, or else nothing."""
+        """Return ENCRYPTED or PLAIN, as the hosts or a backup have recorded, or else nothing."""
         said = {self.restored_secrets, *(record.secrets for record in self.records)}
         return next((each for each in (ENCRYPTED, PLAIN) if each in said), "")
 
     @property
     def secrets(self) -> str:
-        """How Secrets are to be stored: ENCRYPTED, PLAIN, or "" if they were never encrypted."""
+        """Say how Secrets are to be stored: ENCRYPTED, PLAIN, or "" if never encrypted."""
         return ENCRYPTED if self.spec.security.encrypt_secrets else self.recorded_secrets and PLAIN
 
     @property
@@ -9352,14 +9735,20 @@ class ClusterModel:
         return self.states.get(host.name, FRESH_HOST)
 
     def answering(self, *roles: str) -> list[Host]:
-        """The hosts that answered and have any of these roles; with no role named, all of them."""
+        """List the hosts that answered and have any of these roles, or all if none is named."""
         hosts = self.spec.having(*roles) if roles else self.spec.hosts
         return [host for host in hosts if host.name in self.states]
 
     @cached_property
     def control_planes(self) -> list[Host]:
-        """By name, so that reordering the file changes no setting."""
+        """List the control planes by name, so that reordering the file changes no setting."""
         return sorted(self.spec.having(CONTROL_PLANE), key=lambda host: host.name)
+
+    @cached_property
+    def api_port(self) -> int:
+        """The API servers keep the port that they began with, whichever balancer comes later."""
+        bound = [state.api_port for state in self.states.values() if state.api_port]
+        return bound[0] if bound else self.spec.control_plane_endpoint.bind_port
 
     @cached_property
     def etcd_hosts(self) -> list[Host]:
@@ -9378,7 +9767,7 @@ class ClusterModel:
         return any(self.state(host).joined for host in self.control_planes)
 
     def has_lost_etcd_data(self, host: Host) -> bool:
-        """Whether the host's member of a running cluster no longer has the cluster's data.
+        """Return whether the host's etcd member has lost the data of a running cluster.
 
         A dataDir that differs from the recorded one is a mistake in the file, and no loss.
         """
@@ -9389,12 +9778,17 @@ class ClusterModel:
 
     @cached_property
     def upgrading(self) -> bool:
-        """An upgrade was begun and has not finished."""
+        """Return whether an upgrade was begun and has not finished."""
         return any(record.upgrading_from for record in self.records)
 
     @cached_property
+    def changes_version(self) -> bool:
+        """Return whether the Kubernetes version changes, and not only containerd's or etcd's."""
+        return any(record.running.version != self.version for record in self.records)
+
+    @cached_property
     def primary(self) -> Host:
-        """The control plane to work through, chosen by evidence and not by the file's order."""
+        """Choose the control plane to work through, by evidence and not by the file's order."""
 
         def merit(host: Host) -> tuple[bool, ...]:
             state = self.state(host)
@@ -9411,7 +9805,7 @@ class ClusterModel:
 
     @property
     def versions(self) -> dict[str, str]:
-        """Of its parts, as far as they are known."""
+        """Return the versions of the cluster's parts, as far as they are known."""
         bundled = self.bundle.index.get("versions", {}) if self.bundle else {}
         return {**{name: str(each) for name, each in bundled.items()}, "kubernetes": self.version}
 
@@ -9422,16 +9816,30 @@ class ClusterModel:
 
 
 def hosts_in_cluster(model: ClusterModel, *roles: str) -> list[Host]:
-    """The hosts that answered and are in the cluster."""
+    """List the hosts that answered and are in the cluster."""
     return [host for host in model.answering(*roles) if model.state(host).in_cluster]
 
 
 def make_model(
-    spec: Cluster, states: Mapping[str, HostState], bundle: Bundle | None = None, version: str = ""
+    spec: Cluster,
+    states: Mapping[str, HostState],
+    bundle: Bundle | None = None,
+    version: str = "",
+    saved: HostRecord | None = None,
 ) -> ClusterModel:
-    """Without a bundle, the version and the images are those that the hosts recorded."""
-    ranked = sorted(states.values(), key=lambda state: (state.joined, state.api_ready))
+    """Build the model. Without a bundle, the version and images are those that the hosts recorded.
+
+    `saved` is the record of a backup that is being restored.
+    """
+
+    def merit(state: HostState) -> tuple[bool, ...]:
+        is_control_plane = bool(state.record and CONTROL_PLANE in state.record.roles)
+        return state.joined, state.api_ready, is_control_plane
+
+    ranked = sorted(states.values(), key=merit)
     record = next((state.record for state in reversed(ranked) if state.record), None)
+    known = record or saved
+    spec = with_defaults(spec, known.profile, known.renews) if known else with_defaults(spec)
     version = (
         version
         or (bundle.version if bundle else "")
@@ -9444,15 +9852,21 @@ def make_model(
     }
     if record and not bundle and record.installed.version == version:
         images.update(record.installed.images)
+    if saved:
+        return ClusterModel(spec, states, saved.cluster_id, version, images, bundle, saved.secrets)
     cluster_id = (record.cluster_id if record else "") or secrets.token_hex(8)
     return ClusterModel(spec, states, cluster_id, version, images, bundle)
+
+
+def is_only_a_worker(host: Host) -> bool:
+    return host.roles.isdisjoint((CONTROL_PLANE, ETCD))
 
 
 # ==================================================================================================
 # Backup archive: opening one, and finding it whole
 # ==================================================================================================
 
-BACKUP_FORMAT = 2  # only with a KEYRING, which an older kubexm would leave behind
+BACKUP_FORMAT = 2
 BACKUP_INDEX, SNAPSHOT = "backup.json", "snapshot.db"
 BACKUP_CHECKSUM = f"{BACKUP_INDEX}.sha256"  # the first member, where there is one
 BACKUP_KEY_FILES = (*CLUSTER_KEY_FILES, *ETCD_CA_FILES)  # what every backup holds
@@ -9465,66 +9879,88 @@ def is_whole_snapshot(snapshot: Source) -> bool:
     return snapshot.part(0, body).hashed().sha256 == snapshot.part(body, 32).read().hex()
 
 
+@dataclass(frozen=True)
 class Backup:
-    """An archive that has been read through and found whole."""
+    """A Backup holds what a restore needs: etcd's data, and the keys and record of its cluster."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    title: str  # where the keys came from
+    record: HostRecord
+    texts: Mapping[str, str]  # by their paths on a host
+    snapshot: Source
+    revision: int = 0
+
+    @classmethod
+    def open(cls, path: Path) -> Backup:
+        """Read an archive through, and refuse it unless it is whole."""
         try:
-            self.files = tar_members(Source(path.absolute(), 0, path.stat().st_size), str(path))
-            if BACKUP_CHECKSUM in self.files:
-                self._verify_member(BACKUP_INDEX, self._text(BACKUP_CHECKSUM).partition(" ")[0])
-            index = json.loads(self._text(BACKUP_INDEX))
-            if index["format"] > BACKUP_FORMAT:
-                raise InputError(f"{path} has format {index['format']}; use a newer kubexm")
-            self.record = HostRecord.from_json(index["cluster"])
-            self.revision = int(index["revision"])
-            self._verify(index["files"])
+            return cls._read(path, tar_members(Source.whole(path), str(path)))
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
         except (KeyError, TypeError, ValueError, RecursionError):
             raise InputError(f"{path} is not a whole backup made by `kubexm backup`") from None
 
-    def _text(self, name: str) -> str:
-        return self.files[name].part(0, min(self.files[name].size, CHUNK)).read().decode()
+    @classmethod
+    def _read(cls, path: Path, files: Mapping[str, Source]) -> Backup:
+        def text(name: str) -> str:
+            return files[name].part(0, min(files[name].size, CHUNK)).read().decode()
 
-    def _verify(self, digests: Mapping[str, str]) -> None:
-        for name in unique([SNAPSHOT, *(path[1:] for path in BACKUP_KEY_FILES), *digests]):
-            self._verify_member(name, digests[name])
+        def verified(name: str, digest: str) -> Source:
+            if (member := files[name].hashed()).sha256 != digest:
+                raise InputError(f"{path}: {name} is corrupt (wrong SHA-256); use another copy")
+            return member
 
-    def _verify_member(self, name: str, digest: str) -> None:
-        self.files[name] = self.files[name].hashed()
-        if self.files[name].sha256 != digest:
-            raise InputError(f"{self.path}: {name} is corrupt (wrong SHA-256); use another copy")
+        if BACKUP_CHECKSUM in files:
+            verified(BACKUP_INDEX, text(BACKUP_CHECKSUM).partition(" ")[0])
+        index = json.loads(text(BACKUP_INDEX))
+        if index["format"] > BACKUP_FORMAT:
+            raise InputError(f"{path} has format {index['format']}; use a newer kubexm")
+        names = unique([SNAPSHOT, *(each[1:] for each in BACKUP_KEY_FILES), *index["files"]])
+        members = {name: verified(name, index["files"][name]) for name in names}
+        snapshot, record = members.pop(SNAPSHOT), HostRecord.from_json(index["cluster"])
+        texts = {f"/{name}": text(name) for name in members}
+        return cls(str(path), record, texts, snapshot, int(index["revision"]))
 
     def keys(self, paths: Iterable[str] = BACKUP_KEY_FILES) -> dict[str, str]:
-        """Those of them that it holds: it may be older than a component."""
-        return {path: self._text(path[1:]) for path in paths if path[1:] in self.files}
+        """Return those of these files that the backup holds; it may be older than a component."""
+        return {path: self.texts[path] for path in paths if path in self.texts}
 
     @property
     def keyring(self) -> str:
-        return self.keys([KEYRING]).get(KEYRING, "")
+        return self.texts.get(KEYRING, "")
+
+    # etcd stores keys and values as they are, so a search of the snapshot's bytes finds them.
 
     def keys_in_use(self) -> set[str]:
-        """The names of those with which Secrets in the snapshot are encrypted."""
-        pattern, tail = re.compile(f"k8s:enc:secretbox:v1:({KEY_NAME}):".encode()), b""
-        names = set()
-        for chunk in self.files[SNAPSHOT].chunks():
-            names.update(pattern.findall(tail + chunk))
-            tail = chunk[-64:]
-        return {name.decode() for name in names}
+        """Name the keys with which Secrets in the snapshot are encrypted."""
+        pattern = f"k8s:enc:secretbox:v1:({KEY_NAME}):".encode()
+        return {name.decode() for name in self.snapshot.find_all(pattern)}
 
-    def use_snapshot(self, path: Path) -> None:
-        """Take the data from one of the timer's snapshots. Its cluster shows by the CA in it."""
-        if not path.is_file() or not is_whole_snapshot(snapshot := Source.of(path)):
-            raise InputError(f"{path} is not a whole etcd snapshot; use another")
-        ca, tail = self.files[f"{PKI[1:]}/ca.crt"].read().strip(), b""
-        for chunk in snapshot.chunks():
-            if ca in tail + chunk:
-                self.files[SNAPSHOT] = snapshot
-                return
-            tail = chunk[-len(ca) :]
-        raise InputError(f"{path} is a snapshot of another cluster than the backup's")
+    def member_addresses(self) -> set[str]:
+        """List the addresses of the etcd members that the snapshot knows."""
+        found = self.snapshot.find_all(rb'"peerURLs":\["https://([0-9.]{7,15}):')
+        return {address.decode() for address in found}
+
+    def require_own_snapshot(self) -> None:
+        """Refuse a snapshot of another cluster, which shows by the CA in it."""
+        ca = to_bytes(self.texts[f"{PKI}/ca.crt"].strip())
+        if not self.snapshot.find_all(re.escape(ca)):
+            raise InputError(
+                f"{self.snapshot.path} is a snapshot of another cluster than that of {self.title}"
+            )
+
+
+def open_snapshot(path: Path) -> Source:
+    if not path.is_file() or not is_whole_snapshot(snapshot := Source.of(path)):
+        raise InputError(f"{path} is not a whole etcd snapshot; use another")
+    return snapshot
+
+
+def version_in(snapshot: Source) -> str:
+    """Find the version in kubeadm's stored settings. Their history may hold earlier ones too."""
+    pattern = rb"/configmaps/kube-system/kubeadm-config.{0,60000}?kubernetesVersion: (v[0-9.]+)"
+    return max(
+        (each.decode() for each in snapshot.find_all(pattern)), key=version_tuple, default=""
+    )
 
 
 # ==================================================================================================
@@ -9537,6 +9973,7 @@ _DRAIN = Script("""\
 said=$(@drain@ 2>&1) || {
   printf '%s\\n' "$said" | grep -iE 'error|cannot' | sort -u | tail -n 10 >&2; exit 1
 }""")
+DESTRUCTIVE_DRAIN = ("--force", "--delete-emptydir-data")
 DRAIN_HINT = Hint(
     "The pods named above would not leave. Relax their disruption budget, add replicas, or raise "
     "--drain-timeout.",
@@ -9545,7 +9982,7 @@ DRAIN_HINT = Hint(
 
 
 def why_not_ready(item: JsonObject) -> str:
-    """Why a node or a pod is not Ready, or nothing if it is."""
+    """Say why a node or a pod is not Ready, or return nothing if it is."""
     status = item.get("status", {})
     conditions = status.get("conditions", ())
     ready: JsonObject = next((each for each in conditions if each["type"] == "Ready"), {})
@@ -9556,6 +9993,31 @@ def why_not_ready(item: JsonObject) -> str:
         if cause := f"{each.get('reason', '')} {each.get('message', '')}".strip():
             return cause
     return "not ready"
+
+
+def controllers_of(pod: JsonObject) -> set[str]:
+    owners = pod["metadata"].get("ownerReferences", ())
+    return {each["kind"] for each in owners if each.get("controller")}
+
+
+def is_evicted(pod: JsonObject) -> bool:
+    """A drain passes over pods that have ended or are ending, and those that belong to the node."""
+    has_ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+    stays = {"DaemonSet", "Node"} & controllers_of(pod)
+    return not (has_ended or stays or pod["metadata"].get("deletionTimestamp"))
+
+
+def loss_by_drain(pod: JsonObject, is_forced: bool = False) -> str:
+    """Say what evicting a pod would destroy, or nothing. `is_forced` accepts having no owner."""
+    volumes = pod["spec"].get("volumes", ())
+    if not is_evicted(pod):
+        return ""
+    losses = (
+        [] if controllers_of(pod) or is_forced else ["has no controller, and will not come back"]
+    )
+    if scratch := name_some(each["name"] for each in volumes if "emptyDir" in each):
+        losses.append(f"loses its emptyDir data ({scratch})")
+    return "; it ".join(losses)
 
 
 @dataclass(frozen=True)
@@ -9572,6 +10034,10 @@ class Node:
     runtime_version: str = ""
     problem: str = ""  # why it is not Ready
     boot_id: str = ""
+
+    @property
+    def is_control_plane(self) -> bool:
+        return "node-role.kubernetes.io/control-plane" in self.labels
 
     @classmethod
     def from_json(cls, item: JsonObject) -> Node:
@@ -9617,7 +10083,7 @@ class Pod:
 
 @dataclass(frozen=True)
 class Rollout:
-    """Of a DaemonSet or a Deployment."""
+    """A Rollout says how far a workload has come in starting the pods of its present template."""
 
     name: str
     updated: int = 0  # pods of the current template
@@ -9625,32 +10091,50 @@ class Rollout:
 
     @classmethod
     def from_json(cls, item: JsonObject) -> Rollout:
-        name, status = item["metadata"]["name"], item.get("status", {})
+        name, spec, status = item["metadata"]["name"], item["spec"], item.get("status", {})
+        if item["kind"] in ("Job", "Pod"):
+            return cls(name, problem=_why_not_started(item))
         if status.get("observedGeneration", 0) < item["metadata"]["generation"]:
             return cls(name, problem="the controller manager has not seen the change")
         if item["kind"] == "DaemonSet":
             wanted = status["desiredNumberScheduled"]
             updated = status.get("updatedNumberScheduled", 0)
             available = status.get("numberAvailable", 0)
-        else:  # CoreDNS has a wait of its own, which knows what nodes are broken
-            wanted = available = item["spec"]["replicas"]
-            updated = status.get("updatedReplicas", 0)
+        else:
+            wanted, updated = spec["replicas"], status.get("updatedReplicas", 0)
+            # An old pod that still serves is counted as available, and must not pass for a new one.
+            available = status.get("availableReplicas", 0) - (status.get("replicas", 0) - updated)
+        strategy = spec.get("updateStrategy", {})
+        is_held = strategy.get("type") == "OnDelete" or spec.get("paused")
+        if is_held or strategy.get("rollingUpdate", {}).get("partition"):
+            return cls(name, updated)
         if updated < wanted:
             return cls(name, updated, f"{updated} of {wanted} pods are up to date")
-        if available < wanted:
-            return cls(name, updated, f"{available} of {wanted} pods are available")
+        # CoreDNS has a wait of its own, which knows what nodes are broken.
+        is_dns = item["metadata"].get("labels", {}).get("k8s-app") == "kube-dns"
+        if available < wanted and not is_dns:
+            return cls(name, updated, f"{max(available, 0)} of {wanted} pods are available")
         return cls(name, updated)
+
+
+def _why_not_started(item: JsonObject) -> str:
+    """Say why a Job or a Pod has not started. One that has ended well counts, though not Ready."""
+    status = item.get("status", {})
+    if item["kind"] == "Pod":
+        return "" if status.get("phase") == "Succeeded" else why_not_ready(item)
+    has_started = status.get("succeeded") or status.get("ready") or item["spec"].get("suspend")
+    return "" if has_started else "no pod of it runs or has succeeded"
 
 
 @dataclass(frozen=True)
 class ApiSnapshot:
-    """One listing of the Nodes and of kube-system, each kind by name. It is no etcd snapshot."""
+    """An ApiSnapshot lists the Nodes and kube-system, each kind by name. It is no etcd snapshot."""
 
     nodes: Mapping[str, Node]
     pods: Mapping[str, Pod] = field(default_factory=dict)
     replicas: Mapping[str, int] = field(default_factory=dict)  # that each Deployment asks for
     markers: Mapping[str, str] = field(default_factory=dict)  # the ConfigMap kubexm
-    kubelet_config: str = ""  # what kubeadm gives each kubelet
+    corefile: str = ""
 
     @classmethod
     def from_json(cls, listing: JsonObject) -> ApiSnapshot:
@@ -9662,7 +10146,7 @@ class ApiSnapshot:
             {name: Pod.from_json(item) for name, item in kinds["Pod"].items()},
             {name: item["spec"]["replicas"] for name, item in kinds["Deployment"].items()},
             kinds["ConfigMap"].get("kubexm", {}).get("data", {}),
-            kinds["ConfigMap"].get("kubelet-config", {}).get("data", {}).get("kubelet", ""),
+            kinds["ConfigMap"].get("coredns", {}).get("data", {}).get("Corefile", ""),
         )
 
     @cached_property
@@ -9676,12 +10160,12 @@ class ApiSnapshot:
 
 @dataclass(frozen=True)
 class KubernetesApi:
-    """Its scripts are for a control plane. It reads through the primary one."""
+    """A KubernetesApi makes kubectl scripts for a control plane, and reads through the primary."""
 
     model: ClusterModel
 
     def kubectl(self, *arguments: str, timeout: int = 30) -> Script:
-        return kubectl(self.model.spec, *arguments, timeout=timeout)
+        return kubectl(self.model.api_port, *arguments, timeout=timeout)
 
     def readyz(self, *options: str) -> Script:
         return self.kubectl(*options, "get", "--raw", "/readyz", timeout=3)
@@ -9693,7 +10177,7 @@ class KubernetesApi:
         return ApiSnapshot.from_json(json.loads(listing))
 
     def snapshot(self, c: RunContext) -> ApiSnapshot:
-        """One recent answer serves every host's job. An API server that is away is waited for."""
+        """Return a recent listing that all jobs share, waiting for an API server that is away."""
         primary = self.model.primary
 
         def fetch() -> ApiSnapshot | CommandError:
@@ -9717,16 +10201,17 @@ class KubernetesApi:
             raise NotYet("the node has not registered")
         return node
 
-    def rollouts(self, c: RunContext, namespace: str, label: str) -> list[Rollout]:
-        kinds = "daemonsets,deployments"
-        script = self.kubectl("get", kinds, "-n", namespace, "-l", label, "-o", "json")
-        reply = c.runner.attempt(script)
+    def items(self, runner: Runner, *arguments: str) -> list[JsonObject]:
+        """List objects, which stay out of the log. An API server that is away is waited for."""
+        script = self.kubectl("get", *arguments, "--ignore-not-found", "-o", "json")
+        reply = runner.attempt(script, f"kubectl get {shell_words(arguments)}")
         if reply.status:
             raise NotYet(f"the API server does not answer: {last_lines(reply.stderr, 1)}")
-        return [Rollout.from_json(item) for item in json.loads(reply.stdout)["items"]]
+        found = json.loads(reply.stdout or '{"items": []}')
+        return list(found.get("items", [found]))
 
     def delete_pods(self, app: str, c: RunContext) -> None:
-        """A wait that follows must not see the old pods as Ready."""
+        """Delete an app's pods and the cached listing, so that no wait sees old pods as Ready."""
         pods = ["pods", "-n", "kube-system", "-l", f"k8s-app={app}"]
         c.runner.run(self.kubectl("delete", *pods, "--wait=false"))
         c.cache("pipeline").forget(ApiSnapshot)
@@ -9737,45 +10222,56 @@ class KubernetesApi:
         return sh(PIPE, producer=print_script(json.dumps(item)), consumer=apply)
 
     def drain_script(self, name: str, timeout: float, *options: str) -> Script:
-        always = ["--ignore-daemonsets", "--delete-emptydir-data", "--timeout", f"{timeout:.0f}s"]
+        always = ["--ignore-daemonsets", "--timeout", f"{timeout:.0f}s"]
         return sh(_DRAIN, drain=self.kubectl("drain", name, *always, *options, timeout=0))
+
+    def has_objects(self, *names: str) -> Script:
+        """Test that these objects of kube-system exist, each named as KIND/NAME."""
+        return self.kubectl("get", "-n", "kube-system", *names, "-o", "name")
+
+    def marker_script(self, key: str, text: str) -> Script:
+        """Record in the ConfigMap kubexm that something has taken effect."""
+        metadata = {"name": "kubexm", "namespace": "kube-system"}
+        marker = {
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": metadata,
+            "data": {key: text},
+        }
+        return self.apply_script(marker, f"kubexm-{key}")
 
     def apply_on_change(
         self,
         name: str,
+        key: str,
         content: Lazy[str],
         script: Lazy[Script],
+        is_intact: Condition = lambda _: True,
+        explain: Lazy[str] = "",
         detach: bool = False,
-        watch: Action | None = None,
         guard: Action | None = None,
+        watch: Action | None = None,
         only_undoes: bool = False,
         **options: Unpack[StepOptions],
     ) -> Command:
-        """A command that runs when `content` differs from the last time, whichever host ran it.
+        """Make a command that runs when `content` has changed, or its objects are not intact.
 
-        The digest is kept in the ConfigMap kubexm, under the step's ID. With `only_undoes` it is
-        skipped if there was no last time.
+        The marker `key` keeps the content's digest, whichever host ran the command. With
+        `only_undoes` the command is skipped if it has never run.
         """
-        key = options["id"]
 
         def with_marker(c: RunContext) -> Script:
-            marker = {
-                "apiVersion": "v1",
-                "kind": "ConfigMap",
-                "metadata": {"name": "kubexm", "namespace": "kube-system"},
-                "data": {key: digest_of(value_of(content, c))},
-            }
-            return sh_lines(value_of(script, c), self.apply_script(marker, f"kubexm-{key}"))
+            marker = self.marker_script(key, digest_of(value_of(content, c)))
+            return sh_lines(value_of(script, c), marker)
 
         def is_applied(c: RunContext) -> bool:
             wanted = digest_of(value_of(content, c))
-            return self.snapshot(c).markers.get(key, wanted if only_undoes else "") == wanted
+            found = self.snapshot(c).markers.get(key, wanted if only_undoes else "")
+            return found == wanted and holds(is_intact, c)
 
         options.setdefault("retry", RetryPolicy(3, 2))
         options.setdefault("timeout", 300)
-        return Command(
-            name, with_marker, is_applied, detach=detach, watch=watch, guard=guard, **options
-        )
+        return Command(name, with_marker, is_applied, "", detach, watch, guard, explain, **options)
 
 
 # ==================================================================================================
@@ -9787,7 +10283,7 @@ Steps = Sequence[Union[Step, None]]  # None stands for a step that is not needed
 
 @dataclass(frozen=True)
 class Needs:
-    """What a component takes from the bundle. Images go by short name."""
+    """Needs name what a component takes from the bundle. Images go by short name."""
 
     binaries: Sequence[str] = ()
     cni_plugins: Sequence[str] = ()
@@ -9803,22 +10299,49 @@ class Port:
 
 @dataclass(frozen=True)
 class HostFile:
-    """A file on a host. Its step is named after the file, unless it has a `name` and an `id`."""
+    """A HostFile describes a file that a host is to have."""
 
     path: str
     content: str | Callable[[Host, Facts], str]
     mode: int = 0o644
-    name: str = ""
-    id: str = ""
+    name: str = ""  # of its step
 
     def text(self, host: Host, facts: Facts) -> str:
         return self.content if isinstance(self.content, str) else self.content(host, facts)
 
     def step(self) -> File:
-        options: StepOptions = {"id": self.id} if self.id else {}
-        return File(
-            self.path, lambda c: self.text(c.host, c.facts), self.mode, self.name, **options
-        )
+        return File(self.path, lambda c: self.text(c.host, c.facts), self.mode, self.name)
+
+
+# Beside the names of its host's programs, a step may disrupt the node's pods, or with ROLLS_OUT
+# before a name a workload of the whole cluster.
+DRAIN, ROLLS_OUT = "drain", "rollout of "
+
+
+@dataclass(frozen=True)
+class Daemon:
+    """A Daemon is a program on one host: what it is made of, and how to restart and check it.
+
+    kubexm writes its `files`. From its `settings`, the script `generate` makes the `generated`
+    ones, as a rule through kubeadm. All its scripts find the files of before under $before, at
+    their own paths. A daemon with neither files nor settings is to be gone from the host.
+    """
+
+    name: str
+    files: Sequence[HostFile] = ()
+    restart: Script = NOTHING
+    health: Script = NOTHING  # it waits, and passes only for the new process
+    unit: str = ""  # which must be enabled and active
+    programs: Sequence[str] = ()  # by their names in the bundle
+    settings: str = ""
+    generate: Script = NOTHING
+    generated: Sequence[str] = ()
+    keeps_edits: bool = False  # edits by hand to the generated files are no reason to act
+    guard: Action | None = None  # it raises if the daemon may not be changed now
+    watch: Action | None = None  # it raises once there is no hope of health
+    logs: Script = NOTHING
+    hint: str = ""
+    disrupts: Sequence[str] = ()
 
 
 API_SERVER, CONTROLLER_MANAGER, SCHEDULER = CONTROL_PLANE_IMAGES
@@ -9827,7 +10350,7 @@ MOUNTED_FILES = f"{KUBEXM_DIR}/mounted"
 
 @dataclass(frozen=True)
 class Volume:
-    """What programs of the control plane see at `path`: a file's `content`, or the host's folder.
+    """A Volume shows control plane programs a file's `content`, or the host's folder, at `path`.
 
     On the host a file is named after its content. So a change makes another static pod, which
     rolls out and is taken back like one with a changed flag.
@@ -9855,7 +10378,7 @@ class Volume:
 
 
 class Component:
-    """One part of a cluster. Its answers do no I/O, and by default are nothing.
+    """A Component is one part of a cluster. Its answers do no I/O, and by default are nothing.
 
     It says what a host gets; Tasks choose the hosts and the order.
     """
@@ -9879,52 +10402,60 @@ class Component:
     def files(self) -> list[HostFile]:
         return []
 
-    def drop_ins(self) -> list[HostFile]:
-        """Additions to its units, whose own text may not change."""
+    def daemons(self, host: Host) -> list[Daemon]:
+        """Describe the programs that the component keeps on a host, or has to take off it."""
         return []
 
     def steps(self) -> Steps:
-        """How one host gets it, or is brought in line."""
+        """Return the steps that install the component on one host, or bring it in line."""
         return [file.step() for file in self.files()]
 
     def health_step(self) -> Step | None:
-        """Waits until it serves."""
+        """Return a step that waits until the component serves, or None."""
         return None
 
     def control_plane_flags(self) -> dict[str, dict[str, str]]:
-        """By program. They are defaults, which kubernetes.apiserverArgs and the like override."""
+        """Return default flags by program, which kubernetes.apiserverArgs and the like override."""
         return {}
 
     def volumes(self) -> list[Volume]:
         return []
 
     def kubelet_settings(self) -> dict[str, object]:
-        """Defaults, which kubernetes.kubeletConfiguration overrides."""
+        """Return defaults, which kubernetes.kubeletConfiguration overrides."""
         return {}
 
+    def sysctls(self) -> dict[str, str]:
+        """Return defaults, which system.sysctlParams overrides."""
+        return {}
+
+    def before_kubelet(self, host: Host) -> list[str]:
+        """Return lines for the kubelet's unit, that run before it starts any static pod."""
+        return []
+
     def problems(self) -> list[str]:
-        """Why the file may not be applied to the hosts as they are."""
+        """Say why the cluster file may not be applied to the hosts as they are."""
         return []
 
     def fixed_settings(self) -> dict[str, object]:
-        """What cannot change under a running cluster, by its key in the file."""
+        """Return the settings that cannot change under a running cluster, by key in the file."""
         return {}
 
     def may_change(self, key: str, recorded: object) -> bool:
-        """Whether one of its fixed settings may differ from a host's record after all."""
+        """Return whether a fixed setting may differ from a host's record after all."""
         return not self.model.initialized
 
     def shared_keys(self) -> Sequence[str]:
-        """Files that joining control planes and backups get."""
+        """List the files that joining control planes and backups get."""
         return ()
 
     def data_dirs(self) -> list[str]:
-        """Folders that `delete` empties, if they held nothing before kubexm came."""
+        """List the folders that `delete` empties, if they held nothing before kubexm came."""
         return []
 
 
 def given(**values: object) -> dict[str, object]:
-    """The keywords whose values are truthy, so that an unset one leaves no key in a document."""
+    """Return the keywords with truthy values, so that an unset one leaves no key in a document."""
     return {key: value for key, value in values.items() if value}
 
 
@@ -9939,7 +10470,7 @@ def merged(base: Mapping[str, object], over: Mapping[str, object]) -> dict[str, 
 
 
 def local_file(path: Path) -> Callable[[Host, Facts], str]:
-    """The content of a file on this machine, which a dry run does not read."""
+    """Return a function that reads a file on this machine, so that a dry run need not read it."""
     return lambda host, facts: read_text(path)
 
 
@@ -9958,22 +10489,8 @@ def unit_file(description: str, service: Sequence[str], after: str = "") -> str:
 NO_PROXY = "Environment=http_proxy= https_proxy= all_proxy= HTTP_PROXY= HTTPS_PROXY= ALL_PROXY="
 
 
-def drop_in_path(unit: str) -> str:
-    return f"{UNITS}/{unit}.service.d/00-kubexm.conf"  # first, so that a site's own drop-ins win
-
-
-def drop_in(
-    unit: str,
-    content: str | Callable[[Host, Facts], str] = f"[Service]\n{NO_PROXY}\n",
-    mode: int = 0o644,
-) -> HostFile:
-    """A systemd drop-in for the unit. By default it only clears the proxy variables."""
-    name = f"write the drop-in of {unit}"
-    return HostFile(drop_in_path(unit), content, mode, name, id=f"write-{unit}-drop-in")
-
-
 def exec_start(program: str, flags: Mapping[str, str], *more: str) -> str:
-    """Each flag stays one literal word, whatever systemd would otherwise expand in it."""
+    """Render ExecStart with each flag as one literal word, in which systemd expands nothing."""
 
     def literal(word: str) -> str:
         escaped = re.sub(r'["\\]', r"\\\g<0>", word).replace("%", "%%").replace("$", "$$")
@@ -9986,7 +10503,7 @@ def exec_start(program: str, flags: Mapping[str, str], *more: str) -> str:
 def static_pod(
     name: str, container: Mapping[str, object], path: str, kind: str, **more: object
 ) -> str:
-    """A pod on the host's network, which sees one `path` of the host, a File or a Directory."""
+    """Render a pod on the host's network that sees one host `path`, a File or a Directory."""
     mount = {"name": "settings", "mountPath": path, "readOnly": True}
     spec = {
         "hostNetwork": True,
@@ -10014,12 +10531,13 @@ BAD_SETTING = (
     r"unknown (flag|field)|invalid (argument|config|value)|unmarshal|strict decoding|feature gate"
     r"|failed to (parse|load|validate)|unrecognized|must (be|not)|unsupported value"
 )
-KUBELET_ERRORS = Script(
-    "journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[0-9]' | tail -n 3"
-)
+# The cause of its last exit may lie far up, above a stack trace or the lines of its next start.
+KUBELET_ERRORS = Script("""\
+journalctl -u kubelet -n 200 --no-pager -o cat | grep -E '^panic: |command failed' | tail -n 1
+journalctl -u kubelet -n 200 --no-pager -o cat | grep -v '^I[0-9]' | tail -n 3""")
 # container_of prints the task folder of a pod's running container, read from containerd's state so
 # that it needs neither crictl nor the API. started_since tests that the container is newer than a
-# file. Hosts have this text, and SIGNAL_POD's, in renew-certificates, so neither may change.
+# file.
 WITH_POD_FUNCTIONS = Script("""\
 container_of() {
   for spec in $(grep -lsF "\\"io.kubernetes.cri.sandbox-name\\":\\"$1\\"" \
@@ -10067,7 +10585,7 @@ UNMARK_ONLY_THIS_HOST = Script('[ -s "$STATE/unproved" ] || rm -f "$STATE/unprov
 
 
 def write_marker(name: str, content: str = "") -> Script:
-    """Records on the host that something has taken effect."""
+    """Make a script that records on the host that something has taken effect."""
     return sh(WRITE_MARKER, name=name, digest=digest_of(content))
 
 
@@ -10076,24 +10594,20 @@ def has_marker(name: str, content: str = "") -> Script:
 
 
 def mark_all_unproved(c: RunContext) -> None:
-    """A guard for a change that is made through one control plane, and acts on every node."""
+    """Mark all nodes for a smoke test. This guards a change that one control plane makes to all."""
     c.runner.run(_MARK_ALL_UNPROVED)
 
 
 def run_on_change(
     name: str,
+    marker: str,
     content: Lazy[str],
     script: Lazy[Script],
-    marker: str = "",
     detach: bool = False,
     guard: Action | None = None,
     **options: Unpack[StepOptions],
 ) -> Command:
-    """A command that runs when `content` differs from the last time on this host.
-
-    The digest is kept in a marker, which by default is named by the step's ID.
-    """
-    marker = marker or options["id"]
+    """Make a command that runs when `content` differs from what the host's marker says."""
     return Command(
         name,
         lambda c: sh_lines(value_of(script, c), write_marker(marker, value_of(content, c))),
@@ -10107,7 +10621,7 @@ def run_on_change(
 def bundled_files(
     model: ClusterModel, folder: str, destination: str, names: Sequence[str] = ()
 ) -> dict[str, Source]:
-    """Files of a bundle's folder, by their paths on a host. Without one, a host keeps its own."""
+    """Map paths on a host to a bundle folder's files. Without a bundle, a host keeps its own."""
     found = {}
     for path, source in (model.bundle.folder(folder) if model.bundle else {}).items():
         name = posixpath.basename(path)
@@ -10116,10 +10630,42 @@ def bundled_files(
     return found
 
 
-def install_binaries(model: ClusterModel, name: str, binaries: Sequence[str], id: str) -> Upload:
-    return Upload(
-        name, lambda c: bundled_files(model, f"{c.facts.arch}/bin", BIN, binaries), 0o755, id=id
-    )
+DAEMON_PROGRAMS = [f"{BIN}/{name}" for name in ("etcd", "kubelet", *CONTAINERD_BINARIES)]
+_LIST_OUR_FILES = Script("""\
+for path in @paths@; do
+  if [ -x "$path" ] && { noted "file $path" || noted "replaced $path"; }; then echo "$path"; fi
+done""")
+
+
+class InstallPrograms(Upload):
+    """InstallPrograms uploads the bundle's programs. A running cluster's host keeps those it has.
+
+    Otherwise an old bundle beside the file would undo a patch that an upgrade has brought.
+    """
+
+    def __init__(self, model: ClusterModel, name: str, files: Lazy[Mapping[str, Source]]) -> None:
+        super().__init__(name, files, 0o755)
+        self.model = model
+
+    def outdated(self, c: RunContext) -> dict[str, Source]:
+        outdated, model = super().outdated(c), self.model
+        if model.stages_programs:  # a daemon gets its own in its turn
+            return {p: each for p, each in outdated.items() if p not in DAEMON_PROGRAMS}
+        is_running = model.initialized and model.state(c.host).in_cluster
+        if model.replaces_programs or not (outdated and is_running):
+            return outdated
+        kept = c.runner.run(sh(_LIST_OUR_FILES, paths=list(outdated))).split()
+        if kept:
+            names = name_some(map(posixpath.basename, kept))
+            c.notice(f"it keeps its {names}, unlike the bundle's; only `upgrade` replaces programs")
+        return {path: source for path, source in outdated.items() if path not in kept}
+
+
+def install_binaries(model: ClusterModel, name: str, binaries: Sequence[str]) -> Step:
+    def files(c: RunContext) -> dict[str, Source]:
+        return bundled_files(model, f"{c.facts.arch}/bin", BIN, binaries)
+
+    return InstallPrograms(model, name, files)
 
 
 _PRINT_FILES = Script('for file in @paths@; do echo "==> $file"; cat "$file"; done')
@@ -10145,19 +10691,13 @@ def copy_keys(
     paths: Sequence[str],
     source: Host,
     targets: Sequence[Host],
-    id: str,
 ) -> None:
-    """Between hosts, through this machine's memory and never its disk."""
+    """Plan to copy keys between hosts, through this machine's memory and never its disk."""
     if not targets:
         return
     keys: Handle[dict[str, str]] = Handle(what)
-    read = Fetch(f"read the {what}", print_files_script(paths), keys, split_files, id=f"read-{id}")
-    copy = Call(
-        f"copy the {what}",
-        lambda c: write_keys(c.runner, c.get(keys)),
-        needs=[keys],
-        id=f"copy-{id}",
-    )
+    read = Fetch(f"read the {what}", print_files_script(paths), keys, split_files)
+    copy = Call(f"copy the {what}", lambda c: write_keys(c.runner, c.get(keys)), needs=[keys])
     plan.admit([source])
     plan.each_host([source], read)
     plan.each_host(targets, copy)
@@ -10179,18 +10719,18 @@ _BEGUN_OR_NEEDLESS = Script("@has_begun@ || ! { @has_work@; }")
 
 
 def a_tenth_of(hosts: Sequence[Host]) -> int:
-    """Slots for restarts on nodes, so that a bad setting stops at the first few."""
+    """Return how many nodes may restart at once, so that a bad setting stops at the first few."""
     return max(1, len(hosts) // 10)
 
 
 @dataclass(frozen=True)
 class Drain:
-    """Takes a node out of service and back. A marker on the host lets a later run finish that."""
+    """A Drain takes a node out of service and back. A host marker lets a later run finish that."""
 
     api: KubernetesApi
     has_work: Callable[[RunContext], Script]  # a node for which this fails is left in service
     timeout: float
-    force: bool = False
+    options: Sequence[str] = ()  # of kubectl drain
     evicts: bool = True  # False where the pods would have no place to go
     guard: Action | None = None  # may keep a node in service
     owner: str = ""  # with one, it ends only a maintenance that it began
@@ -10203,7 +10743,7 @@ class Drain:
                 _BEGUN_OR_NEEDLESS, has_begun=self._has_begun(), has_work=self.has_work(c)
             ),
             guard=self.guard,
-            id="take-the-node-in-hand",
+            disrupts=[DRAIN] if self.evicts else [],
         )
         drain = Command(
             "drain the node",
@@ -10213,7 +10753,7 @@ class Drain:
             via=self.api.model.primary,
             timeout=self.timeout + 60,
             hint=DRAIN_HINT,
-            id="drain-the-node",
+            disrupts=[DRAIN],
         )
         return [begin, drain if self.evicts else None]
 
@@ -10224,14 +10764,8 @@ class Drain:
             self._is_in_service,
             via=self.api.model.primary,
             retry=RetryPolicy(5, 2),
-            id="uncordon-the-node",
         )
-        end = Command(
-            "end maintenance",
-            sh_command("rm", MAINTENANCE),
-            self._is_in_service,
-            id="note-the-node-as-done",
-        )
+        end = Command("end maintenance", sh_command("rm", MAINTENANCE), self._is_in_service)
         return [uncordon, end]
 
     def _begin_script(self, c: RunContext) -> Script:
@@ -10239,7 +10773,7 @@ class Drain:
         return sh(_BEGIN_MAINTENANCE, was=was, owner=self.owner)
 
     def _has_begun(self) -> Script:
-        """Tests for the maintenance marker; with an `owner`, for one that names it."""
+        """Test for the maintenance marker; with an `owner`, for one that names that owner."""
         test = ("grep", "-qsw", self.owner) if self.owner else ("test", "-e")
         return sh_command(*test, MAINTENANCE)
 
@@ -10247,7 +10781,7 @@ class Drain:
         return not c.runner_on(c.host).succeeds(self._has_begun())
 
     def _drain_script(self, c: RunContext) -> Script:
-        options = ["--force"] if self.force else []
+        options = list(self.options)
         if self.api.node(c).problem:  # its pods may never confirm that they have gone
             options += ["--skip-wait-for-delete-timeout", "30"]
         return self.api.drain_script(c.host.name, self.timeout, *options)
@@ -10285,6 +10819,302 @@ def node_maintenance(
         after_settled=after_settled,
         rolling=None if slots == ALL_AT_ONCE else Rolling(slots, halts),
     )
+
+
+# ==================================================================================================
+# Converging: the one way to change a daemon, and the record of what has taken effect
+# ==================================================================================================
+
+# A host keeps a folder for each daemon under DAEMONS. It has a copy of every file with which the
+# daemon last came up healthy, at that file's own path, and beside those its `settings` and the
+# programs that were `running`. NAME.previous has the files of before a change, for as long as that
+# change is unfinished. Planning, `--check`, `status` and the run all go by these records.
+
+SETTINGS, RUNNING = "/settings", "/running"
+_WITH_RECORD = Script("""\
+record=/var/lib/kubexm/daemons/@name@; before=$record.previous
+[ -s "${record%/*}/format" ] || { mkdir -p "${record%/*}"; echo @format@ >"${record%/*}/format"; }
+same() { [ "$(sha256sum <"$1")" = "$(sha256sum <"$2")" ]; }
+keep() {
+  folder=$1; shift; rm -rf "$folder"; mkdir -p "$folder"
+  for path; do [ ! -e "$path" ] || cp -p --parents "$path" "$folder"; done
+}
+@script@""")
+# A path is listed only once its file is kept. One that somebody has edited is also set aside.
+_BEGIN_CHANGE = Script("""\
+mkdir -p $before; : >>$before/paths
+for path in @paths@; do
+  ! grep -qxF "$path" $before/paths || continue
+  if [ -e "$path" ]; then
+    if [ -e "$record$path" ] && ! same "$record$path" "$path"; then
+      mkdir -p /var/lib/kubexm/edited; cp -p --parents "$path" /var/lib/kubexm/edited
+    fi
+    cp -p --parents "$path" $before; sync "$before$path"
+  fi
+  echo "$path" >>$before/paths
+done
+sync $before/paths $before $before/..; : >$before/began""")
+_RECORD_DAEMON = Script("""\
+keep $record.draft @paths@
+[ -z @settings@ ] || printf %s @settings@ >$record.draft/settings
+echo @unit@ @programs@ >$record.draft/running
+for program in @programs@; do stat -c %s-%i-%Y "$program"; done >>$record.draft/running
+find $record.draft -type f -exec sync {} +
+rm -rf $record; mv $record.draft $record; rm -rf $before $record.failed; sync $record/..""")
+_FORGET_DAEMON = Script("rm -rf $record $before $record.failed")
+# A folder that kubexm made goes with its last file, since containerd takes an empty one for a rule.
+_REMOVE_DROPPED_FILES = Script("""\
+added() { for path in $(cat $before/paths); do [ -e "$before$path" ] || echo "$path"; done; }
+for path in $({ find $record -mindepth 2 -type f -printf '/%P\\n' || :; added; } 2>/dev/null); do
+  ! printf '%s\\n' @paths@ | grep -qxF "$path" || continue
+  rm -f "$path"
+  case $path in /etc/kubernetes/*) continue ;; esac
+  ! noted "folder ${path%/*}" || rmdir "${path%/*}" 2>/dev/null || :
+done""")
+# What failed is kept as evidence, and is what the daemon had before it is restarted once more.
+_TAKE_BACK = Script("""\
+[ -d $before ] || exit 0
+paths=$(cat $before/paths)
+keep $record.failed $paths; : >$record.failed/began
+for path in $paths; do
+  draft=${path%/*}/.${path##*/}.kubexm
+  if [ ! -e "$before$path" ]; then rm -f "$path"; continue; fi
+  mkdir -p "${path%/*}"; cp -p "$before$path" "$draft"; sync "$draft"; mv "$draft" "$path"
+done
+if [ -d $record ]; then (before=$record.failed; @restart@); else @stop@ || :; fi
+rm -rf $before""")
+_INSTALL_STAGED = Script("""\
+for name in @names@; do
+  [ -e @folder@/"$name" ] || continue
+  own_file /usr/local/bin/"$name"; mv @folder@/"$name" /usr/local/bin
+done""")
+RESTART_UNIT = Script("""\
+note 'unit '@unit@; systemctl -q --no-reload enable @unit@; systemctl daemon-reload
+systemctl @options@ restart @unit@""")
+AWAIT = Script("until { @condition@; } >/dev/null 2>&1; do sleep 0.25; done")
+
+
+def staging_folder(model: ClusterModel, facts: Facts) -> str:
+    """Name the place where an upgrade's programs wait, so that moving them in is instant."""
+    binaries = bundled_files(model, f"{facts.arch}/bin", BIN).values()
+    return f"{BIN}/.kubexm-{digest_of(''.join(each.sha256 for each in binaries))[:12]}"
+
+
+def install_staged(model: ClusterModel, facts: Facts, names: Iterable[str]) -> Script:
+    return sh(_INSTALL_STAGED, names=list(names), folder=staging_folder(model, facts))
+
+
+def with_record(daemon: Daemon, *scripts: Script | None) -> Script:
+    script = sh(_WITH_RECORD, name=daemon.name, format=DAEMONS_FORMAT, script=sh_lines(*scripts))
+    return with_pod_functions(script)
+
+
+def paths_of(daemon: Daemon) -> list[str]:
+    return [*(file.path for file in daemon.files), *daemon.generated]
+
+
+def begin_script(daemon: Daemon, dropped: Sequence[str] = ()) -> Script:
+    """Keep the daemon's present files, unless an unfinished change has kept earlier ones."""
+    return with_record(daemon, sh(_BEGIN_CHANGE, paths=[*paths_of(daemon), *dropped]))
+
+
+def record_script(daemon: Daemon) -> Script:
+    """Record that the daemon's present files and its settings have taken effect."""
+    record = sh(
+        _RECORD_DAEMON,
+        paths=paths_of(daemon),
+        settings=daemon.settings,
+        unit=daemon.unit or "-",
+        programs=[f"{BIN}/{name}" for name in daemon.programs],
+    )
+    remove = sh(_REMOVE_DROPPED_FILES, paths=paths_of(daemon))
+    return with_record(daemon, remove, record if paths_of(daemon) else _FORGET_DAEMON)
+
+
+def take_back_script(daemon: Daemon) -> Script:
+    """Put the earlier files back, and restart the daemon, or stop one that has never come up."""
+    nothing = sh_command(":")
+    stop = sh_command("systemctl", "stop", daemon.unit) if daemon.unit else nothing
+    script = sh(_TAKE_BACK, restart=daemon.restart or nothing, stop=stop)
+    return with_record(daemon, script)
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A Difference says how a daemon on a host differs from what the cluster file asks for."""
+
+    changed: Sequence[HostFile] = ()
+    dropped: Sequence[str] = ()  # recorded files that it is no longer to have
+    edited: Sequence[str] = ()  # recorded files that somebody has changed or removed since
+    programs: Sequence[str] = ()  # those that an upgrade replaces
+    troubles: Sequence[str] = ()  # "unfinished", "replaced" or "down"
+    has_new_settings: bool = False
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
+
+    @property
+    def needs_restart(self) -> bool:
+        """Return whether a restart is due. containerd rereads registries' files for each pull."""
+        paths = [*(file.path for file in self.changed), *self.dropped, *self.edited]
+        is_live = all(is_within(path, [REGISTRY_HOSTS]) for path in paths)
+        return not is_live or bool(self.programs or self.troubles or self.has_new_settings)
+
+
+def difference_of(
+    daemon: Daemon, host: Host, facts: Facts, records: DaemonRecords, outdated: Collection[str] = ()
+) -> Difference:
+    """Compare a daemon with a host's records. `outdated` names programs unlike the bundle's."""
+    recorded = records.of(daemon.name)
+    recorded.pop(RUNNING, None)
+    settings = recorded.pop(SETTINGS, "").partition(" ")[2]
+    watched = [path for path in recorded if not (daemon.keeps_edits and path in daemon.generated)]
+    edited = [path for path in watched if records.signatures.get(path) != recorded[path]]
+    edited += [path for path in daemon.generated if path not in records.signatures and recorded]
+
+    def is_changed(file: HostFile) -> bool:
+        wanted = f"{file.mode:o} {digest_of(file.text(host, facts))}"
+        return wanted != recorded.get(file.path) or file.path in edited
+
+    return Difference(
+        changed=list(filter(is_changed, daemon.files)),
+        dropped=[path for path in recorded if path not in paths_of(daemon)],
+        edited=unique(edited),
+        programs=[name for name in daemon.programs if name in outdated],
+        troubles=[word for word, name in records.troubles if name == daemon.name],
+        has_new_settings=settings != (daemon.settings and digest_of(daemon.settings)),
+    )
+
+
+_TROUBLES = {
+    "unfinished": "an earlier change to it is unfinished",
+    "replaced": "its program was replaced since it started",
+    "down": "it is stopped or disabled",
+}
+
+
+class Converge(Command):
+    """Converge brings one daemon in line: it writes, restarts, waits for health, and records.
+
+    The restart is one job on the host, which ends by itself. If it fails, the old files return.
+    """
+
+    def __init__(
+        self, model: ClusterModel, describe: Callable[[Host], Daemon], example: Daemon
+    ) -> None:
+        verb = "update" if paths_of(example) else "remove"
+        super().__init__(
+            f"{verb} {example.name}",
+            self._job,
+            detach=True,
+            watch=example.watch,
+            timeout=300,
+            cost=2,
+            diagnose=example.logs,
+            hint=example.hint,
+            disrupts=example.disrupts,
+        )
+        self.model, self.daemon_on = model, describe
+
+    def precheck(self, c: RunContext) -> bool:
+        """Ask the host again, since an earlier step of this run may have done the work."""
+        if "begun" in c.memory:
+            return False
+        daemon = self.daemon_on(c.host)
+        records = DaemonRecords.parse(c.runner.run(LIST_DAEMONS, "read the daemons' records"))
+        outdated = outdated_programs(self.model, c.runner, daemon.programs)
+        c.memory["difference"] = difference_of(daemon, c.host, c.facts, records, outdated)
+        return not c.memory["difference"]
+
+    def run(self, c: RunContext) -> None:
+        daemon, difference = self.daemon_on(c.host), c.memory["difference"]
+        if "written" not in c.memory:
+            if daemon.guard and difference.needs_restart and "begun" not in c.memory:
+                daemon.guard(c)
+            c.memory["begun"] = True
+            c.runner.run(begin_script(daemon, difference.dropped))
+            if difference.edited and "unfinished" not in difference.troubles:
+                names = name_some(difference.edited)
+                c.notice(f"{names} was changed by hand, and is set back; see {STATE_DIR}/edited")
+            for file in difference.changed:
+                c.runner.write(file.path, file.text(c.host, c.facts), file.mode)
+            c.memory["written"] = True
+        super().run(c)
+
+    def _job(self, c: RunContext) -> Script:
+        daemon, difference = self.daemon_on(c.host), c.memory["difference"]
+        is_stale = difference.has_new_settings or {*difference.troubles} - {"down"}
+        damaged = [path for path in difference.edited if path in daemon.generated]
+        # A copy needs no API server, which a worker reaches only through a kubelet that runs.
+        copied = [] if daemon.keeps_edits or difference.has_new_settings else damaged
+        generates = is_stale or difference.programs or damaged != copied
+        change = with_record(
+            daemon,
+            *(sh_command("cp", "-p", f"{DAEMONS}/{daemon.name}{path}", path) for path in copied),
+            sh(_REMOVE_DROPPED_FILES, paths=paths_of(daemon)),
+            daemon.generate if generates else None,
+            install_staged(self.model, c.facts, difference.programs),
+            *((daemon.restart, daemon.health) if difference.needs_restart else ()),
+        )
+        return sh_lines(change, record_script(daemon))
+
+    def rollback(self, c: RunContext) -> None:
+        has_begun = "begun" in c.memory
+        super().rollback(c)
+        if has_begun:
+            c.runner.run(take_back_script(self.daemon_on(c.host)), "put the old files back")
+
+    def _recorded_settings(self, c: RunContext) -> str:
+        return c.runner.read(f"{DAEMONS}/{self.daemon_on(c.host).name}{SETTINGS}") or ""
+
+    def disruptions(self, c: RunContext) -> Sequence[str]:
+        """Name what restarts. Of several programs, only those do whose own settings change."""
+        daemon, difference = self.daemon_on(c.host), c.memory["difference"]
+        if daemon.disrupts[1:] and not replace(difference, has_new_settings=False):
+            old, new = json.loads(self._recorded_settings(c) or "{}"), json.loads(daemon.settings)
+            return [name for name in daemon.disrupts if old.get(name) != new[name]]
+        return daemon.disrupts if difference.needs_restart else ()
+
+    def describe(self, c: RunContext) -> str:
+        daemon, difference = self.daemon_on(c.host), c.memory["difference"]
+        lines = [f"{daemon.name}: {_TROUBLES[word]}" for word in difference.troubles]
+        lines += [describe_program(self.model, c.runner, name) for name in difference.programs]
+        for file in difference.changed:
+            present, wanted = c.runner.read(file.path) or "", file.text(c.host, c.facts)
+            lines.append(
+                diff_of(file.path, present, wanted) or f"{file.path} has yet to take effect"
+            )
+        if difference.has_new_settings:
+            recorded = self._recorded_settings(c)
+            lines.append(diff_of(f"the settings of {daemon.name}", recorded, daemon.settings))
+        lines += [f"{path} is removed" for path in difference.dropped]
+        for path in difference.edited:
+            lines.append(f"{path} was changed by hand, and is set back")
+            if path in daemon.generated:
+                recorded = c.runner.read(f"{DAEMONS}/{daemon.name}{path}") or ""
+                lines.append(diff_of(path, c.runner.read(path) or "", recorded))
+        return "\n".join(lines)
+
+
+def outdated_programs(
+    model: ClusterModel, runner: Runner, names: Sequence[str]
+) -> dict[str, Source]:
+    """Return those of the bundle's programs that an upgrade has to bring, by their names."""
+    if not (model.stages_programs and names):
+        return {}
+    bundled = bundled_files(model, f"{runner.facts.arch}/bin", BIN, names)
+    return {
+        posixpath.basename(p): each for p, each in outdated_files(runner, bundled, 0o755).items()
+    }
+
+
+def describe_program(model: ClusterModel, runner: Runner, name: str) -> str:
+    said = runner.attempt(sh_command(f"{BIN}/{name}", "--version")).stdout
+    old = ".".join(map(str, version_tuple(said))) or "its present build"
+    component = {"kubelet": "kubernetes", "runc": "runc", "etcd": "etcd"}.get(name, "containerd")
+    digest = model.opened_bundle.files[f"{runner.facts.arch}/bin/{name}"].sha256[:12]
+    new = model.versions.get(component, "").lstrip("v") or "the bundle's"
+    return f"{name}: {old} becomes {new} (SHA-256 {digest})"
 
 
 # ==================================================================================================
@@ -10344,7 +11174,7 @@ _SET_TIME_ZONE = Script("ls @zone@; own_file /etc/localtime; ln -sfn @zone@ /etc
 
 
 def active_services(facts: Facts) -> list[str]:
-    """Of those that can get in a cluster's way."""
+    """Return the host's active services, of those that can get in a cluster's way."""
     return facts.probes.get("services", "").split()
 
 
@@ -10355,7 +11185,7 @@ def link_mtu(host: Host, facts: Facts) -> int:
 
 
 class Clock(Component):
-    """The time zone, and NTP by timesyncd where a host has only that, or else by chrony."""
+    """Clock sets the time zone, and NTP: by timesyncd if a host has only that, else by chrony."""
 
     def runs_on(self, host: Host) -> bool:
         return True
@@ -10369,11 +11199,10 @@ class Clock(Component):
             sh(_SET_TIME_ZONE, zone=zone),
             sh_command("test", "/etc/localtime", "-ef", zone),
             hint=Hint("Check system.timezone, and that tzdata is there.", when="zone|status 1$"),
-            id="set-the-time-zone",
         )
 
     def daemon(self, host: Host, facts: Facts) -> str:
-        """The unit that keeps this host's time, or nothing if the file names no server."""
+        """Name the unit that keeps this host's time, or "" if the file names no NTP server."""
         if not self.spec.system.ntp_servers:
             return ""
         has_chrony = "chronyd" in facts.probes.get("programs", "").split()
@@ -10411,7 +11240,7 @@ class Clock(Component):
 
 
 class SystemPackages(Component):
-    """The bundle's packages, then what is still missing from the host's own sources."""
+    """The bundle's packages go in first, and any still missing come from the host's sources."""
 
     def runs_on(self, host: Host) -> bool:
         return True
@@ -10424,8 +11253,11 @@ class SystemPackages(Component):
         return sorted(needed - set(facts.probes.get("programs", "").split()))
 
     def missing_modules(self, host: Host, facts: Facts) -> list[str]:
-        """RHEL 10 keeps br_netfilter and iptables' matches apart. The package's bare name could
-        bring those of another kernel."""
+        """Name the package in which RHEL 10 keeps br_netfilter and iptables' matches, if needed.
+
+        The name includes the kernel's version, since the bare name could bring another kernel's
+        modules.
+        """
         is_lacking = (
             is_node(host) and facts.package_manager == "dnf" and facts.probes.get("modules")
         )
@@ -10443,7 +11275,7 @@ class SystemPackages(Component):
         return unique([*names, *self.missing_modules(host, facts), *listed])
 
     def bundled(self, facts: Facts) -> dict[str, Source]:
-        """By their paths on the host, in a folder that is named after their contents."""
+        """Return the bundled packages by host path, in a folder named after their contents."""
         for version in (facts.os_version, facts.os_version.partition(".")[0]):
             found = bundled_files(self.model, f"{facts.arch}/packages/{facts.os}-{version}", "")
             if found:
@@ -10455,13 +11287,10 @@ class SystemPackages(Component):
         def folder(c: RunContext) -> str:
             return posixpath.dirname(next(iter(self.bundled(c.facts))))
 
-        upload = Upload(
-            "upload the bundled packages",
-            lambda c: self.bundled(c.facts),
-            id="upload-the-bundled-packages",
-        )
+        upload = Upload("upload the bundled packages", lambda c: self.bundled(c.facts))
         install = run_on_change(
             "install the bundled packages",
+            "install-the-bundled-packages",
             folder,
             lambda c: sh(_INSTALL_BUNDLED_PACKAGES[c.facts.package_manager], folder=folder(c)),
             detach=True,
@@ -10469,12 +11298,11 @@ class SystemPackages(Component):
                 "Add the packages that these depend on to the bundle.",
                 when="depend|provides|needed",
             ),
-            id="install-the-bundled-packages",
         )
         return [upload, install]
 
     def steps(self) -> Steps:
-        return [Packages(lambda c: self.names(c.host, c.facts), id="install-packages")]
+        return [Packages(lambda c: self.names(c.host, c.facts))]
 
 
 def keeps_swap(spec: Cluster) -> bool:
@@ -10498,24 +11326,33 @@ _SET_SYSCTL = Script(
 )
 
 
-def sysctl_file(path: str, values: Mapping[str, str]) -> HostFile:
-    text = "".join(f"{key} = {value}\n" for key, value in values.items())
-    return HostFile(path, text, name="list sysctls for boot", id="list-sysctls-for-boot")
+# The ledger's first entry for a path has its value of before. A marker says that this is back.
+_EACH_DROPPED_SYSCTL = Script("""\
+for path in $(sed -n 's/^sysctl \\([^ ]*\\).*/\\1/p' "$STATE/ledger" 2>/dev/null | sort -u); do
+  marker=$STATE/applied/reset$(echo "$path" | tr / -)
+  case " "@kept@" " in *" $path "*) [ ! -e "$marker" ] || { @if_set_again@; }; continue ;; esac
+  [ -e "$marker" ] || { @if_dropped@; }
+done""")
+_RESET_SYSCTL = Script("""\
+grep -F "sysctl $path " "$STATE/ledger" | head -n 1 | cut -d' ' -f3- >"$path" || :
+  mkdir -p "$STATE/applied"; : >"$marker\"""")
+_FORGET_RESET = Script('rm "$marker"')
 
 
-def set_sysctls_step(values: Mapping[str, str]) -> Step:
-    tests, writes = [], []
-    for key, written in values.items():
-        # As in sysctl.d, a slash stands for a dot in a name: net.ipv4.conf.eth0/100.rp_filter.
-        path = "/proc/sys/" + key.translate(str.maketrans("./", "/."))
-        value = " ".join(written.split())
-        tests.append(sh(_SYSCTL_IS, path=path, value=value))
-        writes.append(sh(_SET_SYSCTL, is_set=tests[-1], path=path, value=value))
-    return Command("set sysctls", sh_lines(*writes), sh_lines(*tests), id="set-sysctls")
+def sysctl_path(key: str) -> str:
+    """Return a sysctl's path under /proc/sys.
+
+    As in sysctl.d, a slash stands for a dot in a name: net.ipv4.conf.eth0/100.rp_filter.
+    """
+    return "/proc/sys/" + key.translate(str.maketrans("./", "/."))
 
 
 class Kernel(Component):
-    """Swap stays off after a reboot through the kubelet's unit, so /etc/fstab is never edited."""
+    """The kubelet's unit keeps swap off after a reboot, so /etc/fstab is never edited."""
+
+    def __init__(self, model: ClusterModel, peers: Sequence[Component] = ()) -> None:
+        super().__init__(model)
+        self.peers = peers
 
     def modules(self) -> list[str]:
         for_proxy = ["ip_vs"] if self.spec.kubernetes.proxy_mode == "ipvs" else []
@@ -10523,36 +11360,48 @@ class Kernel(Component):
 
     def sysctls(self) -> dict[str, str]:
         ours = {"net.ipv4.ip_forward": "1", "net.bridge.bridge-nf-call-iptables": "1"}
+        for peer in self.peers:
+            ours.update(peer.sysctls())
         return {**ours, **self.spec.system.sysctl_params}
 
     def files(self) -> list[HostFile]:
-        modules = HostFile(
-            "/etc/modules-load.d/kubexm.conf",
-            "".join(f"{name}\n" for name in self.modules()),
-            name="list kernel modules for boot",
-            id="list-kernel-modules-for-boot",
-        )
-        return [modules, sysctl_file(SYSCTL_FILE, self.sysctls())]
+        modules = "".join(f"{name}\n" for name in self.modules())
+        sysctls = "".join(f"{key} = {value}\n" for key, value in self.sysctls().items())
+        return [
+            HostFile(
+                "/etc/modules-load.d/kubexm.conf", modules, name="list kernel modules for boot"
+            ),
+            HostFile(SYSCTL_FILE, sysctls, name="list sysctls for boot"),
+        ]
 
     def steps(self) -> Steps:
         modules, sysctls = self.files()
-        set_sysctls = set_sysctls_step(self.sysctls())
-        return [self._swap(), modules.step(), self._load(), sysctls.step(), set_sysctls]
+        return [self._swap(), modules.step(), self._load(), sysctls.step(), self._set_sysctls()]
+
+    def _set_sysctls(self) -> Step:
+        """A sysctl that has left the file gets its old value, unless the kubelet sets it anyway."""
+        kept = " ".join(map(sysctl_path, [*self.sysctls(), *KUBELET_SYSCTLS]))
+        each, fail = partial(sh, _EACH_DROPPED_SYSCTL, kept=kept), sh_command("exit", "1")
+        tests = [each(if_set_again=fail, if_dropped=fail)]
+        writes = [each(if_set_again=_FORGET_RESET, if_dropped=_RESET_SYSCTL)]
+        for key, written in self.sysctls().items():
+            path, value = sysctl_path(key), " ".join(written.split())
+            tests.append(sh(_SYSCTL_IS, path=path, value=value))
+            writes.append(sh(_SET_SYSCTL, is_set=tests[-1], path=path, value=value))
+        return Command("set sysctls", sh_lines(*writes), sh_lines(*tests))
 
     def _swap(self) -> Step | None:
         if keeps_swap(self.spec):
             return None
         hint = "To keep swap, set kubernetes.kubeletConfiguration.failSwapOn to false."
-        return Command("turn swap off", _TURN_SWAP_OFF, _SWAP_IS_OFF, hint=hint, id="turn-swap-off")
+        return Command("turn swap off", _TURN_SWAP_OFF, _SWAP_IS_OFF, hint=hint)
 
     def _load(self) -> Step:
         tests, loads = [], []
         for name in self.modules():
             tests.append(_HAS_FEATURE.get(name) or sh(_HAS_MODULE, name=name.replace("-", "_")))
             loads.append(sh(_LOAD_MODULE, is_loaded=tests[-1], name=name))
-        return Command(
-            "load kernel modules", sh_lines(*loads), sh_lines(*tests), id="load-kernel-modules"
-        )
+        return Command("load kernel modules", sh_lines(*loads), sh_lines(*tests))
 
 
 # Without a reload, which would drop the rules of others. A range that has a zone keeps it.
@@ -10575,7 +11424,7 @@ UNMANAGED_LINKS = "cni0 veth* vxlan.kubexm cali* tunl* vxlan.calico flannel* kub
 
 
 class NetworkDaemons(Component):
-    """What firewalld, ufw and NetworkManager are told about the pods, on hosts that run them."""
+    """Hosts that run firewalld, ufw or NetworkManager have those told about the pods."""
 
     def steps_by_daemon(self) -> dict[str, Steps]:
         return {
@@ -10590,7 +11439,6 @@ class NetworkDaemons(Component):
             f"let pods through {daemon}",
             sh(template, ranges=ranges, if_untrusted=NOTHING),
             sh(template, ranges=ranges, if_untrusted=sh_command("exit", "1")),
-            id=f"trust-in-{daemon}",
         )
 
     def network_manager_conf(self) -> str:
@@ -10599,11 +11447,11 @@ class NetworkDaemons(Component):
 
     def _unmanage_steps(self) -> Steps:
         name, text = "keep NetworkManager off the pods' links", self.network_manager_conf()
-        file = File("/etc/NetworkManager/conf.d/kubexm.conf", text, name=name, id="unmanage-links")
+        file = File("/etc/NetworkManager/conf.d/kubexm.conf", text, name=name)
         script = sh_command("systemctl", "reload", "NetworkManager")
         return [
             file,
-            run_on_change("reload NetworkManager", text, script, id="reload-network-manager"),
+            run_on_change("reload NetworkManager", "reload-network-manager", text, script),
         ]
 
 
@@ -10669,14 +11517,15 @@ def resolver_script(host: Host) -> Script:
 
 
 class NameResolution(Component):
-    """Our block of /etc/hosts, and the resolver file that pods get."""
+    """Each node gets kubexm's block in /etc/hosts, and a resolver file for its pods."""
 
     def files(self) -> list[HostFile]:
         names = "".join(sorted(f"{host.address} {host.name}\n" for host in self.spec.hosts))
         names += "".join(f"{line}\n" for line in self.spec.dns.node_etc_hosts)
         return [
             HostFile(HOSTS_SCRIPT, SYNC_HOSTS),
-            HostFile(HOSTS_LIST, names, name="list the hosts' names", id="list-the-hosts-names"),
+            HostFile(RESOLVER_SCRIPT, lambda host, _: resolver_script(host)),
+            HostFile(HOSTS_LIST, names, name="list the hosts' names"),
         ]
 
     def steps(self) -> Steps:
@@ -10684,32 +11533,28 @@ class NameResolution(Component):
             return sh(_WITH_ARGUMENT, argument=argument, script=resolver_script(c.host))
 
         resolver = Command(
-            "choose the pods' resolver",
-            partial(choose, "now"),
-            partial(choose, "check"),
-            id="choose-the-pods-resolver",
+            "choose the pods' resolver", partial(choose, "now"), partial(choose, "check")
         )
         return [*super().steps(), self.update_step(), resolver]
 
-    def update_step(self, id: str = "update-etc-hosts") -> Step:
+    def update_step(self) -> Step:
         def is_current(c: RunContext) -> Script | bool:
             if would_change(c) & {ENDPOINT_FILE, HOSTS_LIST}:
                 return False
             return sh_command("sh", HOSTS_SCRIPT, "check")
 
-        return Command("update /etc/hosts", _UPDATE_HOSTS, is_current, id=id)
+        return Command("update /etc/hosts", _UPDATE_HOSTS, is_current)
 
 
-# The hook runs without -e, so only its exit status can fail the step.
 _RUN_HOOK = Script("""\
 mkdir -p @folder@; cd @folder@; printf %s @text@ >.hook
-"$(command -v bash || echo sh)" .hook""")
+"$(command -v bash || echo sh)" -e .hook""")
 
 _STATE_IS_PRIVATE = Script('[ "$(stat -c %a /var/lib/kubexm)" = 700 ]')
 
 
 def hook_materials(hook: Hook) -> dict[str, Source]:
-    """By their paths below the hook's folder. The order is part of a stored digest."""
+    """Return a hook's files by their paths in its folder. A stored digest includes their order."""
     files = {path.name: Source.of(path) for path in hook.materials if not path.is_dir()}
     for folder in filter(Path.is_dir, hook.materials):
         for name, source in folder_members(folder).items():
@@ -10718,7 +11563,7 @@ def hook_materials(hook: Hook) -> dict[str, Source]:
 
 
 def hook_keys(hooks: Sequence[Hook], moment: str, home: Path) -> list[str]:
-    """The name of each hook's folder and marker: a digest of its moment and its script.
+    """Name each hook's folder and marker by a digest of its moment and its script.
 
     The paths of its materials count only if an earlier hook has the same script with other ones.
     """
@@ -10743,17 +11588,15 @@ def hook_steps(hook: Hook, key: str) -> Steps:
         "keep the hook's folder for root alone",
         sh_command("chmod", "700", STATE_DIR),
         _STATE_IS_PRIVATE,
-        id="restrict-the-state-folder",
     )
-    upload = Upload("upload a hook's materials", materials, None, id="upload-a-hook-s-materials")
+    upload = Upload("upload a hook's materials", materials, None)
     run = run_on_change(
         f"run the hook {title}",
+        f"hook-{key}",
         lambda c: "".join(source.sha256 for source in materials(c).values()),
         sh(_RUN_HOOK, folder=folder, text=hook.bash),
-        marker=f"hook-{key}",
         detach=True,
         timeout=3600,
-        id=slug(f"run-the-hook-{title}"),
     )
     return [restrict, upload, run] if hook.materials else [run]
 
@@ -10762,11 +11605,10 @@ def hook_steps(hook: Hook, key: str) -> Steps:
 # Container runtime: containerd, its registries and its images
 # ==================================================================================================
 
-CONTAINERD_CONFIG, REGISTRY_HOSTS = "/etc/containerd/config.toml", "/etc/containerd/certs.d"
+CONTAINERD_CONFIG = "/etc/containerd/config.toml"
 CONTAINERD_UNIT = f"{UNITS}/containerd.service"
 CONTAINERD_DROP_INS = "/etc/containerd/conf.d"  # for vendors' files, which kubexm never touches
 CONTAINERD_PROXY = f"{KUBEXM_DIR}/containerd-proxy.env"  # in a unit, any user could read it
-CONTAINERD_AS_WRITTEN = f"{STATE_DIR}/containerd.toml"  # by which an edit by hand is told
 CRI_TABLE = 'plugins."io.containerd.grpc.v1.cri"'
 RUNC_TABLE = f"{CRI_TABLE}.containerd.runtimes.runc"
 RUNTIME_LABEL = "runtime.kubexm.io/"  # with a runtime's name, on the nodes that have it
@@ -10786,12 +11628,6 @@ echo "$merged" | grep -qF -e @pause@ || echo masked""")
 # The label that exempts an image from the kubelet's garbage collection.
 PINNED = "io.cri-containerd.pinned"
 CAP_SYS_RESOURCE = 1 << 24
-_EACH_UNLISTED_REGISTRY_FILE = Script("""\
-for file in /etc/containerd/certs.d/*/*; do
-  { [ -e "$file" ] && noted "file $file"; } || continue
-  case " "@listed@" " in *" $file "*) ;; *) @action@ ;; esac
-done""")
-_REMOVE_THE_FILE = Script('rm "$file"')
 # Under cgroup v1, systemd moves a node's first containers out of their devices cgroups. runc then
 # lists no process for them, so the next containerd to start would discard them as leaked.
 _REUNITE_CGROUPS = Script("""\
@@ -10820,7 +11656,7 @@ def toml_key(key: str) -> str:
 
 
 def toml_value(value: object) -> str:
-    """JSON's strings, numbers and booleans are TOML's too."""
+    """Write a value as TOML, whose strings, numbers and booleans are the same as JSON's."""
     if isinstance(value, dict):
         return "{" + ", ".join(f"{toml_key(k)} = {toml_value(v)}" for k, v in value.items()) + "}"
     if isinstance(value, list):
@@ -10848,7 +11684,7 @@ def merge_into_tables(
 
 
 def toml_settings(text: str) -> list[str]:
-    """Each with its table, less layout and quotes: a vendor's tool writes the file anew."""
+    """List each setting with its table, less layout and quotes: vendors' tools rewrite the file."""
     table, settings, statement = "", [], ""
     for line in text.splitlines():
         statement += re.sub(r"""(^|\s)#[^"']*$|^\s*#.*""", "", line)
@@ -10863,21 +11699,23 @@ def toml_settings(text: str) -> list[str]:
     return [*settings, *([table + statement] if statement else [])]
 
 
-def containerd_edits(written: str | None, present: str, wanted: str) -> list[str]:
-    """What somebody changed in the file that was `written`, and that the `wanted` one would undo.
-
-    The release 79db149 kept no copy. There, what kubexm itself may have changed is passed over.
-    """
-    before, now, after = map(toml_settings, (written or wanted, present, wanted))
+def containerd_edits(written: str, present: str, wanted: str) -> list[str]:
+    """List what somebody changed in the file that was `written`, and that `wanted` would undo."""
+    before, now, after = map(toml_settings, (written, present, wanted))
     edits = [line for line in now if line not in before and line not in after]
     keys = {line.partition("=")[0] for line in now}
-    if written:
-        gone = [line for line in before if line in after and line.partition("=")[0] not in keys]
-        edits += [f"{line.partition('=')[0]} (taken out)" for line in gone if now]
-    else:
-        ours = r"\.(sandbox_image|restrict_oom_score_adj|auth\.username|auth\.password)="
-        edits = [line for line in edits if not re.search(ours, line)]
+    gone = [line for line in before if line in after and line.partition("=")[0] not in keys]
+    edits += [f"{line.partition('=')[0]} (taken out)" for line in gone if now]
     return list(map(without_login, edits))
+
+
+def fail_for_containerd_edits(edits: Iterable[str]) -> NoReturn:
+    fix = (
+        "Put them in the cluster file (containerd.config, containerd.runtimes, registry.auths) or "
+        f"in a file in {CONTAINERD_DROP_INS}. Or remove {CONTAINERD_CONFIG}, for a new one"
+    )
+    heading = f"{CONTAINERD_CONFIG} has edits that this would erase:"
+    fail_with(heading, [*unique(edits)[:LINES_SHOWN], fix])
 
 
 def without_login(setting: str) -> str:
@@ -10889,28 +11727,12 @@ def without_login(setting: str) -> str:
     return setting
 
 
-class ContainerdFile(File):
-    """containerd's configuration. `guard` may keep it from being written."""
-
-    def __init__(self, file: HostFile, guard: Action) -> None:
-        super().__init__(
-            file.path, lambda c: file.text(c.host, c.facts), file.mode, file.name, id=file.id
-        )
-        self.guard = guard
-
-    def run(self, c: RunContext) -> None:
-        self.guard(c)
-        c.runner.run(sh_command("rm", "-f", CONTAINERD_AS_WRITTEN))
-        super().run(c)
-        c.runner.run(sh_command("cp", "-p", self.path, CONTAINERD_AS_WRITTEN))
-
-
 def ctr(*arguments: str) -> Script:
     return sh_command("ctr", "-n", "k8s.io", *arguments)
 
 
 class Containerd(Component):
-    """Restarting it leaves its containers running."""
+    """containerd runs on every node, and restarting it leaves its containers running."""
 
     units = ("containerd",)
 
@@ -10924,16 +11746,33 @@ class Containerd(Component):
         root = self.spec.registry.containerd_data_dir
         return [root, "/etc/containerd", "/run/containerd", "/opt/containerd"]
 
-    def files(self) -> list[HostFile]:
-        return [*self.registry_files(), *self._own_files()]
-
-    def _own_files(self) -> list[HostFile]:
-        name, id = "configure containerd", "configure-containerd"
-        config = HostFile(CONTAINERD_CONFIG, self.config, 0o600, name, id)
-        return [config, HostFile(CONTAINERD_UNIT, self.unit)]
+    def daemons(self, host: Host) -> list[Daemon]:
+        """containerd needs no health check: systemd's start returns only once it serves."""
+        files = [
+            *self.registry_files(),
+            HostFile(CONTAINERD_CONFIG, self.config, 0o600),
+            HostFile(CONTAINERD_UNIT, self.unit),
+        ]
+        if self.settings_of(host).proxy:
+            files.append(HostFile(CONTAINERD_PROXY, self.proxy_environment, 0o600))
+        daemon = Daemon(
+            "containerd",
+            files,
+            restart=sh_lines(_REUNITE_CGROUPS, sh(RESTART_UNIT, unit="containerd", options=[])),
+            unit="containerd",
+            programs=CONTAINERD_BINARIES,
+            guard=self._guard_config,
+            logs=sh(JOURNAL, unit="containerd", lines=12),
+            hint=Hint(
+                "The program does not start on this system; bundle a static build of it.",
+                when="GLIBC|shared librar|203/EXEC|exec format",
+            ),
+            disrupts=["containerd"],
+        )
+        return [daemon] if self.runs_on(host) else []
 
     def settings_of(self, host: Host) -> ContainerdSpec:
-        """The cluster's, with those of the host's pools over them."""
+        """Return the cluster's containerd settings, with those of the host's pools over them."""
         own = self.spec.containerd
         for pool in self.spec.pools_of(host):
             over = pool.containerd
@@ -10946,7 +11785,7 @@ class Containerd(Component):
         return own
 
     def imports(self, host: Host) -> bool:
-        """Whether its config.toml imports conf.d. Hosts with no use for that keep their file."""
+        """Return whether config.toml imports conf.d. A host with no use for that keeps its file."""
         own = self.settings_of(host)
         return bool(own.config or own.runtimes) or self.model.state(host).has_containerd_drop_ins
 
@@ -10954,7 +11793,7 @@ class Containerd(Component):
         return toml(self._tables(host, facts))
 
     def _tables(self, host: Host, facts: Facts) -> dict[str, dict[str, object]]:
-        """Version 2, which 1.7 reads as it is and 2.x migrates when it starts."""
+        """Build config.toml in version 2, which containerd 1.7 reads and 2.x migrates at start."""
         registry = self.spec.registry
         tables: dict[str, dict[str, object]] = {
             "": {"version": 2, "root": registry.containerd_data_dir},
@@ -11012,27 +11851,29 @@ class Containerd(Component):
                 f"than {pause}; have its tool write it anew"
             )
         for key in unique(re.findall(r'unknown key in TOML.* key="?([^"=\n]+)', reply.stderr)):
-            c.notice(f"containerd does not know the key {key}, and ignores it")
+            problem = f"containerd does not know the key {key}"
+            if re.split("[ .]", key.strip())[-1] in re.findall(r"[\w-]+", toml(tables)):
+                raise KubexmError(f"{problem}, and would ignore it; correct containerd.config")
+            c.notice(f"{problem}, of a file in {CONTAINERD_DROP_INS}, and ignores it")
 
     def refuse_edits(self, c: RunContext) -> None:
         present, wanted = c.runner.read(CONTAINERD_CONFIG) or "", self.config(c.host, c.facts)
         if present == wanted:
             return
-        if edits := containerd_edits(c.runner.read(CONTAINERD_AS_WRITTEN), present, wanted):
-            fix = (
-                "Put them in the cluster file (containerd.config, containerd.runtimes, "
-                f"registry.auths) or in a file in {CONTAINERD_DROP_INS}. Or remove "
-                f"{CONTAINERD_CONFIG}, to have it written anew"
-            )
-            heading = f"{CONTAINERD_CONFIG} has edits that this would erase:"
-            raise KubexmError("\n".join([heading, *unique(edits)[:LINES_SHOWN], fix]))
+        # While a change of ours is unfinished, the file differs from its copy for that reason.
+        is_unfinished = ("unfinished", "containerd") in self.model.state(c.host).daemons.troubles
+        written = (
+            None if is_unfinished else c.runner.read(f"{DAEMONS}/containerd{CONTAINERD_CONFIG}")
+        )
+        if edits := written and containerd_edits(written, present, wanted):
+            fail_for_containerd_edits(edits)
 
     def edits_step(self) -> Step:
-        name, id = "look for edits to containerd's file", "look-for-edits-to-containerd"
-        return Call(name, self.refuse_edits, changes=False, id=id)
+        name = "look for edits to containerd's file"
+        return Call(name, self.refuse_edits, changes=False)
 
     def proxy_environment(self, host: Host, facts: Facts) -> str:
-        """Its CNI plugins inherit it, and must reach the API and the pods directly."""
+        """containerd's CNI plugins inherit this proxy, and must reach the API and pods directly."""
         own, spec = self.settings_of(host), self.spec
         endpoint, network = spec.control_plane_endpoint, spec.network
         direct = [
@@ -11049,13 +11890,10 @@ class Containerd(Component):
         lines = [f"{kind}_proxy={v}\n{kind.upper()}_PROXY={v}\n" for kind, v in values.items()]
         return "".join(lines) if url else ""
 
-    @cached_property
-    def _has_proxy(self) -> bool:
-        return any(each.proxy for each in self.spec.all_containerd)
-
     def unit(self, host: Host, facts: Facts) -> str:
         service = [
             "Type=notify",
+            self.proxy_settings(host, facts),
             *([f"EnvironmentFile={CONTAINERD_PROXY}"] if self.settings_of(host).proxy else []),
             f"ExecStart={BIN}/containerd",
             "Delegate=yes",
@@ -11069,48 +11907,30 @@ class Containerd(Component):
         ]
         return unit_file("containerd", service, "local-fs.target")
 
-    def drop_ins(self) -> list[HostFile]:
-        return [drop_in("containerd", self.proxy_settings)]
-
     def proxy_settings(self, host: Host, facts: Facts) -> str:
-        """It keeps the host's proxy, for registries. Its CNI plugins call the API without one."""
+        """containerd keeps the host's proxy, for registries. CNI plugins call the API without."""
         listed = re.findall(r"^no_proxy=(.*)", facts.probes.get("proxy", ""), re.I | re.M)
         ours = [self.spec.control_plane_endpoint.domain, str(self.spec.network.kube_service_cidr)]
         names = unique([*re.findall(r"[\w.:/*-]+", " ".join(listed), re.ASCII), *ours])
-        return f"[Service]\nEnvironment=NO_PROXY= no_proxy={','.join(names)}\n"
+        return f"Environment=NO_PROXY= no_proxy={','.join(names)}"
 
     def registry_files(self) -> Iterator[HostFile]:
-        """For each registry that needs more than HTTPS with a public CA."""
+        """Yield the files for each registry that needs more than HTTPS with a public CA."""
         registry = self.spec.registry
         mirrored = ["docker.io"] if registry.registry_mirrors else []
-        for server in unique([*registry.auths, *self._insecure_servers(), *mirrored]):
+        for server in unique([*registry.auths, *self.spec.registry.insecure_servers, *mirrored]):
             if ca_file := self._auth(server).ca_file:
-                yield HostFile(
-                    f"{REGISTRY_HOSTS}/{server}/ca.crt",
-                    local_file(ca_file),
-                    name=f"trust the CA of {server}",
-                    id=slug(f"trust-the-ca-of-{server}"),
-                )
-            yield HostFile(
-                f"{REGISTRY_HOSTS}/{server}/hosts.toml",
-                self.hosts_toml(server),
-                name=f"configure the registry {server}",
-                id=slug(f"configure-the-registry-{server}"),
-            )
+                yield HostFile(f"{REGISTRY_HOSTS}/{server}/ca.crt", local_file(ca_file))
+            yield HostFile(f"{REGISTRY_HOSTS}/{server}/hosts.toml", self.hosts_toml(server))
         if registry.private_registry and not registry.namespace_override:
-            yield HostFile(
-                f"{REGISTRY_HOSTS}/_default/hosts.toml",
-                self.default_hosts_toml(),
-                name="use the private registry first for every image",
-                id="look-for-every-image-in-the-private-registry-first",
-            )
+            yield HostFile(f"{REGISTRY_HOSTS}/_default/hosts.toml", self.default_hosts_toml())
 
     def hosts_toml(self, server: str) -> str:
         served, plain = registry_server(server), self._auth(server).plain_http
         urls = list(self.spec.registry.registry_mirrors) if server == "docker.io" else []
         if not plain:
             urls.append(f"https://{served}")
-        if plain or server in self._insecure_servers():
+        if plain or server in self.spec.registry.insecure_servers:
             urls.append(f"http://{served}")
         tables = {"": {"server": urls[-1], **self._trust(server)}}
         for url in urls:
@@ -11119,7 +11939,7 @@ class Containerd(Component):
         return toml(tables)
 
     def default_hosts_toml(self) -> str:
-        """Finds pushed images under their upstream names."""
+        """Render the default mirror, which finds pushed images under their upstream names."""
         server, slash, path = self.spec.registry.private_registry.partition("/")
         scheme = "http" if self._auth(server).plain_http else "https"
         mirror = {"capabilities": ["pull", "resolve"], "override_path": True, **self._trust(server)}
@@ -11128,63 +11948,18 @@ class Containerd(Component):
     def _auth(self, server: str) -> RegistryAuth:
         return self.spec.registry.auths.get(server, RegistryAuth())
 
-    def _insecure_servers(self) -> list[str]:
-        listed = self.spec.registry.insecure_registries
-        return [re.sub(r"^\w+://|/.*", "", name) for name in listed]
-
     def _trust(self, server: str) -> dict[str, object]:
         auth = self._auth(server)
         return given(
             ca=auth.ca_file and f"{REGISTRY_HOSTS}/{server}/ca.crt",
-            skip_verify=auth.skip_tls_verify or server in self._insecure_servers(),
+            skip_verify=auth.skip_tls_verify or server in self.spec.registry.insecure_servers,
         )
 
     def install_step(self) -> Step:
         name = "install containerd and runc"
-        return install_binaries(
-            self.model, name, CONTAINERD_BINARIES, "install-containerd-and-runc"
-        )
+        return install_binaries(self.model, name, CONTAINERD_BINARIES)
 
-    def steps(self) -> Steps:
-        """Its files. They take effect with `service`."""
-        registries = list(self.registry_files())
-        listed = " ".join(file.path for file in registries)
-        remove_unlisted = Command(
-            "remove the files of unlisted registries",
-            sh(_EACH_UNLISTED_REGISTRY_FILE, listed=listed, action=_REMOVE_THE_FILE),
-            sh(_EACH_UNLISTED_REGISTRY_FILE, listed=listed, action=["exit", "1"]),
-            id="forget-unlisted-registries",
-        )
-        config, unit = self._own_files()
-        proxy = HostFile(CONTAINERD_PROXY, self.proxy_environment, 0o600)
-        return [
-            *(file.step() for file in registries),
-            remove_unlisted,
-            ContainerdFile(config, self._guard_config),
-            proxy.step() if self._has_proxy else None,
-            unit.step(),
-        ]
-
-    def service(self) -> Step:
-        """systemd returns from the start only once containerd serves."""
-        hint = Hint(
-            "The program does not start on this system; bundle a static build of it.",
-            when="GLIBC|shared librar|203/EXEC|exec format",
-        )
-        restart_on = [
-            CONTAINERD_CONFIG,
-            CONTAINERD_UNIT,
-            f"{BIN}/containerd",
-            *([CONTAINERD_PROXY] if self._has_proxy else []),
-            drop_in_path("containerd"),
-        ]
-        return Service(
-            "containerd", restart_on, guard=lambda c: c.runner.run(_REUNITE_CGROUPS), hint=hint
-        )
-
-    def import_step(
-        self, name: str, images: Callable[[Host, Facts], list[Image]], id: str
-    ) -> Step | None:
+    def import_step(self, name: str, images: Callable[[Host, Facts], list[Image]]) -> Step | None:
         """Images are pinned, or the kubelet would delete unused ones that it cannot pull again."""
         if self.spec.registry.private_registry:
             return None
@@ -11204,14 +11979,14 @@ class Containerd(Component):
                 source = self.model.opened_bundle.files[archive]
                 c.runner.pipe(source, sh_lines(_IMPORT_IMAGES, *pins))
 
-        return Call(name, load, has_all, limits=UPLOADS, cost=6, timeout=3600, id=id)
+        return Call(name, load, has_all, limits=UPLOADS, cost=6, timeout=3600)
 
     def unpin_script(self, images: Iterable[str]) -> Script:
         return sh_lines(*(sh(_UNPIN_IMAGE, image=image) for image in images))
 
 
 class OperatorTools(Component):
-    """crictl, where the bundle has it, and kubectl for root. A site's own settings are kept."""
+    """Operators get crictl, if bundled, and kubectl for root. A site's own settings are kept."""
 
     def crictl_steps(self) -> Steps:
         def is_needless(c: RunContext) -> object:
@@ -11222,19 +11997,18 @@ class OperatorTools(Component):
             "configure crictl",
             lambda c: c.runner.write(CRICTL_CONFIG, CRICTL_SETTINGS),
             is_needless,
-            id="configure-crictl",
         )
-        install = install_binaries(self.model, "install crictl", ["crictl"], "install-crictl")
+        install = install_binaries(self.model, "install crictl", ["crictl"])
         return [install, configure]
 
     def kubectl_step(self) -> Step:
-        """A link, since a copy would outlive its certificate."""
+        """Link root's kubeconfig to admin.conf, since a copy would outlive its certificate."""
         has_one = sh(_EXISTS, path="/root/.kube/config")
-        return Command("give root a kubeconfig", _LINK_KUBECONFIG, has_one, id="link-kubeconfig")
+        return Command("give root a kubeconfig", _LINK_KUBECONFIG, has_one)
 
 
 class RuntimeClasses(Component):
-    """One for each further runtime, which sends its pods to the nodes that have that."""
+    """Each extra runtime gets a RuntimeClass, which sends its pods to the nodes that have it."""
 
     def names(self) -> list[str]:
         return sorted({name for each in self.spec.all_containerd for name in each.runtimes})
@@ -11249,7 +12023,7 @@ class RuntimeClasses(Component):
         }
 
     def steps(self) -> Steps:
-        """For one control plane."""
+        """Make the step that applies the RuntimeClasses, to be run on one control plane."""
         names = self.names()
         unlisted = [f"{RUNTIME_LABEL}name", *(f"{RUNTIME_LABEL}name!={name}" for name in names)]
         script = sh_lines(
@@ -11258,16 +12032,19 @@ class RuntimeClasses(Component):
         )
         apply = self.api.apply_on_change(
             "apply the RuntimeClasses",
+            "apply-runtime-classes",
             " ".join(names),
             script,
+            self.api.has_objects(*(f"runtimeclass/{name}" for name in names))
+            if names
+            else lambda _: True,
             only_undoes=not names,
-            id="apply-runtime-classes",
         )
         return [apply]
 
 
 def pinned_images(listing: str) -> dict[str, str]:
-    """From the output of `ctr images ls`: each pinned image's digest, by its name."""
+    """Return each pinned image's digest by its name, from the output of `ctr images ls`."""
     rows = map(str.split, listing.splitlines())
     return {row[0]: row[2] for row in rows if row and f"{PINNED}=pinned" in row[-1]}
 
@@ -11289,7 +12066,7 @@ fi""")
 
 
 class Kubeadm(Component):
-    """It issues etcd's certificates too, so every host has it."""
+    """Every host has kubeadm, since it issues etcd's certificates too."""
 
     def runs_on(self, host: Host) -> bool:
         return True
@@ -11301,7 +12078,7 @@ class Kubeadm(Component):
         return [KUBEXM_DIR, KUBERNETES_DIR]
 
     def steps(self) -> Steps:
-        return [install_binaries(self.model, "install kubeadm", ["kubeadm"], "install-kubeadm")]
+        return [install_binaries(self.model, "install kubeadm", ["kubeadm"])]
 
     def document(self, kind: str, **body: object) -> dict[str, object]:
         version = "v1beta4" if self.model.minor >= 31 else "v1beta3"
@@ -11315,7 +12092,26 @@ class Kubeadm(Component):
         seconds = self.spec.kubernetes.certificate_validity
         if not seconds or self.model.minor < 31:
             return {}
-        return {"certificateValidityPeriod": f"{seconds:.0f}s"}
+        # The CAs must outlast what they sign, which is issued a little later.
+        of_cas = seconds >= 10 * YEAR and f"{seconds + 86400:.0f}s"
+        return given(
+            certificateValidityPeriod=f"{seconds:.0f}s", caCertificateValidityPeriod=of_cas
+        )
+
+    def validity_step(self, path: str) -> Step:
+        """Give a configuration on the host the file's certificateValidity, and nothing else."""
+
+        def content(c: RunContext) -> str:
+            documents = parse_yaml(c.runner.read(path) or "")
+            if not documents:
+                raise KubexmError(f"{path} is gone; `create` writes it anew")
+            [cluster] = [each for each in documents if each["kind"] == "ClusterConfiguration"]
+            cluster.update(wanted := self.certificate_validity())
+            if not wanted:
+                cluster.pop("certificateValidityPeriod", None)
+            return yaml_documents(*documents)
+
+        return File(path, content, name="set the certificates' validity")
 
     def taints(self, host: Host) -> list[Mapping[str, object]]:
         """A control plane takes workloads if it is a worker too, or if there is no worker."""
@@ -11337,7 +12133,7 @@ class Kubeadm(Component):
         }
 
     def _api_endpoint(self, host: Host) -> dict[str, object]:
-        port = self.spec.control_plane_endpoint.bind_port
+        port = self.model.api_port
         return {"localAPIEndpoint": {"advertiseAddress": host.address, "bindPort": port}}
 
     def init_configuration(self, host: Host) -> dict[str, object]:
@@ -11372,7 +12168,7 @@ def yaml_documents(*documents: Mapping[str, object]) -> str:
 
 
 def image_meta(image: str) -> dict[str, str]:
-    """kubeadm's ImageMeta for a bundled image, since kubeadm's own tags change between patches."""
+    """Return a bundled image as an ImageMeta, since kubeadm's own tags change between patches."""
     repository, tag = split_image(image)
     return {"imageRepository": repository.rpartition("/")[0], "imageTag": tag}
 
@@ -11382,7 +12178,7 @@ def init_phase(*phase: str, config: str = KUBEADM_CONFIG) -> Script:
 
 
 def issue_certs_script(config: str, certificates: Mapping[str, str]) -> Script:
-    """Makes each missing certificate, given as kubeadm's name and the file's."""
+    """Issue each missing certificate. `certificates` maps kubeadm's names to the files' names."""
     return sh_lines(
         *(
             sh(_ISSUE_CERTIFICATE, name=name, file=f"{PKI}/{file}", config=config)
@@ -11391,10 +12187,10 @@ def issue_certs_script(config: str, certificates: Mapping[str, str]) -> Script:
     )
 
 
-def issue_certs_step(name: str, config: str, certificates: Mapping[str, str], id: str) -> Step:
+def issue_certs_step(name: str, config: str, certificates: Mapping[str, str]) -> Step:
     tests = [sh(_HAS_CERTIFICATE, file=f"{PKI}/{file}") for file in certificates.values()]
     script = issue_certs_script(config, certificates)
-    return Command(name, script, sh_lines(*tests), detach=True, cost=2, id=id)
+    return Command(name, script, sh_lines(*tests), detach=True, cost=2)
 
 
 def renew_certs_script(config: str, names: Iterable[str]) -> Script:
@@ -11403,7 +12199,7 @@ def renew_certs_script(config: str, names: Iterable[str]) -> Script:
 
 
 def kubeconfig_text(user: str, clusters: Mapping[str, object], login: Mapping[str, str]) -> str:
-    """A context for each cluster entry. The first is the current one."""
+    """Render a kubeconfig with a context for each cluster entry. The first is the current one."""
     contexts = [{"name": name, "context": {"cluster": name, "user": user}} for name in clusters]
     return to_json(
         {
@@ -11418,6 +12214,150 @@ def kubeconfig_text(user: str, clusters: Mapping[str, object], login: Mapping[st
 
 
 # ==================================================================================================
+# Static pods: those that kubeadm writes, as daemons; their crashes, and edits by hand
+# ==================================================================================================
+
+CONTROL_PLANE_HINT = Hint(
+    "Look for a flag or setting from the cluster file in the lines above. The whole logs are in "
+    "`journalctl -u kubelet` and under /var/log/pods on the host.",
+    when=f"keeps crashing|{BAD_SETTING}",
+)
+# A program that rejects a flag says so in its first line, and then prints its usage.
+_LOGS_OF_STOPPED_PODS = Script("""\
+for name in etcd kube-apiserver kube-controller-manager kube-scheduler; do
+  log=$(ls -t /var/log/pods/kube-system_"$name"-*/"$name"/*.log 2>/dev/null | head -n 1)
+  [ -z "$log" ] || grep -qsF "\\"io.kubernetes.cri.container-name\\":\\"$name\\"" \\
+    /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json ||
+    { sed -n '1{/stderr . [a-z]/p}' "$log"; tail -n 3 "$log"; } |
+    cut -d' ' -f4- | sed "/./!d; s/^/$name: /"
+done""")
+CONTROL_PLANE_LOGS = sh_lines(KUBELET_ERRORS, _LOGS_OF_STOPPED_PODS)
+_LIST_STARTS = Script("""\
+systemctl show -p NRestarts kubelet
+for name in @pods@; do
+  ls /var/log/pods/kube-system_"$name"-*/"$name"/*.log 2>/dev/null || :
+done""")
+_POD_RUNS = Script('[ -n "$(container_of @pod@)" ]')
+# Waits for each static pod whose manifest changed to restart, and then for health. It gives up on a
+# pod's fourth start, so that the job ends by itself even if kubexm is no longer watching.
+_AWAIT_CHANGED_PODS = Script("""\
+logs=
+pause() {
+  sleep 0.5
+  logs=$(for name in @pods@; do
+    find /var/log/pods/kube-system_"$name"-* -name '*.log' -newer $before/began 2>/dev/null || :
+  done; echo "$logs")
+  logs=$(echo "$logs" | sort -u)
+  if echo "$logs" | sed 's|/[^/]*$||' | uniq -c | grep '^ *[4-9] '; then
+    echo 'it keeps crashing'; exit 1
+  fi
+}
+for pod in @pods@; do
+  path=/etc/kubernetes/manifests/$pod.yaml
+  [ "$(cat "$path" 2>&-)" != "$(cat "$before$path" 2>&-)" ] || continue
+  until started_since "$pod"-@host@ $before/began; do pause; done
+done
+until { @is_healthy@; } >/dev/null 2>&1; do pause; done""")
+
+
+def stop_when_crashing(c: RunContext) -> None:
+    """Raise once a program keeps dying, since kubeadm would wait four minutes for it."""
+    # Each start that has been seen, and whether it came after the command was started.
+    is_new: dict[tuple[str, str], bool] = c.memory.setdefault("starts", {})  # since the step began
+    for entry in c.runner.run(sh(_LIST_STARTS, pods=CONTROL_PLANE_PODS)).split():
+        starts = [("the kubelet", entry)]
+        # A log is numbered by its start, and those before it may be gone before we look.
+        if log := re.fullmatch(r"(.*/([^/]+)/)(\d+)\.log", entry):
+            starts = [(log[2], f"{log[1]}{number}") for number in range(int(log[3]) + 1)]
+        for start in starts:
+            is_new.setdefault(start, "attempt" in c.memory)
+    for name, count in Counter(name for (name, _), new in is_new.items() if new).items():
+        runs = with_pod_functions(sh(_POD_RUNS, pod=f"{name}-{c.host.name}"))
+        if count > 3 or (count == 3 and name != "etcd" and not c.runner.succeeds(runs)):
+            raise KubexmError(f"{name} keeps crashing")
+
+
+def watched_command(
+    name: str,
+    script: Lazy[Script],
+    unless: Condition | None = None,
+    undo: Lazy[str] = NOTHING,
+    guard: Action | None = None,
+    watch: Action = stop_when_crashing,
+    **options: Unpack[StepOptions],
+) -> Command:
+    """Make a long command that starts or restarts Kubernetes programs on its host."""
+    options.setdefault("cost", 20)
+    options.update({"diagnose": CONTROL_PLANE_LOGS, "hint": CONTROL_PLANE_HINT})
+    return Command(name, script, unless, undo, detach=True, watch=watch, guard=guard, **options)
+
+
+def manifest_drift(
+    written: str, present: str, flags: Mapping[str, str], flags_changed: bool = False
+) -> list[str]:
+    """List the lines added to or taken from a static pod by hand, and not by the cluster file.
+
+    A manifest that is gone holds no edit to lose. With `flags_changed`, a flag that is gone may be
+    one that the file has dropped too.
+    """
+    before, now = (unique(map(str.strip, text.splitlines())) for text in (written, present))
+    wanted = [f"- --{flag}={value}" for flag, value in flags.items()]
+    added = [line for line in now if line and line not in before and line not in wanted]
+    removed = []
+    for line in before if now else ():
+        flag = re.match(r"- --([^=]+)=", line)
+        is_overridden = flag and (flags_changed or flag[1] in flags) and line not in wanted
+        if line and line not in now and not is_overridden:
+            removed.append(f"{line} (taken out)")
+    return [*added, *removed]
+
+
+def edits_by_hand(
+    runner: Runner, flags: Mapping[str, Mapping[str, str]], flags_changed: bool
+) -> list[str]:
+    """List the edits to some static pods. `flags` are those that the file gives each of them."""
+    edits = []
+    for pod, own in flags.items():
+        record, path = f"{DAEMONS}/{'etcd' if pod == 'etcd' else CONTROL_PLANE}", manifest_of(pod)
+        # While a change of ours is unfinished, the manifests differ for that reason.
+        is_settled = runner.succeeds(sh_command("test", "!", "-d", f"{record}.previous"))
+        if written := is_settled and runner.read(record + path):
+            drift = manifest_drift(written, runner.read(path) or "", own, flags_changed)
+            edits += [f"{pod}.yaml: {line}" for line in drift]
+    return edits
+
+
+def refuse_edits(
+    c: RunContext, flags: Mapping[str, Mapping[str, str]], flags_changed: bool = False
+) -> None:
+    if edits := edits_by_hand(c.runner, flags, flags_changed):
+        fix = "Put them in the cluster file (kubernetes.apiserverArgs and the like), or undo them"
+        fail_with(f"{MANIFESTS} has edits that this would erase:", [*edits, fix])
+
+
+def manifest_of(pod: str) -> str:
+    return f"{MANIFESTS}/{pod}.yaml"
+
+
+def static_pods(
+    name: str, host: Host, pods: Sequence[str], settings: str, generate: Script, health: Script
+) -> Daemon:
+    """Describe pods that kubeadm writes. The kubelet restarts those whose manifests change."""
+    return Daemon(
+        name,
+        health=sh(_AWAIT_CHANGED_PODS, pods=pods, host=host.name, is_healthy=health),
+        settings=settings,
+        generate=generate,
+        generated=list(map(manifest_of, pods)),
+        keeps_edits=True,
+        watch=stop_when_crashing,
+        logs=CONTROL_PLANE_LOGS,
+        hint=CONTROL_PLANE_HINT,
+        disrupts=pods,
+    )
+
+
+# ==================================================================================================
 # Etcd: under systemd, stacked or external, and its membership
 # ==================================================================================================
 
@@ -11426,6 +12366,8 @@ def kubeconfig_text(user: str, clusters: Mapping[str, object], login: Mapping[st
 
 ETCD_UNIT, ETCD_BOOTSTRAP = f"{UNITS}/etcd.service", f"{KUBEXM_DIR}/etcd-bootstrap.env"
 ETCD_PKI_CONFIG = f"{KUBEXM_DIR}/etcd-pki.yaml"
+FENCE_SCRIPT = f"{KUBEXM_DIR}/fence-member"  # see MemberFence; only a member with fellows has it
+RUN_FENCE = f"/bin/sh -c 'test ! -e {FENCE_SCRIPT} || sh {FENCE_SCRIPT} start'"
 ETCD_TOOLS = ("etcdctl", "etcdutl")
 ETCD_BINARIES = ("etcd", *ETCD_TOOLS)
 # Certificates, by kubeadm's name and the file's.
@@ -11438,7 +12380,6 @@ ETCD_CERTIFICATES = {
 ETCD_CLIENT_CERTIFICATE = {"apiserver-etcd-client": "apiserver-etcd-client"}
 ETCD_JOURNAL = sh(JOURNAL, unit="etcd", lines=8)
 ETCD_POD_LOGS = Script("tail -qn 4 /var/log/pods/kube-system_etcd-*/etcd/*.log")
-# Hosts have this text in snapshot-etcd, so it may not change.
 ETCDCTL = Script(
     "etcdctl --cacert /etc/kubernetes/pki/etcd/@trusted@.crt "
     "--cert /etc/kubernetes/pki/etcd/healthcheck-client.crt "
@@ -11454,6 +12395,12 @@ if systemctl list-jobs --no-legend etcd.service | grep -q etcd; then
   echo 'its start has not finished' >&2; exit 1
 fi
 @is_healthy@""")
+AWAIT_ETCD_UNIT = Script("""\
+until (@is_healthy@) >/dev/null 2>&1; do
+  restarts=$(systemctl show -p NRestarts etcd)
+  [ "${restarts#*=}" -lt 3 ] || { echo 'etcd keeps crashing'; exit 1; }
+  sleep 0.25
+done""")
 # Data from a membership that has ended would keep the new member from starting.
 _SET_OLD_MEMBER_ASIDE = Script("""\
 @stop@
@@ -11465,13 +12412,13 @@ _STOP_ETCD_POD = Script("""\
 rm -f /etc/kubernetes/manifests/etcd.yaml
 for pod in etcd kube-apiserver; do @kill@ || :; done""")
 # Prints nothing, or why a recorded member lacks the cluster's data: "lost", "empty" (etcd answers,
-# but holds no cluster) or "unmounted". A member that finds its folder empty may make a new WAL and
-# be rejected by the leader, so one that does not answer is judged by its log. One that is a learner
-# now was being added back, and still counts as lost.
+# but holds no cluster), "unmounted" or "left-out" (see MemberFence). A member that finds its folder
+# empty may make a new WAL and be rejected by the leader, so one that does not answer is judged by
+# its log. One that is a learner now was being added back, and still counts as lost.
 _ETCD_LOSS = Script("""\
 applied=/var/lib/kubexm/applied
 is_stacked() {
-  [ -e $applied/manifests/etcd.yaml ] && [ -e $applied/joined ] &&
+  grep -qs '"local": {' /etc/kubexm/kubeadm.yaml && [ -e $applied/joined ] &&
     [ -s /etc/kubernetes/kubelet.conf ]
 }
 lacks_mount() {
@@ -11487,6 +12434,7 @@ last_word() {
 }
 report() { if lacks_mount; then echo unmounted; else echo "$1"; fi; }
 if [ ! -e $applied/etcd-member ] && ! is_stacked; then :
+elif [ -e @data@/member/left-out ]; then echo left-out
 elif [ ! -d @data@/member/wal ]; then report lost
 elif ! keys=$(@find_cluster@); then last_word | grep -qv ready && report lost
 elif [ -z "$keys" ]; then report empty
@@ -11502,7 +12450,7 @@ mkdir -p /var/lib/kubexm/patches; @print_patch@ >/var/lib/kubexm/patches/etcd+js
 sed 's|"kind": "InitConfiguration",|& "patches": {"directory": "/var/lib/kubexm/patches"},|' \\
   /etc/kubexm/kubeadm.yaml >/var/lib/kubexm/patched.yaml""")
 NO_BOOTSTRAP_FLAG = "--initial-cluster-state=existing"
-DEFAULT_ETCD_QUOTA = 2**31
+QUOTA_FLAG, DEFAULT_ETCD_QUOTA = "quota-backend-bytes", 2**31
 # The patch of each minor that etcd must have run before it moves to the next minor.
 ETCD_MIN_PATCH_FOR_UPGRADE = {(3, 5): 32, (3, 6): 11}
 QUORUM_HINT = Hint(
@@ -11528,8 +12476,12 @@ def etcdctl(urls: Iterable[str], *arguments: str, trusted: str = "ca") -> Script
     return sh(ETCDCTL, trusted=trusted, endpoints=",".join(urls), arguments=arguments)
 
 
+def is_quorum(some: Collection[object], members: Collection[object]) -> bool:
+    return len(some) > len(members) // 2
+
+
 def etcd_step_problem(old: tuple[int, ...], new: tuple[int, ...]) -> str:
-    """Why etcd may not be upgraded from `old` to `new`, or nothing."""
+    """Say why etcd may not be upgraded from `old` to `new`, or return "" if it may."""
     least_patch = ETCD_MIN_PATCH_FOR_UPGRADE.get((old[0], old[1]), 0)
     if new[:2] == old[:2] or (new[:2] == (old[0], old[1] + 1) and old[2] >= least_patch):
         return ""
@@ -11564,7 +12516,7 @@ class Member:
 
 
 class Etcd(Component):
-    """What the three kinds share. The methods that take a Runner ask the running members."""
+    """The three kinds of etcd share this base. Methods that take a Runner ask running members."""
 
     managed = True  # kubexm backs it up and restores it
     static_pods: ClassVar[Sequence[str]] = ()
@@ -11599,11 +12551,11 @@ class Etcd(Component):
         return [self.spec.etcd.data_dir]
 
     def kubeadm_section(self) -> dict[str, object]:
-        """The `etcd` of the ClusterConfiguration."""
+        """Return the `etcd` section of kubeadm's ClusterConfiguration."""
         raise NotImplementedError
 
     def client_steps(self) -> Steps:
-        """What a control plane needs in order to reach it."""
+        """Make the steps that give a control plane what it needs to reach etcd."""
         return []
 
     def pki_steps(self) -> Steps:
@@ -11611,29 +12563,29 @@ class Etcd(Component):
         return []
 
     def before_join_steps(self) -> Steps:
-        """For a control plane that is about to join."""
+        """Make the steps that prepare etcd for a control plane that is about to join."""
         return []
 
     def guard_static_pods(self, c: RunContext) -> None:
         """Raise if this control plane's static pods may not stop now."""
 
     def first_use_problems(self, runner: Runner) -> Iterator[tuple[str, str, bool]]:
-        """Before a cluster is begun, from a control plane: each problem, its fix, and if fatal."""
+        """Yield (problem, fix, is fatal) for a new cluster's etcd, as a control plane sees it."""
         return iter(())
 
     def image_problems(self) -> list[str]:
-        """Why a running cluster may not take the bundle's image of it."""
+        """Say why a running cluster may not take the bundle's etcd image."""
         return []
 
     def local_files(self) -> list[Path]:
         return []
 
     def manifest_script(self, *flags: str) -> Script:
-        """Has kubeadm write its static pod, if it has one."""
+        """Have kubeadm write etcd's static pod, if etcd runs as one."""
         return NOTHING
 
     def patch_script(self, *flags: str) -> Script:
-        """Makes ETCD_PATCHES and PATCHED_CONFIG, if it has a static pod."""
+        """Write ETCD_PATCHES and PATCHED_CONFIG, if etcd runs as a static pod."""
         return NOTHING
 
     def renew_script(self, host: Host) -> Script:
@@ -11645,17 +12597,20 @@ class Etcd(Component):
 
     @property
     def prefix(self) -> str:
-        """Where the API server keeps its keys."""
+        """Return the prefix under which the API server keeps its keys in etcd."""
         return f"/{self.spec.kubernetes.apiserver_args.get('etcd-prefix', 'registry').strip('/')}/"
 
     @property
     def quota(self) -> int:
-        written = self.spec.etcd.extra_args.get("quota-backend-bytes", "")
+        written = self.spec.etcd.extra_args.get(QUOTA_FLAG, "")
         return (int(written) if written.isdecimal() else 0) or DEFAULT_ETCD_QUOTA
 
     def find_cluster_script(self, url: str, needs_quorum: bool = True) -> Script:
-        """Prints a key if the member holds a cluster that kubexm made, and not just Kubernetes'
-        own defaults. A read shows that, and works when etcd is out of space."""
+        """Print a key if the member holds a cluster that kubexm made.
+
+        Kubernetes' own defaults do not count. The test is a read, which works when etcd is out of
+        space.
+        """
         options = ["--keys-only", *([] if needs_quorum else ["--consistency", "s"])]
         key = f"{self.prefix}configmaps/kube-system/kubeadm-config"
         return sh(
@@ -11665,7 +12620,7 @@ class Etcd(Component):
         )
 
     def loss_probe(self) -> Script:
-        """What HostState.etcd_loss is read from."""
+        """Return the probe that HostState.etcd_loss is read from."""
         url = f"https://127.0.0.1:{self.spec.etcd.port}"
         return sh(
             _ETCD_LOSS,
@@ -11677,25 +12632,44 @@ class Etcd(Component):
     def lost_hosts(self) -> list[Host]:
         return list(filter(self.model.has_lost_etcd_data, self.model.etcd_hosts))
 
-    def _unmounted_hosts(self) -> list[Host]:
-        return [
-            each for each in self.lost_hosts() if self.model.state(each).etcd_loss == "unmounted"
-        ]
+    def _hosts_with_loss(self, kind: str) -> list[Host]:
+        return [each for each in self.lost_hosts() if self.model.state(each).etcd_loss == kind]
 
     def _lacks_a_quorum_with_data(self) -> bool:
-        """A member that does not answer may still have its data."""
-        lost, states = self.lost_hosts(), self.model.states
+        """A member that does not answer may still have its data. One left out has no vote."""
+        lost = set(self.lost_hosts()) - set(self._hosts_with_loss("left-out"))
+        states = self.model.states
         hosts = self.model.etcd_hosts
         others = [host for host in hosts if self.has_member_on(host) or host.name not in states]
-        return bool(lost) and len(others) <= len(lost)
+        return bool(self.lost_hosts()) and len(others) <= len(lost)
+
+    def redundancy_problems(self) -> list[str]:
+        """Name a layout that looks as if it survived the loss of a host, and does not.
+
+        A cluster that has it already must still be tended, so it counts only while hosts arrive.
+        """
+        members, hosts = self.model.etcd_hosts, self.model.answering(CONTROL_PLANE, ETCD)
+        looks_redundant = len(self.model.control_planes) > 1 or len(members) > 1
+        arrives = not self.model.initialized or any(
+            not self.model.state(host).in_cluster for host in hosts
+        )
+        if not (looks_redundant and 0 < len(members) < 3 and arrives):
+            return []
+        names = " or ".join(host.name for host in members)
+        problem = (
+            f"etcd has {plural(len(members), 'member')}, so the cluster stops when {names} does; "
+            "give three hosts the role etcd, or accept that by listing redundancy under "
+            "preflight.skip"
+        )
+        return [] if "redundancy" in self.spec.waive else [problem]
 
     def refuse_unmendable_loss(self) -> None:
-        if self._unmounted_hosts() or self._lacks_a_quorum_with_data():
+        if self._hosts_with_loss("unmounted") or self._lacks_a_quorum_with_data():
             raise InputError(self.loss_report())
 
     def loss_report(self) -> str:
-        """What has happened and what to do, or nothing."""
-        if names := name_some(host.name for host in self._unmounted_hosts()):
+        """Say which members have lost etcd's data and what to do, or return "" if none has."""
+        if names := name_some(host.name for host in self._hosts_with_loss("unmounted")):
             volume = f"the volume that /etc/fstab names for {self.spec.etcd.data_dir}"
             return f"on {names}, {volume} is not mounted; mount it"
         if self._lacks_a_quorum_with_data():
@@ -11705,7 +12679,12 @@ class Etcd(Component):
         else:
             remedy = "`create` adds it back from the other members"
         names = name_some(host.name for host in self.lost_hosts())
-        return names and f"etcd on {names} has lost this cluster's data; {remedy}"
+        if self.lost_hosts() == self._hosts_with_loss("left-out"):
+            return (
+                names
+                and f"the cluster was restored without {names}, which holds old data; {remedy}"
+            )
+        return f"etcd on {names} has lost this cluster's data; {remedy}"
 
     def client_url(self, host: Host) -> str:
         return f"https://{host.address}:{self.spec.etcd.port}"
@@ -11723,7 +12702,7 @@ class Etcd(Component):
         return self.model.state(host).joined and not self.model.has_lost_etcd_data(host)
 
     def existing_hosts(self) -> list[Host]:
-        """Those that hold its data, and so can reach it. Before any does, the primary will.
+        """Return the hosts that hold etcd's data and so can reach it, or else the primary.
 
         A control plane whose API is down comes last: it may be cut off from the others.
         """
@@ -11735,7 +12714,7 @@ class Etcd(Component):
         return sorted(holding, key=is_doubtful) or [self.model.primary]
 
     def run_etcdctl(self, runner: Runner, *arguments: str) -> str:
-        """Membership changes are refused for some seconds after another, so failure means wait."""
+        """Treat a failure as "not yet": etcd refuses a membership change just after another."""
         try:
             return runner.run(etcdctl(map(self.client_url, self.existing_hosts()), *arguments))
         except CommandError as error:
@@ -11746,7 +12725,7 @@ class Etcd(Component):
         return [Member.from_json(item) for item in listing["members"]]
 
     def healthy(self, members: Sequence[Member], runner: Runner) -> list[Member]:
-        """One that is only out of space still counts: it votes, and serves reads."""
+        """Return the healthy members. One that is only out of space counts: it votes and reads."""
         urls = [member.client_url for member in members if member.client_url]
         if not urls:
             return []
@@ -11760,14 +12739,14 @@ class Etcd(Component):
         return [member for member in members if member.client_url in healthy]
 
     def statuses(self, members: Sequence[Member], runner: Runner) -> dict[Member, JsonObject]:
-        """What `endpoint status` says of those that answer."""
+        """Return what `etcdctl endpoint status` says of each member that answers."""
         by_url = {member.client_url: member for member in members}
-        script = etcdctl(by_url, "endpoint", "status", "-w", "json")
+        script = etcdctl(by_url, "endpoint", "status", "--command-timeout", "3s", "-w", "json")
         answers = json.loads(runner.attempt(script).stdout or "[]") if by_url else ()
         return {by_url[each["Endpoint"]]: each["Status"] for each in answers or ()}
 
     def alarms(self, runner: Runner) -> dict[str, list[str]]:
-        """By member ID."""
+        """Return the raised alarms by member ID."""
         raised = defaultdict(list)
         listing = self.run_etcdctl(runner, "alarm", "list")
         for member, alarm in re.findall(r"memberID:(\d+) alarm:(\w+)", listing):
@@ -11785,14 +12764,14 @@ class Etcd(Component):
         """
         voters = [member for member in self.members(c.runner) if not member.learner]
         others = [each for each in self.healthy(voters, c.runner) if each.name != c.host.name]
-        if len(voters) > 2 and len(others) <= len(voters) // 2:
+        if len(voters) > 2 and not is_quorum(others, voters):
             raise KubexmError(
                 f"restarting it would cost etcd its quorum: only {len(others)} of the other "
                 f"{len(voters) - 1} members are healthy. Repair or remove those first"
             )
 
     def health(self, host: Host) -> Script:
-        """A read needs a quorum, but no space."""
+        """Test the member with a read, which needs a quorum but no free space."""
         return self.etcdctl_on(host, "get", "health", "--command-timeout", "2s")
 
     def health_step(self) -> Step:
@@ -11806,7 +12785,6 @@ class Etcd(Component):
                 "removed while it was down must be cleaned with remove-node.",
                 when="peer|leader|election|removed|publish|ReadIndex",
             ),
-            id="wait-for-etcd",
         )
 
     # Adding a member.
@@ -11815,7 +12793,7 @@ class Etcd(Component):
         raise NotImplementedError
 
     def configure_member(self, runner: Runner, peers: Mapping[str, str]) -> None:
-        """So that it joins these, itself among them."""
+        """Configure a new member to join `peers`, which include the member itself."""
         raise NotImplementedError
 
     def remove_stale_members(self, c: RunContext) -> None:
@@ -11837,8 +12815,8 @@ class Etcd(Component):
             on_host.run(sh(_SET_OLD_MEMBER_ASIDE, stop=self.stop_script(c.host), data=data))
 
     def make_way_step(self, via: Host | None = None) -> Step:
-        name, id = "remove stale etcd members", "drop-a-wiped-etcd-member"
-        return Call(name, self.remove_stale_members, via=via, timeout=120, hint=QUORUM_HINT, id=id)
+        name = "remove stale etcd members"
+        return Call(name, self.remove_stale_members, via=via, timeout=120, hint=QUORUM_HINT)
 
     def start_member_step(self) -> Step | None:
         return None
@@ -11847,21 +12825,22 @@ class Etcd(Component):
         return None
 
     def stop_step(self) -> Step | None:
-        """For a member that is no pod."""
+        """Make the step that stops a member, unless etcd runs as a pod."""
         return None
 
     def add_member_steps(self) -> Steps:
-        """As a learner first, which cannot cost the others their quorum."""
-        add = Call("add as a learner", self._add_learner, timeout=120, id="add-as-a-learner")
+        """Add a member as a learner first, which cannot cost the others their quorum."""
+        add = Call("add as a learner", self._add_learner, timeout=120)
         promote = Call(
-            "promote the learner",
-            self._promote_learner,
-            timeout=300,
-            diagnose=self.logs,
-            id="promote-the-learner",
+            "promote the learner", self._promote_learner, timeout=300, diagnose=self.logs
         )
         start, record = self.start_member_step(), self.record_member_step()
-        return [self.make_way_step(), add, start, promote, self.health_step(), record]
+        joined = [self.make_way_step(), add, start, promote, self.health_step()]
+        return [*joined, self.record_daemon_step(), record]
+
+    def record_daemon_step(self) -> Step:
+        """A member that has just joined runs with its files as they are."""
+        return Command("record etcd's files", lambda c: record_script(*self.daemons(c.host)))
 
     def _add_learner(self, c: RunContext) -> None:
         name, url = c.host.name, self.peer_url(c.host)
@@ -11881,7 +12860,7 @@ class Etcd(Component):
 
 
 class SystemdEtcd(Etcd):
-    """To kubeadm this is external, so a second configuration has it issue the certificates."""
+    """kubeadm sees this etcd as external, so a second configuration has it issue certificates."""
 
     pki_config = ETCD_PKI_CONFIG
     units = ("etcd",)
@@ -11917,30 +12896,22 @@ class SystemdEtcd(Etcd):
         return [HostFile(ETCD_PKI_CONFIG, self.pki_configuration).step()]
 
     def create_ca_step(self) -> Step:
-        return issue_certs_step(
-            "create the etcd CA", ETCD_PKI_CONFIG, ETCD_CA, "create-the-etcd-ca"
-        )
+        return issue_certs_step("create the etcd CA", ETCD_PKI_CONFIG, ETCD_CA)
 
     def member_certificates_step(self) -> Step:
-        name, id = "issue the member's certificates", "issue-the-member-s-certificates"
-        return issue_certs_step(name, ETCD_PKI_CONFIG, ETCD_CERTIFICATES, id)
+        name = "issue the member's certificates"
+        return issue_certs_step(name, ETCD_PKI_CONFIG, ETCD_CERTIFICATES)
 
     def client_certificate_step(self) -> Step:
-        name, id = (
-            "issue the API server's etcd certificate",
-            "issue-the-api-server-s-etcd-certificate",
-        )
-        return issue_certs_step(name, ETCD_PKI_CONFIG, ETCD_CLIENT_CERTIFICATE, id)
-
-    def files(self) -> list[HostFile]:
-        return [HostFile(ETCD_UNIT, self.unit, self.spec.security.unit_mode)]
-
-    def drop_ins(self) -> list[HostFile]:
-        return [drop_in("etcd", mode=self.spec.security.unit_mode)]
+        name = "issue the API server's etcd certificate"
+        return issue_certs_step(name, ETCD_PKI_CONFIG, ETCD_CLIENT_CERTIFICATE)
 
     def _as_its_own_user(self) -> list[str]:
-        """Its keys stay root's, and it reads them anew for each connection: hence the capability.
-        Its data is handed over at each start, since a restore or an earlier run wrote as root."""
+        """Return the unit's lines that run etcd as its own user.
+
+        Its keys stay root's, and it reads them anew for each connection: hence the capability. Its
+        data is handed over at each start, since a restore or an earlier run wrote as root.
+        """
         if not self.spec.security.etcd_user:
             return []
         return [
@@ -11970,6 +12941,8 @@ class SystemdEtcd(Etcd):
             "Type=notify",
             # The first members are listed in a file of their own, so that growth changes no unit.
             f"EnvironmentFile={ETCD_BOOTSTRAP}",
+            NO_PROXY,
+            f"ExecStartPre=+{RUN_FENCE}",
             *self._as_its_own_user(),
             exec_start(f"{BIN}/etcd", {**flags, **etcd.extra_args}),
             "Restart=always",
@@ -11989,30 +12962,43 @@ class SystemdEtcd(Etcd):
     def health(self, host: Host) -> Script:
         return sh(_NEW_ETCD_IS_HEALTHY, is_healthy=super().health(host))
 
-    def _service(self, guard: Action | None = None) -> Step:
-        """Never waited for by systemd, to which a member is not ready before there is a quorum."""
-        restart_on = [ETCD_UNIT, f"{BIN}/etcd", drop_in_path("etcd")]
-        return Service("etcd", restart_on, wait=False, guard=guard)
+    def daemons(self, host: Host) -> list[Daemon]:
+        """systemd is never waited for, since to it no member is ready before there is a quorum."""
+        daemon = Daemon(
+            "etcd",
+            [self._unit_file()],
+            restart=sh(RESTART_UNIT, unit="etcd", options=["--no-block"]),
+            health=sh(AWAIT_ETCD_UNIT, is_healthy=self.health(host)),
+            unit="etcd",
+            programs=["etcd"],
+            guard=self.require_quorum_without,
+            logs=self.logs,
+            disrupts=["etcd"],
+        )
+        return [daemon] if self.runs_on(host) else []
 
-    def steps(self) -> Steps:
-        """For a member that runs."""
-        return [*super().steps(), self._service(self.require_quorum_without)]
+    def _unit_file(self) -> HostFile:
+        return HostFile(ETCD_UNIT, self.unit, self.spec.security.unit_mode)
+
+    def _service(self) -> Step:
+        return Service("etcd", [ETCD_UNIT, f"{BIN}/etcd"], wait=False)
 
     def install_steps(self) -> Steps:
-        binaries = install_binaries(self.model, "install etcd", ETCD_BINARIES, "install-etcd")
-        return [binaries, *super().steps()]
+        binaries = install_binaries(self.model, "install etcd", ETCD_BINARIES)
+        return [binaries, self._unit_file().step()]
 
     def bootstrap_steps(self) -> Steps:
         env = HostFile(ETCD_BOOTSTRAP, self.bootstrap_env(self.initial_peers(), "new"))
-        return [env.step(), self._service(), self.health_step(), self.record_member_step()]
+        started = [env.step(), self._service(), self.health_step()]
+        return [*started, self.record_daemon_step(), self.record_member_step()]
 
     def start_step(self) -> Step:
         start = sh_command("systemctl", "--no-block", "start", "etcd")
-        return Command("start stopped members", start, _ETCD_IS_STARTED, id="start-stopped-members")
+        return Command("start stopped members", start, _ETCD_IS_STARTED)
 
     def stop_step(self) -> Step:
         stop = sh_command("systemctl", "stop", "etcd")
-        return Command("stop etcd", stop, _ETCD_IS_STOPPED, id="stop-etcd")
+        return Command("stop etcd", stop, _ETCD_IS_STOPPED)
 
     def stop_script(self, host: Host) -> Script:
         return _STOP_ETCD_UNIT
@@ -12024,15 +13010,15 @@ class SystemdEtcd(Etcd):
         return self._service()
 
     def record_member_step(self) -> Step:
-        """Should it ever find its data gone, it must refuse to start, not begin a new cluster.
+        """Record the member, so that if its data is ever gone it refuses to start.
 
-        The marker alone does not tell: a restore writes the file anew.
+        Otherwise it would begin a new cluster. The marker alone does not show that this is done,
+        since a restore writes the bootstrap file anew.
         """
         return Command(
             "record the etcd member",
             sh_lines(_NEVER_BOOTSTRAP_AGAIN, write_marker("etcd-member")),
             sh_lines(has_marker("etcd-member"), _WILL_NOT_BOOTSTRAP),
-            id="note-the-member",
         )
 
 
@@ -12041,7 +13027,7 @@ def initial_cluster(peers: Mapping[str, str]) -> str:
 
 
 class StackedEtcd(Etcd):
-    """A static pod on each control plane, which kubeadm writes and joins."""
+    """Stacked etcd is a static pod on each control plane, which kubeadm writes and joins."""
 
     static_pods = ("etcd",)
     made_by_init = ETCD_CA
@@ -12060,7 +13046,7 @@ class StackedEtcd(Etcd):
         }
 
     def client_steps(self) -> Steps:
-        return [install_binaries(self.model, "install etcdctl", ETCD_TOOLS, "install-etcdctl")]
+        return [install_binaries(self.model, "install etcdctl", ETCD_TOOLS)]
 
     def image_problems(self) -> list[str]:
         """kubeadm does not keep etcd's rule for upgrades, and its own tags break it."""
@@ -12076,12 +13062,29 @@ class StackedEtcd(Etcd):
         )
         return [problem + fix for problem in problems if problem]
 
+    def daemons(self, host: Host) -> list[Daemon]:
+        def guard(c: RunContext) -> None:
+            refuse_edits(c, {"etcd": self.spec.etcd.extra_args}, flags_changed=True)
+            self.require_quorum_without(c)
+
+        settings = to_json(self.kubeadm_section()["local"])
+        daemon = static_pods(
+            "etcd", host, ["etcd"], settings, self.manifest_script(), self.health(host)
+        )
+        return [replace(daemon, guard=guard)] if self.runs_on(host) else []
+
+    def before_kubelet(self, host: Host) -> list[str]:
+        return [f"ExecStartPre=-{RUN_FENCE}"] if self.runs_on(host) else []
+
     def before_join_steps(self) -> Steps:
         return [self.make_way_step(via=self.model.primary)]
 
     def patch_script(self, *flags: str) -> Script:
-        """Should the member ever find its data gone, it must refuse to start, not begin a new
-        cluster. The flag for that cannot be in kubeadm's configuration, which init uses too."""
+        """Patch etcd's pod, so that a member whose data is gone refuses to start.
+
+        Otherwise it would begin a new cluster. The flag for that cannot be in kubeadm's
+        configuration, which init uses too.
+        """
         path = "/spec/containers/0/command/-"
         patch = [{"op": "add", "path": path, "value": flag} for flag in (*flags, NO_BOOTSTRAP_FLAG)]
         return sh(_WRITE_ETCD_PATCH, print_patch=print_script(json.dumps(patch)))
@@ -12096,16 +13099,15 @@ class StackedEtcd(Etcd):
 
     def configure_member(self, runner: Runner, peers: Mapping[str, str]) -> None:
         manifest = self.manifest_script(f"--initial-cluster={initial_cluster(peers)}")
-        record = sh_command("cp", f"{MANIFESTS}/etcd.yaml", f"{APPLIED}/manifests")
         # A restart of the kubelet ends any back-off.
-        runner.run(sh_lines(manifest, record, sh_command("systemctl", "restart", "kubelet")))
+        runner.run(sh_lines(manifest, sh_command("systemctl", "restart", "kubelet")))
 
     def guard_static_pods(self, c: RunContext) -> None:
         self.require_quorum_without(c)
 
 
 class ExternalEtcd(Etcd):
-    """Somebody else's. Control planes get only its endpoints and certificates."""
+    """Somebody else runs this etcd. Control planes get only its endpoints and certificates."""
 
     managed = False
 
@@ -12113,7 +13115,7 @@ class ExternalEtcd(Etcd):
         return ()
 
     def _tls_files(self) -> dict[str, tuple[str, Path]]:
-        """By kubeadm's key: each file's place on a control plane, and on this machine."""
+        """Return each TLS file's path on a control plane and on this machine, by kubeadm's key."""
         external = self.spec.etcd.external
         files = {
             "caFile": ("ca.crt", external.ca_file),
@@ -12178,6 +13180,33 @@ class ExternalEtcd(Etcd):
         return NOTHING
 
 
+NOSPACE = "NOSPACE"
+SLOW = ("--command-timeout", "600s")
+
+
+def compact_history(etcd: Etcd, c: RunContext) -> None:
+    status = json.loads(c.runner.run(etcd.etcdctl_on(c.host, "endpoint", "status", "-w", "json")))
+    revision = status[0]["Status"]["header"]["revision"]
+    try:
+        c.runner.run(etcd.etcdctl_on(c.host, "compact", str(revision), "--physical", *SLOW))
+    except CommandError as error:
+        if "has been compacted" not in error.reply.stderr:
+            raise
+
+
+def defragment_step(etcd: Etcd, unless: Condition | None = None, is_guarded: bool = True) -> Step:
+    """A member serves nothing while it is defragmented, so that is treated as a restart."""
+    return Command(
+        "defragment the member",
+        lambda c: etcd.etcdctl_on(c.host, "defrag", *SLOW),
+        unless,
+        detach=True,
+        guard=etcd.require_quorum_without if is_guarded else None,
+        timeout=660,
+        disrupts=["etcd"],
+    )
+
+
 # ==================================================================================================
 # Load balancer: how each node reaches the API servers
 # ==================================================================================================
@@ -12207,7 +13236,13 @@ listen kubernetes
 on-marked-down shutdown-sessions
 {servers}"""
 HAPROXY_MANIFEST, KUBE_VIP_MANIFEST = f"{MANIFESTS}/haproxy.yaml", f"{MANIFESTS}/kube-vip.yaml"
-_POD_IS_UP = Script("started_since @pod@ @manifest@; @is_listening@")
+_POD_IS_UP = Script("started_since @pod@ @manifest@ && @is_listening@")
+# A pinned UID lasts until the pod has to change.
+_WRITE_HAPROXY_POD = Script("""\
+pod=@pod@ manifest=/etc/kubernetes/manifests/haproxy.yaml draft=/etc/kubernetes/manifests/.haproxy
+if [ "$(sed '/^    "uid": /d' $manifest 2>/dev/null)" != "$(printf %s "$pod")" ]; then
+  own_file $manifest; printf %s "$pod" >$draft; sync $draft; mv $draft $manifest
+fi""")
 # The file keeps its time, by which a pod is told from the one before it.
 _PIN_HAPROXY_UID = Script("""\
 cd /etc/kubernetes/manifests
@@ -12218,8 +13253,6 @@ touch -r haproxy.yaml .haproxy; sync .haproxy; mv .haproxy haproxy.yaml""")
 _HAPROXY_NEEDS_NO_PIN = Script("""\
 manifest=/etc/kubernetes/manifests/haproxy.yaml; [ ! -e $manifest ] || grep -q '"uid"' $manifest""")
 _HAPROXY_LOGS = Script("tail -qn 4 /var/log/pods/*haproxy*/*/*.log")
-_REMOVE_OUR_FILE = Script("! noted 'file '@path@ || rm -f @path@")
-_LACKS_OUR_FILE = Script("[ ! -e @path@ ] || ! noted 'file '@path@ || exit 1")
 
 _KUBE_VIP_IS_CURRENT = Script(
     '[ -z "$(container_of @pod@)" ] || started_since @pod@ /etc/kubernetes/admin.conf'
@@ -12231,9 +13264,9 @@ _CONNECT = Script("connect @address@ @port@")
 
 
 class LoadBalancer(Component):
-    """The endpoint is a name, which each node maps to an address in its own /etc/hosts."""
+    """The API endpoint is a name, which each node maps to an address in its own /etc/hosts."""
 
-    replaces: ClassVar[Sequence[str]] = ()  # the static pods of other balancers
+    translates_ports = False
 
     def __init__(self, model: ClusterModel) -> None:
         super().__init__(model)
@@ -12250,8 +13283,18 @@ class LoadBalancer(Component):
         then stops without lingering for open watches."""
         return {API_SERVER: {"shutdown-delay-duration": "5s", "shutdown-send-retry-after": "true"}}
 
+    def problems(self) -> list[str]:
+        ports = {record.fixed.get("controlPlaneEndpoint.port") for record in self.model.records}
+        is_refused = ports - {None, self.endpoint.port}  # as a change to a fixed setting
+        if self.translates_ports or is_refused or self.model.api_port == self.endpoint.port:
+            return []
+        return [
+            f"the API servers listen on port {self.model.api_port}, and only an existing balancer "
+            f"can lead there from {self.endpoint.port}; set controlPlaneEndpoint back"
+        ]
+
     def address_for(self, host: Host) -> str:
-        """Where the name leads on a node that has joined."""
+        """Return the address that the endpoint's name leads to on a node that has joined."""
         if CONTROL_PLANE in host.roles:
             return host.address
         return self.endpoint.address or self.model.control_planes[0].address
@@ -12263,24 +13306,19 @@ class LoadBalancer(Component):
     def hosts_line(self, address: str) -> str:
         return f"{address} {self.endpoint.domain}\n" if address else ""
 
-    def endpoint_step(self, id: str = "map-the-endpoint") -> Step:
-        return File(
-            ENDPOINT_FILE,
-            lambda c: self.hosts_line(self.address_for(c.host)),
-            name="set the API endpoint's address",
-            id=id,
-        )
+    def endpoint_file(self) -> HostFile:
+        def line(host: Host, facts: Facts) -> str:
+            return self.hosts_line(self.address_for(host))
 
-    def moves(self, host: Host) -> bool:
-        """Whether the endpoint's name is to get another address on this host than it has now."""
-        return self.model.state(host).endpoint_address not in (None, self.address_for(host))
+        return HostFile(ENDPOINT_FILE, line, name="set the API endpoint's address")
 
-    def move_steps(self) -> Steps:
-        """For a serving node. Its kubelet and its old balancer are left until this has passed."""
+    def path_step(self) -> Step:
+        """A serving node keeps its old way to the API until the new one has passed this check."""
 
         def leads_to_the_api(c: RunContext) -> bool:
             address, port = self.address_for(c.host), self.endpoint.port
-            if not address:  # the name resolves by DNS only once our line for it has gone
+            # A name that is left to DNS resolves only once our line for it has gone.
+            if address in ("", self.model.state(c.host).endpoint_address):
                 return True
             connect = sh_lines(DEFINE_CONNECT, sh(_CONNECT, address=address, port=port))
             if not c.runner.succeeds(connect):
@@ -12295,15 +13333,13 @@ class LoadBalancer(Component):
                 raise NotYet(f"{address}:{port} is not this cluster's API: {said}")
             return True
 
-        check = WaitFor(
+        return WaitFor(
             "check the new path to the API",
             leads_to_the_api,
             30,
             hint="Correct controlPlaneEndpoint, or that balancer. The node keeps its old path.",
             critical=True,
-            id="check-the-new-path",
         )
-        return [check, self.endpoint_step("move-the-endpoint")]
 
     def first_endpoint_step(self, initializing: Sequence[Host]) -> Step:
         def line(c: RunContext) -> str:
@@ -12311,27 +13347,27 @@ class LoadBalancer(Component):
             return self.hosts_line(choose(c.host))
 
         name = "set the API endpoint's address for joining"
-        return File(ENDPOINT_FILE, line, name=name, id="map-the-endpoint-for-joining")
+        return File(ENDPOINT_FILE, line, name=name)
+
+    def own_daemon(self, host: Host) -> Daemon:
+        raise NotImplementedError
+
+    def daemons(self, host: Host) -> list[Daemon]:
+        """Describe this balancer's static pod, and those of the others, which are to be removed."""
+        own = [self.own_daemon(host)] if self.runs_on(host) else []
+        return [*own, *self.unused_daemons(host)]
+
+    def unused_daemons(self, host: Host) -> list[Daemon]:
+        own = self.own_daemon(host).name if self.runs_on(host) else ""
+        return [Daemon(name) for name in ("haproxy", "kube-vip") if name != own]
 
     def before_new_kubelet_steps(self) -> Steps:
-        """For a worker."""
+        """Make the steps that a worker takes before it gets a kubelet of a new version."""
         return []
-
-    def remove_others_step(self) -> Step | None:
-        if not self.replaces:
-            return None
-        return Command(
-            "remove unused balancers",
-            sh_lines(*(sh(_REMOVE_OUR_FILE, path=path) for path in self.replaces)),
-            sh_lines(*(sh(_LACKS_OUR_FILE, path=path) for path in self.replaces)),
-            id="remove-unused-balancers",
-        )
 
 
 class HAProxy(LoadBalancer):
-    """A static pod on each worker."""
-
-    replaces: ClassVar[Sequence[str]] = (KUBE_VIP_MANIFEST,)
+    """haproxy runs as a static pod on each worker."""
 
     def runs_on(self, host: Host) -> bool:
         return WORKER in host.roles and CONTROL_PLANE not in host.roles
@@ -12357,28 +13393,22 @@ class HAProxy(LoadBalancer):
         container["command"] = ["haproxy", "-W", "-db", "-f", HAPROXY_CONFIG]
         return static_pod("haproxy", container, posixpath.dirname(HAPROXY_CONFIG), "Directory")
 
-    def files(self) -> list[HostFile]:
-        return [HostFile(HAPROXY_CONFIG, self.config()), HostFile(HAPROXY_MANIFEST, self.pod())]
-
-    def steps(self) -> Steps:
-        def send_usr2(c: RunContext) -> Script:  # replacing the pod would cut the node off
-            return with_pod_functions(sh(SIGNAL_POD, pod=f"haproxy-{c.host.name}", signal="USR2"))
-
-        def manifest(c: RunContext) -> str:
-            is_there = self.model.state(c.host).has_haproxy
-            return self.keeping_uid(c.runner.read(HAPROXY_MANIFEST) if is_there else None)
-
-        reload = run_on_change("reload haproxy", self.config(), send_usr2, id="reload-haproxy")
-        return [
-            self.files()[0].step(),
-            reload,
-            File(HAPROXY_MANIFEST, manifest, id="write-haproxy-yaml"),
-        ]
-
-    def keeping_uid(self, present: str | None) -> str:
-        """The manifest that a host is to have. A pinned UID lasts until the pod has to change."""
-        unpinned = re.sub(r'\n    "uid": "\w+",', "", present or "")
-        return present if present and unpinned == self.pod() else self.pod()
+    def own_daemon(self, host: Host) -> Daemon:
+        """A new configuration is only reloaded, since replacing the pod would cut the node off."""
+        pod, listening = f"haproxy-{host.name}", listens_on(self.endpoint.port)
+        is_up = sh(_POD_IS_UP, pod=pod, manifest=HAPROXY_MANIFEST, is_listening=listening)
+        return Daemon(
+            "haproxy",
+            [HostFile(HAPROXY_CONFIG, self.config())],
+            restart=sh(SIGNAL_POD, pod=pod, signal="USR2"),
+            health=sh(AWAIT, condition=is_up),
+            settings=self.pod(),
+            generate=sh(_WRITE_HAPROXY_POD, pod=self.pod()),
+            generated=[HAPROXY_MANIFEST],
+            keeps_edits=True,  # such as its pinned UID
+            logs=sh_lines(KUBELET_ERRORS, _HAPROXY_LOGS),
+            disrupts=["haproxy"],
+        )
 
     def pin_script(self, host: Host) -> Script:
         print_uid = sh(PRINT_POD_UID, pod=f"haproxy-{host.name}")
@@ -12387,33 +13417,12 @@ class HAProxy(LoadBalancer):
     def before_new_kubelet_steps(self) -> Steps:
         """A kubelet derives a static pod's UID from its own version's fields, so one of another
         minor would replace haproxy, and cut itself off meanwhile."""
-        pin = Command(
-            "pin haproxy's UID",
-            lambda c: self.pin_script(c.host),
-            _HAPROXY_NEEDS_NO_PIN,
-            id="pin-haproxy-uid",
-        )
+        pin = Command("pin haproxy's UID", lambda c: self.pin_script(c.host), _HAPROXY_NEEDS_NO_PIN)
         return [pin]
-
-    def health(self, host: Host) -> Script:
-        pod, listening = f"haproxy-{host.name}", listens_on(self.endpoint.port)
-        is_up = sh(_POD_IS_UP, pod=pod, manifest=HAPROXY_MANIFEST, is_listening=listening)
-        return with_pod_functions(is_up)
-
-    def health_step(self) -> Step:
-        return WaitFor(
-            "wait for haproxy",
-            lambda c: self.health(c.host),
-            missing="its pod has not started, or does not listen",
-            diagnose=sh_lines(KUBELET_ERRORS, _HAPROXY_LOGS),
-            id="wait-for-haproxy",
-        )
 
 
 class HAProxyWhenNeeded(HAProxy):
-    """The default: none for a single control plane, but in the bundle, since a cluster may grow."""
-
-    replaces = ()
+    """By default one control plane gets no haproxy. It is bundled, since the cluster may grow."""
 
     def runs_on(self, host: Host) -> bool:
         needed = len(self.model.control_planes) > 1 or self.model.state(host).has_haproxy
@@ -12421,9 +13430,8 @@ class HAProxyWhenNeeded(HAProxy):
 
 
 class KubeVip(LoadBalancer):
-    """A static pod on each control plane, one of which announces the address by ARP."""
+    """kube-vip is a static pod on each control plane, one of which announces the address by ARP."""
 
-    replaces = (HAPROXY_MANIFEST,)
     admin_pods = ("kube-vip",)
 
     def runs_on(self, host: Host) -> bool:
@@ -12457,47 +13465,52 @@ class KubeVip(LoadBalancer):
         aliases = [{"ip": "127.0.0.1", "hostnames": ["kubernetes"]}]
         return static_pod("kube-vip", container, ADMIN_CONF, "File", hostAliases=aliases)
 
-    def files(self) -> list[HostFile]:
-        return [HostFile(KUBE_VIP_MANIFEST, self.pod)]
+    def own_daemon(self, host: Host) -> Daemon:
+        """The API is asked by name, since its certificate may not have the address yet."""
+        server = ["--server", f"https://{self.endpoint.address}:{self.endpoint.port}"]
+        answers = self.api.readyz(*server, "--tls-server-name", self.endpoint.domain)
+        is_up = sh(
+            _POD_IS_UP,
+            pod=f"kube-vip-{host.name}",
+            manifest=KUBE_VIP_MANIFEST,
+            is_listening=answers,
+        )
+        return Daemon(
+            "kube-vip",
+            [HostFile(KUBE_VIP_MANIFEST, self.pod)],
+            restart=sh_command("note", f"address {self.endpoint.address}/32"),
+            health=sh(AWAIT, condition=is_up),
+            logs=KUBELET_ERRORS,
+            disrupts=["kube-vip"],
+        )
 
     def steps(self) -> Steps:
-        entry = f"address {self.endpoint.address}/32"
-        record = Command(
-            "record the virtual address",
-            sh_command("note", entry),
-            sh_command("noted", entry),
-            id="record-the-virtual-address",
-        )
+        """Restart kube-vip once admin.conf has changed, since it reads that only as it starts."""
         restart = Command(
             "restart kube-vip for its new certificate",
             lambda c: self._script(_RESTART_KUBE_VIP, c.host),
             lambda c: self._script(_KUBE_VIP_IS_CURRENT, c.host),
             timeout=330,
-            id="restart-kube-vip",
+            disrupts=["kube-vip"],
         )
-        return [record, restart, *super().steps()]
+        return [restart]
 
     def _script(self, template: Script, host: Host) -> Script:
         pod = f"kube-vip-{host.name}"
         terminate = sh(SIGNAL_POD, pod=pod, signal="TERM")
         return with_pod_functions(sh(template, pod=pod, terminate=terminate))
 
-    def health_step(self) -> Step:
-        server = f"https://{self.endpoint.address}:{self.endpoint.port}"
-        answers = self.api.readyz("--server", server)
-        return WaitFor("wait for the virtual address", answers, id="wait-for-the-virtual-address")
-
 
 class ExternalBalancer(LoadBalancer):
-    """Somebody else's. With externalDNS it has no address, and the name is left to DNS."""
+    """Somebody else runs this balancer. With externalDNS it has no address, and DNS resolves it."""
 
-    replaces = (HAPROXY_MANIFEST, KUBE_VIP_MANIFEST)
+    translates_ports = True
 
     def runs_on(self, host: Host) -> bool:
         return False
 
     def _can_use_itself(self, host: Host) -> bool:
-        return CONTROL_PLANE in host.roles and self.endpoint.port == self.endpoint.bind_port
+        return CONTROL_PLANE in host.roles and self.endpoint.port == self.model.api_port
 
     def address_for(self, host: Host) -> str:
         return host.address if self._can_use_itself(host) else self.endpoint.address
@@ -12571,17 +13584,17 @@ class PodNetwork(Component):
 
     @property
     def tunnel_port(self) -> int:
-        """By UDP, where kubexm makes the tunnel itself."""
+        """Return the UDP port of a tunnel that kubexm itself makes, or 0 if there is none."""
         return 0
 
     def advice(self) -> str:
-        """For when pods cannot reach each other, and their hosts show no cause."""
+        """Give advice for when pods cannot reach each other and their hosts show no cause."""
         return "The network between the hosts must carry the plugin's own protocol and ports."
 
     def route_faults(
         self, host: Host, facts: Facts, peers: Iterable[Node], routes: Sequence[str]
     ) -> Iterator[str]:
-        """`routes` are the host's into the pods' range."""
+        """Yield what is wrong with `routes`, which are the host's routes into the pods' range."""
         return iter(())
 
     def needs(self) -> Needs:
@@ -12608,19 +13621,20 @@ class PodNetwork(Component):
         return bundled_files(self.model, f"{c.facts.arch}/cni", CNI_BIN)
 
     def plugins_step(self) -> Step:
-        return Upload("install the CNI plugins", self.plugins, 0o755, id="install-the-cni-plugins")
+        name = "install the CNI plugins"
+        return InstallPrograms(self.model, name, self.plugins)
 
     def bundled_documents(self) -> list[JsonObject]:
-        """What it applies to the cluster."""
+        """Return the objects that the network plugin applies to the cluster."""
         return []
 
     def version_problems(self, documents: Sequence[JsonObject]) -> list[str]:
-        """Why those would not run on this Kubernetes."""
+        """Say why the plugin's documents would not run on this version of Kubernetes."""
         return []
 
 
 class NoNetwork(PodNetwork):
-    """The operator brings one, perhaps as an addon."""
+    """The operator brings a pod network, perhaps as an addon."""
 
     carries_traffic = False
 
@@ -12629,12 +13643,12 @@ class NoNetwork(PodNetwork):
 
 
 def tunnel_mac(node: Node) -> str:
-    """Made from the node's address, so that every host knows it without asking."""
+    """Derive a tunnel's MAC from its node's address, so that every host knows it without asking."""
     return ":".join(f"{byte:02x}" for byte in (2, 107, *socket.inet_aton(node.address)))
 
 
 def tunnel_address(node: Node) -> str:
-    """The network address of the node's pod CIDR, which no pod gets."""
+    """Return the network address of the node's pod CIDR, which no pod gets."""
     return node.pod_cidr.partition("/")[0]
 
 
@@ -12644,7 +13658,7 @@ def routable(nodes: Iterable[Node]) -> list[Node]:
 
 
 class Bridge(PodNetwork):
-    """The reference CNI plugins, and a route to each other node's range. It needs no image.
+    """The bridge needs no image: only the reference CNI plugins, and routes to other nodes.
 
     A route leads to the node itself, or in the mode vxlan into a tunnel.
     """
@@ -12654,7 +13668,7 @@ class Bridge(PodNetwork):
 
     @cached_property
     def mode(self) -> str:
-        """The file's, or else the running cluster's, or else the one that its subnets need."""
+        """Return the file's mode, or else the running cluster's, or else what the subnets need."""
         states = [self.model.state(host) for host in self.model.answering(CONTROL_PLANE, WORKER)]
         running = max((state.bridge_mode for state in states), default="")  # vxlan wins
         nodes = [host for host in self.spec.having(CONTROL_PLANE, WORKER) if host.address]
@@ -12737,7 +13751,7 @@ class Bridge(PodNetwork):
         return sh(ROUTES, pods=pods, set_up_link=link, routes=routes, list_neighbours=neighbours)
 
     def routes_unit(self) -> str:
-        """It sets them again and again, since a restart of the network drops them."""
+        """The unit sets the routes again and again, since a restart of the network drops them."""
         service = [
             f"ExecStartPre=/bin/sh {ROUTES_SCRIPT}",
             f"ExecStart=/bin/sh -c 'while sleep 30; do sh {ROUTES_SCRIPT}; done'",
@@ -12760,7 +13774,6 @@ class Bridge(PodNetwork):
             name="configure the pod bridge",
             timeout=180,
             cost=3,
-            id="configure-the-pod-bridge",
         )
         return [conflist]
 
@@ -12768,10 +13781,6 @@ class Bridge(PodNetwork):
         def routes(c: RunContext) -> str:
             nodes = self.api.snapshot(c).nodes
             peers = [node for node in nodes.values() if node.name not in (c.host.name, leaving)]
-            if self.model.state(c.host).has_old_routes:  # which stays until it has to change
-                present = c.runner.read(ROUTES_SCRIPT) or ""
-                if not self.tunnel_port and f"\nwanted={quote(self.routes(peers))}\n" in present:
-                    return present
             own = Node(c.host.name, c.host.address, self._pod_cidr(c) if self.tunnel_port else "")
             return self.routes_script(own, self.pod_mtu(c.host, c.facts), peers)
 
@@ -12786,15 +13795,12 @@ class Bridge(PodNetwork):
             return sh(_BRIDGE_FITS, gateway=str(ipaddress.IPv4Network(self._pod_cidr(c))[1]))
 
         return Command(
-            "remove a bridge of another range",
-            sh_command("ip", "link", "del", "cni0"),
-            fits,
-            id="drop-a-bridge-of-another-range",
+            "remove a bridge of another range", sh_command("ip", "link", "del", "cni0"), fits
         )
 
 
 class ManifestNetwork(PodNetwork):
-    """A plugin that upstream publishes as one manifest, which gets the cluster's settings."""
+    """Upstream publishes such a plugin as one manifest, which gets the cluster's settings."""
 
     name: ClassVar[str]
     url: ClassVar[str]  # {v} is the version
@@ -12827,12 +13833,27 @@ class ManifestNetwork(PodNetwork):
     def bundled_documents(self) -> list[JsonObject]:
         return self.documents(self.model.opened_bundle.text(self.manifest))
 
+    def _guard(self, c: RunContext) -> None:
+        """The manifest carries the plugin's version too, which only an upgrade may change."""
+        namespace, label = self.daemon
+        listing = self.api.items(c.runner, "daemonsets", "-n", namespace, "-l", label)
+        running, bundled = (
+            {image.rpartition("/")[2] for image in manifest_images(documents)}
+            for documents in ([each["spec"] for each in listing], self.bundled_documents())
+        )
+        if running - bundled and not self.model.replaces_programs:
+            raise Refused(
+                f"the cluster runs {name_some(sorted(running - bundled))}, and the bundle has "
+                f"another {self.name}; name the cluster's own bundle, or `upgrade` with this one"
+            )
+        mark_all_unproved(c)
+
     def steps(self) -> Steps:
-        """For one control plane."""
+        """Make the steps that apply the plugin's manifest, to be run on one control plane."""
 
         def render() -> str:
             items = self.bundled_documents()
-            return json.dumps({"apiVersion": "v1", "kind": "List", "items": items})
+            return to_json({"apiVersion": "v1", "kind": "List", "items": items})
 
         def manifest(c: RunContext) -> str:
             return c.cache("task").remember("manifest", render)
@@ -12844,10 +13865,12 @@ class ManifestNetwork(PodNetwork):
             File(path, manifest),
             self.api.apply_on_change(
                 f"apply {self.name}",
+                f"apply-{self.name}",
                 manifest,
                 apply,
-                guard=mark_all_unproved,
-                id=f"apply-{self.name}",
+                self.api.kubectl("get", "-f", path, "-o", "name"),
+                guard=self._guard,
+                disrupts=[ROLLS_OUT + self.name],
             ),
         ]
 
@@ -12862,7 +13885,7 @@ class Calico(ManifestNetwork):
     daemon = ("kube-system", "k8s-app=calico-node")
 
     def plugins(self, c: RunContext) -> dict[str, Source]:
-        """Its pods overwrite some with builds of their own, so those that are there stay."""
+        """Calico's pods overwrite some CNI plugins with their own builds, so those are kept."""
         present = c.runner.attempt(sh_command("ls", CNI_BIN)).stdout.split()
         theirs = {f"{CNI_BIN}/{name}" for name in CALICO_PLUGINS if name in present}
         return {path: each for path, each in super().plugins(c).items() if path not in theirs}
@@ -12932,7 +13955,7 @@ class ServiceRoute(Component):
         return bool(facts.routes) and not any(line.startswith("default") for line in facts.routes)
 
     def unit(self, host: Host, facts: Facts) -> str:
-        """It sets the route again and again, since a restart of the network drops it."""
+        """The unit sets the route again and again, since a restart of the network drops it."""
         route = f"{self.spec.network.kube_service_cidr} via {host.address} src {host.address}"
         service = [
             f"ExecStartPre=/bin/sh -c 'ip route replace {route}'",
@@ -12956,9 +13979,11 @@ class ServiceRoute(Component):
 
 KUBELET_UNIT = f"{UNITS}/kubelet.service"
 KUBELET_PKI = "/var/lib/kubelet/pki"
-KUBELET_SETTINGS = f"{KUBEXM_DIR}/kubelet-configuration.json"
 KUBELET_CONFIG = "/var/lib/kubelet/config.yaml"  # kubeadm's, and the same on every node
 POOL_SETTINGS = f"{KUBEXM_DIR}/kubelet.conf.d/50-pools.conf"  # the kubelet lays it over that
+KUBELET_HINT = Hint(
+    "Check kubernetes.kubeletArgs, kubeletConfiguration and featureGates.", when=BAD_SETTING
+)
 MANAGED = "kubexm.io/managed"  # lists the labels and taints that came from the file
 # For a control plane: prints a certificate and key for a node's kubelet.
 PRINT_KUBELET_CLIENT = Script("""\
@@ -12970,38 +13995,42 @@ done""")
 _DROP_PAUSE_FLAG = Script(
     """sed -i -E 's/ ?--pod-infra-container-image=[^ "]*//' /var/lib/kubelet/kubeadm-flags.env"""
 )
-_LACKS_PAUSE_FLAG = Script(
-    "! grep -qs pod-infra-container-image /var/lib/kubelet/kubeadm-flags.env"
-)
 _USE_KUBELET_CLIENT = Script("""\
 cd /var/lib/kubelet/pki; ln -sf @path@ kubelet-client-current.pem
 rm -f kubelet.crt kubelet.key; systemctl restart kubelet""")
-# Without its marker and its stamp, the steps that follow fetch it anew and restart the kubelet.
-_FORGET_KUBELET_CONFIG = Script("""\
-cp /var/lib/kubelet/config.yaml /var/lib/kubexm/edited-kubelet.yaml || :
-rm -f /var/lib/kubexm/stamps/kubelet /var/lib/kubexm/applied/kubelet""")
-_HAS_POLICY = Script("[ ! -e @path@ ] || grep -qF -e @policy@ @path@")
-_FORGET_POLICY = Script("systemctl stop kubelet; rm @path@")
-
-
-def changed_keys(text: str, original: str) -> list[str]:
-    """Between a node's KubeletConfiguration and the cluster's, to which kubeadm adds a socket."""
-    try:
-        now, before = (dict(parse_yaml(each)[0]) for each in (text, original))
-    except (DocumentError, LookupError, TypeError, ValueError):
-        return ["the whole file"]
-    keys = {*now, *before} - {"containerRuntimeEndpoint"}
-    return sorted(key for key in keys if now.get(key) != before.get(key))
+# The API server may be away for a moment, while a control plane restarts.
+_FETCH_KUBELET_CONFIG = Script("""\
+for tries_left in 4 3 2 1 0; do
+  ! kubeadm upgrade node @phase@ || break
+  [ $tries_left != 0 ]; sleep 3
+done""")
+# A kubelet refuses to start on the state of another CPU or memory manager's policy.
+_FORGET_OTHER_POLICIES = Script("""\
+policy() { for path in @paths@; do grep -his "$1"'-*manager-*policy[":=]' "$2$path" || :; done; }
+for manager in cpu memory; do
+  [ "$(policy $manager "$before")" != "$(policy $manager '')" ] || continue
+  systemctl stop kubelet; rm -f /var/lib/kubelet/${manager}_manager_state
+done""")
+# It opens its port before it sets up its cgroups, which it may yet refuse to do.
+_AWAIT_KUBELET = Script("""\
+restarts() { systemctl show -p NRestarts kubelet | cut -d= -f2; }
+until seen=$(restarts); @listens@ && sleep 1 && @listens@ && [ "$(restarts)" = "$seen" ]; do
+  [ "$seen" -lt 3 ] || { echo 'the kubelet keeps crashing'; exit 1; }
+  sleep 0.1
+done""")
 
 
 class Kubelet(Component):
-    """`peers` are other components, whose `kubelet_settings` go into its configuration."""
+    """The kubelet's configuration includes the `kubelet_settings` of its `peers`.
+
+    It restarts when the `endpoint` file changes too, or would cling to a control plane that dies.
+    """
 
     units = ("kubelet",)
 
-    def __init__(self, model: ClusterModel, peers: Sequence[Component] = ()) -> None:
+    def __init__(self, model: ClusterModel, endpoint: HostFile, peers: Sequence[Component]) -> None:
         super().__init__(model)
-        self.peers = peers
+        self.endpoint, self.peers = endpoint, peers
 
     @property
     def port(self) -> int:
@@ -13042,12 +14071,8 @@ class Kubelet(Component):
         heading = {"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"}
         return to_json({**heading, **self.pool_configuration(host)})
 
-    def pool_file(self) -> HostFile:
-        name, id = "write the pool's kubelet settings", "write-pool-settings"
-        return HostFile(POOL_SETTINGS, self.pool_settings, 0o600, name, id)
-
     def flags(self, host: Host) -> dict[str, str]:
-        """Those that the cluster file adds."""
+        """Return the kubelet flags that the cluster file adds for this host."""
         flags = dict(self.spec.kubernetes.kubelet_args)
         for pool in self.spec.pools_of(host):
             flags.update(pool.kubelet_args)
@@ -13065,11 +14090,9 @@ class Kubelet(Component):
             "node-ip": host.address,
             **self.flags(host),
         }
-        service = ["EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env"]
+        service = [NO_PROXY, "EnvironmentFile=-/var/lib/kubelet/kubeadm-flags.env"]
         if self.pool_configuration(host):
             flags["config-dir"] = posixpath.dirname(POOL_SETTINGS)
-            # With this digest in its unit, it restarts on new settings and no other kubelet does.
-            service.append(f"# pools: {digest_of(self.pool_settings(host, facts))}")
             if self.model.minor < 30:
                 service.append("Environment=KUBELET_CONFIG_DROPIN_DIR_ALPHA=on")
         if self.spec.security.unit_mode == 0o600:  # kubeadm writes it for all to read
@@ -13078,107 +14101,55 @@ class Kubelet(Component):
             service.append("ExecStartPre=-/bin/sh -c 'swapoff -a'")
         service += [
             f"ExecStartPre=-/bin/sh {HOSTS_SCRIPT}",
+            f"ExecStartPre=-/bin/sh {RESOLVER_SCRIPT} start",
+            *(line for peer in self.peers for line in peer.before_kubelet(host)),
             exec_start(f"{BIN}/kubelet", flags, "$KUBELET_KUBEADM_ARGS"),
             "Restart=always",
             "RestartSec=2",
         ]
-        return unit_file("kubelet", service, "containerd.service swap.target")
+        return unit_file(
+            "kubelet", service, "containerd.service swap.target systemd-resolved.service"
+        )
 
     def unit_file(self) -> HostFile:
         return HostFile(KUBELET_UNIT, self.unit, self.spec.security.unit_mode)
 
-    def files(self) -> list[HostFile]:
-        return [self.unit_file(), HostFile(KUBELET_SETTINGS, self.settings())]
+    def pool_file(self) -> HostFile:
+        return HostFile(
+            POOL_SETTINGS, self.pool_settings, 0o600, "write the pool's kubelet settings"
+        )
 
-    def drop_ins(self) -> list[HostFile]:
-        lines = [
-            "[Unit]",
-            "After=systemd-resolved.service",
-            "[Service]",
-            NO_PROXY,
-            f"ExecStartPre=-/bin/sh {RESOLVER_SCRIPT} start",
-        ]
-        resolver = HostFile(RESOLVER_SCRIPT, lambda host, _: resolver_script(host))
-        return [resolver, drop_in("kubelet", "\n".join([*lines, ""]), self.spec.security.unit_mode)]
+    def daemons(self, host: Host) -> list[Daemon]:
+        """For a worker's new version, kubeadm must do more than fetch the configuration."""
+        is_new = self.model.stages_programs and self.model.changes_version
+        is_upgraded = is_new and CONTROL_PLANE not in host.roles
+        fetch = sh(_FETCH_KUBELET_CONFIG, phase=[] if is_upgraded else ["phase", "kubelet-config"])
+        # kubeadm wrote this flag for earlier kubelets, and a later one would refuse to start.
+        drops_flag = self.model.minor >= REMOVED_KUBELET_FLAGS["pod-infra-container-image"]
+        pools = [self.pool_file()] if self.pool_configuration(host) else []
+        policies = sh(_FORGET_OTHER_POLICIES, paths=[KUBELET_UNIT, KUBELET_CONFIG, POOL_SETTINGS])
+        daemon = Daemon(
+            "kubelet",
+            [self.unit_file(), self.endpoint, *pools],
+            restart=sh_lines(policies, sh(RESTART_UNIT, unit="kubelet", options=[])),
+            health=sh(_AWAIT_KUBELET, listens=listens_on(self.port)),
+            unit="kubelet",
+            programs=["kubelet"],
+            settings=self.settings(),
+            generate=sh_lines(_UPDATE_HOSTS, fetch, _DROP_PAUSE_FLAG if drops_flag else None),
+            generated=[KUBELET_CONFIG],
+            logs=KUBELET_ERRORS,
+            hint=KUBELET_HINT,
+            disrupts=["kubelet"],
+        )
+        return [daemon] if self.runs_on(host) else []
 
     def install_step(self) -> Step:
-        return install_binaries(self.model, "install kubelet", ["kubelet"], "install-kubelet")
+        return install_binaries(self.model, "install kubelet", ["kubelet"])
 
     def before_join_steps(self) -> Steps:
-        """kubeadm writes its configuration and starts it."""
-        return [*super().steps(), self.service("enable")]
-
-    def steps(self) -> Steps:
-        """For a node that has joined. They take effect with `service`."""
-        fetch = run_on_change(
-            "fetch the kubelet's configuration",
-            self.settings(),
-            sh_command("kubeadm", "upgrade", "node", "phase", "kubelet-config"),
-            marker="kubelet",
-            retry=RetryPolicy(5, 2),
-            id="fetch-the-kubelet-s-settings",
-        )
-        unit, settings = self.files()
-        return [unit.step(), fetch, settings.step()]
-
-    def drift_step(self, is_uploaded: Callable[[ApiSnapshot], bool]) -> Step:
-        """Before `steps`, for a node whose configuration is not about to be replaced anyway."""
-
-        def is_unchanged(c: RunContext) -> bool:
-            present = c.runner.read(KUBELET_CONFIG) or ""
-            if not is_uploaded(self.api.snapshot(c)):  # it may be from before this run's upload
-                c.cache("pipeline").forget(ApiSnapshot)
-            snapshot = self.api.snapshot(c)
-            original = snapshot.kubelet_config if is_uploaded(snapshot) else ""
-            keys = changed_keys(present, original) if original else []
-            if not keys or not c.runner.succeeds(has_marker("kubelet", self.settings())):
-                return True
-            c.notice(
-                f"{KUBELET_CONFIG} on {c.host.name} differs from the cluster's in "
-                f"{name_some(keys)}; `create` sets it back, and keeps a copy in {STATE_DIR}"
-            )
-            return False
-
-        name, id = "undo edits to the kubelet's configuration", "undo-edits-to-the-kubelet"
-        return Command(name, _FORGET_KUBELET_CONFIG, is_unchanged, id=id)
-
-    def policy_steps(self) -> Steps:
-        """Just before `service`. A kubelet refuses to start on the state of another policy."""
-        return [
-            self._policy_step("cpu", "CPU", "none"),
-            self._policy_step("memory", "memory", "None"),
-        ]
-
-    def _policy_step(self, manager: str, title: str, default: str) -> Step | None:
-        key, flag = f"{manager}ManagerPolicy", f"{manager}-manager-policy"
-        path = f"/var/lib/kubelet/{manager}_manager_state"
-
-        def named_policy(host: Host) -> object:
-            settings = {**self.configuration(), **self.pool_configuration(host)}
-            return self.flags(host).get(flag, settings.get(key))
-
-        def has_it(c: RunContext) -> object:
-            policy = named_policy(c.host)
-            if not (policy or self._may_drop_policy(c.host)):
-                return True
-            return sh(_HAS_POLICY, path=path, policy=f'"policyName":"{policy or default}"')
-
-        owners: list[KubernetesSpec | Pool] = [self.spec.kubernetes, *self.spec.pools.values()]
-        is_named = any(key in o.kubelet_configuration or flag in o.kubelet_args for o in owners)
-        if not (is_named or any(map(self._may_drop_policy, self.spec.hosts))):
-            return None
-        name, id = f"forget the {title} manager's old policy", f"forget-the-{manager}-policy"
-        return Command(name, sh(_FORGET_POLICY, path=path), has_it, id=id)
-
-    def _may_drop_policy(self, host: Host) -> bool:
-        """Whether the node has a static policy that can only have come from the cluster file."""
-        has_own_files = not {"config", "config-dir"}.isdisjoint(self.spec.kubernetes.kubelet_args)
-        return self.model.state(host).has_static_policy and not has_own_files
-
-    def service(self, verb: str = "restart") -> Step:
-        """It restarts when the endpoint moves too, or would cling to a control plane that dies."""
-        restart_on = [KUBELET_UNIT, KUBELET_SETTINGS, ENDPOINT_FILE, f"{BIN}/kubelet"]
-        return Service("kubelet", [*restart_on, drop_in_path("kubelet")], verb=verb)
+        """Only enable the kubelet's unit: kubeadm writes its configuration and starts it."""
+        return [self.unit_file().step(), Service("kubelet", [KUBELET_UNIT], verb="enable")]
 
     def health_step(self) -> Step:
         return WaitFor(
@@ -13187,19 +14158,8 @@ class Kubelet(Component):
             60,
             missing=f"it does not listen on port {self.port}",
             diagnose=KUBELET_ERRORS,
-            hint=Hint(
-                "Check kubernetes.kubeletArgs and kubernetes.kubeletConfiguration.",
-                when=BAD_SETTING,
-            ),
-            id="wait-for-the-kubelet",
+            hint=KUBELET_HINT,
         )
-
-    def drop_removed_flag_step(self) -> Step | None:
-        """kubeadm wrote it for earlier kubelets, and this one would refuse to start."""
-        if self.model.minor < REMOVED_KUBELET_FLAGS["pod-infra-container-image"]:
-            return None
-        name, id = "drop a removed flag of the kubelet", "drop-removed-kubelet-flag"
-        return Command(name, _DROP_PAUSE_FLAG, _LACKS_PAUSE_FLAG, id=id)
 
     def renew_step(self) -> Step:
         """A kubelet renews its own certificate, but not once that has expired."""
@@ -13211,12 +14171,10 @@ class Kubelet(Component):
             c.runner.write(path, issued, 0o600)
             c.runner.run(sh(_USE_KUBELET_CLIENT, path=path))
 
-        return Call(
-            "renew the kubelet's certificates", renew, id="renew-the-kubelet-s-certificates"
-        )
+        return Call("renew the kubelet's certificates", renew, disrupts=["kubelet"])
 
     def node_patch(self, host: Host, node: Node) -> dict[str, object]:
-        """What brings the Node in line with the file, leaving alone what others have put on it."""
+        """Return the patch that brings the Node in line, and spares what others have put on it."""
         labels = {"node-role.kubernetes.io/worker": ""} if WORKER in host.roles else {}
         for runtime in Containerd(self.model).settings_of(host).runtimes:
             labels[RUNTIME_LABEL + runtime] = "true"
@@ -13255,7 +14213,6 @@ class Kubelet(Component):
             via=self.model.primary,
             retry=RetryPolicy(6, 1),
             timeout=180,
-            id="set-labels-and-taints",
         )
 
 
@@ -13267,16 +14224,25 @@ def _by_key_and_effect(taints: Iterable[Mapping[str, object]]) -> dict[str, Mapp
 # Add-ons: kube-proxy, CoreDNS, and the file's charts and manifests
 # ==================================================================================================
 
-# The cluster keeps a digest of an addon's script, so this text and KUBECTL's may not change.
 HELM_INSTALL = Script(
     "HOME=@folder@ helm upgrade --install @name@ @folder@/chart.tgz @namespace@ "
     "--kubeconfig /etc/kubernetes/admin.conf @options@"
 )
 # kubectl's -n refuses an object that names another namespace. A context's is only a default.
-_DEFAULT_TO_NAMESPACE = Script("""\
-trap 'rm -f /var/lib/kubexm/addon.conf' EXIT
-(umask 077; cat /etc/kubernetes/admin.conf >/var/lib/kubexm/addon.conf)
-kubectl --kubeconfig /var/lib/kubexm/addon.conf config set-context --current --namespace @name@""")
+_IN_NAMESPACE = Script("""\
+(copy=$(mktemp /var/lib/kubexm/addon-XXXXXX); trap 'rm -f $copy' EXIT
+cat /etc/kubernetes/admin.conf >$copy
+kubectl --kubeconfig $copy config set-context --current --namespace @name@ >/dev/null
+@kubectl@ --kubeconfig $copy)""")
+OBJECT_IS_GONE = "an object of it is gone, and is put back"
+# A Job may be deleted once it has ended, and must not run again for that.
+_NONE_IS_MISSING = Script("""\
+! { @get@; } 2>&1 | grep -F '(NotFound)' | grep -qv jobs.batch""")
+_GET_RELEASE = Script("""\
+export HOME=@folder@ KUBECONFIG=/etc/kubernetes/admin.conf
+manifest=$(helm get manifest @name@ @namespace@) || echo '(NotFound)'
+echo "$manifest" | @get@""")
+WORKLOAD_KINDS = ("Pod", "Deployment", "DaemonSet", "StatefulSet", "Job")
 WITH_OUTPUT_AND_ERRORS = Script("@script@ 2>&1")
 
 
@@ -13328,25 +14294,36 @@ class KubeProxy(Component):
         return sh_lines(init_phase("addon", "kube-proxy"), patch)
 
     def apply_step(self, is_running: bool) -> Step:
-        script = self.apply_script(is_running)
+        """The cluster also stores kube-proxy's settings whole, so that a check can show a diff."""
+        objects = ("daemonset", "configmap", "serviceaccount")
+        exists = self.api.has_objects(*(f"{kind}/kube-proxy" for kind in objects))
+        key, settings = "kube-proxy-settings", self.settings()
         return self.api.apply_on_change(
             "apply kube-proxy",
-            self.settings(),
-            script,
+            "apply-kube-proxy",
+            settings,
+            sh_lines(self.apply_script(is_running), self.api.marker_script(key, settings)),
+            exists if self.spec.kubernetes.kube_proxy else lambda _: True,
+            lambda c: (
+                diff_of("kube-proxy", self.api.snapshot(c).markers.get(key, ""), settings)
+                or OBJECT_IS_GONE
+            ),
             guard=mark_all_unproved,
-            id="apply-kube-proxy",
+            disrupts=[f"{ROLLS_OUT}kube-proxy"],
         )
 
+    def pods_on(self, host: Host, snapshot: ApiSnapshot) -> list[Pod]:
+        pods = snapshot.pods_by_node.get(host.name, ()) if self.runs_on(host) else ()
+        return [pod for pod in pods if pod.app == "kube-proxy"]
+
     def problem_on(self, host: Host, snapshot: ApiSnapshot) -> str:
-        if not self.runs_on(host):
-            return ""
-        pods = [pod for pod in snapshot.pods_by_node.get(host.name, ()) if pod.app == "kube-proxy"]
-        return max((pod.problem for pod in pods), default="no pod yet")
+        none = "no pod yet" if self.runs_on(host) else ""
+        return max((pod.problem for pod in self.pods_on(host, snapshot)), default=none)
 
     def restart_step(self) -> Step:
-        """Its rules stay in place meanwhile."""
+        """kube-proxy's rules stay in place while its pods are replaced."""
         delete = partial(self.api.delete_pods, "kube-proxy")
-        return Call("replace kube-proxy's pods", delete, id="replace-kube-proxy-pods")
+        return Call("replace kube-proxy's pods", delete, disrupts=[f"{ROLLS_OUT}kube-proxy"])
 
 
 # A Corefile that was made by hand is kept. New pods show a mistake, where a reload would hide it.
@@ -13387,7 +14364,7 @@ class CoreDNS(Component):
         )
 
     def corefile(self) -> str:
-        """kubeadm's, with the site's settings."""
+        """Render kubeadm's Corefile, with the site's settings added."""
         site, domain = self.spec.dns.coredns, self.spec.kubernetes.dns_domain
         upstream = " ".join(site.upstream_dns_servers) or "/etc/resolv.conf"
         reverse = "in-addr.arpa ip6.arpa"
@@ -13430,27 +14407,38 @@ class CoreDNS(Component):
         )
         return self.api.apply_on_change(
             "configure CoreDNS",
+            "configure-coredns",
             self.model.version + self.corefile() if self.has_site_settings else "",
             script,
+            lambda c: not self.has_site_settings or bool(self.api.snapshot(c).corefile),
+            lambda c: diff_of("Corefile", self.api.snapshot(c).corefile, self.corefile()),
             guard=mark_all_unproved,
             only_undoes=not self.has_site_settings,
-            id="configure-coredns",
+            disrupts=[f"{ROLLS_OUT}CoreDNS"],
         )
 
     def steps(self) -> Steps:
-        """For one control plane."""
+        """Make the steps that configure and apply CoreDNS, to be run on one control plane."""
         image, script = self.model.images["coredns"], init_phase("addon", "coredns")
         may_have_settings = self.has_site_settings or self.model.initialized
-        return [
-            self.corefile_step() if may_have_settings else None,
-            self.api.apply_on_change("apply CoreDNS", image, script, id="apply-coredns"),
-        ]
+        objects = [f"{kind}/coredns" for kind in ("deployment", "configmap", "serviceaccount")]
+        exists = self.api.has_objects(*objects, "service/kube-dns")
+        apply = self.api.apply_on_change(
+            "apply CoreDNS",
+            "apply-coredns",
+            image,
+            script,
+            exists,
+            f"it is to run {image}",
+            disrupts=[f"{ROLLS_OUT}CoreDNS"],
+        )
+        return [self.corefile_step() if may_have_settings else None, apply]
 
     def pods(self, snapshot: ApiSnapshot) -> list[Pod]:
         return [pod for pod in snapshot.pods.values() if pod.app == "kube-dns"]
 
     def outage(self, snapshot: ApiSnapshot, broken: Collection[str] = ()) -> str:
-        """Why no pod of it serves, leaving aside those on `broken` nodes; or nothing."""
+        """Say why no CoreDNS pod serves, ignoring those on `broken` nodes; or return ""."""
         if "coredns" not in snapshot.replicas:
             return "there is no coredns Deployment in kube-system"
         if not snapshot.replicas["coredns"]:
@@ -13465,8 +14453,10 @@ class CoreDNS(Component):
         return "" if "" in problems else "CoreDNS: " + max(problems, default="no pod yet")
 
     def problem(self, snapshot: ApiSnapshot, broken: Collection[str] = ()) -> str:
-        """Why not all its pods are ready. One on a dead or `broken` node is not waited for, since
-        that node is reported anyway."""
+        """Say why not all CoreDNS pods are ready, or return "".
+
+        A pod on a dead or `broken` node is not waited for, since that node is reported anyway.
+        """
         pods, out = self.pods(snapshot), {*broken, *snapshot.nodes_not_ready}
         settled = [pod for pod in pods if pod.node in out or not pod.problem]
         if len(settled) < snapshot.replicas.get("coredns", 0):
@@ -13485,17 +14475,15 @@ class CoreDNS(Component):
             "logs", "-n", "kube-system", "-l", "k8s-app=kube-dns", "--tail", "4"
         )
         diagnose = sh(WITH_OUTPUT_AND_ERRORS, script=logs)
-        return WaitFor(
-            "wait for CoreDNS", is_ready, 300, cost=8, diagnose=diagnose, id="wait-for-coredns"
-        )
+        return WaitFor("wait for CoreDNS", is_ready, 300, cost=8, diagnose=diagnose)
 
     def restart_step(self) -> Step:
         delete = partial(self.api.delete_pods, "kube-dns")
-        return Call("replace CoreDNS's pods", delete, id="replace-coredns-s-pods")
+        return Call("replace CoreDNS's pods", delete, disrupts=[f"{ROLLS_OUT}CoreDNS"])
 
 
 class Addons(Component):
-    """They are applied from one control plane."""
+    """The file's charts and manifests are applied from one control plane."""
 
     def runs_on(self, host: Host) -> bool:
         return CONTROL_PLANE in host.roles
@@ -13505,56 +14493,54 @@ class Addons(Component):
         return Needs(binaries=["helm"] if has_charts else [])
 
     def sources(self, addon: Addon) -> dict[str, Source]:
-        """Files beside the cluster file come before the bundle's copies."""
-        bundled = self.model.opened_bundle.files
-        packed = {name: bundled[name] for name in addon_locations(addon) if name in bundled}
-        return {**packed, **local_addon_files(addon, self.spec.work_dir)}
+        """Files beside the cluster file come before the bundle's, unless those are signed."""
+        bundle, local = self.model.opened_bundle, local_addon_files(addon, self.spec.work_dir)
+        locations = addon_locations(addon)
+        packed = {name: bundle.files[name] for name in locations if name in bundle.files}
+        for name in sorted(packed.keys() & local.keys()) if self.spec.global_.signers else ():
+            if packed[name].sha256 != local[name].sha256:
+                raise InputError(
+                    f"{locations[name]} differs from the signed copy in {bundle.path}; move it "
+                    "away, or build and sign a bundle with it"
+                )
+        return {**packed, **local}
 
-    def script(
-        self, addon: Addon, spanning: Collection[int] = (), namespace_manager: str = "kubexm"
-    ) -> Script:
-        """`spanning` are the manifests that have objects of other namespaces too.
-
-        The defaults give the text whose digest clusters keep, which is never run.
-        """
+    def script(self, addon: Addon) -> Script:
+        """Namespaces get a field manager of their own, or they would lose the manifests' labels."""
         folder, lines = f"{STATE_DIR}/addons/{addon.name}", []
         namespaces = [addon.namespace, addon.chart_namespace, *addon.manifest_namespaces]
         for name in unique(filter(None, namespaces)):
             item = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
-            lines.append(self.api.apply_script(item, namespace_manager))
+            lines.append(self.api.apply_script(item, "kubexm-namespaces"))
         for chart in addon.charts:
-            options = self._helm_options(chart, folder)
-            lines.append(
-                sh(
-                    HELM_INSTALL,
-                    name=addon.name,
-                    folder=folder,
-                    namespace=self._in_namespace(addon.chart_namespace),
-                    options=options,
-                )
+            lines.append(self._helm(HELM_INSTALL, addon, options=self._helm_options(chart, folder)))
+        apply = ["apply", "--server-side", "--force-conflicts", "--field-manager", "kubexm"]
+        return sh_lines(*lines, *self._for_each_manifest(addon, *apply))
+
+    def is_intact(self, addon: Addon) -> Script:
+        """Test that none of the addon's objects has been deleted."""
+        gets = self._for_each_manifest(addon, "get", "-o", "name")
+        if addon.charts:
+            get = self._kubectl_in(addon.chart_namespace, "get", "-o", "name", "-f", "-")
+            gets.append(self._helm(_GET_RELEASE, addon, get=get))
+        return sh_lines(*(sh(_NONE_IS_MISSING, get=get) for get in gets), separator=" && ")
+
+    def _helm(self, template: Script, addon: Addon, **values: Script | list[str]) -> Script:
+        namespace = ["-n", addon.chart_namespace] if addon.chart_namespace else []
+        folder = f"{STATE_DIR}/addons/{addon.name}"
+        return sh(template, name=addon.name, folder=folder, namespace=namespace, **values)
+
+    def _for_each_manifest(self, addon: Addon, *arguments: str) -> list[Script]:
+        return [
+            self._kubectl_in(
+                name, *arguments, "-f", f"{STATE_DIR}/addons/{addon.name}/{index}.yaml"
             )
-        for index, name in enumerate(addon.manifest_namespaces):
-            place = self._in_namespace(name)
-            if index in spanning:
-                lines.append(sh(_DEFAULT_TO_NAMESPACE, name=name))
-                place = sh_command("--kubeconfig", f"{STATE_DIR}/addon.conf")
-            apply = ["apply", "--server-side", "--force-conflicts", place]
-            file = ["--field-manager", "kubexm", "-f", f"{folder}/{index}.yaml"]
-            lines.append(self.api.kubectl(*apply, *file, timeout=120))
-        return sh_lines(*lines)
+            for index, name in enumerate(addon.manifest_namespaces)
+        ]
 
-    @staticmethod
-    def _in_namespace(name: str) -> Script:
-        return sh_command("-n", name) if name else NOTHING
-
-    def _spanning(self, addon: Addon, files: Mapping[str, Source]) -> Iterator[int]:
-        for index, namespace in enumerate(addon.manifest_namespaces):
-            source = files.get(f"{STATE_DIR}/addons/{addon.name}/{index}.yaml")
-            if source and namespace:
-                label = addon.manifests[index]
-                documents = manifest_documents(text_of(source.read(), label), label)
-                if names_other_namespace(documents, namespace):
-                    yield index
+    def _kubectl_in(self, namespace: str, *arguments: str) -> Script:
+        kubectl = self.api.kubectl(*arguments, timeout=120)
+        return sh(_IN_NAMESPACE, name=namespace, kubectl=kubectl) if namespace else kubectl
 
     @staticmethod
     def _helm_options(chart: Chart, folder: str) -> list[str]:
@@ -13566,10 +14552,37 @@ class Addons(Component):
     def steps(self) -> Steps:
         steps: list[Step | None] = []
         if binaries := self.needs().binaries:
-            steps.append(install_binaries(self.model, "install helm", binaries, "install-helm"))
+            steps.append(install_binaries(self.model, "install helm", binaries))
         for addon in self.spec.addons:
             steps += self._steps_of(addon)
         return steps
+
+    def workloads(self, c: RunContext) -> list[JsonObject]:
+        """Read those of the addons' objects that run pods, as the cluster has them now."""
+        awaited, found = [addon for addon in self.spec.addons if addon.wait], []
+        if releases := {addon.name for addon in awaited if addon.charts}:
+            by_helm = ["-A", "-l", "app.kubernetes.io/managed-by=Helm"]
+            for item in self.api.items(c.runner, ",".join(WORKLOAD_KINDS[1:]), *by_helm):
+                release = item["metadata"].get("annotations", {}).get("meta.helm.sh/release-name")
+                found += [item] if release in releases else []
+        named = c.cache("step").remember("named", partial(self._named_workloads, awaited))
+        for namespace, names in named.items():
+            found += self.api.items(c.runner, "-n", namespace, *names)
+        return found
+
+    def _named_workloads(self, addons: Iterable[Addon]) -> dict[str, list[str]]:
+        """List the workloads in the addons' manifests as KIND/NAME, by namespace."""
+        named = defaultdict(list)
+        for addon in addons:
+            manifests = addon_manifests(addon, self.sources(addon)).values()
+            for default, documents in zip(addon.manifest_namespaces, manifests):
+                for item in objects_in(documents):
+                    is_builtin = item.get("apiVersion") in ("v1", "apps/v1", "batch/v1")
+                    if is_builtin and item.get("kind") in WORKLOAD_KINDS:
+                        metadata = item["metadata"]
+                        namespace = metadata.get("namespace") or default or "default"
+                        named[namespace].append(f"{item['kind']}/{metadata['name']}")
+        return named
 
     def _steps_of(self, addon: Addon) -> Steps:
         script, folder = self.script(addon), f"{STATE_DIR}/addons/{addon.name}"
@@ -13587,25 +14600,37 @@ class Addons(Component):
 
             return chart_values(addon, values_file) if addon.charts else ""
 
-        def script_to_run(c: RunContext) -> Script:
-            """Under the manifests' field manager, a bare Namespace would lose their labels."""
-            return self.script(addon, list(self._spanning(addon, files(c))), "kubexm-namespaces")
+        def content(c: RunContext) -> str:
+            namespaces = [addon.chart_namespace, *addon.manifest_namespaces]
+            return to_json([namespaces, values(c), [each.sha256 for each in files(c).values()]])
 
-        upload = Upload(
-            f"upload the addon {addon.name}",
-            files,
-            0o600,
-            id=slug(f"upload-the-addon-{addon.name}"),
-        )
+        def explain(c: RunContext) -> str:
+            texts = {path: each for path, each in files(c).items() if path.endswith(".yaml")}
+            diffs = [
+                diff_of(
+                    path,
+                    without_secrets(c.runner.read(path) or ""),
+                    without_secrets(text_of(each.read(), path)),
+                )
+                for path, each in texts.items()
+            ]
+            set_json = f"{folder}/set.json"
+            diffs.append(diff_of(set_json, c.runner.read(set_json) or "", values(c)))
+            return "\n".join(filter(None, diffs))
+
+        upload = Upload(f"upload the addon {addon.name}", files, 0o600)
         set_values = File(f"{folder}/set.json", values, 0o600)
         apply = self.api.apply_on_change(
             f"apply the addon {addon.name}",
-            lambda c: script + values(c) + "".join(source.sha256 for source in files(c).values()),
-            script_to_run,
+            slug(f"apply-the-addon-{addon.name}"),
+            content,
+            script,
+            self.is_intact(addon),
+            explain,
             detach=True,
             retry=RetryPolicy(addon.retries + 1, addon.delay, 1),
             timeout=900,
-            id=slug(f"apply-the-addon-{addon.name}"),
+            hint=Hint("Delete that object, and `create` makes it anew.", when="field is immutable"),
         )
         return [upload, set_values if addon.charts else None, apply]
 
@@ -13614,18 +14639,8 @@ class Addons(Component):
 # Control plane: kubeadm's init and join, changed settings, and its certificates
 # ==================================================================================================
 
-# kubeadm writes every static pod manifest of the control plane. kubexm keeps a copy of each in
-# applied/manifests, by which it finds edits by hand. Before a change it copies the manifests to
-# previous/, from which a failed change of settings is rolled back. While previous/ exists, a change
-# is unfinished.
-
 BOOTSTRAP_TOKEN: Handle[tuple[Secret, str]] = Handle("bootstrap token")  # with the CA, in base64
 JOINS = ResourceConstraints(hosts_at_once=50)  # each asks the API server for a certificate
-CONTROL_PLANE_HINT = Hint(
-    "Look for a flag or setting from the cluster file in the lines above. The whole logs are in "
-    "`journalctl -u kubelet` and under /var/log/pods on the host.",
-    when=f"keeps crashing|{BAD_SETTING}",
-)
 # What kubexm's own preflight has judged, or what a resumed attempt has itself left there.
 _CHECKED_ALREADY = [
     *("NumCPU", "Mem", "Swap", "Hostname"),
@@ -13634,22 +14649,6 @@ _CHECKED_ALREADY = [
     "FileAvailable--etc-kubernetes-pki-ca.crt",
     *(f"FileAvailable--etc-kubernetes-manifests-{name}.yaml" for name in CONTROL_PLANE_PODS),
 ]
-# A program that rejects a flag says so in its first line, and then prints its usage.
-_LOGS_OF_STOPPED_PODS = Script("""\
-for name in etcd kube-apiserver kube-controller-manager kube-scheduler; do
-  log=$(ls -t /var/log/pods/kube-system_"$name"-*/"$name"/*.log 2>/dev/null | head -n 1)
-  [ -z "$log" ] || grep -qsF "\\"io.kubernetes.cri.container-name\\":\\"$name\\"" \\
-    /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json ||
-    { sed -n '1{/stderr . [a-z]/p}' "$log"; tail -n 3 "$log"; } |
-    cut -d' ' -f4- | sed "/./!d; s/^/$name: /"
-done""")
-CONTROL_PLANE_LOGS = sh_lines(KUBELET_ERRORS, _LOGS_OF_STOPPED_PODS)
-_LIST_STARTS = Script("""\
-systemctl show -p NRestarts kubelet
-for name in @pods@; do
-  ls /var/log/pods/kube-system_"$name"-*/"$name"/*.log 2>/dev/null || :
-done""")
-_POD_RUNS = Script('[ -n "$(container_of @pod@)" ]')
 _CONTROL_PLANE_ANSWERS = Script("@api_server@ && @controller_manager@ && @scheduler@")
 # Before each init or join, the kubeconfigs and Kubernetes' leaf certificates are removed, for
 # kubeadm to issue anew: a power cut may have left half a file, or the settings may have changed.
@@ -13712,55 +14711,13 @@ cp /etc/kubexm/kubeadm.yaml /var/lib/kubexm/valid.yaml""")
 _CONFIG_IS_VALIDATED = Script(
     '[ "$(cat /etc/kubexm/kubeadm.yaml)" = "$(cat /var/lib/kubexm/valid.yaml)" ]'
 )
-# As kubeadm wrote them, so that an edit by hand can be told later.
-_RECORD_MANIFESTS = Script("""\
-mkdir -p /var/lib/kubexm/applied/manifests
-cp /etc/kubernetes/manifests/*.yaml /var/lib/kubexm/applied/manifests""")
-PREVIOUS_MANIFESTS = (
-    f"{STATE_DIR}/previous"  # there while a change to the static pods is unfinished
-)
-_KEEP_PREVIOUS = Script("""\
-if [ ! -d /var/lib/kubexm/previous ]; then
-  draft=/var/lib/kubexm/.previous
-  rm -rf $draft; cp -a /etc/kubernetes/manifests $draft; : >$draft/began
-  mv $draft /var/lib/kubexm/previous
-fi""")
-_DROP_PREVIOUS = Script("rm -rf /var/lib/kubexm/previous")
 _DROP_UNMOUNTED_FILES = Script("""\
 for file in /etc/kubexm/mounted/*; do
   grep -qsF -e "$file" /etc/kubernetes/manifests/*.yaml || rm -f "$file"
 done""")
 _VALIDATE_TEXT = Script("@print@ | kubeadm config validate --config /dev/stdin")
 _NAMES_A_FILE = re.compile(r"(?!runtime-config).*(file|path|config|certificate|key|authority)$")
-_RESTORE_PREVIOUS = Script("""\
-if [ -d /var/lib/kubexm/previous ]; then
-  cp -p /var/lib/kubexm/previous/*.yaml /etc/kubernetes/manifests
-  rm -rf /var/lib/kubexm/previous
-fi""")
-_HAS_CLUSTER_NAME = Script("""\
-sed -n 's/^ *- --cluster-name=//p' /var/lib/kubexm/applied/manifests/kube-controller-manager.yaml |
-  grep -qxF -e @name@""")
 
-# Waits for each static pod whose manifest changed to restart, and then for health. It gives up on a
-# pod's fourth start, so that the job ends by itself even if kubexm is no longer watching.
-_AWAIT_CHANGED_PODS = Script("""\
-began=/var/lib/kubexm/previous/began logs=
-pause() {
-  sleep 0.5
-  logs=$(for name in @pods@; do
-    find /var/log/pods/kube-system_"$name"-* -name '*.log' -newer $began 2>/dev/null || :
-  done; echo "$logs")
-  logs=$(echo "$logs" | sort -u)
-  if echo "$logs" | sed 's|/[^/]*$||' | uniq -c | grep '^ *[4-9] '; then
-    echo 'it keeps crashing'; exit 1
-  fi
-}
-for pod in @pods@; do
-  new=/etc/kubernetes/manifests/$pod.yaml old=/var/lib/kubexm/previous/$pod.yaml
-  [ "$(cat "$new" 2>&-)" != "$(cat "$old" 2>&-)" ] || continue
-  until started_since "$pod"-@host@ $began; do pause; done
-done
-until { @is_healthy@; } >/dev/null 2>&1; do pause; done""")
 _HAS_MANIFESTS = Script("""\
 (for pod in @pods@; do [ -s /etc/kubernetes/manifests/"$pod".yaml ] || exit 1; done)""")
 _ISSUE_KUBECONFIGS = Script("""\
@@ -13769,23 +14726,26 @@ for name in admin controller-manager scheduler; do
   rm -f /etc/kubernetes/$name.conf
   kubeadm init phase kubeconfig $name --config /etc/kubexm/kubeadm.yaml
 done""")
+# Prints the programs whose kubeconfigs the API server refuses, or that cannot be read.
+LIST_BROKEN_KUBECONFIGS = Script("""\
+for name in controller-manager scheduler; do
+  kubectl --kubeconfig /etc/kubernetes/$name.conf --request-timeout 10s get --raw /api \\
+    >/dev/null 2>&1 </dev/null || echo $name
+done""")
+_MEND_KUBECONFIGS = Script("""\
+for name in $(@list_broken@); do
+  mv /etc/kubernetes/$name.conf /var/lib/kubexm/broken-$name.conf || :
+  kubeadm init phase kubeconfig $name --config /etc/kubexm/kubeadm.yaml
+  pod=kube-$name; @terminate@ || :
+  systemctl restart kubelet
+  until started_since $pod-@host@ /etc/kubernetes/$name.conf; do sleep 0.5; done
+done""")
 # A member that serves is left as it is, unless a change to it was cut off.
 _REPAIR_ETCD_POD = Script("""\
-if ! @is_healthy@ >/dev/null 2>&1 ||
-  [ "$(cat /etc/kubernetes/manifests/etcd.yaml)" != "$(cat /var/lib/kubexm/previous/etcd.yaml)" ]
-then
+if ! @is_healthy@ >/dev/null 2>&1 || [ -d /var/lib/kubexm/daemons/etcd.previous ]; then
   @rewrite@
-  rewrote_etcd=yes
 fi""")
-# Of etcd's manifest only if it was rewritten, or an edit by hand would pass for ours.
-_RECORD_REPAIR = Script("""\
-applied=/var/lib/kubexm/applied/manifests
-mkdir -p $applied; cp /etc/kubernetes/manifests/kube-*.yaml $applied
-@write_marker@
-if [ -n "${rewrote_etcd:-}" ]; then
-  cp /etc/kubernetes/manifests/etcd.yaml $applied
-  @write_etcd_marker@
-fi""")
+_IF_ETCD_IS_REWRITTEN = Script("if [ -d /var/lib/kubexm/daemons/etcd.previous ]; then @script@\nfi")
 # With the old processes gone, only new ones can answer the health check.
 _REPAIR_CONTROL_PLANE = Script("""\
 systemctl daemon-reload; systemctl start containerd
@@ -13803,7 +14763,6 @@ sed 's|"kind": "ClusterConfiguration",|& "certificatesDir": "/var/lib/kubexm/pki
 kubeadm init phase certs apiserver --config $aside/config; sync $aside/*
 mv $aside/apiserver.* /etc/kubernetes/pki; rm -rf $aside""")
 # Restarting the kubelet ends any back-off, and has it sign itself a new server certificate.
-# Hosts have this text in renew-certificates, so it may not change.
 _RENEW_CONTROL_PLANE = Script("""\
 @renew@
 [ ! -e /etc/kubernetes/super-admin.conf ] || @renew_super_admin@
@@ -13826,6 +14785,7 @@ for pod in @pods@; do
   @terminate@ || :
   for _ in $(seq 120); do [ -n "$(container_of "$pod"-@host@)" ] || break; sleep 0.25; done
 done""")
+LEAVE_KUBELET_STOPPED = Script("trap - EXIT")  # after _STOP_PODS_GRACEFULLY
 # The kubelet may be dead already, so the containers are ended directly.
 _KILL_PODS_AND_ETCD = Script("""\
 for unit in kubelet etcd; do ! noted "unit $unit" || systemctl stop $unit; done
@@ -13835,60 +14795,8 @@ for pod in @pods@; do
 done""")
 
 
-def stop_when_crashing(c: RunContext) -> None:
-    """kubeadm would wait four minutes for a program that keeps dying."""
-    # Each start that has been seen, and whether it came after the command was started.
-    is_new: dict[tuple[str, str], bool] = c.memory.setdefault("starts", {})  # since the step began
-    for entry in c.runner.run(sh(_LIST_STARTS, pods=CONTROL_PLANE_PODS)).split():
-        starts = [("the kubelet", entry)]
-        # A log is numbered by its start, and those before it may be gone before we look.
-        if log := re.fullmatch(r"(.*/([^/]+)/)(\d+)\.log", entry):
-            starts = [(log[2], f"{log[1]}{number}") for number in range(int(log[3]) + 1)]
-        for start in starts:
-            is_new.setdefault(start, "attempt" in c.memory)
-    for name, count in Counter(name for (name, _), new in is_new.items() if new).items():
-        runs = with_pod_functions(sh(_POD_RUNS, pod=f"{name}-{c.host.name}"))
-        if count > 3 or (count == 3 and name != "etcd" and not c.runner.succeeds(runs)):
-            raise KubexmError(f"{name} keeps crashing")
-
-
-def watched_command(
-    name: str,
-    script: Lazy[Script],
-    unless: Condition | None = None,
-    undo: Script = NOTHING,
-    guard: Action | None = None,
-    watch: Action = stop_when_crashing,
-    **options: Unpack[StepOptions],
-) -> Command:
-    """A long command that starts or restarts Kubernetes programs on its host."""
-    options.setdefault("cost", 20)
-    options.update({"diagnose": CONTROL_PLANE_LOGS, "hint": CONTROL_PLANE_HINT})
-    return Command(name, script, unless, undo, detach=True, watch=watch, guard=guard, **options)
-
-
-def manifest_drift(
-    written: str, present: str, flags: Mapping[str, str], flags_changed: bool = False
-) -> list[str]:
-    """Lines that somebody added to a static pod or took out of it, and that the file does not have.
-
-    A manifest that is gone holds no edit to lose. With `flags_changed`, a flag that is gone may be
-    one that the file has dropped too.
-    """
-    before, now = (unique(map(str.strip, text.splitlines())) for text in (written, present))
-    wanted = [f"- --{flag}={value}" for flag, value in flags.items()]
-    added = [line for line in now if line and line not in before and line not in wanted]
-    removed = []
-    for line in before if now else ():
-        flag = re.match(r"- --([^=]+)=", line)
-        is_overridden = flag and (flags_changed or flag[1] in flags) and line not in wanted
-        if line and line not in now and not is_overridden:
-            removed.append(f"{line} (taken out)")
-    return [*added, *removed]
-
-
 def site_flags(spec: Cluster) -> dict[str, dict[str, str]]:
-    """The cluster file's, by program."""
+    """Return the control plane flags that the cluster file sets, by program."""
     return {
         API_SERVER: spec.kubernetes.apiserver_args,
         CONTROLLER_MANAGER: spec.kubernetes.controller_manager_args,
@@ -13896,8 +14804,16 @@ def site_flags(spec: Cluster) -> dict[str, dict[str, str]]:
     }
 
 
+def keep_node_restriction(flags: dict[str, str]) -> None:
+    """The site's list of admission plugins would replace kubeadm's, which confines the kubelets."""
+    enabled = flags.get("enable-admission-plugins")
+    named = f"{enabled},{flags.get('disable-admission-plugins')}".split(",")
+    if enabled is not None and "NodeRestriction" not in named:
+        flags["enable-admission-plugins"] = f"NodeRestriction,{enabled}".rstrip(",")
+
+
 class ControlPlane(Component):
-    """The API server, the controller manager and the scheduler, as kubeadm runs them.
+    """kubeadm runs the API server, the controller manager and the scheduler as static pods.
 
     Its configuration holds that of etcd, the kubelet and kube-proxy, and the flags of all `peers`.
     """
@@ -13923,18 +14839,18 @@ class ControlPlane(Component):
 
     def ports(self) -> list[Port]:
         # 10257 is the controller manager's, and 10259 the scheduler's.
-        return [Port(self.endpoint.bind_port, [CONTROL_PLANE, WORKER]), Port(10257), Port(10259)]
+        return [Port(self.model.api_port, [CONTROL_PLANE, WORKER]), Port(10257), Port(10259)]
 
     def shared_keys(self) -> Sequence[str]:
         return CLUSTER_KEY_FILES
 
     def install_step(self) -> Step:
-        return install_binaries(self.model, "install kubectl", ["kubectl"], "install-kubectl")
+        return install_binaries(self.model, "install kubectl", ["kubectl"])
 
     # The configuration.
 
     def flags(self) -> dict[str, dict[str, str]]:
-        """What is added to kubeadm's own, for each program."""
+        """Return the flags that are added to kubeadm's own, for each program."""
         kubernetes = self.spec.kubernetes
         flags: dict[str, dict[str, str]] = {
             API_SERVER: {},
@@ -13944,6 +14860,7 @@ class ControlPlane(Component):
         for layer in [*(peer.control_plane_flags() for peer in self.peers), site_flags(self.spec)]:
             for program, added in layer.items():
                 flags[program].update(added)
+        keep_node_restriction(flags[API_SERVER])
         gates = [f"{name}={str(on).lower()}" for name, on in kubernetes.feature_gates.items()]
         if gates:
             for own in flags.values():
@@ -13955,7 +14872,7 @@ class ControlPlane(Component):
         return [each for each in volumes if not set(programs).isdisjoint(each.programs)]
 
     def unmounted_flags(self) -> dict[str, str]:
-        """The file's flags that name a path which their program cannot see, with what to do."""
+        """Map each flag of the file that names a path its program cannot see to what to do."""
         kubeadm_mounts = {
             API_SERVER: KUBEADM_MOUNTS,
             CONTROLLER_MANAGER: (*KUBEADM_MOUNTS, f"{KUBERNETES_DIR}/controller-manager.conf"),
@@ -13980,7 +14897,7 @@ class ControlPlane(Component):
         return found
 
     def new_unmounted_flags(self) -> list[str]:
-        """The problems of `unmounted_flags`, less those of flags that the cluster already has."""
+        """Return the problems of `unmounted_flags`, except for flags that the cluster has now."""
         states = map(self.model.state, self.model.control_planes)
         running = {flag for state in states for flag in state.path_flags}
         return [text for flag, text in self.unmounted_flags().items() if flag not in running]
@@ -13988,6 +14905,9 @@ class ControlPlane(Component):
     def problems(self) -> list[str]:
         paths = Counter(each.path for each in self.volumes_of(*CONTROL_PLANE_IMAGES))
         folders = [each.path for each in self.volumes_of(API_SERVER) if each.content is None]
+        is_unaudited = self.spec.kubernetes.audit.enabled is None and self.model.records
+        if is_unaudited and self.spec.has("kubernetes.audit"):
+            return [f"spec.kubernetes.audit would be ignored, since {AUDIT_IS_OFF}"]
         return [
             f"kubernetes.files: kubexm itself mounts something at {file.path}; choose another path"
             for file in self.spec.kubernetes.files
@@ -14041,14 +14961,14 @@ class ControlPlane(Component):
 
     def files(self) -> list[HostFile]:
         mounted = [
-            HostFile(each.host_path, each.content, 0o600, f"place {each.path}", "place-a-file")
+            HostFile(each.host_path, each.content, 0o600, f"place {each.path}")
             for each in self.volumes_of(*CONTROL_PLANE_IMAGES)
             if each.content is not None
         ]
         return [*mounted, HostFile(KUBEADM_CONFIG, self.kubeadm_config)]
 
     def validate_pools_step(self) -> Step | None:
-        """Each as laid over the cluster's settings, before any kubelet gets it."""
+        """Validate each pool's kubelet settings, laid over the cluster's, before any is used."""
         pools = {name: pool for name, pool in self.spec.pools.items() if pool.kubelet_configuration}
 
         def validate(c: RunContext) -> None:
@@ -14062,8 +14982,8 @@ class ControlPlane(Component):
                     said = last_lines(reply.stderr, 3)
                     raise KubexmError(f"pools.{name}.kubeletConfiguration is not valid: {said}")
 
-        name, id = "check the pools' kubelet settings", "validate-the-pools"
-        return Call(name, validate, changes=False, id=id) if pools else None
+        name = "check the pools' kubelet settings"
+        return Call(name, validate, changes=False) if pools else None
 
     def validate_step(self) -> Step:
         return Command(
@@ -14074,7 +14994,6 @@ class ControlPlane(Component):
                 "Check kubernetes.kubeletConfiguration and kubernetes.kubeProxyConfiguration.",
                 when=f"{BAD_SETTING}|Kubelet|KubeProxy",
             ),
-            id="validate-it",
         )
 
     def uploaded_settings(self) -> str:
@@ -14088,24 +15007,36 @@ class ControlPlane(Component):
         upload = [init_phase("upload-config", part) for part in ("kubeadm", "kubelet")]
         return self.api.apply_on_change(
             "upload kubeadm's configuration",
+            "store-the-settings",
             self.uploaded_settings(),
             NOTHING if by_init else sh_lines(*upload),
-            id="store-the-settings",
         )
 
-    def markers(self) -> dict[str, str]:
-        """What its certificate and its static pods are made from, by the marker of each."""
-        etcd, image = self.etcd.kubeadm_section(), self.model.images["kube-apiserver"]
-        volumes = filter(None, map(self._extra_volumes, CONTROL_PLANE_IMAGES))
-        return {
-            "names": " ".join(self.certificate_names()),
-            "stacked-etcd": to_json(etcd.get("local")),
-            "control-plane": to_json([self.flags(), etcd.get("external"), image, *volumes]),
+    def daemons(self, host: Host) -> list[Daemon]:
+        settings = {
+            program: given(
+                image=self.model.images[program],
+                flags=flags,
+                etcd=program == API_SERVER and self.etcd.kubeadm_section().get("external"),
+                clusterName=program == CONTROLLER_MANAGER and self.cluster_name,
+                **self._extra_volumes(program),
+            )
+            for program, flags in self.flags().items()
         }
+        generate = init_phase("control-plane", "all")
+        pods = static_pods(
+            CONTROL_PLANE, host, CONTROL_PLANE_IMAGES, to_json(settings), generate, self.health()
+        )
+        daemon = replace(
+            pods,
+            health=sh_lines(pods.health, _DROP_UNMOUNTED_FILES),
+            guard=partial(refuse_edits, flags=self.flags(), flags_changed=True),
+        )
+        return [daemon] if self.runs_on(host) else []
 
-    def _write_markers(self, *names: str) -> Script:
-        markers = self.markers()
-        return sh_lines(_RECORD_MANIFESTS, *(write_marker(name, markers[name]) for name in names))
+    def pod_daemons(self, host: Host) -> list[Daemon]:
+        """Return all that kubeadm writes as static pods on this host."""
+        return [*(self.etcd.daemons(host) if self.etcd.static_pods else ()), *self.daemons(host)]
 
     # Health.
 
@@ -14130,7 +15061,6 @@ class ControlPlane(Component):
             self.health(),
             diagnose=CONTROL_PLANE_LOGS,
             hint=CONTROL_PLANE_HINT,
-            id="wait-for-the-control-plane",
         )
 
     # Init and join.
@@ -14142,13 +15072,13 @@ class ControlPlane(Component):
         return ["SystemVerification"] if is_waived else []
 
     def refuses_kernel(self, state: HostState) -> bool:
-        """kubeadm of these two minors refuses RHEL 8's, which those before and after accept."""
+        """kubeadm 1.32 and 1.33 refuse RHEL 8's kernel, which earlier and later minors accept."""
         return self.model.minor in (32, 33) and state.kernel[:2] == (4, 18)
 
     def _check_options(self, is_running: bool, *skipped: str) -> list[str]:
         ignored = [
             *_CHECKED_ALREADY,
-            f"Port-{self.endpoint.bind_port}",
+            f"Port-{self.model.api_port}",
             "DirAvailable-" + self.spec.etcd.data_dir.replace("/", "-"),
             *self._waived_checks(),
         ]
@@ -14164,8 +15094,10 @@ class ControlPlane(Component):
 
     def _write_join_markers(self, host: Host) -> Script:
         return sh_lines(
-            self._write_markers(*self.markers()) if self.runs_on(host) else None,
-            write_marker("kubelet", self.kubelet.settings()),
+            *map(record_script, [*self.pod_daemons(host), *self.kubelet.daemons(host)]),
+            write_marker("names", " ".join(self.certificate_names()))
+            if self.runs_on(host)
+            else None,
             sh_command("sync", "-f", KUBERNETES_DIR, "/var/lib/kubelet"),
             write_marker("joined"),
         )
@@ -14189,7 +15121,7 @@ class ControlPlane(Component):
         )
 
     def _end_bootstrap_script(self, host: Host) -> Script:
-        """The first stacked member had to start with the right to begin a cluster."""
+        """Take away the right to begin a cluster, which the first stacked member had to have."""
         pod = f"etcd-{host.name}"
         wait = sh(_AWAIT_RESTART, pod=pod, is_healthy=self.health())
         end = sh(
@@ -14202,11 +15134,7 @@ class ControlPlane(Component):
         return with_pod_functions(end)
 
     def init_step(self) -> Step:
-        return watched_command(
-            "kubeadm init",
-            lambda c: self.init_script(c.host),
-            id="kubeadm-init",
-        )
+        return watched_command("kubeadm init", lambda c: self.init_script(c.host))
 
     def join_script(self, host: Host, token: Secret, ca: str, is_running: bool) -> Script:
         """A half-joined stacked member may count towards the quorum, so its pod is left running."""
@@ -14225,21 +15153,19 @@ class ControlPlane(Component):
         return sh_lines(_CLEAR_ATTEMPT, files, join, self._write_join_markers(host))
 
     def join_steps(self, is_running: bool) -> Steps:
-        """For a worker too. `is_running` is whether the cluster was there before this run."""
+        """Join a control plane or a worker. `is_running` says if the cluster predates this run."""
         delete = Call(
             "delete a stale Node",
             self._delete_stale_node,
             lambda c: c.host.name not in self.api.snapshot(c).nodes,
             via=self.model.primary,
             needs=[BOOTSTRAP_TOKEN],
-            id="clear-an-earlier-attempt",
         )
         join = watched_command(
             "kubeadm join",
             lambda c: self.join_script(c.host, *c.get(BOOTSTRAP_TOKEN), is_running=is_running),
             cost=10,
             limits=JOINS,
-            id="kubeadm-join",
         )
         return [delete, join]
 
@@ -14261,15 +15187,11 @@ class ControlPlane(Component):
             return Secret(token), ca
 
         return Call(
-            "create a bootstrap token",
-            create,
-            gives=BOOTSTRAP_TOKEN,
-            retry=RetryPolicy(5, 2),
-            id="make-a-join-token",
+            "create a bootstrap token", create, gives=BOOTSTRAP_TOKEN, retry=RetryPolicy(5, 2)
         )
 
     def delete_tokens_step(self) -> Step:
-        """Also those of a run that was killed."""
+        """Delete kubexm's bootstrap tokens, including those of a run that was killed."""
         description = base64.b64encode(TOKEN_DESCRIPTION.encode()).decode()
         names = f'jsonpath={{.items[?(@.data.description=="{description}")].metadata.name}}'
         tokens = ["--field-selector", "type=bootstrap.kubernetes.io/token"]
@@ -14280,7 +15202,6 @@ class ControlPlane(Component):
             sh(_DELETE_TOKENS, list=listing, delete=delete),
             sh(_PRINTS_NOTHING, script=listing),
             retry=RetryPolicy(5, 2),
-            id="revoke-the-join-tokens",
         )
 
     def issue_kubeconfig_script(self, user: str, groups: Sequence[str], seconds: float) -> Script:
@@ -14289,7 +15210,7 @@ class ControlPlane(Component):
         return sh_command("kubeadm", "kubeconfig", "user", *options)
 
     def portable_kubeconfig(self, issued: str, user: str = "admin") -> str:
-        """For this machine, which does not know the endpoint's name, so it names addresses.
+        """Make a kubeconfig with addresses, since this machine cannot resolve the endpoint.
 
         Beside the first context there is one for each control plane, for the day that one is lost.
         """
@@ -14304,7 +15225,7 @@ class ControlPlane(Component):
 
         def direct(host: Host) -> dict[str, str]:
             address = host.login.address
-            return entry(address if is_ipv4(address) else host.address, endpoint.bind_port)
+            return entry(address if is_ipv4(address) else host.address, self.model.api_port)
 
         shared = endpoint.address or (endpoint.domain if endpoint.external_dns else "")
         clusters = {name: entry(shared, endpoint.port) if shared else direct(self.model.primary)}
@@ -14314,98 +15235,48 @@ class ControlPlane(Component):
 
     # Changed settings.
 
-    def hand_edits(self, runner: Runner, flags_changed: bool) -> list[str]:
-        if runner.succeeds(sh_command("test", "-d", PREVIOUS_MANIFESTS)):
-            return []  # a change of ours is unfinished, and the manifests differ for that reason
-        edits = []
-        for name, flags in {**self.flags(), "etcd": self.spec.etcd.extra_args}.items():
-            if written := runner.read(f"{APPLIED}/manifests/{name}.yaml"):
-                present = runner.read(f"{MANIFESTS}/{name}.yaml") or ""
-                edits += [
-                    f"{name}.yaml: {line}"
-                    for line in manifest_drift(written, present, flags, flags_changed)
-                ]
-        return edits
+    def flags_of_pods(self) -> dict[str, dict[str, str]]:
+        stacked = dict.fromkeys(self.etcd.static_pods, self.spec.etcd.extra_args)
+        return {**self.flags(), **stacked}
 
-    def refuse_drift(self, c: RunContext, flags_changed: bool = False) -> None:
-        if edits := self.hand_edits(c.runner, flags_changed):
-            fix = (
-                "Put them in the cluster file (kubernetes.apiserverArgs and the like), or undo them"
-            )
-            raise KubexmError(
-                "\n".join([f"{MANIFESTS} has edits that this would erase:", *edits, fix])
-            )
-
-    def guard_all_pods(self, c: RunContext, flags_changed: bool = False) -> None:
-        """Before kubeadm writes etcd's static pod anew, and perhaps the others."""
-        self.refuse_drift(c, flags_changed)
+    def guard_all_pods(self, c: RunContext) -> None:
+        """Raise unless kubeadm may write all static pods anew."""
+        refuse_edits(c, self.flags_of_pods())
         self.etcd.guard_static_pods(c)
 
-    def reconfigure_steps(self) -> Steps:
+    def credential_steps(self) -> Steps:
+        """Bring a serving host's kubeconfigs and its certificate in line, before its pods."""
         certificate = run_on_change(
             "update the API server's certificate",
-            self.markers()["names"],
+            "names",
+            " ".join(self.certificate_names()),
             _REISSUE_SERVING_CERTIFICATE,
-            marker="names",
             detach=True,
-            id="update-the-api-server-s-certificate",
         )
-        own = self._regenerate_static_pods(
-            "apply the control plane's settings",
-            init_phase("control-plane", "all"),
-            lambda host: self.health(),
-            marker="control-plane",
-            guard=partial(self.refuse_drift, flags_changed=True),
-            id="apply-the-control-plane-s-settings",
-            also=self._has_cluster_name(),
-            then=_DROP_UNMOUNTED_FILES,
-        )
-        return [certificate, self.etcd_settings_step(lambda host: self.health()), own]
+        return [self._mend_kubeconfigs_step(), certificate]
 
-    def etcd_settings_step(self, health: Callable[[Host], Script]) -> Step | None:
-        if not self.etcd.static_pods:
-            return None
-        return self._regenerate_static_pods(
-            "apply etcd's settings",
-            self.etcd.manifest_script(),
-            health,
-            marker="stacked-etcd",
-            guard=partial(self.guard_all_pods, flags_changed=True),
-            id="apply-etcd-s-settings",
-        )
-
-    def _has_cluster_name(self) -> Script:
-        """Tests the manifest for the name, which in the marker would change existing digests."""
-        if "cluster-name" in self.flags()["kube-controller-manager"]:
-            return NOTHING  # that flag wins, and the marker has it
-        return sh(_HAS_CLUSTER_NAME, name=self.cluster_name)
-
-    def _regenerate_static_pods(
-        self,
-        name: str,
-        phase: Script,
-        health: Callable[[Host], Script],
-        marker: str,
-        guard: Action,
-        id: str,
-        also: Script = NOTHING,
-        then: Script = NOTHING,
-    ) -> Step:
-        """Have kubeadm write them anew, and wait for those that changed to be replaced."""
+    def _mend_kubeconfigs_step(self) -> Step:
+        """The kubelet is restarted too, which ends the back-off of a program that kept crashing."""
 
         def script(c: RunContext) -> Script:
-            wait = self._await_changed_pods(c.host, health(c.host))
-            record = self._write_markers(marker)
-            lines = [_KEEP_PREVIOUS, phase, wait, record, _DROP_PREVIOUS, then]
-            return with_pod_functions(sh_lines(*lines))
+            mend = sh(
+                _MEND_KUBECONFIGS,
+                list_broken=LIST_BROKEN_KUBECONFIGS,
+                terminate=signal_each_pod(c.host, "TERM"),
+                host=c.host.name,
+            )
+            return with_pod_functions(mend)
 
-        is_current = sh_lines(has_marker(marker, self.markers()[marker]), also)
-        return watched_command(
-            name, script, is_current, undo=_RESTORE_PREVIOUS, guard=guard, timeout=300, id=id
+        are_sound = sh(_PRINTS_NOTHING, script=LIST_BROKEN_KUBECONFIGS)
+        name = "issue broken kubeconfigs anew"
+        return Command(
+            name,
+            script,
+            are_sound,
+            timeout=300,
+            diagnose=CONTROL_PLANE_LOGS,
+            disrupts=[CONTROLLER_MANAGER, SCHEDULER, "kubelet"],
         )
-
-    def _await_changed_pods(self, host: Host, health: Script) -> Script:
-        return sh(_AWAIT_CHANGED_PODS, pods=CONTROL_PLANE_PODS, host=host.name, is_healthy=health)
 
     # Repair.
 
@@ -14416,24 +15287,28 @@ class ControlPlane(Component):
         return state.pods_unsettled or not state.api_ready
 
     def repair_steps(self) -> Steps:
-        """Makes it anew from the file, and needs no API server."""
-        wait = WaitFor("wait for it to come up", self._has_had_time, id="wait-for-it-to-come-up")
+        """Make the steps that rebuild a control plane from the file, with no API server."""
+        wait = WaitFor("wait for it to come up", self._has_had_time)
         repair = watched_command(
             "repair the control plane",
             lambda c: self.repair_script(c.host),
             sh_lines(self._looks_whole(), self.health(), separator=" && "),
             # An older etcd may not open data that a newer one has had.
-            undo=NOTHING if self.model.upgrading else _RESTORE_PREVIOUS,
-            guard=self._keep_edits,
+            undo=NOTHING if self.model.upgrading else self._undo_repair_script,
+            guard=self._begin_repair,
             timeout=300,
-            id="repair-the-control-plane",
+            disrupts=[*CONTROL_PLANE_IMAGES, "kubelet"],
         )
-        return [wait, self.kubelet.unit_file().step(), repair]
+        return [wait, repair]
+
+    def _undo_repair_script(self, c: RunContext) -> Script:
+        scripts = map(take_back_script, [*self.pod_daemons(c.host), *self.kubelet.daemons(c.host)])
+        return sh_lines(*(sh(SUBSHELL, script=script) for script in scripts))
 
     def _looks_whole(self) -> Script:
-        """Tests that the manifests exist and, outside an upgrade, that no change is unfinished."""
+        """Test that the manifests exist and, outside an upgrade, that no change is unfinished."""
         has_manifests = sh(_HAS_MANIFESTS, pods=[*CONTROL_PLANE_IMAGES, *self.etcd.static_pods])
-        is_settled = sh_command("test", "!", "-d", PREVIOUS_MANIFESTS)
+        is_settled = sh_command("test", "!", "-d", f"{DAEMONS}/{CONTROL_PLANE}.previous")
         return sh_lines(
             has_manifests, None if self.model.upgrading else is_settled, separator=" && "
         )
@@ -14445,35 +15320,33 @@ class ControlPlane(Component):
             return True
         return c.runner.succeeds(self.health())
 
-    def _keep_edits(self, c: RunContext) -> None:
-        if edits := self.hand_edits(c.runner, flags_changed=True):
+    def _begin_repair(self, c: RunContext) -> None:
+        """Keep the present files, and write the kubelet's unit, which may be what is broken."""
+        if edits := edits_by_hand(c.runner, self.flags_of_pods(), flags_changed=True):
             copy = f"{STATE_DIR}/edited-{time.strftime('%Y%m%d-%H%M%S')}"
             c.runner.run(sh_command("cp", "-a", MANIFESTS, copy))
             c.notice(
                 f"it was down with edits by hand ({name_some(edits, 3)}). The repair "
                 f"may drop them, so a copy is kept in {copy}"
             )
+        c.runner.run(sh_lines(*map(begin_script, self.kubelet.daemons(c.host))))
+        self.kubelet.unit_file().step().run(c)
 
     def repair_script(self, host: Host) -> Script:
+        """etcd's manifest is recorded only if it was rewritten, or an edit would pass for ours."""
         names = ("apiserver", "apiserver-kubelet-client", "front-proxy-client")
-        rewrite, markers = self.etcd.manifest_script(), self.markers()
-        etcd = sh(_REPAIR_ETCD_POD, is_healthy=self.etcd.health(host), rewrite=rewrite)
-        stop = self.stop_pods_script(host, CONTROL_PLANE_IMAGES)
-        record = sh(
-            _RECORD_REPAIR,
-            write_marker=write_marker("control-plane", markers["control-plane"]),
-            write_etcd_marker=write_marker("stacked-etcd", markers["stacked-etcd"]),
-        )
-        script = sh_lines(
+        *stacked, own = self.pod_daemons(host)
+        is_healthy, stop = self.etcd.health(host), self.stop_pods_script(host, CONTROL_PLANE_IMAGES)
+        rewrites = [sh_lines(begin_script(etcd), etcd.generate) for etcd in stacked]
+        return sh_lines(
             issue_certs_script(KUBEADM_CONFIG, {name: name for name in names}),
             _ISSUE_KUBECONFIGS,
-            _KEEP_PREVIOUS,
-            etcd if self.etcd.static_pods else None,
+            begin_script(own),
+            *(sh(_REPAIR_ETCD_POD, is_healthy=is_healthy, rewrite=each) for each in rewrites),
             sh(_REPAIR_CONTROL_PLANE, stop_pods=stop, is_healthy=self.health()),
-            record,
-            _DROP_PREVIOUS,
+            *(sh(_IF_ETCD_IS_REWRITTEN, script=record_script(etcd)) for etcd in stacked),
+            *map(record_script, [own, *self.kubelet.daemons(host)]),
         )
-        return with_pod_functions(script)
 
     def stop_pods_script(self, host: Host, pods: Sequence[str]) -> Script:
         terminate = signal_each_pod(host, "TERM")
@@ -14499,19 +15372,19 @@ class ControlPlane(Component):
             "renew and restart the control plane",
             lambda c: self.renew_script(c.host),
             timeout=300,
-            id="renew-and-restart-the-control-plane",
+            disrupts=[*CONTROL_PLANE_IMAGES, "kubelet"],
         )
 
     def new_certificate_step(self) -> Step:
-        """Trusting nothing but the file itself succeeds only if that very certificate is served."""
+        """Trust only apiserver.crt itself, which passes only if that very certificate is served."""
         serves_it = self.api.readyz("--certificate-authority", f"{PKI}/apiserver.crt")
         name = "check the API server's new certificate"
-        return WaitFor(name, serves_it, id="see-it-serve-the-new-one")
+        return WaitFor(name, serves_it)
 
     # Upgrade and restore.
 
-    def upgrade_script(self, scratch: str, first: bool) -> Script:
-        """kubeadm reads the uploaded settings, so the first host gives those the new tags."""
+    def upgrade_script(self, host: Host, scratch: str, first: bool) -> Script:
+        """kubeadm reads the uploaded settings, and a resumed upgrade may have other ones."""
         version = self.model.version
         # Health has been checked already, in a way that lets an upgrade resume.
         ignored = ["CreateJob", "ControlPlaneNodesReady", *self._waived_checks()]
@@ -14521,30 +15394,30 @@ class ControlPlane(Component):
         if self.etcd.static_pods:
             action += ["--patches", ETCD_PATCHES]
         return sh_lines(
-            _KEEP_PREVIOUS,
+            # kubeadm writes the kubelet's configuration too, which takes effect only in its turn.
+            *map(begin_script, [*self.pod_daemons(host), *self.kubelet.daemons(host)]),
             self.etcd.patch_script(),
             sh(_STAND_IN_FOR_CRICTL, folder=f"{scratch}/path") if self.model.minor < 31 else None,
-            init_phase("upload-config", "kubeadm") if first else None,
+            init_phase("upload-config", "kubeadm"),
             sh_command(
                 "kubeadm", "upgrade", *action, "--ignore-preflight-errors", ",".join(ignored)
             ),
             _DROP_KUBEADM_BACKUPS,
-            self._write_markers("control-plane", "stacked-etcd"),
-            _DROP_PREVIOUS,
+            *map(record_script, self.pod_daemons(host)),
             write_marker("kubeadm-upgrade", version),
         )
 
     def stop_for_new_kubelet_step(self) -> Step:
-        """Left to that kubelet, an API server would be killed before any balancer dropped it."""
+        """The new kubelet would kill an API server before any balancer had dropped it."""
         return run_on_change(
             "stop the static pods for the new kubelet",
+            "kubelet-upgrade",
             self.model.version,
             lambda c: with_pod_functions(self.stop_pods_script(c.host, CONTROL_PLANE_PODS)),
-            marker="kubelet-upgrade",
             detach=True,
             guard=self.etcd.guard_static_pods,
             timeout=300,
-            id="hand-the-control-plane-to-the-new-kubelet",
+            disrupts=[*CONTROL_PLANE_IMAGES, *self.etcd.static_pods],
         )
 
     def prompt_static_pods(self, c: RunContext) -> None:
@@ -14582,13 +15455,18 @@ class ControlPlane(Component):
 
 
 # ==================================================================================================
-# Timers: snapshots and certificate renewal, which hosts do by themselves
+# Timers: what hosts do by themselves, such as snapshots and certificate renewal
 # ==================================================================================================
 
-_REMOVE_TIMER = Script("systemctl -q disable --now @unit@; rm /etc/systemd/system/@unit@")
+_STOP_TIMER = Script("""\
+systemctl stop @unit@ 2>/dev/null || :
+rm -f /etc/systemd/system/timers.target.wants/@unit@; systemctl daemon-reload""")
 SNAPSHOT_ETCD = Script("""\
 # Takes a snapshot, proves it, and only then removes the oldest of those that it took itself.
 set -e; umask 077
+# One of an empty etcd must never displace a good one.
+keys=$(@find_cluster@)
+[ -n "$keys" ] || { echo 'etcd has lost this cluster, so no snapshot is taken' >&2; exit 1; }
 mkdir -p @folder@; draft=@folder@/.draft; list=@folder@/.kubexm-snapshots
 trap 'rm -f $draft $draft.part' EXIT
 @etcdctl@ $draft
@@ -14599,11 +15477,6 @@ for old in $(head -n -@keep@ $list); do
   case $old in @folder@/snapshot-*.db) rm -f "$old" ;; esac
 done
 tail -n @keep@ $list >$list.new; mv $list.new $list
-""")
-HOLDS_CLUSTER = Script("""\
-# Runs before each snapshot, so that one of an empty etcd never displaces a good one.
-keys=$(@find_cluster@) || exit 1
-[ -n "$keys" ] || { echo 'etcd has lost this cluster, so no snapshot is taken' >&2; exit 1; }
 """)
 RENEW_CERTIFICATES = Script("""\
 # Renews this host's certificates once any has fewer than 90 days left.
@@ -14619,7 +15492,7 @@ rm /var/lib/kubexm/renewing
 
 
 class Timer(Component):
-    """A script that systemd runs from time to time. One that is not wanted is removed."""
+    """A timer has systemd run a script from time to time. One that is not wanted is removed."""
 
     name: ClassVar[str]
     description: ClassVar[str]
@@ -14639,7 +15512,7 @@ class Timer(Component):
             f"[Unit]\nDescription={self.description}\n\n"
             "[Service]\nType=oneshot\nTimeoutStartSec=900\n"
             f"Environment=PATH={BIN}:/usr/sbin:/usr/bin:/sbin:/bin\n"
-            f"ExecStart=/bin/sh {self.path}\n"
+            f"{NO_PROXY}\nExecStart=/bin/sh {self.path}\n"
         )
 
     def timer_unit(self, host: Host, facts: Facts) -> str:
@@ -14653,20 +15526,18 @@ class Timer(Component):
             HostFile(f"{UNITS}/{self.name}.timer", self.timer_unit),
         ]
 
-    def drop_ins(self) -> list[HostFile]:
-        return [drop_in(self.name)] if self.is_wanted() else []
+    def daemons(self, host: Host) -> list[Daemon]:
+        unit = f"{self.name}.timer"
+        if not (self.is_wanted() and self.runs_on(host)):
+            return [Daemon(self.name, restart=sh(_STOP_TIMER, unit=unit))]
+        start = sh_lines(sh(RESTART_UNIT, unit=unit, options=[]), self.on_start())
+        return [Daemon(self.name, self.files(), start, unit=unit)]
+
+    def on_start(self) -> Script:
+        return NOTHING
 
     def steps(self) -> Steps:
-        unit = f"{self.name}.timer"
-        if self.is_wanted():
-            return [*super().steps(), Service(unit, [f"{UNITS}/{unit}"])]
-        remove = Command(
-            f"remove the timer {self.name}",
-            sh(_REMOVE_TIMER, unit=unit),
-            sh_command("test", "!", "-e", f"{UNITS}/{unit}"),
-            id=f"remove-the-timer-{self.name}",
-        )
-        return [remove]
+        return []
 
 
 class SnapshotTimer(Timer):
@@ -14690,26 +15561,91 @@ class SnapshotTimer(Timer):
             SNAPSHOT_ETCD,
             folder=self.spec.etcd.backup_dir,
             keep=self.spec.etcd.keep_backup_number,
+            find_cluster=self.etcd.find_cluster_script(
+                self.etcd.client_url(host), needs_quorum=False
+            ),
             etcdctl=self.etcd.etcdctl_on(host, "snapshot", "save"),
         )
 
     def schedule(self, host: Host) -> list[str]:
         return [f"OnActiveSec={min(self.minutes, 60)}min", f"OnUnitActiveSec={self.minutes}min"]
 
-    def guard_script(self, host: Host, facts: Facts) -> str:
-        url = self.etcd.client_url(host)
+    def on_start(self) -> Script:
+        return sh_command("note", f"snapshots {self.spec.etcd.backup_dir}")
+
+
+# Both its files lie in member/, so they go with the data that they are about.
+FENCE_MEMBER = Script("""\
+# Stops this etcd member for good once a fellow member belongs to a cluster that does not list it.
+# With "start", it runs just before etcd does.
+member=@data@/member
+[ -d $member/wal ] || exit 0
+members() { url=$1; @list@ 2>/dev/null; }
+if [ "$1" != start ] && listed=$(members @client_url@); then
+  fellows=$(echo "$listed" | cut -d, -f5 | grep -vF @client_url@)
+  if [ "$fellows" != "$(cat $member/fellows 2>/dev/null)" ]; then
+    echo "$fellows" >$member/.fellows; sync $member/.fellows; mv $member/.fellows $member/fellows
+  fi
+fi
+for fellow in $(cat $member/fellows 2>/dev/null); do
+  listed=$(members $fellow) || continue
+  echo "$listed" | grep -qF ', '@peer_url@, || { echo $fellow >$member/left-out; sync $member; }
+done
+[ -e $member/left-out ] || exit 0
+echo 'the cluster was restored without this member; `kubexm create` adds it back' >&2
+@stop@
+exit 1
+""")
+_URL_OF_LOOP = Script('"$url"')
+_STOP_UNLESS_STARTING = Script('[ "$1" = start ] || systemctl --no-block stop etcd')
+
+
+class MemberFence(Timer):
+    """Members that were down during a restore would form a second cluster, with the old data.
+
+    So each asks its fellows whether they still know it: before it starts, and every minute.
+    """
+
+    name = "kubexm-fence"
+    description = "Stop an etcd member that a restore has left out"
+    path = FENCE_SCRIPT
+
+    def __init__(self, model: ClusterModel, etcd: Etcd) -> None:
+        super().__init__(model)
+        self.etcd = etcd
+
+    def runs_on(self, host: Host) -> bool:
+        return self.etcd.runs_on(host)
+
+    def is_wanted(self) -> bool:
+        return len(self.model.etcd_hosts) > 1
+
+    def script(self, host: Host, facts: Facts) -> str:
+        arguments = ["member", "list", "--command-timeout", "2s"]
         return sh(
-            HOLDS_CLUSTER, find_cluster=self.etcd.find_cluster_script(url, needs_quorum=False)
+            FENCE_MEMBER,
+            data=self.spec.etcd.data_dir,
+            list=sh(ETCDCTL, trusted="ca", endpoints=_URL_OF_LOOP, arguments=arguments),
+            client_url=self.etcd.client_url(host),
+            peer_url=self.etcd.peer_url(host),
+            stop=self.etcd.stop_script(host) if self.etcd.static_pods else _STOP_UNLESS_STARTING,
         )
 
-    def guard_steps(self) -> Steps:
-        path, reload = f"{KUBEXM_DIR}/holds-cluster", sh_command("systemctl", "daemon-reload")
-        drop_in = f"[Service]\nExecStartPre=/bin/sh {path}\n"
-        return [
-            HostFile(path, self.guard_script).step(),
-            File(f"{UNITS}/{self.name}.service.d/guard.conf", drop_in, id="write-snapshot-guard"),
-            run_on_change("load the snapshots' guard", drop_in, reload, id="load-snapshot-guard"),
-        ]
+    def schedule(self, host: Host) -> list[str]:
+        return ["OnActiveSec=10s", "OnUnitActiveSec=1min", "AccuracySec=5s"]
+
+    def steps(self) -> Steps:
+        """A member must know the other members before it is first cut off from them."""
+        fellows = f"{self.spec.etcd.data_dir}/member/fellows"
+
+        def knows_them(c: RunContext) -> Script:
+            others = [host for host in self.model.etcd_hosts if host is not c.host]
+            urls = map(self.etcd.client_url, others)
+            return sh_lines(*(sh_command("grep", "-qF", url, fellows) for url in urls))
+
+        script = sh_command("sh", self.path)
+        learn = Command("record etcd's other members", script, knows_them)
+        return [learn if self.is_wanted() else None]
 
 
 class RenewalTimer(Timer):
@@ -14725,7 +15661,7 @@ class RenewalTimer(Timer):
         return self.control_plane.runs_on(host) or self.etcd.runs_on(host)
 
     def is_wanted(self) -> bool:
-        return self.spec.kubernetes.auto_renew_certs
+        return bool(self.spec.kubernetes.auto_renew_certs)
 
     def script(self, host: Host, facts: Facts) -> str:
         is_control_plane = self.control_plane.runs_on(host)
@@ -14835,7 +15771,7 @@ class SiteAuthority(ControlPlaneAddition):
         ]
 
     def steps(self) -> Steps:
-        """For the control plane that begins the cluster. kubeadm keeps what it finds."""
+        """Place the CA on the control plane that runs init, since kubeadm keeps what it finds."""
         return [
             File(f"{PKI}/ca.key", lambda _: self.spec.ca_key().reveal(), 0o600),
             File(f"{PKI}/ca.crt", self.chain[0]),
@@ -14876,7 +15812,7 @@ _ASK_FOR_SERVING_CERTIFICATE = Script(
 
 
 def der(tag: int, *parts: str) -> str:
-    """One ASN.1 value in hex, where a dot stands for any digit."""
+    """Encode one ASN.1 value in hex, where a dot stands for any digit."""
     body = "".join(parts)
     size = len(body) // 2
     length = f"{size:02x}" if size < 128 else f"81{size:02x}" if size < 256 else f"82{size:04x}"
@@ -14884,8 +15820,11 @@ def der(tag: int, *parts: str) -> str:
 
 
 def serving_request_pattern(host: Host) -> str:
-    """The PKCS #10 request that this host's kubelet makes. Comparing bytes needs no parser on the
-    control planes, and leaves no room for a name that a parser would overlook."""
+    """Return a pattern for the PKCS #10 request that this host's kubelet makes.
+
+    Comparing bytes needs no parser on the control planes, and leaves no room for a name that a
+    parser would overlook.
+    """
     # DER tags: 02 integer, 03 bit string, 04 octet string, 06 OID, 13 printable string, 82 DNS
     # name, 87 IP address, A0 attributes. The dots stand for the P-256 public key and the total
     # length, and the final .* for the signature.
@@ -14920,18 +15859,18 @@ class KubeletCertificates(Timer):
 
     @property
     def is_verified(self) -> bool:
-        """Whether the API servers are to verify the kubelets' serving certificates."""
+        """Return whether the API servers are to verify the kubelets' serving certificates."""
         return bool(self.spec.security.kubelet_serving_certificates)
 
     def is_wanted(self) -> bool:
-        """Also for a file that only has the kubelets ask, unless it leaves approving to others."""
+        """A file with only serverTLSBootstrap also gets this, unless it leaves that to others."""
         asks = self.spec.kubernetes.kubelet_configuration.get("serverTLSBootstrap") is True
         return self.is_verified or (
             asks and self.spec.security.kubelet_serving_certificates is None
         )
 
     def begins_to_verify(self) -> bool:
-        """Whether verification is wanted, and some running API server does not have it yet."""
+        """Return whether verification is wanted, and some running API server still lacks it."""
         states = map(self.model.state, self.model.control_planes)
         flag = f"{KUBELET_CA_FLAG}={PKI}/ca.crt"
         return self.is_verified and any(s.joined and flag not in s.path_flags for s in states)
@@ -14987,13 +15926,13 @@ class KubeletCertificates(Timer):
                 "`kubectl describe csr` shows what this one has.",
                 when="no serving certificate",
             ),
-            id="approve-the-kubelet",
         )
         return approval if self.is_wanted() else None
 
     def renew_steps(self) -> Steps:
-        name, id = "ask for a new serving certificate", "ask-for-a-serving-certificate"
-        return [Command(name, _ASK_FOR_SERVING_CERTIFICATE, id=id), self.approval_step()]
+        name = "ask for a new serving certificate"
+        ask = Command(name, _ASK_FOR_SERVING_CERTIFICATE, disrupts=["kubelet"])
+        return [ask, self.approval_step()]
 
 
 STRONG_CIPHERS = [
@@ -15001,17 +15940,95 @@ STRONG_CIPHERS = [
     for cipher in ("AES_128_GCM_SHA256", "AES_256_GCM_SHA384", "CHACHA20_POLY1305")
     for key in ("ECDSA", "RSA")
 ]
-_KUBELET_CONFIG_IS_PRIVATE = Script("""\
-config=/var/lib/kubelet/config.yaml; [ ! -e $config ] || [ "$(stat -c %a $config)" = 600 ]""")
+
+_OFF, _ON = "false|0|f", "true|1|t"  # as Go reads a switch
+_NOT_LOOPBACK = r"(?!127\.0\.0\.1$).*"
+_WEAK_CIPHER = r".*(_CBC_|_RC4_|_3DES_|TLS_RSA_).*"
+# The values that fail a check of the benchmark, as patterns, by their keys in the cluster file.
+UNDOES_THE_PROFILE = {
+    "apiserverArgs": {
+        "profiling": _ON,
+        "authorization-mode": r".*AlwaysAllow.*|(?!.*\bNode\b).*|(?!.*\bRBAC\b).*",
+        "enable-admission-plugins": r".*\bAlwaysAdmit\b.*",
+        "disable-admission-plugins": r".*\b(NodeRestriction|ServiceAccount|NamespaceLifecycle)\b.*",
+        "token-auth-file": ".+",
+        "service-account-lookup": _OFF,
+        "service-account-extend-token-expiration": _ON,
+        "tls-cipher-suites": _WEAK_CIPHER,
+        "audit-log-path": "",
+        "audit-policy-file": "",
+        KUBELET_CA_FLAG: "",
+    },
+    "controllerManagerArgs": {
+        "profiling": _ON,
+        "use-service-account-credentials": _OFF,
+        "bind-address": _NOT_LOOPBACK,
+    },
+    "schedulerArgs": {"profiling": _ON, "bind-address": _NOT_LOOPBACK},
+    "featureGates": {"RotateKubeletServerCertificate": _OFF},
+    "etcd.extraArgs": {
+        "client-cert-auth": _OFF,
+        "peer-client-cert-auth": _OFF,
+        "auto-tls": _ON,
+        "peer-auto-tls": _ON,
+    },
+    "kubeletArgs": {
+        "anonymous-auth": _ON,
+        "authorization-mode": "AlwaysAllow",
+        "read-only-port": "[1-9].*",
+        "rotate-certificates": _OFF,
+        "rotate-server-certificates": _OFF,
+        "make-iptables-util-chains": _OFF,
+        "tls-cipher-suites": _WEAK_CIPHER,
+    },
+    "kubeletConfiguration": {
+        "authentication": ".*'anonymous': {'enabled': True}.*",
+        "authorization": ".*AlwaysAllow.*",
+        "readOnlyPort": "[1-9].*",
+        "rotateCertificates": _OFF,
+        "streamingConnectionIdleTimeout": "0s?",
+        "makeIPTablesUtilChains": _OFF,
+        "tlsCipherSuites": _WEAK_CIPHER,
+    },
+}
 
 
 class CisProfile(Component):
-    """What the CIS Kubernetes Benchmark asks beyond kubeadm's defaults and the other components."""
+    """This adds what the CIS Kubernetes Benchmark asks beyond kubeadm and the other components."""
 
     @property
     def protects_kernel(self) -> bool:
         wanted = self.spec.kubernetes.kubelet_configuration.get("protectKernelDefaults", True)
         return bool(wanted) and not self.spec.system.skip_configure_os
+
+    def _site_settings(self) -> Iterator[tuple[str, Mapping[str, object]]]:
+        kubernetes = self.spec.kubernetes
+        yield "apiserverArgs", kubernetes.apiserver_args
+        yield "controllerManagerArgs", kubernetes.controller_manager_args
+        yield "schedulerArgs", kubernetes.scheduler_args
+        yield "featureGates", kubernetes.feature_gates
+        yield "etcd.extraArgs", self.spec.etcd.extra_args
+        owners: list[KubernetesSpec | Pool] = [kubernetes, *self.spec.pools.values()]
+        for owner in owners:
+            yield "kubeletArgs", owner.kubelet_args
+            yield "kubeletConfiguration", owner.kubelet_configuration
+
+    def problems(self) -> list[str]:
+        problems = [
+            f"the kubelet would not start under the CIS profile with {key} at {value}; take that "
+            "out of system.sysctlParams, or set kubeletConfiguration.protectKernelDefaults false"
+            for key, value in self.spec.system.sysctl_params.items()
+            if self.protects_kernel and KUBELET_SYSCTLS.get(key, value) != value
+        ]
+        if "profile" in self.spec.waive or self.spec.is_mistaken("security.profile"):
+            return problems
+        return problems + [
+            f"{name} in {key} undoes the CIS profile; take it out, or accept that by listing "
+            "profile under preflight.skip, or set security.profile to none"
+            for key, settings in self._site_settings()
+            for name, pattern in UNDOES_THE_PROFILE[key].items()
+            if name in settings and re.fullmatch(pattern, str(settings[name]), re.IGNORECASE)
+        ]
 
     def control_plane_flags(self) -> dict[str, dict[str, str]]:
         flags = {program: {"profiling": "false"} for program in CONTROL_PLANE_IMAGES}
@@ -15022,19 +16039,8 @@ class CisProfile(Component):
     def kubelet_settings(self) -> dict[str, object]:
         return given(tlsCipherSuites=STRONG_CIPHERS, protectKernelDefaults=self.protects_kernel)
 
-    def files(self) -> list[HostFile]:
-        sysctls = sysctl_file("/etc/sysctl.d/zz-kubexm-kubelet.conf", KUBELET_SYSCTLS)
-        return [sysctls] if self.protects_kernel else []
-
-    def steps(self) -> Steps:
-        restrict = Command(
-            "keep the kubelet's configuration for root alone",
-            sh_command("chmod", "600", KUBELET_CONFIG),
-            _KUBELET_CONFIG_IS_PRIVATE,
-            id="restrict-the-kubelet-s-configuration",
-        )
-        set_sysctls = set_sysctls_step(KUBELET_SYSCTLS) if self.protects_kernel else None
-        return [*super().steps(), set_sysctls, restrict]
+    def sysctls(self) -> dict[str, str]:
+        return KUBELET_SYSCTLS if self.protects_kernel else {}
 
 
 _ADD_ETCD_USER = Script("""\
@@ -15048,7 +16054,7 @@ _ETCD_OWNS_ITS_DATA = Script("""[ "$(stat -Lc '%U:%G %a' @data@)" = 'etcd:etcd 7
 
 
 class EtcdUser(Component):
-    """It owns etcd's folder. Under systemd etcd also runs as it; kubeadm's pod stays root."""
+    """The user etcd owns etcd's folder, and runs etcd under systemd. kubeadm's pod stays root."""
 
     def runs_on(self, host: Host) -> bool:
         return ETCD in host.roles
@@ -15056,7 +16062,7 @@ class EtcdUser(Component):
     def steps(self) -> Steps:
         data = self.spec.etcd.data_dir
         script, is_done = sh(_ADD_ETCD_USER, data=data), sh(_ETCD_OWNS_ITS_DATA, data=data)
-        return [Command("give etcd its own user", script, is_done, id="add-the-etcd-user")]
+        return [Command("give etcd its own user", script, is_done)]
 
 
 # ==================================================================================================
@@ -15076,7 +16082,7 @@ LOADED_KEYS, REWRITTEN_WITH = f"{APPLIED}/loaded-keys", f"{APPLIED}/rewritten-wi
 _USES_ENCRYPTION_CONFIG = Script("""\
 grep -qsF =/etc/kubernetes/encryption/config.yaml /etc/kubernetes/manifests/kube-apiserver.yaml""")
 _PRINT_LOADED_KEYS = Script("""\
-if @is_used@ && [ ! -d /var/lib/kubexm/previous ]; then
+if @is_used@ && [ ! -d /var/lib/kubexm/daemons/control-plane.previous ]; then
   cat /var/lib/kubexm/applied/loaded-keys 2>/dev/null || :
 fi""")
 _RECORD_LOADED_KEYS = Script("""\
@@ -15113,7 +16119,7 @@ def keyring_text(keys: Mapping[str, Secret]) -> str:
 
 
 def keys_in(text: str) -> dict[str, Secret]:
-    """Of a keyring or an EncryptionConfiguration, even of one that is damaged in part."""
+    """Return the keys in a keyring or an EncryptionConfiguration, even a partly damaged one."""
     if (found := re.search(r'"format": (\d+)', text)) and int(found[1]) > KEYRING_FORMAT:
         raise InputError("the Secrets' keys were written by a newer kubexm; use that one")
     pairs = re.findall(rf'({KEY_NAME})(?:": "|\s+secret: )([A-Za-z0-9+/]{{43}}=)', text)
@@ -15121,7 +16127,7 @@ def keys_in(text: str) -> dict[str, Secret]:
 
 
 def key_order(config: str) -> list[str]:
-    """The first writes, and all read."""
+    """List an EncryptionConfiguration's keys in order. The first writes, and all of them read."""
     return re.findall(rf"{KEY_NAME}|(?<=- ){IDENTITY}", config)
 
 
@@ -15143,7 +16149,7 @@ def with_new_key(keys: Mapping[str, Secret]) -> dict[str, Secret]:
 
 @dataclass(frozen=True)
 class KeyUse:
-    """What a control plane that serves has on its disk."""
+    """A serving control plane has these records of its keys on its disk."""
 
     order: Sequence[str] = ()
     loaded: Sequence[str] = ()
@@ -15156,7 +16162,7 @@ class KeyUse:
 
 @dataclass(frozen=True)
 class KeyChange:
-    """The way from what the hosts have to every Secret being in `target`, a key or IDENTITY.
+    """A key change takes every Secret from the hosts' present keys to `target`, a key or IDENTITY.
 
     It is worked out anew by each run, so any run finishes what another began.
     """
@@ -15170,7 +16176,7 @@ class KeyChange:
     def towards(
         cls, target: str, keys: Mapping[str, Secret], uses: Mapping[str, KeyUse], is_empty: bool
     ) -> KeyChange:
-        """With `is_empty`, etcd has no Secret yet."""
+        """Work out the change to `target`. `is_empty` means that etcd has no Secret yet."""
         writers = {name: use.order[0] for name, use in uses.items() if use.order}
         # A key is written with only once all can read it, so any host's writer will do.
         writers[""] = next(iter(writers.values()), IDENTITY if uses else target)
@@ -15187,15 +16193,15 @@ class KeyChange:
         return unique([writer, *others, IDENTITY])
 
     def reading(self, host: Host) -> list[str]:
-        """The first phase's key order: the host reads with every key, and keeps its write key."""
+        """Return the first phase's key order: read with every key, and keep the write key."""
         return self._order(self.writers.get(host.name, self.writers[""]))
 
     def writing(self, host: Host) -> list[str]:
-        """The second phase's: it writes with the target, and still reads with every key."""
+        """Return the second phase's key order: write with the target, and read with every key."""
         return self._order(self.target)
 
     def final(self, host: Host) -> list[str]:
-        """The last phase's, once every Secret is rewritten: the old keys are gone."""
+        """Return the last phase's key order: every Secret is rewritten, so the old keys go."""
         return unique([self.target, IDENTITY])
 
 
@@ -15203,7 +16209,7 @@ Phase = Callable[[KeyChange, Host], Sequence[str]]
 
 
 class Encryption(ControlPlaneAddition):
-    """Once turned on, it stays with the cluster: turned off, it has only IDENTITY to write with.
+    """Once on, encryption stays configured: when turned off, it writes with IDENTITY.
 
     Each step asks the hosts whether it is safe, since global.ignoreErr lets one follow a failure.
     """
@@ -15250,9 +16256,9 @@ class Encryption(ControlPlaneAddition):
         return KeyUse(order, self.loaded_keys(runner), runner.read(REWRITTEN_WITH) or "")
 
     def require_everywhere(self, c: RunContext, key: str, to_write: bool) -> None:
-        """Every API server reads with the key, or with `to_write` also writes with it."""
+        """Raise unless every API server reads with the key, or with `to_write` writes with it."""
         for node in self.api.snapshot(c).nodes.values():
-            if CONTROL_PLANE_TAINT["key"] in node.labels and node.name not in self.spec.specs:
+            if node.is_control_plane and node.name not in self.spec.specs:
                 raise KubexmError(
                     f"the control plane {node.name} is not in the file, and would not get the "
                     "key; list it, or take it out with remove-node"
@@ -15297,7 +16303,7 @@ class Encryption(ControlPlaneAddition):
         )
 
     def count_others_script(self, etcd: Etcd, host: Host, key: str) -> Script:
-        """Prints how many Secrets in etcd are not in this key, or 1 if it cannot tell."""
+        """Print how many Secrets in etcd are not in this key, or 1 if etcd cannot be read."""
         # etcdctl prints values in base64, so this compares the characters that the prefix fixes.
         start = b"k8s\0" if key == IDENTITY else f"k8s:enc:secretbox:v1:{key}:".encode()
         encoded = base64.b64encode(start).decode()[: len(start) * 8 // 6]
@@ -15334,13 +16340,13 @@ Part = TypeVar("Part", bound=Component)
 
 @dataclass(frozen=True)
 class OperationOptions:
-    """What the command line asks for, beyond the file. Arguments arrive by their names."""
+    """These options hold what the command line adds to the file. Arguments fill them by name."""
 
     node: str = ""  # to remove
     drain_timeout: float = 300
     force_drain: bool = False
     max_unavailable: int = 1
-    archive: Path = Path()  # the backup to write, or to restore
+    archive: Path | None = None  # the backup to restore
     snapshot: Path | None = None
     no_verify: bool = False
     check: bool = False
@@ -15350,16 +16356,17 @@ class OperationOptions:
     valid: float = 0  # seconds
     output: Path | None = None
     limit: str | None = None  # as it was typed
+    yes: bool = False
     script: Path | None = None  # to run before a reboot
     timeout: float = 900  # for a reboot, or for a command
-    grace: int = 60  # for containers to end
+    grace: int = 0  # for containers to end, in place of their pods' own
     words: Sequence[str] = ()  # of a command
     archives: Sequence[Path] = ()  # of images
 
 
 @dataclass(frozen=True)
 class Changes:
-    """What a command intends, whatever the hosts have reported."""
+    """A command intends these changes, whatever the hosts have reported."""
 
     init: Sequence[Host] = ()  # these run kubeadm init
     join: Sequence[Host] = ()
@@ -15372,13 +16379,14 @@ class Changes:
     rotates_key: bool = False
     backup: Backup | None = None  # that backup, which a dry run does not open
     script: str = ""  # that each host runs before its reboot
+    unavailable: int = 0  # workers that are out of service, and that the run leaves so
     images: Sequence[StoredImage] = ()  # to load
+    losses: Sequence[str] = ()  # by its drains, to which the operator must consent
 
 
 def hardening(model: ClusterModel) -> list[Component]:
-    """The security components that the file asks for, or that the hosts still have."""
+    """Return the security components that the file asks for, or that the hosts still have."""
     spec, security = model.spec, model.spec.security
-    has_approver = any(state.has_approver for state in model.states.values())
     is_decrypted = model.secrets == PLAIN and not model.has_key_change_due
     # The site has decrypted its Secrets and brings an EncryptionConfiguration of its own.
     has_handed_over = is_decrypted and ENCRYPTION_FLAG in spec.kubernetes.apiserver_args
@@ -15387,7 +16395,6 @@ def hardening(model: ClusterModel) -> list[Component]:
         EtcdUser: security.etcd_user,
         AuditLog: spec.kubernetes.audit.enabled,
         Encryption: model.secrets and not has_handed_over,
-        KubeletCertificates: has_approver or KubeletCertificates(model).is_wanted(),
         SiteAuthority: security.ca.cert_file,
         SiteFiles: spec.kubernetes.files,
     }
@@ -15395,7 +16402,7 @@ def hardening(model: ClusterModel) -> list[Component]:
 
 
 class Installation:
-    """The components of one cluster, and what this run is to change. It is every Task's config."""
+    """Every Task gets this as its config: a cluster's components, and what the run is to change."""
 
     def __init__(
         self,
@@ -15409,11 +16416,20 @@ class Installation:
         self.network = POD_NETWORKS[spec.network.plugin](model)
         self.balancer = LOAD_BALANCERS[spec.control_plane_endpoint.balancer](model)
         self.etcd = ETCD_TYPES[spec.etcd.type](model)
-        hardened = hardening(model)
-        self.runtime, self.kubelet = Containerd(model), Kubelet(model, hardened)
+        self.approver = KubeletCertificates(model)
+        hardened = [*hardening(model), self.approver]
+        self.runtime, self.kubelet = (
+            Containerd(model),
+            Kubelet(model, self.balancer.endpoint_file(), [self.etcd, *hardened]),
+        )
         self.kube_proxy, self.dns = KubeProxy(model), CoreDNS(model)
         self.names, self.addons = NameResolution(model), Addons(model)
-        host_os = [SystemPackages(model), Kernel(model), Clock(model), NetworkDaemons(model)]
+        host_os = [
+            SystemPackages(model),
+            Kernel(model, hardened),
+            Clock(model),
+            NetworkDaemons(model),
+        ]
         peers = [
             Kubeadm(model),
             *([] if spec.system.skip_configure_os else host_os),
@@ -15430,11 +16446,15 @@ class Installation:
             ServiceRoute(model),
             RuntimeClasses(model),
             OperatorTools(model),
-            SnapshotTimer(model, self.etcd),
             *hardened,
         ]
         self.control_plane = ControlPlane(model, self.etcd, self.kubelet, self.kube_proxy, peers)
-        self.components = [self.control_plane, *peers, RenewalTimer(model, self.control_plane)]
+        self.timers = [
+            SnapshotTimer(model, self.etcd),
+            MemberFence(model, self.etcd),
+            RenewalTimer(model, self.control_plane),
+        ]
+        self.components = [self.control_plane, *peers, *self.timers]
 
     def find(self, kind: type[Part]) -> Part | None:
         return next((each for each in self.components if isinstance(each, kind)), None)
@@ -15445,7 +16465,7 @@ class Installation:
     # What the components say together.
 
     def needs(self, host: Host | None = None) -> Needs:
-        """Those of one host, or all that any host may come to have."""
+        """Return what one host needs from the bundle, or all that any host may come to need."""
         each = [part.needs() for part in (self.on(host) if host else self.components)]
         return Needs(
             binaries=[name for needs in each for name in needs.binaries],
@@ -15461,7 +16481,7 @@ class Installation:
         return [folder for each in self.on(host) for folder in each.data_dirs()]
 
     def links(self) -> list[str]:
-        """Every network's, since the file may have changed."""
+        """List the interfaces of every pod network, since the file may have changed."""
         others = [network(self.model) for network in POD_NETWORKS.values()]
         return unique(link for each in [*self.components, *others] for link in each.links)
 
@@ -15477,10 +16497,13 @@ class Installation:
 
     @property
     def has_network(self) -> bool:
-        """Whether nodes can become Ready. With the plugin none, an addon may be the network."""
+        """Return whether nodes can become Ready. With the plugin none, an addon may see to that."""
         return self.network.carries_traffic or bool(self.spec.addons)
 
-    def record_of(self, host: Host, upgrading_from: Installed | None = None) -> HostRecord:
+    def record_of(self, host: Host, is_final: bool = False) -> HostRecord:
+        """Until an upgrade has ended, each host's record also says what it began with."""
+        earlier = self.model.state(host).record
+        is_upgrading = self.changes.upgrades and not is_final
         return HostRecord(
             self.spec.name,
             self.model.id,
@@ -15489,60 +16512,104 @@ class Installation:
             host.name,
             host.address,
             host.roles & {CONTROL_PLANE, WORKER, ETCD},
-            upgrading_from,
+            earlier.running if earlier and is_upgrading else None,
             self.model.secrets,
+            self.spec.security.profile,
+            bool(self.spec.kubernetes.auto_renew_certs),
         )
 
-    def host_record(self, host: Host, upgrading_from: Installed | None = None) -> str:
-        return to_json(self.record_of(host, upgrading_from).to_json())
+    def record_step(self, name: str, is_final: bool = False) -> Step:
+        def text(c: RunContext) -> str:
+            return to_json(self.record_of(c.host, is_final).to_json())
+
+        return File(RECORD, text, name=name)
+
+    def running_images(self) -> dict[str, str]:
+        """Return the images that the cluster runs and is to go on running, by short name."""
+        running = {}
+        for host in self.serving_nodes():
+            state = self.model.state(host)
+            is_absent = {"haproxy": not state.has_haproxy, "kube-vip": not state.has_kube_vip}
+            recorded = state.record.installed.images if state.record else {}
+            used = [name for name in self.needs(host).images if not is_absent.get(name)]
+            running.update({name: recorded[name] for name in used if name in recorded})
+        return running
+
+    def replaced_images(self) -> list[str]:
+        """Name the bundle's images that would take the place of another version."""
+        return [
+            f"the cluster runs {short_name(image)} {tag}, and the bundle has {new}; name the "
+            "bundle that it was last made or upgraded with, or `upgrade` with this one"
+            for name, image in self.running_images().items()
+            if (tag := split_image(image)[1]) != (new := split_image(self.model.images[name])[1])
+        ]
+
+    def changed_fixed_settings(self) -> list[str]:
+        owners = {key: each for each in self.components for key in each.fixed_settings()}
+        return unique(
+            f"spec.{key} is {was} in the cluster and cannot become {wanted}; "
+            "set it back, or delete the cluster first"
+            for _, record in self._members()
+            for key, wanted in self.fixed_settings.items()
+            if (was := record.fixed.get(key, wanted)) != wanted
+            and not owners[key].may_change(key, was)
+        )
+
+    def _members(self) -> Iterator[tuple[Host, HostRecord]]:
+        for host in self.spec.hosts:
+            if (state := self.model.state(host)).record and state.in_cluster:
+                yield host, state.record
+
+    def mistaken_hosts(self) -> list[str]:
+        """Name the hosts that are not the ones which the file takes them for."""
+        return [
+            f"{host.name} ({host.address}) joined as {record.name} ({record.address}); "
+            f"set it back. To change it, {_REJOIN}"
+            for host, record in self._members()
+            if (record.name, record.address) != (host.name, host.address)
+        ]
 
     def unsafe_changes(self) -> list[str]:
-        """Differences between the file and the hosts that no command can apply."""
-        owners = {key: each for each in self.components for key in each.fixed_settings()}
+        """List the differences between the file and the hosts that no command can apply."""
         problems = [problem for each in self.components for problem in each.problems()]
-        for host in self.spec.hosts:
-            state = self.model.state(host)
-            if not (state.record and state.in_cluster):
-                continue
-            for key, wanted in self.fixed_settings.items():
-                was = state.record.fixed.get(key, wanted)
-                if was != wanted and not owners[key].may_change(key, was):
-                    problems.append(
-                        f"spec.{key} is {was} in the cluster and cannot become {wanted}; "
-                        "set it back, or delete the cluster first"
-                    )
-            problems += _identity_changes(host, state.record, state.joined)
+        problems += [*self.changed_fixed_settings(), *self.mistaken_hosts()]
+        for host, record in self._members():
+            problems += _role_changes(host, record, self.model.state(host).joined)
         return unique(problems)
-
-    def kubelet_health(self) -> Steps:
-        certificates = self.find(KubeletCertificates)
-        return [self.kubelet.health_step(), certificates.approval_step() if certificates else None]
 
     @property
     def schedulable(self) -> list[Host]:
         return self.spec.having(WORKER) or self.model.control_planes
 
+    @property
+    def can_evict(self) -> bool:
+        """Return whether a drained node's pods have another to go to."""
+        return len(self.schedulable) > 1
+
     def drain(self, has_work: Callable[[RunContext], Script]) -> Drain:
-        timeout, force = self.options.drain_timeout, self.options.force_drain
-        return Drain(self.api, has_work, timeout, force, evicts=len(self.schedulable) > 1)
+        """A run with losses begins only once the operator has consented to them."""
+        options: Sequence[str] = ["--force"] if self.options.force_drain else []
+        if self.options.yes or self.changes.losses:
+            options = DESTRUCTIVE_DRAIN
+        return Drain(self.api, has_work, self.options.drain_timeout, options, self.can_evict)
 
     # The hosts, by what is to become of them.
 
     @property
     def is_running(self) -> bool:
-        """The cluster was there before this run. False also in a restore, which runs init again."""
+        """Return whether the cluster predates this run. A restore runs init again, so is False."""
         return not self.changes.init
 
     @cached_property
-    def _arriving(self) -> set[Host]:
+    def arriving(self) -> set[Host]:
         return {*self.changes.init, *self.changes.join}
 
     def new_nodes(self) -> list[Host]:
-        return [host for host in self.spec.hosts if host in self._arriving]
+        return [host for host in self.spec.hosts if host in self.arriving]
 
     def is_serving(self, host: Host) -> bool:
-        """It joined before this run, and runs no init or join now. It need not be healthy."""
-        return self.model.state(host).joined and host not in self._arriving
+        """Return whether a host joined earlier and runs no init or join now, healthy or not."""
+        return self.model.state(host).joined and host not in self.arriving
 
     def serving_nodes(self, *roles: str) -> list[Host]:
         return list(filter(self.is_serving, self.spec.having(*(roles or (CONTROL_PLANE, WORKER)))))
@@ -15557,28 +16624,26 @@ class Installation:
         return [host for host in members if host not in self.changes.new_etcd_members]
 
 
-def _identity_changes(host: Host, record: HostRecord, joined: bool) -> Iterator[str]:
-    again = "remove-node takes it out, and create adds it anew"
-    if (record.name, record.address) != (host.name, host.address):
-        yield (
-            f"{host.name} ({host.address}) joined as {record.name} ({record.address}); "
-            f"set it back. To change it, {again}"
-        )
+_REJOIN = "remove-node takes it out, and create adds it anew"
+
+
+def _role_changes(host: Host, record: HostRecord, joined: bool) -> Iterator[str]:
     lost = {CONTROL_PLANE, ETCD} & (record.roles - host.roles)
-    promoted = CONTROL_PLANE in host.roles - record.roles
-    if joined and (promoted or not is_node(host)):
+    if joined and not is_node(host):
         lost.add(WORKER)
     if lost:
-        yield f"{host.name} cannot give up the role {min(lost)} in place; {again}"
+        yield f"{host.name} cannot give up the role {min(lost)} in place; {_REJOIN}"
+    elif joined and CONTROL_PLANE in host.roles - record.roles:
+        yield f"{host.name} is a worker, and cannot become a control plane in place; {_REJOIN}"
 
 
 PlanContext = TaskContext[Installation]
 
 
 def component_task(
-    kind: type[Part], *, id: str
+    kind: type[Part], required: Callable[[PlanContext], object] | None = None, *, id: str = ""
 ) -> Callable[[Callable[[Part, PlanContext, FragmentBuilder], None]], Task[Installation]]:
-    """For a Task that is planned only in a cluster that has a component of this class."""
+    """Declare a Task that is planned only in a cluster that has a component of this class."""
 
     def decorate(
         declare: Callable[[Part, PlanContext, FragmentBuilder], None],
@@ -15587,7 +16652,7 @@ def component_task(
             if component := c.config.find(kind):
                 declare(component, c, plan)
 
-        return Task(id, with_component)
+        return Task(id or slug(declare.__name__), with_component, required)
 
     return decorate
 
@@ -15597,7 +16662,7 @@ def hosts_of(component: Component, c: PlanContext) -> list[Host]:
 
 
 def install_component(kind: type[Component], *, id: str) -> Task[Installation]:
-    """A Task that runs a component's steps on all its hosts, for one whose changes stop nothing."""
+    """Make a Task that runs a component's steps on all its hosts at once."""
 
     @component_task(kind, id=id)
     def install(component: Component, c: PlanContext, plan: FragmentBuilder) -> None:
@@ -15615,14 +16680,106 @@ def is_within_limit(limit: Collection[str] | None, *hosts: Host) -> bool:
 
 
 def is_for_all(c: PlanContext) -> bool:
-    """Whether --limit leaves out no host that answered. Only then may a run act on every node."""
+    """Return whether --limit holds every host that answered. Only then may a run act on all."""
     return is_within_limit(c.limit, *c.hosts())
 
 
 def on_primary(c: PlanContext, plan: FragmentBuilder) -> list[Host]:
-    """For work that any host may need of the cluster, whatever the run's limit."""
+    """Return the primary, whatever the run's limit, for cluster work that any host may need."""
     plan.admit([c.config.model.primary])
     return [c.config.model.primary]
+
+
+def gate(
+    plan: FragmentBuilder,
+    hosts: Sequence[Host],
+    what: str,
+    after: Sequence[Barrier],
+    after_settled: Sequence[Barrier] = (),
+) -> None:
+    """Hold these hosts back until some work has succeeded on all of its own hosts."""
+    step = WaitFor(f"wait for {what}", lambda _: True)
+    plan.each_host(hosts, step, after=after, after_settled=after_settled)
+
+
+Daemons = Callable[[Host], Sequence[Daemon]]
+
+
+def is_due(c: PlanContext, host: Host, daemon: Daemon) -> bool:
+    """Return whether a host's facts show work for a daemon, or the run itself may bring some."""
+    model, records = c.config.model, c.config.model.state(host).daemons
+    if not records.of(daemon.name):
+        is_unmigrated = model.state(host).is_ours and not records.format
+        return bool(paths_of(daemon)) or is_unmigrated
+    if paths_of(daemon) and (model.replaces_programs or host in c.config.arriving):
+        return True
+    return bool(difference_of(daemon, host, c.facts[host.name], records))
+
+
+def converge(
+    c: PlanContext,
+    plan: FragmentBuilder,
+    daemons: Daemons,
+    hosts: Sequence[Host],
+    *,
+    slots: int = ALL_AT_ONCE,
+    before: Steps = (),
+    health: Steps = (),
+    drain: Drain | None = None,
+    after: Sequence[Barrier] = (),
+) -> Sequence[Barrier]:
+    """Bring some daemons in line with the file, `slots` hosts at a time, and return the end.
+
+    A host that an earlier run left unfinished goes first, so that a bad setting never takes a
+    second one. `daemons` gives the same names for each host.
+    """
+    model = c.config.model
+
+    def is_unfinished(host: Host) -> bool:
+        state, names = model.state(host), [each.name for each in daemons(host)]
+        is_changing = any(("unfinished", name) in state.daemons.troubles for name in names)
+        return is_changing or bool(drain and state.is_in_maintenance)
+
+    def step(example: Daemon) -> Step:
+        def daemon_on(host: Host) -> Daemon:
+            return next(each for each in daemons(host) if each.name == example.name)
+
+        return Converge(model, daemon_on, example)
+
+    due = [host for host in hosts if any(is_due(c, host, each) for each in daemons(host))]
+    first = [host for host in due if slots != ALL_AT_ONCE and is_unfinished(host)]
+    for group in filter(None, (first, [host for host in due if host not in first])):
+        done = node_maintenance(
+            plan,
+            group,
+            [*before, *map(step, daemons(group[0]))],
+            slots=slots,
+            health=health,
+            drain=drain,
+            halts=True,
+            after=after,
+        )
+        after = [*after, *done]
+    return after
+
+
+def converge_each(
+    c: PlanContext,
+    plan: FragmentBuilder,
+    daemons: Daemons,
+    hosts: Sequence[Host],
+    after: Sequence[Barrier] = (),
+) -> None:
+    """Converge daemons whose changes stop nothing, and of which each host has its own set."""
+
+    def due_daemons(host: Host) -> list[Daemon]:
+        return [each for each in daemons(host) if is_due(c, host, each)]
+
+    def kinds(host: Host) -> tuple[tuple[str, bool], ...]:
+        return tuple((each.name, bool(each.files)) for each in due_daemons(host))
+
+    for group in group_by(hosts, kinds).values():
+        converge(c, plan, due_daemons, group, after=after)
 
 
 # ==================================================================================================
@@ -15635,7 +16792,7 @@ _TRANSFERS = ResourceConstraints(jobs_per_host=6)
 
 @dataclass(frozen=True)
 class Release:
-    """Programs as upstream publishes them. {v} is the version, {a} the architecture."""
+    """A release holds programs as upstream publishes them. {v} is the version, {a} the arch."""
 
     component: str
     url: str
@@ -15750,13 +16907,13 @@ gc.disable()  # loading makes no garbage, so looking for it only takes time
 kubexm = load()
 gc.freeze()
 gc.enable()
-sys.exit(kubexm.main())
+kubexm.run()
 """
 UNSAVED_BYTECODE: dict[str, Callable[[], bytes]] = {}  # by its path; the launcher leaves it here
 
 
 def save_bytecode() -> None:
-    """For the next start. Root, with another user's HOME, must not leave its own files there."""
+    """Cache bytecode for the next start. Root must not leave its files in another user's HOME."""
     for name, content in UNSAVED_BYTECODE.items():
         path = Path(name)
         with contextlib.suppress(OSError):  # without it, the next start is only slower
@@ -15769,7 +16926,7 @@ def save_bytecode() -> None:
 
 @dataclass
 class BundleSpec:
-    """What one bundle is to hold."""
+    """A BundleSpec says what one bundle is to hold."""
 
     cluster: Cluster
     version: str
@@ -15786,7 +16943,7 @@ class BundleSpec:
 
     @property
     def releases(self) -> dict[str, Release]:
-        """etcd's too where it is external, and the CNI plugins where there is no network yet."""
+        """Include etcd even where it is external, and the CNI plugins even with no network yet."""
         needs_helm = "helm" in self.install.needs().binaries
         return {name: each for name, each in RELEASES.items() if needs_helm or name != "helm"}
 
@@ -15800,21 +16957,26 @@ class BundleSpec:
 
     @property
     def images(self) -> list[str]:
-        """All but those that manifests name."""
+        """List the images to bundle, except those that manifests name."""
         needed, known = self.install.needs().images, upstream_images(self.cluster, self.version)
         ours = [image for name, image in known.items() if name in needed]
         return unique(map(full_image_name, [*ours, *self.cluster.artifacts.images]))
 
-    def warn_of_images(
+    def further_images(
         self, c: StepContext[BundleSpec], origin: str, documents: Sequence[JsonObject]
-    ) -> None:
-        has_registry = bool(self.cluster.registry.private_registry)
-        for warning in image_warnings(documents, self.images, has_registry):
-            c.notice(f"{origin}: {warning}")
+    ) -> list[str]:
+        """List the images that these documents add. An addon's have an `origin`, and are judged."""
+        if origin:
+            for problem in manifest_problems(documents, self.cluster):
+                raise Refused(f"{origin}: {problem}")
+            if warning := unbundled_images(documents, self.cluster, self.images):
+                c.notice(f"{origin}: {warning}")
+        named = [image for image in manifest_images(documents) if image not in self.images]
+        return [image for image in named if not self.cluster.artifacts.skips(image)]
 
     @property
     def origins(self) -> dict[str, str]:
-        """Where files came from, by their names, or by their folder's. An image's name says so."""
+        """Return each file's origin, by its name or its folder's. An image's name shows its own."""
         found = {}
         for arch, release in itertools.product(self.architectures, self.releases.values()):
             url = release.url.format(v=self.versions[release.component].lstrip("v"), a=arch)
@@ -15831,7 +16993,7 @@ class BundleSpec:
 
     @property
     def folder(self) -> Path:
-        """Named after what it holds, so that builds of different ones cannot disturb each other."""
+        """Name the folder after its contents, so that other builds cannot disturb this one."""
         addons = []
         for addon in self.cluster.addons:
             charts = [(chart.repo, chart.name, chart.version) for chart in addon.charts]
@@ -15842,7 +17004,7 @@ class BundleSpec:
 
 
 def _side_by_side(prefix: str, host: Host, steps: Iterable[Step]) -> ExecutionFragment:
-    """A FragmentBuilder would chain these, since they are all on one host."""
+    """Make steps run side by side. A FragmentBuilder would chain them, as they share a host."""
     nodes = []
     for id, alike in group_by(steps, lambda step: step.step_id).items():
         for number, step in enumerate(alike, 1):
@@ -15852,7 +17014,7 @@ def _side_by_side(prefix: str, host: Host, steps: Iterable[Step]) -> ExecutionFr
 
 
 class _LocalTask(Task[Config]):
-    """Steps on the control node that need nothing from each other."""
+    """This Task runs steps on the control node that need nothing from each other."""
 
     def __init__(self, name: str, steps: Callable[[Config], Iterable[Step]]) -> None:
         super().__init__(name)
@@ -15883,7 +17045,7 @@ def _only_the_network_is_retried() -> Iterator[None]:
 
 
 def _placed(c: StepContext[BundleSpec]) -> set[str]:
-    """The names that this run has put in the bundle's folder."""
+    """Return the names that this run has put in the bundle's folder."""
     return c.cache("pipeline").remember("placed", set)
 
 
@@ -15916,12 +17078,9 @@ class _Gather(Step):
                 store.link(source, wanted.folder / name)
                 _placed(c).add(name)
                 if self.expands:
-                    text = read_text(source.path)
-                    documents = manifest_documents(text, name)
-                    images += manifest_images(documents)
-                    wanted.warn_of_images(c, self.origin, documents if self.origin else [])
-        further = [image for image in unique(images) if image not in wanted.images]
-        return _side_by_side("images", c.host, _pulls(wanted, further)) if further else None
+                    documents = manifest_documents(read_text(source.path), name)
+                    images += wanted.further_images(c, self.origin, documents)
+        return _pull_fragment(c, unique(images))
 
 
 def _programs(release: Release, version: str, arch: str, store: Store) -> dict[str, Source]:
@@ -15934,7 +17093,7 @@ def _programs(release: Release, version: str, arch: str, store: Store) -> dict[s
 
 
 def _unpack(store: Store, archive: Source, release: Release) -> dict[str, Source]:
-    """The release's programs; of the CNI plugins, all. An archive's own paths are never used."""
+    """Unpack the release's programs, or all CNI plugins. An archive's own paths are never used."""
     found = {}
     with tarfile.open(archive.path, "r:gz") as tar:
         for member in tar:
@@ -15950,18 +17109,26 @@ def _unpack(store: Store, archive: Source, release: Release) -> dict[str, Source
 def _image(image: str, arch: str, store: Store) -> dict[str, Source]:
     if not _IMAGE_REFERENCE.fullmatch(image):
         raise Refused(f"{image!r} is not an image's name")
-    archive = store.remember(
-        f"{arch} {image}", lambda: Repository(store.web, image).pull(store, arch)
-    )
+    archive = Repository(store.web, image).pull(store, arch)
     label = slug(image.rpartition("/")[2])[:60]
     return {f"{arch}/images/{label}-{digest_of(image)[:8]}.tar": archive}
 
 
-def _pulls(wanted: BundleSpec, images: Sequence[str], kind: type[_Gather] = _Gather) -> list[Step]:
+def _pulls(wanted: BundleSpec, images: Sequence[str]) -> list[Step]:
     return [
-        kind(f"pull {image} for {arch}", partial(_image, image, arch), f"pull-{image}-for-{arch}")
+        _Gather(
+            f"pull {image} for {arch}", partial(_image, image, arch), f"pull-{image}-for-{arch}"
+        )
         for arch, image in itertools.product(wanted.architectures, images)
     ]
+
+
+def _pull_fragment(c: StepContext[BundleSpec], images: Sequence[str]) -> ExecutionFragment | None:
+    """Pull the images that a manifest or a chart names."""
+    pulls = _pulls(c.config, images)
+    for pull in pulls:
+        pull.hint = "If the cluster does not need this image, list it in artifacts.skipImages."
+    return _side_by_side("images", c.host, pulls) if pulls else None
 
 
 def _network_manifest(network: ManifestNetwork, version: str, store: Store) -> dict[str, Source]:
@@ -15979,11 +17146,9 @@ def _addon_file(addon: Addon, name: str, store: Store) -> dict[str, Source]:
     if location.startswith(("http://", "https://")):
         return {name: store.fetch(location)}
     if chart.oci_reference:
-        key = f"oci://{chart.oci_reference} {chart.version}"
-        return {name: store.remember(key, partial(pull_chart, store, chart))}
+        return {name: pull_chart(store, chart)}
     if chart.repo and not _is_url(location):
-        key = f"{chart.repo} {chart.name} {chart.version}"
-        return {name: store.remember(key, partial(download_chart, store, chart))}
+        return {name: download_chart(store, chart)}
     raise Refused(
         f"the addon {addon.name} needs {location or chart.name}, which is not on this "
         "machine; give a path, an http(s) URL or, for a chart, its repo or an oci:// URL"
@@ -16003,7 +17168,7 @@ def _packages(system: str, folder: Path, store: Store) -> dict[str, Source]:
 
 
 def write_zipapp(out: IO[bytes]) -> None:
-    """This very program, with the same bytes on every machine."""
+    """Write this very program as a zipapp, with the same bytes on every machine."""
     module = Path(__file__)
     if module.parent.is_file():  # running from a .pyz
         out.write(module.parent.read_bytes())
@@ -16050,23 +17215,8 @@ def _gather_manifests(wanted: BundleSpec) -> Iterator[Step]:
             )
 
 
-class _PullIfPossible(_Gather):
-    """A chart's default may name an image that the site neither has nor needs."""
-
-    def run(self, c: StepContext[BundleSpec]) -> None:
-        try:
-            super().run(c)
-        except (Interrupted, NotYet):
-            raise
-        except KubexmError as error:
-            c.memory["tries"] = c.memory.get("tries", 0) + 1
-            if not isinstance(error, Refused) and c.memory["tries"] < 3:
-                raise
-            c.notice(f"the bundle lacks an image of a chart: cannot {self.name}: {error}")
-
-
 def _helm_here(c: StepContext[BundleSpec], scratch: Path) -> str:
-    """The bundle's own if this machine can run it, else any on the PATH, else nothing."""
+    """Return the bundle's helm if this machine can run it, else one on the PATH, else ""."""
     bundled = c.config.folder / c.facts.arch / "bin/helm"
     if bundled.is_file():
         shutil.copyfile(bundled, scratch / "helm")
@@ -16101,25 +17251,22 @@ def _find_chart_images(addon: Addon, c: StepContext[BundleSpec]) -> ExecutionFra
         with tempfile.TemporaryDirectory(dir=wanted.cache) as scratch:
             documents = _rendered_chart(addon, c, Path(scratch))
     except InputError as error:
-        c.notice(
-            f"{origin}: its chart's images are not known ({error}); list them in artifacts.images"
-        )
-        return None
-    wanted.warn_of_images(c, origin, documents)
-    further = [image for image in manifest_images(documents) if image not in wanted.images]
-    pulls = _pulls(wanted, further, _PullIfPossible)
-    return _side_by_side("images", c.host, pulls) if pulls else None
+        raise Refused(
+            f"{origin}: its chart's images are not known ({error}); mend that, or list them in "
+            "artifacts.images and give the addon findImages: false"
+        ) from None
+    return _pull_fragment(c, wanted.further_images(c, origin, documents))
 
 
 def _render_charts(wanted: BundleSpec) -> Iterator[Step]:
     for addon in wanted.cluster.addons:
-        if addon.charts:
+        if addon.charts and addon.find_images:
             name, find = f"render the chart of {addon.name}", partial(_find_chart_images, addon)
             yield Call(name, find, changes=False, expands=True, id=slug(f"render-{addon.name}"))
 
 
 def _sweep(c: StepContext[BundleSpec]) -> None:
-    """An edited manifest or a folder of packages may ask for less than it did the last time."""
+    """Remove stale files: an edited manifest or package folder may ask for less than before."""
     folder, placed = c.config.folder, _placed(c)
     for path in list(folder.rglob("*")):
         if path.relative_to(folder).as_posix() not in placed and (
@@ -16140,9 +17287,7 @@ BUILD_BUNDLE: Pipeline[BundleSpec] = Pipeline(
     Module("charts", _LocalTask("charts", _render_charts), needs=["programs", "manifests"]),
     Module(
         "finish",
-        _LocalTask(
-            "finish", lambda _: [Call("remove stale files", _sweep, id="remove-stale-files")]
-        ),
+        _LocalTask("finish", lambda _: [Call("remove stale files", _sweep)]),
         needs=["programs", "manifests", "images", "charts"],
     ),
 )
@@ -16162,8 +17307,8 @@ def _ask_for_newest_patch(c: StepContext[Cluster]) -> str:
 
 
 def _resolving(cluster: Cluster) -> list[Step]:
-    name, id = "ask for the newest patch", "ask-for-the-newest-patch"
-    return [Call(name, _ask_for_newest_patch, gives=NEWEST_PATCH, retry=TRANSFER_RETRY, id=id)]
+    name = "ask for the newest patch"
+    return [Call(name, _ask_for_newest_patch, gives=NEWEST_PATCH, retry=TRANSFER_RETRY)]
 
 
 RESOLVE_VERSION: Pipeline[Cluster] = Pipeline(
@@ -16172,7 +17317,7 @@ RESOLVE_VERSION: Pipeline[Cluster] = Pipeline(
 
 
 class _Push(Step):
-    """One image, in every architecture that there is of it."""
+    """This step pushes one image, in every architecture that there is of it."""
 
     def __init__(self, cluster: Cluster, target: str, images: Mapping[str, StoredImage]) -> None:
         super().__init__(
@@ -16181,7 +17326,7 @@ class _Push(Step):
         self.cluster, self.target, self.images = cluster, target, images
 
     def _repository(self, c: RunContext) -> Repository:
-        """The file's mirrors and its proxy are for the other side of the gap."""
+        """Ignore the file's mirrors and proxy, which are for the other side of the air gap."""
         web = Web(c, self.cluster.registry, Artifacts(ca_file=self.cluster.artifacts.ca_file))
         return Repository(web, self.target)
 
@@ -16189,13 +17334,13 @@ class _Push(Step):
         return {arch: image.manifests()[-1] for arch, image in self.images.items()}
 
     def names(self, arch: str) -> list[str]:
-        """By which the registry then serves it."""
+        """Return the names under which the registry serves the image once it is pushed."""
         repository, manifests = split_image(self.target)[0], self._manifests()
         references = unique([self._reference(manifests), manifests[arch].digest])
         return [f"{repository}{'@' if ':' in each else ':'}{each}" for each in references]
 
     def _reference(self, manifests: Mapping[str, ImageManifest]) -> str:
-        """The tag or digest to push under.
+        """Return the tag or digest to push under.
 
         An upstream index cannot be rebuilt from only some of its architectures. So an image that is
         named by such a digest gets the tag pinned-HEX instead.
@@ -16226,7 +17371,7 @@ class _Push(Step):
 
 
 def _joined(manifests: Mapping[str, ImageManifest]) -> ImageManifest:
-    """An index of the architectures, if there are several."""
+    """Return an index of the architectures if there are several, or else the only manifest."""
     first, *others = manifests.values()
     if not others:
         return first
@@ -16274,7 +17419,7 @@ PUSH_BUNDLE: Pipeline[tuple[Cluster, Bundle]] = Pipeline(
 
 
 class BundlePart(TypedDict):
-    """None stands for what the bundle does not say."""
+    """A part is a bundle's program, image or file. None means that the bundle does not say."""
 
     kind: str  # program, image or file
     name: str
@@ -16315,7 +17460,7 @@ def _image_part(arch: str, image: Image) -> BundlePart:
 
 
 def bundle_parts(bundle: Bundle) -> list[BundlePart]:
-    """After `verify`."""
+    """List the bundle's programs, images and files. Call this only after `verify`."""
     parts = [_image_part(arch, image) for arch, each in bundle.images.items() for image in each]
     archives = {image.archive for each in bundle.images.values() for image in each}
     index = {**bundle.index, "versions": {**bundle.index.get("versions", {})}}
@@ -16347,7 +17492,7 @@ def _component(part: BundlePart) -> dict[str, object]:
 
 
 def bill_of_materials(bundle: Bundle) -> dict[str, object]:
-    """CycloneDX, with no date or serial number, so that the same bundle gives the same bytes."""
+    """Describe the bundle in CycloneDX, with no date or serial, so that its bytes never vary."""
     itself = {"type": "platform", "name": "kubernetes", **given(version=bundle.version)}
     tool = {"type": "application", "name": "kubexm", "version": __version__}
     components = {json.dumps(each): each for each in map(_component, bundle_parts(bundle))}
@@ -16400,7 +17545,7 @@ def folders_probe(folders: Iterable[str]) -> Script:
 
 
 def mounts_of(facts: Facts) -> dict[str, Mount]:
-    """By the folders that were probed."""
+    """Return the mount that holds each probed folder."""
     rows = re.findall(r"^(\S+) (\S+) (\S+) (\d+) (\d+)$", facts.probes["folders"], re.MULTILINE)
     return {
         folder: Mount(point, options.split(","), int(blocks) * int(size))
@@ -16409,7 +17554,7 @@ def mounts_of(facts: Facts) -> dict[str, Mount]:
 
 
 def mount_faults(facts: Facts, written: Iterable[str]) -> Iterator[tuple[str, str]]:
-    """Each problem with its fix, for the folders that a host is to have."""
+    """Yield each mount problem with its fix, for the folders that a host is to have."""
     mounts, seen = mounts_of(facts), set()
     for folder in filter(mounts.__contains__, written):
         mount = mounts[folder]
@@ -16422,13 +17567,13 @@ def mount_faults(facts: Facts, written: Iterable[str]) -> Iterator[tuple[str, st
 
 
 def late_sysctl_lines(facts: Facts) -> list[str]:
-    """Those that undo ours under `sysctl --system` and tuned, which read /etc/sysctl.conf last."""
+    """List lines that undo ours under `sysctl --system` and tuned, which read sysctl.conf last."""
     lines = facts.probes["sysctls"].splitlines()
     return [line for line in lines if line.startswith("/etc/sysctl.conf") or line > SYSCTL_FILE]
 
 
 def forwarding_fault(facts: Facts, bridges: bool) -> str:
-    """`bridges` is whether pods of one node meet on a bridge, where Services need iptables."""
+    """Name sysctls that are off. With `bridges`, Services need iptables to see bridged traffic."""
     off = ["net.ipv4.ip_forward"] if facts.probes["forwarding"] == "0" else []
     if bridges and facts.probes["bridging"] == "0":
         off.append("net.bridge.bridge-nf-call-iptables")
@@ -16437,7 +17582,7 @@ def forwarding_fault(facts: Facts, bridges: bool) -> str:
 
 
 def iptables_rules(facts: Facts) -> Iterator[tuple[str, list[str]]]:
-    """Each table, with the rules of it that are not Kubernetes' own."""
+    """Yield each iptables table, with those of its rules that are not Kubernetes' own."""
     pattern = r"^\*(\w+)\n(.*?)^COMMIT"
     for table, body in re.findall(pattern, facts.probes["iptables"], re.MULTILINE | re.DOTALL):
         yield table, body.splitlines()
@@ -16457,7 +17602,7 @@ class NftChain:
 
 
 def nftables_chains(facts: Facts) -> Iterator[NftChain]:
-    """Those that the kernel enters, less the ones that are iptables' own."""
+    """Yield the nftables chains that the kernel enters, except iptables' own."""
     flags = re.MULTILINE | re.DOTALL
     for table, chains in re.findall(
         r"^table (\S+ \S+) \{(.*?)^\}", facts.probes["nftables"], flags
@@ -16476,7 +17621,7 @@ def _may_let_pods_through(rule: str) -> bool:
 
 
 def forward_blocks(facts: Facts, pods: str) -> Iterator[tuple[str, str]]:
-    """Rules that are sure to stop every forwarded packet, each with its fix."""
+    """Yield the rules that are sure to stop every forwarded packet, each with its fix."""
     for table, rules in iptables_rules(facts):
         forward = [rule for rule in rules if rule.startswith("-A FORWARD ")]
         for rule in itertools.takewhile(lambda rule: not _may_let_pods_through(rule), forward):
@@ -16493,7 +17638,7 @@ def forward_blocks(facts: Facts, pods: str) -> Iterator[tuple[str, str]]:
 
 
 def _passed_by_forwarded_packets(rules: Sequence[str]) -> list[str]:
-    """Those of a table's rules that are not only for the host's own packets."""
+    """Return those of a table's rules that are not only for the host's own packets."""
     by_chain = group_by(rules, lambda rule: rule.split()[1])
     chains = ["PREROUTING", "FORWARD", "POSTROUTING"]
     for chain in chains:  # it grows
@@ -16503,7 +17648,7 @@ def _passed_by_forwarded_packets(rules: Sequence[str]) -> list[str]:
 
 
 def dropping_rules(facts: Facts, to_host: bool) -> list[str]:
-    """Rules that may stop pods' packets; with `to_host`, also the host's own."""
+    """List the rules that may stop pods' packets; with `to_host`, also the host's own packets."""
     found = []
     for table, rules in iptables_rules(facts):
         for rule in rules if to_host else _passed_by_forwarded_packets(rules):
@@ -16517,7 +17662,7 @@ def dropping_rules(facts: Facts, to_host: bool) -> list[str]:
 
 
 def routes_into(facts: Facts, wanted: ipaddress.IPv4Network) -> Iterator[str]:
-    """The routes that would take packets for a range."""
+    """Yield the host's routes that would take packets for a range."""
     attached = [ipaddress.IPv4Interface(address).network for address in facts.addresses]
     for line in facts.routes:
         if found := re.match(r"(?:blackhole |unreachable |prohibit )?(\d[\d./]+)", line):
@@ -16530,7 +17675,7 @@ def routes_into(facts: Facts, wanted: ipaddress.IPv4Network) -> Iterator[str]:
 
 
 def start_causes(install: Installation, host: Host, facts: Facts, pod_cidr: str) -> Iterator[str]:
-    """What would keep a pod from starting."""
+    """Yield what on a host would keep a pod from starting."""
     for problem, fix in mount_faults(facts, [BIN, *install.data_dirs(host)]):
         yield f"{problem}; {fix}"
     for address, link in facts.addresses.items():
@@ -16543,7 +17688,7 @@ def start_causes(install: Installation, host: Host, facts: Facts, pod_cidr: str)
 def traffic_causes(
     install: Installation, host: Host, facts: Facts, peers: Iterable[Node]
 ) -> Iterator[str]:
-    """What would stop its pods' packets."""
+    """Yield what on a host would stop its pods' packets."""
     pods, network = install.spec.network.kube_pods_cidr, install.network
     if fault := forwarding_fault(facts, network.bridges):
         yield fault
@@ -16609,6 +17754,11 @@ _RESOLVE_IN_POD = Script("""\
 ask='mount -t tmpfs etc /etc; printf "%s\\noptions timeout:1 attempts:2\\n" "$0" >/etc/resolv.conf
 getent -s dns ahostsv4 "$1"'
 in_pod unshare -m sh -ec "$ask" "$(grep ^nameserver /proc/"$pid"/root/etc/resolv.conf)" @name@""")
+# A proof holds until the host boots again.
+_READ_MARK = Script("""\
+if [ -e "$STATE/unproved" ]; then cat "$STATE/unproved"
+elif grep -qsxFf /proc/sys/kernel/random/boot_id "$STATE/proved-boot"; then printf proved; fi""")
+_RECORD_PROVED_BOOT = Script('cat /proc/sys/kernel/random/boot_id >"$STATE/proved-boot"')
 _AWAIT_POD_END = Script("""\
 @kill@ 2>/dev/null || :
 while grep -qsF -e @pod@ /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json; do
@@ -16617,7 +17767,7 @@ done""")
 
 
 class Paths:
-    """Which pods got an answer from which, by their nodes' names, and whose fault a failure is."""
+    """Paths records which nodes' pods answered which, and decides whose fault a failure is."""
 
     def __init__(self) -> None:
         self._failures: dict[str, dict[tuple[str, str], str]] = {}
@@ -16633,7 +17783,7 @@ class Paths:
             self._answerers.add(target)
 
     def is_good(self, name: str) -> bool:
-        """Its pod has both reached another and been reached."""
+        """Return whether the node's pod has both reached another pod and been reached."""
         return name in self._callers and name in self._answerers
 
     def faults_of(self, name: str, suspicion: Callable[[str], tuple[bool, ...]]) -> list[str]:
@@ -16653,14 +17803,16 @@ class Paths:
 def choose_witnesses(
     changed: Collection[str], ready: Iterable[str], dns: Collection[str]
 ) -> list[str]:
-    """Unchanged nodes to test against. CoreDNS's come first, or a fault there would look like
-    everybody else's."""
+    """Choose unchanged nodes to test against.
+
+    Those that run CoreDNS come first, or a fault there would look like every other node's.
+    """
     others = [name for name in ready if name not in changed]
     return sorted(others, key=lambda name: (name not in dns, name))[:PROOF_PEERS]
 
 
 class ProofObjects:
-    """What one proof puts in kube-system. A Job that runs nothing owns the rest, and expires."""
+    """A proof puts these objects in kube-system. An idle Job owns the others, and expires."""
 
     def __init__(self, model: ClusterModel) -> None:
         self.name, self.image = f"{PROOF_APP}-{secrets.token_hex(4)}", model.images["pause"]
@@ -16680,7 +17832,7 @@ class ProofObjects:
         return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
 
     def pod_spec(self) -> dict[str, object]:
-        """It passes restricted Pod Security, and every taint."""
+        """Return a pod spec that passes restricted Pod Security and tolerates every taint."""
         container = {
             "name": "pause",
             "image": self.image,
@@ -16727,7 +17879,13 @@ class ProofObjects:
             self.item("networking.k8s.io/v1", "NetworkPolicy", self.name, owner, policy),
         ]
         for node in nodes:
-            spec = {**self.pod_spec(), "nodeName": node, **given(hostNetwork=not has_network)}
+            # Not by nodeName, so that the scheduler is tested too.
+            term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+            required = {
+                "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}
+            }
+            spec = {**self.pod_spec(), "affinity": {"nodeAffinity": required}}
+            spec.update(given(hostNetwork=not has_network))
             items.append(self.item("v1", "Pod", self.pod_name(node), owner, spec))
         return {"apiVersion": "v1", "kind": "List", "items": items}
 
@@ -16739,13 +17897,13 @@ class Listener:
 
 
 class Proof:
-    """The state of one run's proof. Its public methods that take a context are its steps."""
+    """Proof holds the state of one smoke test. Its public methods that take a context are steps."""
 
     def __init__(self, install: Installation) -> None:
         self.install, self.api, self.primary = install, install.api, install.model.primary
         self.objects, self.paths, self.evidence = ProofObjects(install.model), Paths(), Cache()
-        # What UNPROVED holds on each node that has come this far, or None if it has no such file.
-        self.marks: dict[Host, str | None] = {}  # of the nodes that have come this far
+        # What UNPROVED holds on each node that has come this far, or None if its proof holds.
+        self.marks: dict[Host, str | None] = {}
         self.hosts: dict[str, Host] = {}  # those that take part
         self.marked: set[str] = set()
         self.has_network = False
@@ -16771,7 +17929,8 @@ class Proof:
     # Pods.
 
     def read_mark(self, c: RunContext) -> None:
-        self.marks[c.host] = "" if self.install.options.deep else c.runner.read(UNPROVED)
+        mark = "" if self.install.options.deep else c.runner.run(_READ_MARK)
+        self.marks[c.host] = None if mark == "proved" else mark
 
     def read_mark_within(self, c: RunContext, limit: Collection[str] | None) -> None:
         """A node that the run does not name takes part only if it is in service."""
@@ -16807,6 +17966,12 @@ class Proof:
             c.runner.run(MARK_UNPROVED)
             self.marked.add(name)
         pod = self.api.snapshot(c).pods.get(self.objects.pod_name(name))
+        if pod and not pod.node:
+            problem = f"the scheduler has not placed its pod ({pod.problem})"
+            wait_up_to(c, problem, START_PATIENCE)
+            fail_with(
+                problem, ["`status` shows whether kube-scheduler runs, and `create` mends it"]
+            )
         if not pod or pod.problem or not pod.address:
             problem = f"no pod starts on it: {pod.problem if pod else 'the pod is gone'}"
             wait_up_to(c, problem, START_PATIENCE + len(self.hosts) / 20)
@@ -16823,7 +17988,7 @@ class Proof:
 
     @cached_property
     def ring(self) -> list[str]:
-        """By address, so that it crosses from each subnet to the next."""
+        """Order the nodes by address, so that the ring crosses from each subnet to the next."""
         return sorted(self.listeners, key=lambda name: socket.inet_aton(self.hosts[name].address))
 
     @cached_property
@@ -16843,8 +18008,11 @@ class Proof:
         sizes: Sequence[int] = (),
         from_host: bool = False,
     ) -> int | None:
-        """The first size that does not come back. One full segment goes by itself, since a virtual
-        link may carry a burst without ever cutting it into packets."""
+        """Return the first transfer size that is not echoed back, or None if all are.
+
+        One full segment goes by itself, since a virtual link may carry a burst without ever cutting
+        it into packets.
+        """
         segment = min(self.listeners[source].mtu, target.mtu) - TCP_HEADERS
         script = sh(
             _ECHO_EACH_SIZE,
@@ -16880,7 +18048,7 @@ class Proof:
             self.paths.record(name, peer, failure)
 
     def try_other_peers(self, c: RunContext) -> None:
-        """Its neighbours may all be broken."""
+        """Try further peers, since a node's neighbours in the ring may all be broken."""
         name = c.host.name
         good = self.evidence.remember("good", lambda: list(filter(self.paths.is_good, self.ring)))
         for peer in good[:PROOF_PEERS] or self._following(name, PROOF_MORE_PEERS):
@@ -16905,13 +18073,13 @@ class Proof:
         return list(traffic_causes(self.install, self.hosts[name], self._facts(c, name), peers))
 
     def _guesses(self, c: RunContext, name: str, to_host: bool = False) -> list[str]:
-        """Most hosts drop some packets, so this alone settles little."""
+        """Name firewall rules that drop packets. Most hosts have some, so this proves little."""
         to_host = to_host or bool(self.install.network.tunnel_port)
         rules = dropping_rules(self._facts(c, name), to_host)
         return [f"the firewall drops packets by {name_some(rules, 3)}"] if rules else []
 
     def _talks_to_hosts(self, c: RunContext, name: str) -> bool:
-        """Whether its pod reaches another host, and another host reaches its pod.
+        """Return whether the node's pod reaches another host, and another host reaches the pod.
 
         No other node has to forward packets for this, so a failure points at this node.
         """
@@ -16919,7 +18087,7 @@ class Proof:
         if name == self.primary.name:
             address, port = self.hosts[others[0]].address, self.install.kubelet.port
         else:
-            address, port = self.primary.address, self.install.spec.control_plane_endpoint.bind_port
+            address, port = self.primary.address, self.install.model.api_port
         # A size of 0 only tests that the connection opens, since this port does not echo.
         if self._lost_size(c, name, Listener(address, BULK), port, sizes=[0]) is not None:
             return False
@@ -17021,7 +18189,7 @@ class Proof:
 
     @cached_property
     def _misses_a_node(self) -> bool:
-        """Whether one has neither passed, nor a mark of its own for the next run to find."""
+        """Return whether any node has not passed and is not yet marked for the next run."""
         names = [host.name for host in self.install.spec.having(CONTROL_PLANE, WORKER)]
         return not all(name in self.marked or self.has_passed(name) for name in names)
 
@@ -17029,7 +18197,7 @@ class Proof:
         pod = self.objects.pod_name(c.host.name)
         end = sh(_AWAIT_POD_END, pod=pod, kill=sh(SIGNAL_POD, pod=pod, signal="KILL"))
         unmark = UNMARK_ONLY_THIS_HOST if self._misses_a_node else UNMARK
-        c.runner.run(with_pod_functions(sh_lines(end, unmark)))
+        c.runner.run(with_pod_functions(sh_lines(end, _RECORD_PROVED_BOOT, unmark)))
 
 
 def mtu_advice(host: Host, facts: Facts) -> str:
@@ -17046,7 +18214,7 @@ def proof_step(
     applies: Callable[[Proof, str], object],
     **options: Unpack[StepOptions],
 ) -> Step:
-    """It leaves a host as it found it, and so does not count as a change."""
+    """Make a step of the proof. It leaves a host as it found it, so it counts as no change."""
     return Call(
         name,
         lambda c: action(Proof.of(c), c),
@@ -17077,21 +18245,13 @@ def plan_pods_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barri
     nodes, retry = node_hosts(c), RetryPolicy(3, 2)
     plan.admit(nodes)
     read_mark = partial(Proof.read_mark_within, limit=c.limit)
-    look = proof_step("look for changes", read_mark, lambda *_: True, id="look-for-changes")
-    create = proof_step(
-        "create the test pods", Proof.create_pods, _has_begun, retry=retry, id="create-the-pods"
-    )
-    start = proof_step(
-        "start a pod",
-        Proof.start_pod,
-        _has_pod,
-        diagnose=KUBELET_ERRORS,
-        id="start-a-pod",
-    )
+    look = proof_step("look for changes", read_mark, lambda *_: True)
+    create = proof_step("create the test pods", Proof.create_pods, _has_begun, retry=retry)
+    start = proof_step("start a pod", Proof.start_pod, _has_pod, diagnose=KUBELET_ERRORS)
     rounds = [
-        proof_step("call the next pods", Proof.try_next_peers, _has_listener, id="call-peers"),
-        proof_step("call other pods", Proof.try_other_peers, _has_listener, id="call-other-peers"),
-        proof_step("check pod traffic", Proof.judge_paths, _has_listener, id="check-pod-traffic"),
+        proof_step("call the next pods", Proof.try_next_peers, _has_listener),
+        proof_step("call other pods", Proof.try_other_peers, _has_listener),
+        proof_step("check pod traffic", Proof.judge_paths, _has_listener),
     ]
     looked = plan.each_host(nodes, look, after_settled=after)
     created = plan.each_host([c.control_node], create, after_settled=looked)
@@ -17103,22 +18263,11 @@ def plan_pods_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barri
 def plan_services_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]) -> None:
     nodes, retry = node_hosts(c), RetryPolicy(3, 2)
     plan.admit(nodes)
-    offer = proof_step(
-        "open the test Service", Proof.open_service, _has_begun, retry=retry, id="open-the-service"
-    )
-    service = proof_step(
-        "check DNS and a Service",
-        Proof.check_service,
-        _has_listener,
-        id="check-dns-and-a-service",
-    )
-    logs = proof_step("check logs", Proof.check_logs, _has_pod, id="check-logs")
-    remove = proof_step(
-        "remove the test pods", Proof.remove_objects, _has_begun, retry=retry, id="remove-the-pods"
-    )
-    record = proof_step(
-        "record the proof", Proof.record, Proof.has_passed, timeout=120, id="record-the-proof"
-    )
+    offer = proof_step("open the test Service", Proof.open_service, _has_begun, retry=retry)
+    service = proof_step("check DNS and a Service", Proof.check_service, _has_listener)
+    logs = proof_step("check logs", Proof.check_logs, _has_pod)
+    remove = proof_step("remove the test pods", Proof.remove_objects, _has_begun, retry=retry)
+    record = proof_step("record the proof", Proof.record, Proof.has_passed, timeout=120)
     opened = plan.each_host([c.control_node], offer, after_settled=after)
     checked = plan.each_host(nodes, service, logs, after=opened)
     removed = plan.each_host([c.control_node], remove, after_settled=checked)
@@ -17126,11 +18275,118 @@ def plan_services_proof(c: PlanContext, plan: FragmentBuilder, after: Sequence[B
 
 
 # ==================================================================================================
-# Create: the Tasks that bring hosts and the cluster in line with the file
+# Migration: giving the hosts of earlier releases the records of today
 # ==================================================================================================
 
-# These Tasks do not run in the order in which they stand here. Each Operation's `pipeline` gives
-# the order, and other commands than `create` use many of them too.
+# Earlier releases kept no record for each daemon. This makes one of the files that are there, so
+# that `converge` then replaces or removes them in each daemon's turn. Hosts keep their ledger,
+# their markers and their hooks' keys as they are.
+
+_MIGRATE = Script("""\
+cd /var/lib/kubexm
+forget() { rm -rf containerd.toml previous applied/manifests; }
+[ ! -s daemons/format ] || { forget; exit 0; }
+units=/etc/systemd/system manifests=/etc/kubernetes/manifests
+copy() { [ ! -e "$1" ] || { mkdir -p "daemons/${2%/*}"; cp -p "$1" "daemons/$2"; }; }
+adopt() {
+  name=$1; shift
+  for path; do
+    if noted "file $path" || noted "replaced $path"; then copy "$path" "$name$path"; fi
+  done
+}
+adopt_unit() { adopt "$1" $units/"$1".service $units/"$1".service.d/00-kubexm.conf; }
+adopt_timer() { adopt_unit "$1"; adopt "$1" $units/"$1".timer /etc/kubexm/"$2"; }
+is_etcd_changing() { [ "$(cat previous/etcd.yaml)" != "$(cat $manifests/etcd.yaml)" ]; }
+adopt_pod() {
+  copy applied/manifests/"$2".yaml "$1$manifests/$2.yaml"
+  if [ -d previous ] && { [ "$1" != etcd ] || is_etcd_changing; }
+  then
+    copy previous/"$2".yaml "$1.previous$manifests/$2.yaml"
+    [ ! -d daemons/"$1".previous ] || echo "$manifests/$2.yaml" >>daemons/"$1".previous/paths
+  fi
+}
+
+adopt_unit containerd
+adopt containerd /etc/containerd/config.toml /etc/containerd/certs.d/*/* \\
+  /etc/kubexm/containerd-proxy.env
+copy containerd.toml containerd/etc/containerd/config.toml
+for folder in /etc/containerd/certs.d/*; do
+  ! noted "folder $folder" || rmdir "$folder" 2>/dev/null || :
+done
+
+adopt_unit kubelet
+adopt kubelet /etc/kubexm/endpoint /etc/kubexm/kubelet.conf.d/50-pools.conf \\
+  /etc/kubexm/kubelet-configuration.json
+copy /var/lib/kubelet/config.yaml kubelet/var/lib/kubelet/config.yaml
+adopt haproxy /etc/kubexm/haproxy/haproxy.cfg $manifests/haproxy.yaml
+adopt kube-vip $manifests/kube-vip.yaml
+
+adopt_unit etcd; adopt_pod etcd etcd
+if [ -d daemons/etcd ] && @has_etcd_settings@; then @print_etcd_settings@ >daemons/etcd/settings; fi
+for pod in apiserver controller-manager scheduler; do adopt_pod control-plane kube-$pod; done
+
+adopt_timer kubexm-snapshot snapshot-etcd
+adopt kubexm-snapshot /etc/kubexm/holds-cluster $units/kubexm-snapshot.service.d/guard.conf
+adopt_timer kubexm-renew renew-certificates
+adopt_timer kubexm-approve approve-kubelets; adopt kubexm-approve /etc/kubexm/kubelet-requests
+
+sysctls=/etc/sysctl.d/zz-kubexm-kubelet.conf
+if [ -e $sysctls ] && noted "file $sysctls"; then
+  own_file /etc/sysctl.d/zz-kubexm.conf; cat $sysctls >>/etc/sysctl.d/zz-kubexm.conf; rm $sysctls
+fi
+mkdir -p daemons; sync -f daemons; echo @format@ >daemons/format; sync daemons/format
+forget""")
+# What kubexm itself may have written otherwise than the file has it now.
+_NO_EDIT = r"\.(sandbox_image|restrict_oom_score_adj|auth\.username|auth\.password)=|\(taken out\)"
+
+
+def refuse_unrecorded_edits(runtime: Containerd, c: RunContext) -> None:
+    """With no copy of containerd's file as it was written, edits would pass for kubexm's own."""
+    if runtime.model.state(c.host).joined and not c.runner.read(f"{STATE_DIR}/containerd.toml"):
+        present, wanted = c.runner.read(CONTAINERD_CONFIG) or "", runtime.config(c.host, c.facts)
+        edits = containerd_edits(wanted, present, wanted)
+        if edits := [line for line in edits if not re.search(_NO_EDIT, line)]:
+            fail_for_containerd_edits(edits)
+
+
+def migration_script(etcd: Etcd) -> Script:
+    """A stacked member whose settings are known to be in effect is spared a restart."""
+    settings = to_json(etcd.kubeadm_section().get("local"))
+    return sh(
+        _MIGRATE,
+        has_etcd_settings=has_marker("stacked-etcd", settings)
+        if etcd.static_pods
+        else sh_command("false"),
+        print_etcd_settings=print_script(settings),
+        format=DAEMONS_FORMAT,
+    )
+
+
+def may_change_settings(c: PlanContext) -> bool:
+    """During an unfinished upgrade, `remove-node` leaves the file's settings to that upgrade."""
+    return not (c.config.changes.remove and c.config.model.upgrading)
+
+
+@task(required=may_change_settings)
+def migrate_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, state = c.config, c.config.model.state
+    step = Command(
+        "record the files of an earlier release",
+        migration_script(install.etcd),
+        sh_command("test", "-s", f"{DAEMONS}/format"),
+        guard=partial(refuse_unrecorded_edits, install.runtime),
+        critical=True,
+    )
+    hosts = [host for host in c.hosts() if state(host).is_ours and not state(host).daemons.format]
+    plan.admit(host for host in hosts if CONTROL_PLANE in host.roles)  # a new node changes those
+    plan.each_host(hosts, step)
+
+
+# ==================================================================================================
+# Shared Tasks: those that bring hosts and the cluster in line with the file
+# ==================================================================================================
+
+# These Tasks do not run in the order in which they stand here. SHARED_MODULES gives the order.
 
 # Records in the ledger how much of each data folder `delete` may remove. "tree": it was missing, so
 # all of it goes. "contents": it held no file, so it is emptied. "kept": it held files, and stays,
@@ -17154,31 +18410,29 @@ for tree in @trees@; do
     note "kept $tree"
   else note "contents $tree"; fi
 done""")
+_IS_OF_THIS_BOOT = Script("""\
+[ "$(cat /proc/sys/kernel/random/boot_id)" = @boot@ ] ||
+  { echo 'its kubelet has not reported since the boot'; exit; }
+for pod in @pods@; do [ -n "$(container_of "$pod")" ] || echo 'kube-proxy has not started'; done""")
 _KUBE_PROXY_LOGS = Script("tail -qn 3 /var/log/pods/kube-system_kube-proxy*/*/*.log")
 
 
-@task(id="report-dead-hosts")
+@task()
 def report_unreachable_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
-    """They are left out of all other work, and this step fails for them with the reason."""
+    """Unreachable hosts are left out of all other work, and this step fails with their reason."""
     unreachable = [host for host in c.all_hosts if host.name in c.failures]
-    plan.each_host(unreachable, Command("reach the host", sh_command("true"), id="reach-the-host"))
+    plan.each_host(unreachable, Command("reach the host", sh_command("true")))
 
 
-@task(id="check-containerd")
+@task()
 def check_containerd_file(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Before anything changes on the host."""
+    """Refuse edits by hand to containerd's config.toml, before anything changes on the host."""
     joined = [host for host in node_hosts(c) if c.config.model.state(host).joined]
     plan.each_host(joined, c.config.runtime.edits_step())
 
 
 def record_steps(install: Installation) -> Steps:
     """Ownership is recorded before any change, so that a half-made host is always known as ours."""
-    identity = File(
-        RECORD,
-        lambda c: install.host_record(c.host),
-        name="record the cluster's identity",
-        id="record-the-cluster-s-identity",
-    )
 
     def own_folders(if_unrecorded: Script, c: RunContext) -> Script:
         trees, etcd_data = install.data_dirs(c.host), install.spec.etcd.data_dir
@@ -17188,18 +18442,20 @@ def record_steps(install: Installation) -> Steps:
         "record the folders that it will own",
         partial(own_folders, NOTHING),
         partial(own_folders, sh_command("exit", "1")),
-        id="record-the-folders-that-it-will-own",
     )
-    return [identity, folders]
+    return [install.record_step("record the cluster's identity"), folders]
 
 
-@task(id="claim-hosts")
+@task(required=may_change_settings)
 def record_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(), *record_steps(c.config))
+    """A restore keeps the hosts' present records until it has found its snapshot sound."""
+    install = c.config
+    fresh = [host for host in c.hosts() if not install.model.state(host).record]
+    plan.each_host(fresh if install.changes.restores else c.hosts(), *record_steps(install))
 
 
-def hooks_task(moment: str, id: str, after: Sequence[Barrier] = ()) -> Task[Installation]:
-    """`moment` is a field of SystemSpec. It is part of each hook's marker."""
+def hooks_task(moment: str, after: Sequence[Barrier] = ()) -> Task[Installation]:
+    """Make the Task for the hooks of `moment`, a field of SystemSpec that is in each marker."""
 
     def declare(c: PlanContext, plan: FragmentBuilder) -> None:
         spec = c.config.spec
@@ -17207,25 +18463,24 @@ def hooks_task(moment: str, id: str, after: Sequence[Barrier] = ()) -> Task[Inst
         for hook, key in zip(hooks, hook_keys(hooks, moment, spec.path.parent)):
             plan.each_host(c.hosts(*hook.roles), *hook_steps(hook, key), after=after)
 
-    return Task(id, declare)
+    return Task(slug(f"run {moment} hooks"), declare)
 
 
-run_pre_install_hooks = hooks_task("pre_install", id="pre-install-hooks")
-run_post_cluster_install_hooks = hooks_task("post_cluster_install", id="post-cluster-install-hooks")
+run_pre_install_hooks = hooks_task("pre_install")
+run_post_cluster_install_hooks = hooks_task("post_cluster_install")
 configure_kernel = install_component(Kernel, id="configure-kernel")
 install_kubeadm = install_component(Kubeadm, id="install-kubeadm")
-apply_cis_profile = install_component(CisProfile, id="apply-cis-profile")
 add_etcd_user = install_component(EtcdUser, id="add-etcd-user")
 
 
-@component_task(KubeletCertificates, id="schedule-approval")
-def schedule_approval(approver: KubeletCertificates, c: PlanContext, plan: FragmentBuilder) -> None:
-    """Every control plane must know a new node."""
-    plan.admit(hosts_of(approver, c))
-    plan.each_host(hosts_of(approver, c), *approver.steps())
+@task(required=may_change_settings)
+def schedule_approval(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Update the approver on every control plane, since each must know a new node."""
+    plan.admit(c.hosts(CONTROL_PLANE))
+    converge_each(c, plan, c.config.approver.daemons, c.hosts(CONTROL_PLANE))
 
 
-@component_task(SystemPackages, id="install-packages")
+@component_task(SystemPackages)
 def install_packages(packages: SystemPackages, c: PlanContext, plan: FragmentBuilder) -> None:
     def has_bundled(host: Host) -> bool:
         facts = c.facts[host.name]
@@ -17235,7 +18490,7 @@ def install_packages(packages: SystemPackages, c: PlanContext, plan: FragmentBui
     plan.each_host(c.hosts(), *packages.steps())
 
 
-@component_task(Clock, id="configure-time")
+@component_task(Clock)
 def configure_time(clock: Clock, c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(c.hosts(), clock.zone_step())
     by_daemon = group_by(c.hosts(), lambda host: clock.daemon(host, c.facts[host.name]))
@@ -17244,61 +18499,40 @@ def configure_time(clock: Clock, c: PlanContext, plan: FragmentBuilder) -> None:
             plan.each_host(hosts, *clock.daemon_steps(daemon))
 
 
-def gets_newer_files(c: PlanContext, host: Host) -> bool:
-    """Whether the host gets drop-ins, firewall rules and tools in this run.
-
-    A host that the release 79db149 installed lacks these. It gets them with an upgrade or a
-    restore, so that `create` finds no work on it; or at once, if systemd sets a proxy there.
-    """
-    state, changes = c.config.model.state(host), c.config.changes
-    has_proxy = "proxy" in c.facts[host.name].probes.get("proxy", "").split()
-    is_recent = state.has_drop_ins or not state.in_cluster
-    return is_recent or changes.upgrades or changes.restores or has_proxy
-
-
-@task(id="configure-units")
-def write_drop_ins(c: PlanContext, plan: FragmentBuilder) -> None:
-    """They take effect when each unit is started, or restarted in its turn."""
-    hosts = [host for host in c.hosts() if gets_newer_files(c, host)]
-    for component in c.config.components:
-        if files := component.drop_ins():
-            plan.each_host(filter(component.runs_on, hosts), *(file.step() for file in files))
-
-
-@component_task(NetworkDaemons, id="configure-network-daemons")
+@component_task(NetworkDaemons)
 def configure_network_daemons(
     daemons: NetworkDaemons, c: PlanContext, plan: FragmentBuilder
 ) -> None:
-    nodes = [host for host in node_hosts(c) if gets_newer_files(c, host)]
+    nodes = node_hosts(c)
     for daemon, steps in daemons.steps_by_daemon().items():
         plan.each_host(
             [host for host in nodes if daemon in active_services(c.facts[host.name])], *steps
         )
 
 
-@component_task(ServiceRoute, id="route-services")
+@component_task(ServiceRoute)
 def route_services(route: ServiceRoute, c: PlanContext, plan: FragmentBuilder) -> None:
     hosts = [host for host in node_hosts(c) if route.is_needed(c.facts[host.name])]
     plan.each_host(hosts, *route.steps())
 
 
-@task(id="configure-names")
+@task()
 def configure_names(c: PlanContext, plan: FragmentBuilder) -> None:
     install = c.config
     plan.each_host(install.new_nodes(), install.balancer.first_endpoint_step(install.changes.init))
     plan.each_host(node_hosts(c), *install.names.steps())
 
 
-@task(id="install-containerd")
+@task()
 def install_containerd(c: PlanContext, plan: FragmentBuilder) -> None:
     runtime, serving = c.config.runtime, c.config.serving_nodes()
-    plan.each_host(node_hosts(c), runtime.install_step(), *runtime.steps())
-    plan.each_host(c.config.new_nodes(), runtime.service())
-    node_maintenance(plan, serving, [runtime.service()], slots=a_tenth_of(serving))
+    plan.each_host(node_hosts(c), runtime.install_step())
+    converge(c, plan, runtime.daemons, c.config.new_nodes())
+    converge(c, plan, runtime.daemons, serving, slots=a_tenth_of(serving))
 
 
 def images_to_import(install: Installation, first: bool, host: Host, facts: Facts) -> list[Image]:
-    """The host's images: `first` those that it needs to join, then the rest of the bundle's."""
+    """List the images that a host needs to join if `first`, or else the rest of its images."""
     model = install.model
     needed = {model.images[name] for name in install.needs(host).images}
     needed.update(map(full_image_name, install.spec.artifacts.images))
@@ -17309,42 +18543,29 @@ def images_to_import(install: Installation, first: bool, host: Host, facts: Fact
     return [image for image in wanted if (image.name in early) == first]
 
 
-@task(id="import-first-images")
+def import_step(install: Installation, first: bool) -> Step | None:
+    name = "import the images for joining" if first else "import the other images"
+    return install.runtime.import_step(name, partial(images_to_import, install, first))
+
+
+@task()
 def import_first_images(c: PlanContext, plan: FragmentBuilder) -> None:
-    step = c.config.runtime.import_step(
-        "import the images for joining",
-        partial(images_to_import, c.config, True),
-        id="import-the-images-for-joining",
-    )
-    plan.each_host(node_hosts(c), step)
+    plan.each_host(node_hosts(c), import_step(c.config, first=True))
 
 
-@task(id="import-other-images")
+@task()
 def import_other_images(c: PlanContext, plan: FragmentBuilder) -> None:
-    step = c.config.runtime.import_step(
-        "import the other images",
-        partial(images_to_import, c.config, False),
-        id="import-the-other-images",
-    )
+    step = import_step(c.config, first=False)
     plan.each_host(node_hosts(c), c.config.network.plugins_step(), step)
 
 
-@component_task(OperatorTools, id="install-tools")
+@component_task(OperatorTools)
 def install_tools(tools: OperatorTools, c: PlanContext, plan: FragmentBuilder) -> None:
-    nodes = [host for host in node_hosts(c) if gets_newer_files(c, host)]
-    plan.each_host(nodes, *tools.crictl_steps())
-    plan.each_host([host for host in nodes if CONTROL_PLANE in host.roles], tools.kubectl_step())
+    plan.each_host(node_hosts(c), *tools.crictl_steps())
+    plan.each_host(c.hosts(CONTROL_PLANE), tools.kubectl_step())
 
 
-@task(id="install-kubelet")
-def install_kubelet(c: PlanContext, plan: FragmentBuilder) -> None:
-    install = c.config
-    plan.each_host(c.hosts(CONTROL_PLANE), install.control_plane.install_step())
-    plan.each_host(node_hosts(c), install.kubelet.install_step())
-    plan.each_host(install.new_nodes(), *install.kubelet.before_join_steps())
-
-
-@component_task(SystemdEtcd, id="issue-etcd-certificates")
+@component_task(SystemdEtcd)
 def issue_etcd_certificates(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
     """Every control plane and member keeps the CA's key, so that any of them can be lost."""
     install, hosts = c.config, c.hosts(CONTROL_PLANE, ETCD)
@@ -17355,30 +18576,30 @@ def issue_etcd_certificates(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBui
         if not holders and not install.is_running:
             plan.each_host([source], etcd.create_ca_step())
         lacking = [host for host in hosts if host not in holders and host is not source]
-        copy_keys(plan, "etcd CA", ETCD_CA_FILES, source, lacking, id="the-etcd-ca")
+        copy_keys(plan, "etcd CA", ETCD_CA_FILES, source, lacking)
     plan.each_host(c.hosts(ETCD), etcd.member_certificates_step())
     plan.each_host(c.hosts(CONTROL_PLANE), etcd.client_certificate_step())
 
 
-@task(id="install-etcd-client")
+@task()
 def install_etcd_client(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(c.hosts(CONTROL_PLANE), *c.config.etcd.client_steps())
 
 
-@component_task(SystemdEtcd, id="install-etcd")
+@component_task(SystemdEtcd)
 def install_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
     """A running member keeps its binary, which only `upgrade` replaces."""
     plan.each_host(c.config.changes.new_etcd_members, *etcd.install_steps())
 
 
-@component_task(SystemdEtcd, id="bootstrap-etcd")
+@component_task(SystemdEtcd)
 def bootstrap_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
     """Start all members together: none reports ready before there is a quorum."""
     if not c.config.existing_etcd_members() and not c.config.is_running:
         plan.each_host(c.hosts(ETCD), *etcd.bootstrap_steps())
 
 
-@component_task(SystemdEtcd, id="grow-etcd")
+@component_task(SystemdEtcd)
 def add_etcd_members(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
     if existing := c.config.existing_etcd_members():
         started = plan.each_host(existing, etcd.start_step())
@@ -17386,47 +18607,38 @@ def add_etcd_members(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -
         node_maintenance(plan, new, etcd.add_member_steps(), slots=1, after=started)
 
 
-@component_task(SystemdEtcd, id="reconfigure-etcd")
-def reconfigure_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
-    node_maintenance(
-        plan,
-        c.config.existing_etcd_members(),
-        etcd.steps(),
-        health=[etcd.health_step()],
-        slots=1,
-        after=[add_etcd_members.if_listed()],
-    )
-    plan.each_host(c.config.existing_etcd_members(), etcd.record_member_step())
+@component_task(SystemdEtcd, required=may_change_settings)
+def update_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    members = c.config.existing_etcd_members()
+    converge(c, plan, etcd.daemons, members, slots=1, after=[add_etcd_members])
+    plan.each_host(members, etcd.record_member_step())
 
 
-def may_change_settings(c: PlanContext) -> bool:
-    """False for remove-node during an unfinished upgrade, which must apply the settings itself."""
-    return not (c.config.changes.remove and c.config.model.upgrading)
-
-
-@task(id="configure-kubeadm", required=may_change_settings)
+@task(required=may_change_settings)
 def configure_kubeadm(c: PlanContext, plan: FragmentBuilder) -> None:
     control_plane = c.config.control_plane
     plan.admit([c.config.model.primary])  # the cluster gets its copy, from which nodes take theirs
     plan.each_host(c.hosts(CONTROL_PLANE), *control_plane.steps(), control_plane.validate_step())
 
 
-@task(id="validate-pools")
+@task()
 def validate_pools(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(on_primary(c, plan), c.config.control_plane.validate_pools_step())
 
 
-@component_task(SiteAuthority, id="place-the-ca")
+@task()
+def install_kubelet(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+    plan.each_host(c.hosts(CONTROL_PLANE), install.control_plane.install_step())
+    plan.each_host(node_hosts(c), install.kubelet.install_step())
+    pooled = filter(install.kubelet.pool_configuration, install.new_nodes())
+    plan.each_host(pooled, install.kubelet.pool_file().step(), after=[validate_pools])
+    plan.each_host(install.new_nodes(), *install.kubelet.before_join_steps())
+
+
+@component_task(SiteAuthority)
 def place_site_ca(authority: SiteAuthority, c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(c.config.changes.init, *authority.steps())
-
-
-@task(id="configure-pools")
-def configure_pools(c: PlanContext, plan: FragmentBuilder) -> None:
-    """A kubelet takes them up when its unit changes."""
-    kubelet = c.config.kubelet
-    members = list(filter(kubelet.pool_configuration, node_hosts(c)))
-    plan.each_host(members, kubelet.pool_file().step(), after=[validate_pools])
 
 
 def empty_etcd_step(etcd: Etcd) -> Step:
@@ -17445,11 +18657,10 @@ def empty_etcd_step(etcd: Etcd) -> Step:
         critical=True,
         via=etcd.existing_hosts()[0],
         timeout=120,
-        id="see-that-etcd-is-empty",
     )
 
 
-@task(id="found-cluster", required=lambda c: c.config.changes.init)
+@task(required=lambda c: c.config.changes.init)
 def init_control_plane(c: PlanContext, plan: FragmentBuilder) -> None:
     install, primary = c.config, c.config.model.primary
     if install.existing_etcd_members() and not install.model.state(primary).began_init:
@@ -17457,56 +18668,51 @@ def init_control_plane(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(
         install.changes.init,
         install.control_plane.init_step(),
-        after=[bootstrap_etcd, add_etcd_members.if_listed()],
+        after=[bootstrap_etcd, add_etcd_members],
     )
-
-
-def changes_version(model: ClusterModel) -> bool:
-    """An upgrade may also bring only a new containerd or etcd."""
-    return any(record.running.version != model.version for record in model.records)
 
 
 def is_repairable(c: PlanContext) -> bool:
     """An upgrade that has yet to begin must leave the change of version to kubeadm."""
-    return c.config.model.upgrading or not changes_version(c.config.model)
+    return c.config.model.upgrading or not c.config.model.changes_version
 
 
-@task(id="repair-planes", required=is_repairable)
+@task(required=is_repairable)
 def repair_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Before anything asks the API. All together: stacked members come up only with a quorum."""
+    """Repair before the API is used, and all at once: stacked members start only with a quorum."""
     control_plane = c.config.control_plane
     node_maintenance(
         plan,
         list(filter(control_plane.may_need_repair, c.config.serving_nodes(CONTROL_PLANE))),
         control_plane.repair_steps(),
         slots=ALL_AT_ONCE,
-        after=[add_etcd_members.if_listed()],
+        after=[add_etcd_members],
     )
 
 
-@component_task(StackedEtcd, id="replace-etcd-members")
+@component_task(StackedEtcd)
 def replace_lost_members(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
-    """Once the others are repaired, since it takes a quorum. The host keeps its Node and pods."""
+    """Re-add members after the repairs, since that takes a quorum. Their Nodes and pods stay."""
     steps, repaired = etcd.add_member_steps(), [repair_control_planes]
     node_maintenance(plan, etcd.lost_hosts(), steps, slots=1, after_settled=repaired)
 
 
-@task(id="publish-settings", required=may_change_settings)
+@task(required=may_change_settings)
 def upload_config(c: PlanContext, plan: FragmentBuilder) -> None:
     step = c.config.control_plane.upload_config_step(by_init=not c.config.is_running)
-    members = [add_etcd_members.if_listed(), replace_lost_members.if_listed()]
+    members = [add_etcd_members, replace_lost_members]
     plan.each_host(on_primary(c, plan), step, after=members)
 
 
-@task(id="prepare-joins", required=lambda c: c.config.changes.join)
+@task(required=lambda c: c.config.changes.join)
 def prepare_joins(c: PlanContext, plan: FragmentBuilder) -> None:
     install, primary = c.config, c.config.model.primary
     plan.each_host(on_primary(c, plan), install.control_plane.create_token_step())
     keys, joining = install.shared_keys(), install.joining(control_planes=True)
-    copy_keys(plan, "cluster's CAs", keys, primary, joining, id="the-cluster-s-cas")
+    copy_keys(plan, "cluster's CAs", keys, primary, joining)
 
 
-@task(id="join-nodes")
+@task()
 def join_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     install, etcd = c.config, c.config.etcd
     join = install.control_plane.join_steps(install.is_running)
@@ -17517,87 +18723,83 @@ def join_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(install.joining(control_planes=False), *join)
 
 
-@task(id="revoke-tokens")
+@task()
 def delete_bootstrap_tokens(c: PlanContext, plan: FragmentBuilder) -> None:
     step = c.config.control_plane.delete_tokens_step()
     plan.each_host(on_primary(c, plan), step, after_settled=[join_nodes])
 
 
-@task(id="reconfigure-planes", required=may_change_settings)
-def reconfigure_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
-    """After any new ones have joined, which then carry the load."""
-    control_plane, certificates = c.config.control_plane, c.config.find(KubeletCertificates)
-    ready = [upload_config, reconfigure_etcd.if_listed()]
-    if certificates and certificates.begins_to_verify() and not c.config.changes.remove:
-        ready.append(reconfigure_kubelets)
-    node_maintenance(
+@component_task(KubeVip, required=may_change_settings)
+def update_kube_vip(kube_vip: KubeVip, c: PlanContext, plan: FragmentBuilder) -> None:
+    """kube-vip follows init, which reaches its own API server by name, with no virtual address."""
+    hosts, slots = hosts_of(kube_vip, c), 1 if c.config.is_running else ALL_AT_ONCE
+    converge(c, plan, lambda host: [kube_vip.own_daemon(host)], hosts, slots=slots)
+    node_maintenance(plan, hosts, kube_vip.steps(), slots=slots)
+
+
+@component_task(HAProxy, required=may_change_settings)
+def update_haproxy(haproxy: HAProxy, c: PlanContext, plan: FragmentBuilder) -> None:
+    def daemons(host: Host) -> list[Daemon]:
+        return [haproxy.own_daemon(host)]
+
+    hosts, state = hosts_of(haproxy, c), c.config.model.state
+    relying = [host for host in hosts if state(host).has_haproxy]
+    converge(c, plan, daemons, [host for host in hosts if not state(host).has_haproxy])
+    converge(c, plan, daemons, relying, slots=a_tenth_of(relying))
+
+
+@task(required=may_change_settings)
+def update_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
+    """A node that has just joined moves from the primary's address to its lasting one here."""
+    install, serving = c.config, c.config.serving_nodes()
+    daemons, path = install.kubelet.daemons, [install.balancer.path_step()]
+    plan.each_host(install.joining(control_planes=True), install.control_plane.health_step())
+    converge(c, plan, daemons, install.new_nodes(), after=[update_kube_vip])
+    ready = [update_kube_vip, validate_pools, upload_config]
+    converge(c, plan, daemons, serving, slots=a_tenth_of(serving), before=path, after=ready)
+    plan.each_host(node_hosts(c), install.approver.approval_step())
+
+
+@task(required=lambda c: may_change_settings(c) and is_for_all(c) and not c.failures)
+def remove_unused_balancers(c: PlanContext, plan: FragmentBuilder) -> None:
+    """A node that this run does not reach may still rely on kube-vip."""
+    install = c.config
+    daemons = install.balancer.unused_daemons
+    converge_each(c, plan, daemons, node_hosts(c), after=[update_kubelets])
+
+
+@task(required=may_change_settings)
+def update_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
+    """New control planes join first, and carry the load while the others are updated."""
+    control_plane, hosts = c.config.control_plane, c.config.serving_nodes(CONTROL_PLANE)
+    health, ready = [control_plane.health_step()], [upload_config, update_etcd]
+    if c.config.approver.begins_to_verify():
+        ready.append(update_kubelets)
+    mended = node_maintenance(
         plan,
-        c.config.serving_nodes(CONTROL_PLANE),
-        control_plane.reconfigure_steps(),
-        health=[control_plane.health_step()],
+        hosts,
+        control_plane.credential_steps(),
         slots=1,
         after=ready,
-        after_settled=[join_nodes.if_listed()],
+        after_settled=[join_nodes],
     )
-
-
-@component_task(KubeVip, id="start-kube-vip")
-def start_kube_vip(kube_vip: KubeVip, c: PlanContext, plan: FragmentBuilder) -> None:
-    """After init, which reaches its own API server by name and so needs no virtual address."""
-    hosts = hosts_of(kube_vip, c)
-    slots = 1 if c.config.is_running else ALL_AT_ONCE
-    node_maintenance(plan, hosts, kube_vip.steps(), slots=slots)
-    plan.each_host([c.config.model.primary], kube_vip.health_step())
-
-
-@component_task(HAProxy, id="start-haproxy")
-def start_haproxy(haproxy: HAProxy, c: PlanContext, plan: FragmentBuilder) -> None:
-    hosts, state = hosts_of(haproxy, c), c.config.model.state
-    steps, health = haproxy.steps(), haproxy.health_step()
-    plan.each_host([host for host in hosts if not state(host).has_haproxy], *steps, health)
-    relying = [host for host in hosts if state(host).has_haproxy]
-    node_maintenance(plan, relying, steps, health=[health], slots=a_tenth_of(relying))
-
-
-@task(id="map-endpoint")
-def set_endpoint_address(c: PlanContext, plan: FragmentBuilder) -> None:
-    install = c.config
-    balancer, ready = install.balancer, [start_kube_vip.if_listed()]
-    plan.each_host(install.joining(control_planes=True), install.control_plane.health_step())
-    moving = list(filter(balancer.moves, install.serving_nodes()))
-    move = [*balancer.move_steps(), install.names.update_step("move-in-etc-hosts")]
-    node_maintenance(plan, moving, move, slots=a_tenth_of(moving), after=ready)
-    plan.each_host(
-        node_hosts(c), balancer.endpoint_step(), install.names.update_step(), after=ready
-    )
-    plan.each_host(install.serving_nodes(), balancer.remove_others_step())
-
-
-@task(id="reconfigure-kubelets", required=may_change_settings)
-def reconfigure_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
-    kubelet, serving = c.config.kubelet, c.config.serving_nodes()
-    service, health = kubelet.service(), c.config.kubelet_health()
-    may_drift = c.config.is_running and not c.config.changes.remove
-    drift = kubelet.drift_step(c.config.control_plane.is_uploaded) if may_drift else None
-    plan.each_host(c.config.new_nodes(), service, *health)
-    plan.each_host(serving, drift, *kubelet.steps(), after=[upload_config])
-    restart = [*kubelet.policy_steps(), service]
-    node_maintenance(plan, serving, restart, health=health, slots=a_tenth_of(serving))
+    converge(c, plan, control_plane.pod_daemons, hosts, slots=1, health=health, after=mended)
+    plan.each_host(hosts, *health)
 
 
 configure_bridge = install_component(Bridge, id="configure-bridge")
 
 
 def may_add_a_node(c: PlanContext) -> bool:
-    """Also if a run that was killed has joined a node, which is then still unproved."""
+    """Return whether a node may be new. An unproved one counts: a killed run may have joined it."""
     named = [each for each in node_hosts(c) if is_within_limit(c.limit, each)]
     states = map(c.config.model.state, named)
     return any(state.is_unproved or not state.joined for state in states)
 
 
-@component_task(Bridge, id="install-routes")
+@component_task(Bridge)
 def install_routes(bridge: Bridge, c: PlanContext, plan: FragmentBuilder) -> None:
-    """All at once: a reload stops nothing, and a new node is cut off until its peers have it."""
+    """Reload all at once: that stops nothing, and a new node is cut off until peers route to it."""
     if may_add_a_node(c):
         plan.admit(c.config.serving_nodes())
     node_maintenance(
@@ -17605,50 +18807,86 @@ def install_routes(bridge: Bridge, c: PlanContext, plan: FragmentBuilder) -> Non
         node_hosts(c),
         bridge.routes_steps(leaving=c.config.changes.remove),
         slots=ALL_AT_ONCE,
-        after_settled=[configure_bridge.if_listed()],  # a join can end before its Node exists
+        after_settled=[configure_bridge],  # a join can end before its Node exists
     )
 
 
-@component_task(ManifestNetwork, id="apply-network")
+@component_task(ManifestNetwork)
 def apply_network(network: ManifestNetwork, c: PlanContext, plan: FragmentBuilder) -> None:
     if is_for_all(c):
         plan.each_host([c.config.model.primary], *network.steps())
 
 
-@task(id="install-kube-proxy", required=is_for_all)
+@task(required=is_for_all)
 def install_kube_proxy(c: PlanContext, plan: FragmentBuilder) -> None:
     install = c.config
     plan.each_host([install.model.primary], install.kube_proxy.apply_step(install.is_running))
 
 
-@task(id="label-nodes")
+@task()
 def label_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
-    plan.each_host(node_hosts(c), c.config.kubelet.label_step())
+    """A control plane also loses its taint here, once the last worker has left."""
+    nodes = {*c.config.serving_nodes(), *c.config.arriving}
+    plan.each_host([host for host in node_hosts(c) if host in nodes], c.config.kubelet.label_step())
 
 
-@component_task(RuntimeClasses, id="apply-runtime-classes")
+@component_task(RuntimeClasses)
 def apply_runtime_classes(classes: RuntimeClasses, c: PlanContext, plan: FragmentBuilder) -> None:
     has_work = classes.names() or c.config.is_running  # or there is none to remove
     if has_work and is_for_all(c):
         plan.each_host([c.config.model.primary], *classes.steps())
 
 
-@task(id="install-addons", required=is_for_all)
+@task(required=is_for_all)
 def install_addons(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Before the wait for Ready, since one of them may be the network."""
+    """Apply the addons before the wait for Ready, since one of them may be the pod network."""
     plan.each_host([c.config.model.primary], *c.config.addons.steps(), after_settled=[label_nodes])
 
 
+# The sections of the file that no daemon's record covers, and that only a whole `create` applies.
+PLAIN_SECTIONS = (
+    *("system", "dns", "network", "addons", "containerd.runtimes", "controlPlaneEndpoint"),
+    *("kubernetes.apiserverCertExtraSans", "kubernetes.certificateValidity"),
+    *("security.etcdUser", "etcd.external"),
+)
+APPLIED_SECTIONS = "applied-sections"
+
+
+def section_digests(spec: Cluster) -> dict[str, str]:
+    written = {key: spec.at(key).value.plain() for key in PLAIN_SECTIONS if spec.has(key)}
+    return {key: digest_of(json.dumps(each, sort_keys=True)) for key, each in written.items()}
+
+
+@task(required=lambda c: is_for_all(c) and not c.failures and not c.config.options.check)
+def record_sections(c: PlanContext, plan: FragmentBuilder) -> None:
+    """By this marker `status` names the sections that have changed in the file since."""
+    api, text = c.config.api, json.dumps(section_digests(c.config.spec))
+    record = Call(
+        "record the applied settings",
+        lambda c: c.runner.run(api.marker_script(APPLIED_SECTIONS, text)),
+        lambda c: api.snapshot(c).markers.get(APPLIED_SECTIONS) == text,
+        changes=False,  # nothing that a node would have to prove
+        retry=RetryPolicy(3, 2),
+    )
+    plan.each_host([c.config.model.primary], record, after=[label_nodes])
+
+
 def is_not_ready(node: Node, has_network: bool) -> bool:
-    """Whether the node is NotReady. Where no pod network is expected, that cause is excused."""
+    """Return whether the node is NotReady. A missing pod network is excused if none is expected."""
     return bool(node.problem) and (has_network or "NetworkPluginNotReady" not in node.problem)
 
 
 def node_is_ready(install: Installation, has_network: bool, c: RunContext) -> bool:
+    """After a boot, the cluster goes on saying of a node and its pods what it last heard."""
     if is_not_ready(node := install.api.node(c), has_network):
         raise NotYet(node.problem)
-    if problem := install.kube_proxy.problem_on(c.host, install.api.snapshot(c)):
+    snapshot = install.api.snapshot(c)
+    if problem := install.kube_proxy.problem_on(c.host, snapshot):
         raise NotYet(f"kube-proxy: {problem}")
+    proxies = [pod.name for pod in install.kube_proxy.pods_on(c.host, snapshot)]
+    script = sh(_IS_OF_THIS_BOOT, boot=node.boot_id, pods=proxies)
+    if stale := c.runner.run(with_pod_functions(script)).strip():
+        raise NotYet(stale)
     return True
 
 
@@ -17663,11 +18901,10 @@ def node_ready_step(install: Installation, has_network: bool) -> Step:
             "The network plugin has not started; `kubectl get pods -A` shows why.",
             when=r"\A.*NetworkPluginNotReady",
         ),
-        id="wait-for-ready-and-kube-proxy",
     )
 
 
-@task(id="await-nodes")
+@task()
 def wait_for_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(node_hosts(c), node_ready_step(c.config, c.config.has_network))
 
@@ -17675,9 +18912,32 @@ def wait_for_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
 ROLLOUT_PATIENCE = 300  # seconds for each next pod
 
 
-def is_rolled_out(install: Installation, c: RunContext) -> bool:
+def system_workloads(install: Installation, c: RunContext) -> list[JsonObject]:
     selectors = [("kube-system", "k8s-app in (kube-proxy,kube-dns)"), install.network.daemon]
-    rollouts = [each for where in selectors if where for each in install.api.rollouts(c, *where)]
+    return [
+        item
+        for namespace, label in filter(None, selectors)
+        for item in install.api.items(
+            c.runner, "daemonsets,deployments", "-n", namespace, "-l", label
+        )
+    ]
+
+
+def stuck_pods(install: Installation, workloads: Sequence[JsonObject], c: RunContext) -> list[Pod]:
+    """List the workloads' pods that have a problem. A workload's pods are named after it."""
+    stuck = []
+    for namespace, items in group_by(workloads, lambda each: each["metadata"]["namespace"]).items():
+        names = tuple(item["metadata"]["name"] for item in items)
+        pods = map(Pod.from_json, install.api.items(c.runner, "pods", "-n", namespace))
+        stuck += [pod for pod in pods if pod.problem and pod.name.startswith(names)]
+    return stuck
+
+
+def is_rolled_out(
+    install: Installation, read: Callable[[RunContext], list[JsonObject]], c: RunContext
+) -> bool:
+    workloads = read(c)
+    rollouts = list(map(Rollout.from_json, workloads))
     if not (problem := "; ".join(f"{r.name}: {r.problem}" for r in rollouts if r.problem)):
         c.cache("pipeline").forget(ApiSnapshot)  # it may hold the old pods
         return True
@@ -17691,41 +18951,61 @@ def is_rolled_out(install: Installation, c: RunContext) -> bool:
     if (updated := sum(each.updated for each in rollouts)) > c.memory.get("updated", 0):
         c.memory.update(updated=updated, deadline=time.monotonic() + ROLLOUT_PATIENCE)
     wait_up_to(c, problem, ROLLOUT_PATIENCE)
-    stuck = [pod for pod in snapshot.pods.values() if pod.problem and pod.node]
-    fail_with(problem, [f"{pod.name} on {pod.node}: {pod.problem}" for pod in stuck[:5]])
+    stuck = stuck_pods(install, workloads, c)
+    fail_with(problem, [f"{p.name} on {p.node or 'no node'}: {p.problem}" for p in stuck[:5]])
 
 
 def may_roll_out(c: PlanContext) -> bool:
-    return c.config.is_running and is_for_all(c) and not c.config.options.check
+    has_old_pods = c.config.is_running or c.config.changes.restores
+    return has_old_pods and is_for_all(c) and not c.config.options.check
 
 
-@task(id="await-rollouts", required=may_roll_out)
+@task(required=may_roll_out)
 def wait_for_rollouts(c: PlanContext, plan: FragmentBuilder) -> None:
     """A node looks ready, and would pass the proof, with pods that are about to be replaced."""
     step = WaitFor(
         "wait for the system pods to roll out",
-        partial(is_rolled_out, c.config),
+        partial(is_rolled_out, c.config, partial(system_workloads, c.config)),
         ROLLOUT_PATIENCE * (len(node_hosts(c)) + 2),
         hint=Hint(
             "If a new setting is the cause, change it in the file and run `create`.",
             when="CrashLoop|Error|ContainersNotReady",
         ),
-        id="wait-for-rollouts",
     )
     plan.each_host([c.config.model.primary], step, after=[wait_for_nodes])
 
 
-@task(id="install-dns", required=is_for_all)
+def awaits_addons(c: PlanContext) -> bool:
+    is_wanted = any(addon.wait for addon in c.config.spec.addons)
+    return is_wanted and is_for_all(c) and not c.config.options.check
+
+
+@task(required=awaits_addons)
+def wait_for_addons(c: PlanContext, plan: FragmentBuilder) -> None:
+    step = WaitFor(
+        "wait for the addons' pods",
+        partial(is_rolled_out, c.config, c.config.addons.workloads),
+        ROLLOUT_PATIENCE * (len(node_hosts(c)) + 2),
+        hint="Mend the addon. One that is meant to start only later can have `wait: false`.",
+    )
+    # A postInstall hook may bring what a pod waits for.
+    plan.each_host([c.config.model.primary], step, after_settled=[run_post_install_hooks])
+
+
+@task(required=is_for_all)
 def install_dns(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Once the nodes are up: its two pods then land on different ones, and their first connection
-    is not lost for half a minute because kube-proxy had yet to write its rules."""
+    """Apply CoreDNS once the nodes are up.
+
+    Its two pods then land on different nodes, and their first connection is not lost for half a
+    minute because kube-proxy had yet to write its rules.
+    """
     install = c.config
     ready = node_ready_step(install, install.network.carries_traffic)  # the addons come later
     up = plan.each_host(node_hosts(c), ready, after=[install_kube_proxy, apply_network])
     plan.each_host([install.model.primary], *install.dns.steps(), after_settled=up)
 
 
-@task(id="await-dns", required=lambda c: c.config.has_network)
+@task(required=lambda c: c.config.has_network)
 def wait_for_dns(c: PlanContext, plan: FragmentBuilder) -> None:
     """A CoreDNS pod on a broken node never gets Ready, so the proof first finds those nodes.
 
@@ -17738,40 +19018,36 @@ def wait_for_dns(c: PlanContext, plan: FragmentBuilder) -> None:
     )
 
 
-run_post_install_hooks = hooks_task("post_install", id="post-install-hooks", after=[wait_for_dns])
+run_post_install_hooks = hooks_task("post_install", after=[wait_for_dns])
 
 
-@task(id="prove-pods", required=wants_proof)
+@task(required=wants_proof)
 def prove_pods(c: PlanContext, plan: FragmentBuilder) -> None:
     plan_pods_proof(
         c, plan, after=[wait_for_rollouts.if_listed(), run_post_install_hooks.if_listed()]
     )
 
 
-@task(id="prove-services", required=wants_proof)
+@task(required=wants_proof)
 def prove_services(c: PlanContext, plan: FragmentBuilder) -> None:
     plan_services_proof(c, plan, after=[prove_pods, wait_for_dns.if_listed()])
 
 
-@component_task(SnapshotTimer, id="schedule-snapshots")
-def schedule_snapshots(timer: SnapshotTimer, c: PlanContext, plan: FragmentBuilder) -> None:
-    """A timer from before there was a guard gets it with an upgrade or a restore, so that `create`
-    finds no work in such a cluster."""
-    install, hosts = c.config, hosts_of(timer, c)
-    if timer.is_wanted():
-        left = [host for host in hosts if install.model.state(host).has_unguarded_timer]
-        guarded = [host for host in hosts if install.changes.restores or host not in left]
-        plan.each_host(guarded, *timer.guard_steps())
-    plan.each_host(hosts, *timer.steps())
+@task(required=may_change_settings)
+def schedule_timers(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Each member of etcd learns the others once all have joined."""
+    install, hosts = c.config, c.hosts(CONTROL_PLANE, ETCD)
+
+    def daemons(host: Host) -> list[Daemon]:
+        return [daemon for timer in install.timers for daemon in timer.daemons(host)]
+
+    converge_each(c, plan, daemons, hosts)
+    members = [add_etcd_members, replace_lost_members, join_nodes]
+    steps = [step for timer in install.timers for step in timer.steps()]
+    plan.each_host(hosts_of(install.etcd, c), *steps, after_settled=members)
 
 
-@component_task(RenewalTimer, id="schedule-renewal")
-def schedule_renewal(timer: RenewalTimer, c: PlanContext, plan: FragmentBuilder) -> None:
-    if timer.is_wanted() or c.config.is_running:  # or there is none to remove
-        plan.each_host(hosts_of(timer, c), *timer.steps())
-
-
-@task(id="compare-nodes")
+@task()
 def report_unlisted_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     install = c.config
 
@@ -17784,25 +19060,11 @@ def report_unlisted_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
         if not install.has_network:
             c.notice("the nodes have registered; they become Ready once you install a network")
 
-    name, id = "look for unlisted nodes", "look-for-unlisted-nodes"
-    plan.each_host([install.model.primary], Call(name, report, changes=False, timeout=180, id=id))
+    name = "look for unlisted nodes"
+    plan.each_host([install.model.primary], Call(name, report, changes=False, timeout=180))
 
 
-@task(id="issue-kubeconfig", required=lambda c: c.config.options.user)
-def issue_kubeconfig(c: PlanContext, plan: FragmentBuilder) -> None:
-    control_plane, options = c.config.control_plane, c.config.options
-
-    def issue(c: RunContext) -> None:
-        script = control_plane.issue_kubeconfig_script(options.user, options.groups, options.valid)
-        issued = c.runner.run(script, "kubeadm kubeconfig user")
-        assert options.output
-        save_text(options.output, control_plane.portable_kubeconfig(issued, options.user))
-
-    step = Call("issue a kubeconfig", issue, id="issue-a-kubeconfig")
-    plan.each_host([c.config.model.primary], step)
-
-
-@task(id="save-kubeconfig", required=lambda c: not c.config.options.user)
+@task(required=lambda c: not c.config.options.user)
 def save_kubeconfig(c: PlanContext, plan: FragmentBuilder) -> None:
     control_plane, path = (
         c.config.control_plane,
@@ -17812,15 +19074,471 @@ def save_kubeconfig(c: PlanContext, plan: FragmentBuilder) -> None:
     def is_current(c: RunContext) -> bool:
         admin_conf = c.runner.run(sh_command("cat", ADMIN_CONF), f"read {ADMIN_CONF}")
         c.memory["text"] = control_plane.portable_kubeconfig(admin_conf)
-        return path.exists() and path.read_bytes() == to_bytes(c.memory["text"])
+        is_saved = path.exists() and not is_stream(path)
+        return is_saved and path.read_bytes() == to_bytes(c.memory["text"])
 
     save = Call(
-        "save the kubeconfig here",
-        lambda c: save_text(path, c.memory["text"]),
-        is_current,
-        id="save-the-kubeconfig-here",
+        "save the kubeconfig here", lambda c: deliver_text(path, c.memory["text"]), is_current
     )
     plan.each_host(on_primary(c, plan), save)
+
+
+# containerd stays, and starts no container by itself.
+_EACH_STARTING_UNIT = Script("""\
+for path in /etc/systemd/system/kubexm-*.timer /etc/systemd/system/kubelet.service \\
+  /etc/systemd/system/etcd.service; do
+  unit=${path##*/}
+  { [ -e "$path" ] && noted "unit ${unit%.service}"; } || continue
+  @action@
+done
+sync /etc/systemd/system/*.wants""")
+_ENABLE_UNIT = Script(
+    'systemctl -q enable "$unit"; case $unit in *.timer) systemctl start "$unit" ;; esac'
+)
+
+
+@task()
+def release_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Enable a stopped host's units first, so that other commands can mend what fails to start."""
+    marker = f"{APPLIED}/stopped"
+    enable = Command(
+        "enable the units",
+        sh_lines(sh(_EACH_STARTING_UNIT, action=_ENABLE_UNIT), sh_command("rm", marker)),
+        sh_command("test", "!", "-e", marker),
+    )
+    plan.each_host(hosts_in_cluster(c.config.model), enable)
+
+
+def stop_drain(install: Installation) -> Drain:
+    return replace(install.drain(lambda _: sh_command("true")), owner="stop")
+
+
+# ==================================================================================================
+# Taking backups: writing one, when asked and around a change
+# ==================================================================================================
+
+HOST_SNAPSHOT = f"{STATE_DIR}/{SNAPSHOT}"
+BACKUPS_KEPT = 3  # of each kind of automatic backup
+BEFORE_DELETE = "before-delete"
+_SAVE_SNAPSHOT = Script("@save@ >&2\netcdutl snapshot status /var/lib/kubexm/snapshot.db -w json")
+
+
+class NothingToBackUp(KubexmError):
+    """No member of etcd can give a snapshot of this cluster."""
+
+
+def member_to_back_up(install: Installation, c: RunContext) -> Host:
+    """Return the first host whose etcd member has a quorum and holds this cluster."""
+    etcd = install.etcd
+    problem = "no etcd member is healthy, so there is nothing sound to back up"
+    for host in etcd.existing_hosts() if install.is_running else install.model.etcd_hosts:
+        reply = c.runner_on(host).attempt(etcd.find_cluster_script(etcd.client_url(host)))
+        if not reply.status and reply.stdout.strip():
+            return host
+        if not reply.status:
+            problem = "etcd is empty, so it has lost this cluster; `restore` an earlier backup"
+    raise NothingToBackUp(problem)
+
+
+def fetch_snapshot(install: Installation, c: RunContext, out: IO[bytes]) -> int:
+    """Download a snapshot of etcd into `out`, and return its revision."""
+    etcd, host = install.etcd, member_to_back_up(install, c)
+    runner = c.runner_on(host)
+    try:
+        save = etcd.etcdctl_on(host, "snapshot", "save", HOST_SNAPSHOT)
+        status = runner.run(sh(_SAVE_SNAPSHOT, save=save))
+        runner.download(HOST_SNAPSHOT, out)
+    finally:
+        runner.attempt(sh_command("rm", "-f", HOST_SNAPSHOT, f"{HOST_SNAPSHOT}.part"))
+    return int(json.loads(status)["revision"])
+
+
+def read_keys(install: Installation, runner: Runner) -> dict[str, str]:
+    """Read from a control plane all that a snapshot needs beside it, by the files' paths."""
+    script = print_files_script([*install.shared_keys(), KUBEADM_CONFIG])
+    texts = split_files(runner.run(script, "read the CAs"))
+    if keyring := runner.read(KEYRING):
+        texts[KEYRING] = keyring
+    return texts
+
+
+def write_archive(install: Installation, c: RunContext, path: Path) -> None:
+    """Write a backup, with scratch files beside it."""
+    texts, scratch = read_keys(install, c.runner), path.parent
+    with replacing(scratch / SNAPSHOT) as out:
+        revision = fetch_snapshot(install, c, out)
+    snapshot = Source.of(scratch / SNAPSHOT)
+    if not is_whole_snapshot(snapshot):
+        raise KubexmError("the snapshot arrived damaged; run the command again")
+    record = HostRecord.from_json(json.loads(c.runner.read(RECORD) or ""))
+    digests = {path[1:]: digest_of(text) for path, text in texts.items()}
+    index = {
+        "format": BACKUP_FORMAT,
+        "created": datetime.now(timezone.utc).isoformat(),
+        "cluster": record.to_json(),
+        "revision": revision,
+        "files": {**digests, SNAPSHOT: snapshot.sha256},
+    }
+    listing = to_json(index)
+    members = {BACKUP_CHECKSUM: f"{digest_of(listing)}  {BACKUP_INDEX}\n", BACKUP_INDEX: listing}
+    members.update((path[1:], text) for path, text in texts.items())
+    files = [(name, to_bytes(text)) for name, text in members.items()]
+    with replacing(path) as out:
+        write_tar(out, [*files, (SNAPSHOT, snapshot)])
+
+
+def write_backup(install: Installation, output: Path, c: RunContext) -> None:
+    """`output` is replaced only by an archive that has been read back whole."""
+
+    def looking(host: Host) -> Runner:
+        """A backup changes nothing that the host would have to prove again."""
+        return replace(c.runner_on(host), is_changing=False)
+
+    try:
+        with delivering(output) as draft:
+            write_archive(install, replace(c, runner_on=looking), draft)
+            Backup.open(draft)
+    except OSError as error:
+        raise KubexmError(
+            f"cannot write {output}: {error.strerror}; any earlier file of that name is untouched"
+        ) from None
+    c.notice(f"the backup is {output}; it holds the cluster's keys, so keep it safe")
+
+
+def automatic_backups(work_dir: Path, occasion: str = r"(before|after)-[\w.-]+") -> list[Path]:
+    """List the automatic backups whose names begin with `occasion`, the oldest first."""
+    names = (
+        re.fullmatch(rf"{occasion}-(?P<time>\d{{8}}-\d{{6}})\.tar", n) for n in os.listdir(work_dir)
+    )
+    return [work_dir / each[0] for each in sorted(filter(None, names), key=lambda n: n["time"])]
+
+
+def back_up_here(install: Installation, occasion: str, c: RunContext) -> None:
+    """Write a backup to the work directory, and drop the oldest of the same kind."""
+    if not install.etcd.managed:
+        c.notice("etcd is external, so no backup was taken")
+        return
+    path = c.work_dir / f"{occasion}-{time.strftime('%Y%m%d-%H%M%S')}.tar"
+    write_backup(install, path, c)
+    if occasion != BEFORE_DELETE:  # that one is all that is left of its cluster
+        kind = re.sub(r"v[0-9.]+$", "v[0-9.]+", occasion)
+        others = [each for each in automatic_backups(c.work_dir, kind) if each != path]
+        for old in others[: 1 - BACKUPS_KEPT]:
+            old.unlink()
+
+
+def backup_step(install: Installation, occasion: str, unless: Condition | None = None) -> Step:
+    """Make a backup step for the primary. If it fails, nothing that relies on it runs."""
+    action = partial(back_up_here, install, occasion)
+    return Call("take a backup", action, unless, timeout=3600, critical=True)
+
+
+def newest_backup(model: ClusterModel) -> Backup | None:
+    """Open the newest automatic backup, if it is whole and of this cluster."""
+    with contextlib.suppress(InputError, IndexError):
+        backup = Backup.open(automatic_backups(model.spec.work_dir)[-1])
+        return backup if backup.record.cluster_id == model.id else None
+    return None
+
+
+@task(required=lambda c: c.config.etcd.managed and not c.config.options.check)
+def back_up_last(c: PlanContext, plan: FragmentBuilder) -> None:
+    """The timer's snapshots hold no keys, so without a backup they would die with the hosts."""
+    install = c.config
+    occasion = f"after-{install.model.version if install.changes.upgrades else 'create'}"
+
+    def is_needless(c: RunContext) -> bool:
+        is_unchanged = not install.options.no_verify and Proof.of(c).is_needless()
+        backup = newest_backup(install.model) if is_unchanged else None
+        return bool(backup and backup.record.running.version == install.model.version)
+
+    step = backup_step(install, occasion, is_needless)
+    plan.each_host(on_primary(c, plan), step, after_settled=[prove_services])
+
+
+# ==================================================================================================
+# Key changes: the Tasks that encrypt Secrets, move them to a new key, or decrypt them
+# ==================================================================================================
+
+# The Encryption section describes the phases, and `change_keys` puts them in order.
+
+SECRETS_REWRITTEN: Handle[str] = Handle("rewriting of the Secrets")
+SECRETS_CHECKED: Handle[None] = Handle("check of the Secrets")
+
+
+def work_out_key_change(install: Installation, c: RunContext) -> KeyChange:
+    model, changes, encryption = install.model, install.changes, Encryption(install.model)
+    keys = {**keys_in(changes.backup.keyring if changes.backup else ""), **encryption.read_keys(c)}
+    serving = [host for host in install.serving_nodes(CONTROL_PLANE) if host.name in model.states]
+    uses = {host.name: encryption.read_use(c.runner_on(host)) for host in serving}
+    told = [uses[host.name] for host in serving if encryption.is_in_use_on(host)]
+    if not keys and any(list(use.order) != [IDENTITY] for use in told):
+        raise KubexmError(f"the Secrets' keys are gone; put {KEYRING} back from a backup")
+    if model.secrets == ENCRYPTED:
+        is_settled = keys and all(use.has_settled_on(max(keys)) for use in uses.values())
+        if not keys or (changes.rotates_key and is_settled):
+            keys = with_new_key(keys)
+    is_empty = not (install.is_running or changes.restores or model.state(model.primary).began_init)
+    target = max(keys) if model.secrets == ENCRYPTED else IDENTITY
+    return KeyChange.towards(target, keys, uses, is_empty)
+
+
+def key_change(c: StepContext[Any]) -> KeyChange:
+    """Return the run's one KeyChange. Every step that writes asks for it first."""
+    return c.cache("pipeline").remember(KeyChange, partial(work_out_key_change, c.config, c))
+
+
+def is_rewritten(c: StepContext[Any]) -> bool:
+    return key_change(c).is_rewritten
+
+
+@component_task(Encryption, required=may_change_settings)
+def place_keys(encryption: Encryption, c: PlanContext, plan: FragmentBuilder) -> None:
+    """Write the keys before an API server is told of them. A serving one keeps its own file."""
+    install = c.config
+    keyring = File(KEYRING, lambda c: keyring_text(key_change(c).keys), 0o600)
+    first = Call(
+        "write the first encryption configuration",
+        lambda c: encryption.write_first(c, key_change(c)),
+        lambda c: install.is_serving(c.host) and c.host.name in key_change(c).writers,
+    )
+    plan.each_host(c.hosts(CONTROL_PLANE), keyring, first)
+
+
+def plan_phase(
+    c: PlanContext,
+    plan: FragmentBuilder,
+    name: str,
+    phase: Phase,
+    after: Sequence[Barrier] = (),
+    after_settled: Sequence[Barrier] = (),
+) -> list[str]:
+    """Give one API server at a time the keys in the order of `phase`."""
+    control_plane, encryption = c.config.control_plane, Encryption(c.config.model)
+
+    def order(c: StepContext[Any]) -> Sequence[str]:
+        return phase(key_change(c), c.host)
+
+    def is_written(c: StepContext[Any]) -> bool:
+        text = encryption_config(order(c), key_change(c).keys)
+        return c.runner.holds(ENCRYPTION_CONFIG, text, 0o600)
+
+    def restart_script(c: StepContext[Any]) -> Script:
+        written = key_order(c.runner.read(ENCRYPTION_CONFIG) or "")
+        script = sh(
+            _RESTART_API_SERVER,
+            stop=control_plane.stop_pods_script(c.host, [API_SERVER]),
+            is_healthy=control_plane.health(),
+            record=sh(_RECORD_LOADED_KEYS, names=written),
+        )
+        return with_pod_functions(script)
+
+    def write(c: StepContext[Any]) -> None:
+        encryption.set_order(c, key_change(c), order(c))
+
+    restart = watched_command(
+        "restart the API server",
+        restart_script,
+        lambda c: encryption.loaded_keys(c.runner) == order(c),
+        timeout=300,
+        disrupts=[API_SERVER, "kubelet"],
+    )
+    steps = [Call(name, write, is_written, timeout=180), restart]
+    hosts = c.hosts(CONTROL_PLANE)
+    return node_maintenance(plan, hosts, steps, slots=1, after=after, after_settled=after_settled)
+
+
+def plan_rewrite(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]) -> list[str]:
+    install, etcd, encryption = c.config, c.config.etcd, Encryption(c.config.model)
+
+    def check(c: StepContext[Any]) -> None:
+        # This raises if the rewrite failed, which global.ignoreErr would let pass.
+        c.get(SECRETS_REWRITTEN)
+        if members:
+            script = encryption.count_others_script(etcd, members[0], key_change(c).target)
+            if (left := c.runner_on(members[0]).run(script).strip()) != "0":
+                raise KubexmError(f"etcd does not show all Secrets as rewritten ({left} not)")
+            compact_history(etcd, replace(c, via=members[0], host=members[0]))
+
+    members = install.existing_etcd_members() or c.hosts(ETCD)
+    rewrite = Command(
+        "rewrite every Secret",
+        encryption.rewrite_script(),
+        is_rewritten,
+        detach=True,
+        guard=lambda c: encryption.require_everywhere(c, key_change(c).target, to_write=True),
+        gives=SECRETS_REWRITTEN,
+        retry=RetryPolicy(6, 4),  # a webhook's pod may be starting
+        timeout=3600,
+        hint=Hint("Once that admission webhook is mended, `create` carries on.", when="webhook"),
+    )
+    name = "check the Secrets in etcd, and compact it"
+    checked = Call(name, check, is_rewritten, gives=SECRETS_CHECKED, timeout=1200)
+    done = plan.each_host([install.model.primary], rewrite, checked, after_settled=after)
+    # Until it is defragmented, etcd's file keeps the Secrets' old values in its free pages.
+    steps = [defragment_step(etcd, is_rewritten, is_guarded=install.is_running)]
+    health = [etcd.health_step()]
+    return (
+        node_maintenance(plan, members, steps, health=health, slots=1, after_settled=done) or done
+    )
+
+
+def back_up_key_step(install: Installation) -> Step:
+    """No earlier backup could open the snapshots that the timer takes from here on."""
+
+    def back_up(c: RunContext) -> None:
+        if install.etcd.managed:
+            back_up_here(install, "before-new-key", c)
+        else:
+            c.notice(f"the Secrets' keys are in {KEYRING}; keep a copy with etcd's backups")
+
+    def is_needless(c: StepContext[Any]) -> bool:
+        restored = install.changes.backup
+        covered = [IDENTITY, *keys_in(restored.keyring if restored else "")]
+        return is_rewritten(c) or key_change(c).target in covered
+
+    return Call("back up the key", back_up, is_needless, timeout=3600)
+
+
+def record_rewrite(c: StepContext[Any]) -> None:
+    # This raises if the check failed. It must, since `after_settled` opens on a failure too.
+    c.get(SECRETS_CHECKED)
+    change = key_change(c)
+    c.runner.write(REWRITTEN_WITH, change.target)
+    if change.target != IDENTITY and c.config.is_running and len(change.keys) == 1:
+        c.notice(
+            "Secrets are now encrypted. What they held until now is still in earlier snapshots "
+            "and backups, and for a while in etcd's write-ahead log; change those that matter"
+        )
+
+
+@component_task(Encryption, required=may_change_settings)
+def change_keys(encryption: Encryption, c: PlanContext, plan: FragmentBuilder) -> None:
+    """Have all API servers read with the new key before any writes with it.
+
+    The old key goes last. With no change to make, each step finds its work done.
+    """
+    install = c.config
+    plan.admit(c.hosts(CONTROL_PLANE, ETCD))  # a limited run is refused while a change is due
+    settled = [update_control_planes.if_listed()]
+    saved = plan.each_host(
+        [install.model.primary], back_up_key_step(install), after_settled=settled
+    )
+    reading = plan_phase(c, plan, "add the new key", KeyChange.reading, after=saved)
+    writing = plan_phase(
+        c, plan, "write with the new key", KeyChange.writing, after_settled=reading
+    )
+    rewritten = plan_rewrite(c, plan, writing)
+    record = Call("record the rewriting", record_rewrite, is_rewritten)
+    recorded = plan.each_host(c.hosts(CONTROL_PLANE), record, after_settled=rewritten)
+    plan_phase(c, plan, "drop the old key", KeyChange.final, after_settled=recorded)
+
+
+# ==================================================================================================
+# Shared pipeline: the one order in which a cluster is brought in line with its file
+# ==================================================================================================
+
+SHARED_MODULES: Sequence[Module[Installation]] = (
+    Module("hosts", report_unreachable_hosts, migrate_hosts),
+    Module("record", check_containerd_file, record_hosts, run_pre_install_hooks, needs=["hosts"]),
+    Module(
+        "host",
+        install_packages,
+        configure_kernel,
+        configure_time,
+        configure_network_daemons,
+        route_services,
+        configure_names,
+        needs=["record"],
+    ),
+    Module(
+        "kubeadm",
+        install_kubeadm,
+        configure_kubeadm,
+        validate_pools,
+        place_site_ca,
+        needs=["record"],
+    ),
+    Module("runtime", install_containerd, import_first_images, needs=["host"]),
+    Module("images", import_other_images, needs=["runtime"]),
+    Module("keys", place_keys, needs=["kubeadm"]),
+    Module(
+        "etcd",
+        add_etcd_user,
+        issue_etcd_certificates,
+        install_etcd_client,
+        install_etcd,
+        bootstrap_etcd,
+        add_etcd_members,
+        update_etcd,
+        needs=["keys"],
+    ),
+    Module("kubelet", install_kubelet, needs=["host"]),
+    Module("approver", schedule_approval, needs=["keys"]),
+    Module(
+        "control plane",
+        init_control_plane,
+        repair_control_planes,
+        replace_lost_members,
+        needs=["etcd", "runtime", "kubelet", "approver"],
+    ),
+    Module("configuration", upload_config, prepare_joins, needs=["control plane"]),
+    Module("join", join_nodes, needs=["configuration", "images"]),
+    Module("network", configure_bridge, install_routes, needs=["join"]),
+    Module("balancer", update_kube_vip, update_haproxy, needs=["join"]),
+    Module("services", install_kube_proxy, apply_network, needs=["join"]),
+    Module("dns", install_dns, needs=["services", "network"]),
+    Module("nodes", update_kubelets, remove_unused_balancers, needs=["balancer"]),
+    Module("settings", update_control_planes, needs=["nodes"]),
+    Module("upkeep", schedule_timers, delete_bootstrap_tokens, needs=["join"]),
+    Module("tools", install_tools, needs=["join"]),
+    Module("labels", label_nodes, apply_runtime_classes, needs=["join"]),
+    Module(
+        "add-ons",
+        run_post_cluster_install_hooks,
+        install_addons,
+        record_sections,
+        needs=["settings", "dns", "labels"],
+    ),
+    Module("secrets", change_keys, needs=["add-ons"]),
+    Module("verify", save_kubeconfig, report_unlisted_nodes, wait_for_nodes, needs=["secrets"]),
+    Module("rollouts", wait_for_rollouts, needs=["verify"]),
+    Module("finish", wait_for_dns, run_post_install_hooks, wait_for_addons, needs=["verify"]),
+    Module("proof", prove_pods, prove_services, needs=["verify", "upkeep", "tools"]),
+    Module("backup", back_up_last, needs=["secrets"]),
+)
+# What only `create` does once the cluster serves, since it runs the site's own code.
+SITE_TASKS = (
+    run_post_cluster_install_hooks,
+    install_addons,
+    record_sections,
+    run_post_install_hooks,
+    wait_for_addons,
+)
+
+
+class OwnModule(Module[Installation]):
+    """Each host runs a command's own Tasks before the shared Modules that `precedes` names."""
+
+    def __init__(
+        self, name: str, *tasks: Task[Installation], needs: Sequence[str], precedes: Sequence[str]
+    ) -> None:
+        super().__init__(name, *tasks, needs=needs)
+        self.precedes = precedes
+
+
+def converging(
+    name: str, *own: OwnModule, without: Collection[Task[Installation]] = ()
+) -> Pipeline[Installation]:
+    """Make the pipeline of a command that applies the file, with its own Modules in place."""
+    modules: list[Module[Installation]] = []
+    for shared in SHARED_MODULES:
+        earlier = [each for each in own if shared.name in each.precedes]
+        modules += [each for each in earlier if each not in modules]
+        needs = [*shared.needs, *(each.name for each in earlier)]
+        tasks = [each for each in shared.tasks if each not in without]
+        modules.append(Module(shared.name, *tasks, needs=needs))
+    return Pipeline(name, *modules, without=without)
 
 
 # ==================================================================================================
@@ -17869,6 +19587,17 @@ ours ! -type d -exec rm -f {} +
 ours -type d -print0 | sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty""")
 # What the timer has written, in whichever folder the file named at the time.
 SNAPSHOT_NAME = "snapshot-????????T??????.*Z.db"
+# On a network volume the list is the other members' too, and the snapshots are not on this host.
+_ERASE_SNAPSHOTS = Script("""\
+[ -d @folder@ ] || exit 0
+cd @folder@
+case $(stat -fc %T .) in nfs* | cifs | smb* | ceph | fuse*) echo shared; exit ;; esac
+for name in $(sed -n 's|^.*/\\(snapshot-[^/]*[.]db\\)$|\\1|p' .kubexm-snapshots 2>/dev/null); do
+  rm -f "$name"
+done
+rm -f .draft .draft.part .kubexm-snapshots""")
+# What a restore and a replaced member set aside, in a folder that may be kept for other files.
+_ERASE_EARLIER_DATA = Script("rm -rf @data@/member.before-[0-9]* @data@/member.removed-[0-9]*")
 _IF_POSSIBLE = Script("@command@ 2>/dev/null || :")
 # By the kind of the ledger's entry.
 _UNDO = {
@@ -17902,7 +19631,7 @@ rm -rf /var/lib/kubexm/cluster.json /var/lib/kubexm""")
 
 
 class Ledger:
-    """What kubexm put on a host, in order: each entry's kind and subject."""
+    """The ledger lists what kubexm put on a host, in order: each entry's kind and subject."""
 
     def __init__(self, text: str) -> None:
         parts = (line.partition(" ") for line in text.split("\n"))  # a name may hold \r
@@ -17916,7 +19645,7 @@ class Ledger:
         return [subject for kind, subject in self.entries if kind in kinds]
 
     def own_units(self) -> list[str]:
-        """Those whose unit files kubexm wrote. The others it only configured."""
+        """List the units whose files kubexm wrote. It only configured the others."""
         files = {path for path in self.subjects("file", "replaced") if path.startswith(UNITS)}
         written = set(map(posixpath.basename, files))
         return [unit for unit in self.subjects("unit") if written & {unit, f"{unit}.service"}]
@@ -17926,7 +19655,7 @@ class Ledger:
         return sh_lines(*(sh(_IF_POSSIBLE, command=[*disable, unit]) for unit in self.own_units()))
 
     def undo_script(self) -> Script:
-        """For once our units have stopped and our folders have been emptied."""
+        """Undo the ledger's entries, once our units have stopped and our folders are empty."""
         trees, theirs = self.subjects("tree", "contents", "listed"), set(self.subjects("theirs"))
         emptied = tuple(f"{tree}/" for tree in [*trees, STATE_DIR])
         lines = []
@@ -17942,7 +19671,7 @@ class Ledger:
 
 
 def rule_removals(saved: str) -> str:
-    """From iptables-save's output, input for iptables-restore that removes only our chains."""
+    """Turn iptables-save's output into input for iptables-restore that removes only our chains."""
     jump_to_ours = re.compile(rf' -[jg] {_OUR_CHAINS}( |$)|--comment "cali:')
     script = []
     for table, body in re.findall(r"^\*(\w+)\n(.*?)^COMMIT", saved, re.MULTILINE | re.DOTALL):
@@ -17977,7 +19706,7 @@ def mounts_below(runner: Runner, tree: str) -> list[str]:
 
 
 def _any_path(paths: Iterable[str]) -> list[str]:
-    """An expression for find."""
+    """Return a `find` expression that matches any of these paths."""
     words = ["-false"]
     for path in paths:
         words += ["-o", "-path", re.sub(r"[][*?\\]", r"\\\g<0>", path)]
@@ -17985,7 +19714,7 @@ def _any_path(paths: Iterable[str]) -> list[str]:
 
 
 def empty_tree(c: RunContext, tree: str, theirs: Sequence[str], backup_dir: str) -> None:
-    """Never across a mount, bind mounts included: whatever stays mounted is stepped around."""
+    """Empty a folder, but never across a mount or a bind mount: what stays mounted is skipped."""
     real = c.runner.run(sh(_REAL_FOLDER, path=tree)).strip()
     if not real:
         return
@@ -18011,1794 +19740,47 @@ def begin_reset(c: RunContext) -> None:
     c.runner.run(sh_lines(write_marker("deleting"), disable, _SYNC_ENABLED_UNITS))
 
 
-def undo_ledger(backup_dir: str, c: RunContext) -> None:
+def release_snapshots(folder: str, keeps: bool, c: RunContext) -> None:
+    """Erase snapshots, or with `keeps` only their list, so that no later cluster prunes them."""
+    if keeps:
+        c.runner.run(sh(_IF_POSSIBLE, command=["rm", f"{folder}/.kubexm-snapshots"]))
+    elif c.runner.run(sh(_ERASE_SNAPSHOTS, folder=folder)):
+        c.notice(f"{folder} is on a network volume, so its snapshots were left; unmount it")
+
+
+def undo_ledger(etcd: EtcdSpec, keeps_snapshots: bool, c: RunContext) -> None:
     """Units that kubexm made go. Those that it only configured restart with their old files."""
     ledger = Ledger.read(c.runner)
     c.runner.run(ledger.disable_script("--now"))
-    # Without its list, the timer of a later cluster never prunes this one's snapshots.
-    c.runner.run(sh(_IF_POSSIBLE, command=["rm", f"{backup_dir}/.kubexm-snapshots"]))
+    # The file may have named other folders before.
+    in_script = re.findall(r"^mkdir -p (\S+);", c.runner.read(SnapshotTimer.path) or "", re.M)
+    for folder in unique([etcd.backup_dir, *in_script, *ledger.subjects("snapshots")]):
+        release_snapshots(folder, keeps_snapshots, c)
+    if not keeps_snapshots:
+        c.runner.run(sh(_ERASE_EARLIER_DATA, data=etcd.data_dir))
     for tree in ledger.subjects("tree", "contents", "listed"):
-        empty_tree(c, tree, ledger.subjects("theirs"), backup_dir)
+        empty_tree(c, tree, ledger.subjects("theirs"), etcd.backup_dir)
     for path in ledger.subjects("kept"):
         outcome = "those were left" if path in ledger.subjects("listed") else "was not emptied"
         c.notice(f"{path} held files before kubexm came, and {outcome}")
     c.runner.run(ledger.undo_script())
 
 
-def reset_steps(install: Installation) -> Steps:
+def reset_steps(install: Installation, keeps_snapshots: bool) -> Steps:
     """The record goes last, so that an interrupted run finds the host still ours."""
     return [
-        Call("disable kubexm's units", begin_reset, id="disable-the-units"),
-        Command(
-            "stop the node's containers",
-            _STOP_CONTAINERS,
-            timeout=300,
-            id="stop-the-node-s-containers",
-        ),
+        Call("disable kubexm's units", begin_reset),
+        Command("stop the node's containers", _STOP_CONTAINERS, timeout=300),
         Call(
-            "remove the cluster's links, routes and rules",
-            partial(remove_network, install.links()),
-            id="remove-the-cluster-s-links-routes-and-rules",
+            "remove the cluster's links, routes and rules", partial(remove_network, install.links())
         ),
         Call(
             "remove what was added and restore what was replaced",
-            partial(undo_ledger, install.spec.etcd.backup_dir),
+            partial(undo_ledger, install.spec.etcd, keeps_snapshots),
             critical=True,  # the records hold the only copies of the files that were replaced
-            id="remove-what-was-added-and-restore-what-was-replaced",
         ),
-        Command("remove the records", _REMOVE_RECORDS, id="remove-the-records"),
+        Command("remove the records", _REMOVE_RECORDS),
     ]
-
-
-# ==================================================================================================
-# Removal: the Tasks that delete a cluster, or take one node out
-# ==================================================================================================
-
-
-def recorded_hosts(model: ClusterModel) -> list[Host]:
-    return [host for host in model.spec.hosts if model.state(host).is_ours]
-
-
-@task(id="clean-hosts")
-def reset_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
-    reset = plan.each_host(recorded_hosts(c.config.model), *reset_steps(c.config))
-    kubeconfig = c.work_dir / "kubeconfig"
-    remove = Call(
-        "remove the kubeconfig here",
-        lambda _: kubeconfig.unlink(),
-        lambda _: not kubeconfig.exists(),
-        id="remove-the-kubeconfig-here",
-    )
-    plan.each_host([c.control_node], remove, after=reset)
-
-
-class Removal:
-    """What is asked of the cluster about the node that leaves it."""
-
-    def __init__(self, install: Installation) -> None:
-        self.install, self.api, self.etcd = install, install.api, install.etcd
-        self.name, self.host = install.changes.remove, install.changes.leaving
-        self.address = install.changes.remove_address
-
-    def _on_etcd(self, c: RunContext) -> Runner:
-        return c.runner_on(self.etcd.existing_hosts()[0])
-
-    def _member_among(self, members: Sequence[Member]) -> Member | None:
-        """By its exact name, or by its peer URL, since one that has never started has no name."""
-        url = self.etcd.peer_url(Host(self.name, address=self.address)) if self.address else None
-        return next(
-            (each for each in members if self.name == each.name or url == each.peer_url), None
-        )
-
-    def member(self, c: RunContext) -> Member | None:
-        return self._member_among(self.etcd.members(self._on_etcd(c)))
-
-    def _refuse_a_namesake(self, c: RunContext) -> None:
-        if self.host and self.host.name != self.name:
-            node = self.api.snapshot(c).nodes.get(self.name)
-            if node and node.address not in ("", self.address):
-                raise KubexmError(
-                    f"{self.host.name} joined as {self.name}, but that node is now the host at "
-                    f"{node.address}; list that one in the file too"
-                )
-
-    def check(self, c: RunContext) -> None:
-        self._refuse_a_namesake(c)
-        members = self.etcd.members(self._on_etcd(c))
-        member = self._member_among(members)
-        if member and not member.learner:
-            rest = [each for each in members if each is not member and not each.learner]
-            healthy = self.etcd.healthy(rest, self._on_etcd(c))
-            if len(healthy) <= len(rest) // 2:
-                down = name_some(each.title for each in rest if each not in healthy)
-                raise KubexmError(
-                    f"etcd's quorum needs {self.name}: only {len(healthy)} of the other "
-                    f"{len(rest)} members are healthy. First repair or remove {down}"
-                )
-        if not member and self.node_is_gone(c) and not self.host:
-            near = suggest(self.name, self.api.snapshot(c).nodes)
-            raise KubexmError(f"neither the cluster nor the file has a node {self.name}{near}")
-
-    def node_is_gone(self, c: RunContext) -> bool:
-        return self.name not in self.api.snapshot(c).nodes
-
-    def drain_script(self, c: RunContext) -> Script:
-        options = ["--force"]
-        if self.api.snapshot(c).nodes[self.name].problem:
-            # Pods on a dead node never confirm that they have gone, and no budget protects them.
-            options += ["--disable-eviction", "--skip-wait-for-delete-timeout", "1"]
-        elif not (self.host and self.host.name in self.install.model.states):  # it is not reached
-            options += ["--skip-wait-for-delete-timeout", "30"]
-        return self.api.drain_script(self.name, self.install.options.drain_timeout, *options)
-
-    def remove_member(self, c: RunContext) -> None:
-        if member := self.member(c):
-            self.etcd.run_etcdctl(self._on_etcd(c), "member", "remove", member.id)
-
-
-@task(id="evacuate-node")
-def drain_node(c: PlanContext, plan: FragmentBuilder) -> None:
-    removal = Removal(c.config)
-    check = Call(
-        "check the quorum", removal.check, changes=False, timeout=30, id="check-the-quorum"
-    )
-    drain = Command(
-        f"drain {removal.name}",
-        removal.drain_script,
-        removal.node_is_gone,
-        timeout=c.config.options.drain_timeout + 60,
-        hint=DRAIN_HINT,
-        id=slug(f"drain-{removal.name}"),
-    )
-    plan.each_host([c.config.model.primary], check, drain)
-
-
-@task(id="await-evacuation")
-def wait_for_drain(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Nothing changes on the other hosts unless the removal may go ahead."""
-    step = WaitFor("wait for the drain", lambda _: True, id="wait-for-the-drain")
-    plan.each_host(c.hosts(), step, after=[drain_node])
-
-
-@task(id="retire-node")
-def remove_member_and_reset(c: PlanContext, plan: FragmentBuilder) -> None:
-    removal, model = Removal(c.config), c.config.model
-    remove = Call(
-        "remove its etcd member",
-        removal.remove_member,
-        lambda c: not removal.member(c),
-        timeout=120,
-        id="remove-its-etcd-member",
-    )
-    removed = plan.each_host([model.primary], remove, after_settled=[set_endpoint_address])
-    if removal.host and model.state(removal.host).is_ours:
-        plan.each_host([removal.host], *reset_steps(c.config), after=removed)
-
-
-@task(id="delete-node")
-def delete_node(c: PlanContext, plan: FragmentBuilder) -> None:
-    """It goes last: until then, an interrupted removal can be told from a mistyped name."""
-    removal = Removal(c.config)
-    delete = Command(
-        f"delete the Node {removal.name}",
-        c.config.api.kubectl("delete", "node", removal.name, "--ignore-not-found"),
-        removal.node_is_gone,
-        retry=RetryPolicy(5, 2),
-        id=slug(f"delete-the-node-{removal.name}"),
-    )
-    plan.each_host([c.config.model.primary], delete, after=[remove_member_and_reset])
-
-
-# ==================================================================================================
-# Certificates: reading their dates, and the Tasks that renew them
-# ==================================================================================================
-
-CERTIFICATE_PROBE = Script("""\
-first() { sed -n '/BEGIN CERT/,${/END CERT/q; /-----/!p}' | tr -d '\\n'; echo; }
-serving=kubelet.crt
-! grep -q '^serverTLSBootstrap: true' /var/lib/kubelet/config.yaml ||
-  serving=kubelet-server-current.pem
-for file in /etc/kubernetes/pki/*.crt /etc/kubernetes/pki/*/*.crt \\
-  /var/lib/kubelet/pki/kubelet-client-current.pem /var/lib/kubelet/pki/$serving; do
-  [ ! -s "$file" ] || { printf '%s ' "$file"; first <"$file"; }
-done
-grep -ls client-certificate-data /etc/kubernetes/*.conf | while read -r file; do
-  printf '%s ' "$file"; sed -n 's/.*client-certificate-data: //p' "$file" | base64 -d | first
-done""")
-# DER for the two times of a certificate's validity, each with a year of two digits or of four.
-_VALIDITY = re.compile(rb"(?:\x17\x0d|\x18\x0f\d\d)\d{12}Z(?:\x17\x0d(\d{12})|\x18\x0f(\d{14}))Z")
-
-
-def expiry_dates(facts: Facts) -> dict[str, datetime]:
-    dates = {}
-    for line in facts.probes.get("certificates", "").splitlines():
-        path, _, body = line.partition(" ")
-        with contextlib.suppress(ValueError):
-            if found := _VALIDITY.search(base64.b64decode(body)):
-                digits = (found[2] or b"20" + found[1]).decode()
-                dates[path] = datetime.strptime(digits + "+0000", "%Y%m%d%H%M%S%z")
-    return dates
-
-
-def days_left(end: datetime) -> int:
-    return (end - datetime.now(timezone.utc)).days
-
-
-@task(id="renew-etcd-certificates")
-def renew_etcd_certificates(c: PlanContext, plan: FragmentBuilder) -> None:
-    """On all members together, since expired ones have no quorum until most are renewed."""
-    etcd = c.config.etcd
-    plan.each_host(c.hosts(CONTROL_PLANE), *c.config.control_plane.steps())
-    if etcd.managed:
-        renew = Command(
-            "renew etcd's certificates",
-            lambda c: etcd.renew_script(c.host),
-            detach=True,
-            id="renew-etcd-s-certificates",
-        )
-        plan.each_host(c.hosts(CONTROL_PLANE, ETCD), *etcd.pki_steps(), renew)
-
-
-@task(id="renew-kubelet-certificates")
-def renew_kubelet_certificates(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Before the control planes, whose programs only a working kubelet can restart."""
-    kubelet = c.config.kubelet
-    node_maintenance(
-        plan,
-        c.config.serving_nodes(),
-        [kubelet.renew_step()],
-        health=[kubelet.health_step()],
-        slots=ALL_AT_ONCE,  # no setting changes, and containers keep running
-        after=[renew_etcd_certificates],
-    )
-
-
-@task(id="renew-plane-certificates")
-def renew_control_plane_certificates(c: PlanContext, plan: FragmentBuilder) -> None:
-    etcd, control_plane = c.config.etcd, c.config.control_plane
-    check = WaitFor(
-        "check etcd's new certificate",
-        lambda c: etcd.etcdctl_on(c.host, "endpoint", "health", trusted="server"),
-        diagnose=ETCD_JOURNAL,
-        id="see-etcd-serve-the-new-one",
-    )
-    checked = plan.each_host(c.hosts(ETCD), check, after=[renew_etcd_certificates])
-    node_maintenance(
-        plan,
-        c.config.serving_nodes(CONTROL_PLANE),
-        [control_plane.renew_step()],
-        health=[control_plane.health_step(), control_plane.new_certificate_step()],
-        slots=1,
-        after=checked,
-    )
-
-
-@component_task(KubeletCertificates, id="renew-serving-certificates")
-def renew_serving_certificates(
-    certificates: KubeletCertificates, c: PlanContext, plan: FragmentBuilder
-) -> None:
-    """Last, since only a working API server issues them."""
-    nodes, ready = c.config.serving_nodes(), [renew_control_plane_certificates]
-    if certificates.is_wanted() and c.config.model.state(c.config.model.primary).has_approver:
-        steps = certificates.renew_steps()
-        node_maintenance(plan, nodes, steps, slots=ALL_AT_ONCE, after=ready)
-
-
-# ==================================================================================================
-# Backup: the Tasks that take one, and that restore from one
-# ==================================================================================================
-
-HOST_SNAPSHOT = f"{STATE_DIR}/{SNAPSHOT}"
-RESTORED_REVISION: Handle[int] = Handle("revision to restore at")
-_SAVE_SNAPSHOT = Script("@save@ >&2\netcdutl snapshot status /var/lib/kubexm/snapshot.db -w json")
-_UNPACK_SNAPSHOT = Script("""\
-snapshot=/var/lib/kubexm/snapshot.db revision=@revision@
-rm -rf @data@/restored; mkdir -p @data@; chmod 700 @data@
-taken_at=$(etcdutl snapshot status $snapshot | cut -d, -f2)
-etcdutl snapshot restore $snapshot --data-dir @data@/restored --name @name@ \\
-  --initial-cluster @peers@ --initial-cluster-token @token@ \\
-  --initial-advertise-peer-urls @peer_url@ --mark-compacted \\
-  --bump-revision $((revision - taken_at))
-rm $snapshot""")
-_SWAP_DATA = Script("""\
-[ -d @data@/restored/member ] || exit 0
-[ ! -d @data@/member ] || mv @data@/member @aside@
-mv @data@/restored/member @data@; rmdir @data@/restored""")
-_FORGET_UPGRADE = Script("rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/previous")
-
-
-def member_to_back_up(install: Installation, c: RunContext) -> Host:
-    """The first that has a quorum and holds this cluster."""
-    etcd = install.etcd
-    problem = "no etcd member is healthy, so there is nothing sound to back up"
-    for host in etcd.existing_hosts() if install.is_running else install.model.etcd_hosts:
-        reply = c.runner_on(host).attempt(etcd.find_cluster_script(etcd.client_url(host)))
-        if not reply.status and reply.stdout.strip():
-            return host
-        if not reply.status:
-            problem = "etcd is empty, so it has lost this cluster; `restore` an earlier backup"
-    raise KubexmError(problem)
-
-
-def fetch_snapshot(install: Installation, c: RunContext, out: IO[bytes]) -> int:
-    """Return its revision."""
-    etcd, host = install.etcd, member_to_back_up(install, c)
-    runner = c.runner_on(host)
-    try:
-        save = etcd.etcdctl_on(host, "snapshot", "save", HOST_SNAPSHOT)
-        status = runner.run(sh(_SAVE_SNAPSHOT, save=save))
-        runner.download(HOST_SNAPSHOT, out)
-    finally:
-        runner.attempt(sh_command("rm", "-f", HOST_SNAPSHOT, f"{HOST_SNAPSHOT}.part"))
-    return int(json.loads(status)["revision"])
-
-
-def write_archive(install: Installation, c: RunContext, scratch: Path) -> Path:
-    script = print_files_script([*install.shared_keys(), KUBEADM_CONFIG])
-    texts = split_files(c.runner.run(script, "read the CAs"))
-    if keyring := c.runner.read(KEYRING):
-        texts[KEYRING] = keyring
-    with replacing(scratch / SNAPSHOT) as out:
-        revision = fetch_snapshot(install, c, out)
-    snapshot = Source.of(scratch / SNAPSHOT)
-    if not is_whole_snapshot(snapshot):
-        raise KubexmError("the snapshot arrived damaged; run the command again")
-    record = install.model.state(c.host).record if install.is_running else install.record_of(c.host)
-    assert record
-    if keyring and not record.secrets:  # this very run has begun to encrypt
-        record = replace(record, secrets=ENCRYPTED)
-    digests = {path[1:]: digest_of(text) for path, text in texts.items()}
-    index = {
-        "format": BACKUP_FORMAT if keyring else 1,
-        "created": datetime.now(timezone.utc).isoformat(),
-        "cluster": record.to_json(),
-        "revision": revision,
-        "files": {**digests, SNAPSHOT: snapshot.sha256},
-    }
-    listing = to_json(index)
-    members = {BACKUP_CHECKSUM: f"{digest_of(listing)}  {BACKUP_INDEX}\n", BACKUP_INDEX: listing}
-    members.update((path[1:], text) for path, text in texts.items())
-    files = [(name, to_bytes(text)) for name, text in members.items()]
-    with replacing(scratch / "archive") as out:
-        write_tar(out, [*files, (SNAPSHOT, snapshot)])
-    return scratch / "archive"
-
-
-def write_backup(install: Installation, output: Path, c: RunContext) -> None:
-    """`output` is replaced only by an archive that has been read back whole."""
-    try:
-        with tempfile.TemporaryDirectory(dir=output.parent, prefix=".kubexm-") as scratch:
-            os.replace(Backup(write_archive(install, c, Path(scratch))).path, output)
-    except OSError as error:
-        raise KubexmError(
-            f"cannot write {output}: {error.strerror}; any earlier file of that name is untouched"
-        ) from None
-    c.notice(f"the backup is {output}; it holds the cluster's keys, so keep it safe")
-
-
-def back_up_before(install: Installation, change: str, c: RunContext) -> None:
-    now = time.strftime("%Y%m%d-%H%M%S")
-    write_backup(install, c.work_dir / f"before-{change}-{now}.tar", c)
-
-
-@task(id="take-backup")
-def take_backup(c: PlanContext, plan: FragmentBuilder) -> None:
-    save = Call(
-        "save etcd, the CAs and the settings",
-        partial(write_backup, c.config, c.config.options.archive),
-        timeout=3600,
-        id="save-etcd-the-cas-and-the-settings",
-    )
-    plan.each_host([c.config.model.primary], save)
-
-
-def opened_backup(install: Installation) -> Backup:
-    assert install.changes.backup
-    return install.changes.backup
-
-
-def next_revision(backup: Backup) -> int:
-    """A revision above any that a client has seen, so that every watch has to list anew.
-
-    The clock's term keeps it above those of earlier restores of the same backup.
-    """
-    return max(backup.revision + 10**9, int(time.time()) * 10**4)
-
-
-def unpack_script(etcd: Etcd, host: Host, revision: int) -> Script:
-    return sh(
-        _UNPACK_SNAPSHOT,
-        data=etcd.spec.etcd.data_dir,
-        name=host.name,
-        peers=initial_cluster(etcd.initial_peers()),
-        token=f"{etcd.model.id}-{revision}",
-        peer_url=etcd.peer_url(host),
-        revision=revision,
-    )
-
-
-@task(id="claim-new-hosts")
-def record_fresh_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
-    fresh = [host for host in c.hosts() if not c.config.model.state(host).record]
-    plan.each_host(fresh, *record_steps(c.config))
-
-
-@task(id="prove-snapshot")
-def unpack_snapshot(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Every member unpacks it beside its live data, before anything stops."""
-    install = c.config
-    choose = Call(
-        "choose the revision",
-        lambda _: next_revision(opened_backup(install)),
-        changes=False,
-        gives=RESTORED_REVISION,
-        id="choose-the-revision",
-    )
-    etcdutl = install_binaries(install.model, "install etcdutl", ["etcdutl"], "install-etcdutl")
-    upload = Upload(
-        "upload the snapshot",
-        lambda _: {HOST_SNAPSHOT: opened_backup(install).files[SNAPSHOT]},
-        0o600,
-        id="upload-the-snapshot",
-    )
-    unpack = Command(
-        "unpack the snapshot",
-        lambda c: unpack_script(install.etcd, c.host, c.get(RESTORED_REVISION)),
-        needs=[RESTORED_REVISION],
-        timeout=3600,
-        id="unpack-the-snapshot",
-    )
-    plan.each_host([c.control_node], choose)
-    plan.each_host(c.hosts(ETCD), etcdutl, upload, unpack)
-
-
-@task(id="begin-restore")
-def begin_restore(c: PlanContext, plan: FragmentBuilder) -> None:
-    """What an upgrade recorded on the hosts is no longer so after this."""
-    script = sh_lines(write_marker("restoring"), _FORGET_UPGRADE)
-    step = Command("record the restore", script, id="note-the-restore")
-    plan.each_host(c.hosts(), step, after=[unpack_snapshot])
-
-
-@task(id="replace-data")
-def replace_etcd_data(c: PlanContext, plan: FragmentBuilder) -> None:
-    install, data = c.config, c.config.spec.etcd.data_dir
-
-    def swap_script(c: RunContext) -> Script:
-        aside = f"{data}/member.before-{c.get(RESTORED_REVISION)}"
-        c.notice(f"etcd's earlier data, where there was any, is kept in {aside}")
-        return sh(_SWAP_DATA, data=data, aside=aside)
-
-    def write_cas(c: RunContext) -> None:
-        holder = install if CONTROL_PLANE in c.host.roles else install.etcd
-        write_keys(c.runner, opened_backup(install).keys(holder.shared_keys()))
-
-    stop = Command(
-        "stop the control plane and etcd",
-        lambda c: install.control_plane.kill_script(c.host),
-        id="stop-the-control-plane-and-etcd",
-    )
-    swap = Command("replace etcd's data", swap_script, id="swap-the-data-in")
-    stopped = plan.each_host(c.hosts(CONTROL_PLANE, ETCD), stop)
-    plan.each_host(c.hosts(ETCD), swap, after=stopped)
-    plan.each_host(
-        c.hosts(CONTROL_PLANE, ETCD), Call("write the CAs", write_cas, id="write-the-cas")
-    )
-
-
-@task(id="wake-nodes")
-def restart_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
-    """A node that joined after the backup has to register again, and may get another range."""
-    etcd = c.config.etcd
-
-    def check_revision(c: RunContext) -> None:
-        status = json.loads(
-            c.runner.run(etcd.etcdctl_on(c.host, "endpoint", "status", "-w", "json"))
-        )
-        if status[0]["Status"]["header"]["revision"] < c.get(RESTORED_REVISION):
-            raise KubexmError("etcd is not serving the restored data")
-
-    check = Call(
-        "check that etcd serves the restored data",
-        check_revision,
-        changes=False,
-        id="see-the-restored-data-served",
-    )
-    script = sh_command("systemctl", "restart", "kubelet")
-    restart = Command("restart the kubelet", script, id="restart-the-kubelet")
-    plan.each_host(c.hosts(ETCD), check, after=[init_control_plane])
-    workers = c.config.serving_nodes(WORKER)
-    node_maintenance(plan, workers, [restart], slots=ALL_AT_ONCE, after=[init_control_plane])
-
-
-@component_task(Bridge, id="drop-stale-bridge")
-def remove_stale_bridge(bridge: Bridge, c: PlanContext, plan: FragmentBuilder) -> None:
-    plan.each_host(node_hosts(c), bridge.remove_stale_step())
-
-
-@task(id="finish-restore")
-def finish_restore(c: PlanContext, plan: FragmentBuilder) -> None:
-    """kube-proxy and CoreDNS would go on with what they knew, for up to two minutes."""
-    install, script = c.config, sh_command("rm", "-f", f"{APPLIED}/restoring")
-    done = Command("record the restore as done", script, id="note-the-restore-as-done")
-    primary = [install.model.primary]
-    ready: Sequence[Barrier] = [wait_for_nodes]
-    if install.spec.kubernetes.kube_proxy:
-        replaced = plan.each_host(primary, install.kube_proxy.restart_step(), after_settled=ready)
-        wait = node_ready_step(install, install.has_network)
-        ready = plan.each_host(node_hosts(c), wait, after=replaced)
-    plan.each_host(primary, install.dns.restart_step(), after_settled=ready)
-    plan.each_host(c.hosts(), done)
-
-
-# ==================================================================================================
-# Defragmenting: the Tasks that give etcd its space back, without the API
-# ==================================================================================================
-
-NOSPACE = "NOSPACE"
-WRITE_TEST_KEY = "/kubexm/write-test"
-# The room to leave below the quota. By default etcd takes requests of up to 1.5 MiB.
-LARGEST_WRITE = 2 * 2**20
-SLOW = ("--command-timeout", "600s")
-
-
-def refuse_other_alarms(etcd: Etcd, c: RunContext) -> None:
-    """etcdctl clears all alarms or none."""
-    raised = {alarm for alarms in etcd.alarms(c.runner).values() for alarm in alarms}
-    if others := name_some(sorted(raised - {NOSPACE})):
-        raise KubexmError(
-            f"etcd has the alarm {others}, which space does not cure. `status` names the member: "
-            "replace it with remove-node and create, or `restore` a backup"
-        )
-
-
-def compact_history(etcd: Etcd, c: RunContext) -> None:
-    status = json.loads(c.runner.run(etcd.etcdctl_on(c.host, "endpoint", "status", "-w", "json")))
-    revision = status[0]["Status"]["header"]["revision"]
-    try:
-        c.runner.run(etcd.etcdctl_on(c.host, "compact", str(revision), "--physical", *SLOW))
-    except CommandError as error:
-        if "has been compacted" not in error.reply.stderr:
-            raise
-
-
-def clear_alarm(etcd: Etcd, c: RunContext) -> None:
-    """Only if every member fits, or the next write would raise it again."""
-    for member, status in etcd.statuses(etcd.members(c.runner), c.runner).items():
-        size = f"{size_text(status['dbSize'])} of {size_text(etcd.quota)}"
-        if status["dbSize"] + LARGEST_WRITE > etcd.quota:
-            raise KubexmError(
-                f"{member.title} still uses {size}. Delete objects, which works meanwhile, or "
-                "raise etcd.quotaBackendBytes; then run this again"
-            )
-        c.notice(f"etcd on {member.title} now uses {size}")
-    etcd.run_etcdctl(c.runner, "alarm", "disarm")
-
-
-@task(id="back-up-first")
-def back_up_before_defrag(c: PlanContext, plan: FragmentBuilder) -> None:
-    install = c.config
-    check = Call(
-        "check etcd's alarms",
-        partial(refuse_other_alarms, install.etcd),
-        changes=False,
-        timeout=30,
-        hint=QUORUM_HINT,
-        id="check-the-alarms",
-    )
-    backup = Call(
-        "take a backup",
-        partial(back_up_before, install, "defrag"),
-        timeout=3600,
-        id="take-a-backup",
-    )
-    checked = plan.each_host(install.etcd.existing_hosts()[:1], check)
-    saved = plan.each_host([install.model.primary], backup, after=checked)
-    wait = WaitFor("wait for the backup", lambda _: True, id="wait-for-the-backup")
-    plan.each_host(install.existing_etcd_members(), wait, after=saved)
-
-
-@component_task(StackedEtcd, id="reconfigure-stacked-etcd")
-def reconfigure_stacked_etcd(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
-    """`create` cannot raise the quota of a full etcd, since it writes to the API first."""
-    if c.config.model.upgrading:  # kubeadm's configuration would bring the new image too
-        return
-    control_plane, members = c.config.control_plane, c.config.existing_etcd_members()
-    steps = [*control_plane.steps(), control_plane.etcd_settings_step(etcd.health)]
-    node_maintenance(plan, members, steps, slots=1)
-
-
-def defragment_step(etcd: Etcd, unless: Condition | None = None, is_guarded: bool = True) -> Step:
-    """A member serves nothing meanwhile, so each is treated as if it were restarted."""
-    return Command(
-        "defragment the member",
-        lambda c: etcd.etcdctl_on(c.host, "defrag", *SLOW),
-        unless,
-        detach=True,
-        guard=etcd.require_quorum_without if is_guarded else None,
-        timeout=660,
-        id="defragment",
-    )
-
-
-@task(id="defragment")
-def defragment_members(c: PlanContext, plan: FragmentBuilder) -> None:
-    etcd, members = c.config.etcd, c.config.existing_etcd_members()
-    compact = Call(
-        "compact etcd's history", partial(compact_history, etcd), timeout=660, id="compact"
-    )
-    settled = [reconfigure_etcd, reconfigure_stacked_etcd]
-    compacted = plan.each_host(members[:1], compact, after=settled)
-    node_maintenance(
-        plan,
-        members,
-        [defragment_step(etcd)],
-        health=[etcd.health_step()],
-        slots=1,
-        after=compacted,
-    )
-
-
-@task(id="reopen-etcd")
-def reopen_etcd(c: PlanContext, plan: FragmentBuilder) -> None:
-    etcd = c.config.etcd
-
-    def write_script(c: RunContext) -> Script:
-        put = etcd.etcdctl_on(c.host, "put", WRITE_TEST_KEY, "ok")
-        return sh_lines(put, etcd.etcdctl_on(c.host, "del", WRITE_TEST_KEY))
-
-    clear = Call("clear the alarm", partial(clear_alarm, etcd), timeout=60, id="clear-the-alarm")
-    write = Command("prove a write", write_script, retry=RetryPolicy(3, 2), id="prove-a-write")
-    plan.each_host(etcd.existing_hosts()[:1], clear, write, after=[defragment_members])
-
-
-# ==================================================================================================
-# Key changes: the Tasks that encrypt Secrets, move them to a new key, or decrypt them
-# ==================================================================================================
-
-# The Encryption section describes the phases, and `change_keys` puts them in order.
-
-SECRETS_REWRITTEN: Handle[str] = Handle("rewriting of the Secrets")
-SECRETS_CHECKED: Handle[None] = Handle("check of the Secrets")
-
-
-def work_out_key_change(install: Installation, c: RunContext) -> KeyChange:
-    model, changes, encryption = install.model, install.changes, Encryption(install.model)
-    keys = {**keys_in(changes.backup.keyring if changes.backup else ""), **encryption.read_keys(c)}
-    serving = [host for host in install.serving_nodes(CONTROL_PLANE) if host.name in model.states]
-    uses = {host.name: encryption.read_use(c.runner_on(host)) for host in serving}
-    told = [uses[host.name] for host in serving if encryption.is_in_use_on(host)]
-    if not keys and any(list(use.order) != [IDENTITY] for use in told):
-        raise KubexmError(f"the Secrets' keys are gone; put {KEYRING} back from a backup")
-    if model.secrets == ENCRYPTED:
-        is_settled = keys and all(use.has_settled_on(max(keys)) for use in uses.values())
-        if not keys or (changes.rotates_key and is_settled):
-            keys = with_new_key(keys)
-    is_empty = not (install.is_running or changes.restores or model.state(model.primary).began_init)
-    target = max(keys) if model.secrets == ENCRYPTED else IDENTITY
-    return KeyChange.towards(target, keys, uses, is_empty)
-
-
-def key_change(c: StepContext[Any]) -> KeyChange:
-    """One for the whole run. Every step that writes asks for it first."""
-    return c.cache("pipeline").remember(KeyChange, partial(work_out_key_change, c.config, c))
-
-
-def is_rewritten(c: StepContext[Any]) -> bool:
-    return key_change(c).is_rewritten
-
-
-@component_task(Encryption, id="place-keys")
-def place_keys(encryption: Encryption, c: PlanContext, plan: FragmentBuilder) -> None:
-    """Before an API server is told of the file. One that serves keeps the file that it has."""
-    install = c.config
-    keyring = File(KEYRING, lambda c: keyring_text(key_change(c).keys), 0o600)
-    first = Call(
-        "write the first encryption configuration",
-        lambda c: encryption.write_first(c, key_change(c)),
-        lambda c: install.is_serving(c.host) and c.host.name in key_change(c).writers,
-        id="write-the-first-configuration",
-    )
-    plan.each_host(c.hosts(CONTROL_PLANE), keyring, first)
-
-
-def plan_phase(
-    c: PlanContext,
-    plan: FragmentBuilder,
-    name: str,
-    phase: Phase,
-    id: str,
-    after: Sequence[Barrier] = (),
-    after_settled: Sequence[Barrier] = (),
-) -> list[str]:
-    """One API server at a time gets the keys in this order."""
-    control_plane, encryption = c.config.control_plane, Encryption(c.config.model)
-
-    def order(c: StepContext[Any]) -> Sequence[str]:
-        return phase(key_change(c), c.host)
-
-    def is_written(c: StepContext[Any]) -> bool:
-        text = encryption_config(order(c), key_change(c).keys)
-        return c.runner.holds(ENCRYPTION_CONFIG, text, 0o600)
-
-    def restart_script(c: StepContext[Any]) -> Script:
-        written = key_order(c.runner.read(ENCRYPTION_CONFIG) or "")
-        script = sh(
-            _RESTART_API_SERVER,
-            stop=control_plane.stop_pods_script(c.host, [API_SERVER]),
-            is_healthy=control_plane.health(),
-            record=sh(_RECORD_LOADED_KEYS, names=written),
-        )
-        return with_pod_functions(script)
-
-    def write(c: StepContext[Any]) -> None:
-        encryption.set_order(c, key_change(c), order(c))
-
-    restart = watched_command(
-        "restart the API server",
-        restart_script,
-        lambda c: encryption.loaded_keys(c.runner) == order(c),
-        timeout=300,
-        id="restart-the-api-server",
-    )
-    steps = [Call(name, write, is_written, timeout=180, id=id), restart]
-    hosts = c.hosts(CONTROL_PLANE)
-    return node_maintenance(plan, hosts, steps, slots=1, after=after, after_settled=after_settled)
-
-
-def plan_rewrite(c: PlanContext, plan: FragmentBuilder, after: Sequence[Barrier]) -> list[str]:
-    install, etcd, encryption = c.config, c.config.etcd, Encryption(c.config.model)
-
-    def check(c: StepContext[Any]) -> None:
-        # This raises if the rewrite failed, which global.ignoreErr would let pass.
-        c.get(SECRETS_REWRITTEN)
-        if members:
-            script = encryption.count_others_script(etcd, members[0], key_change(c).target)
-            if (left := c.runner_on(members[0]).run(script).strip()) != "0":
-                raise KubexmError(f"etcd does not show all Secrets as rewritten ({left} not)")
-            compact_history(etcd, replace(c, via=members[0], host=members[0]))
-
-    members = install.existing_etcd_members() or c.hosts(ETCD)
-    rewrite = Command(
-        "rewrite every Secret",
-        encryption.rewrite_script(),
-        is_rewritten,
-        detach=True,
-        guard=lambda c: encryption.require_everywhere(c, key_change(c).target, to_write=True),
-        gives=SECRETS_REWRITTEN,
-        retry=RetryPolicy(6, 4),  # a webhook's pod may be starting
-        timeout=3600,
-        hint=Hint("Once that admission webhook is mended, `create` carries on.", when="webhook"),
-        id="rewrite-the-secrets",
-    )
-    name, id = "check the Secrets in etcd, and compact it", "check-and-compact"
-    checked = Call(name, check, is_rewritten, gives=SECRETS_CHECKED, timeout=1200, id=id)
-    done = plan.each_host([install.model.primary], rewrite, checked, after_settled=after)
-    # Until it is defragmented, etcd's file keeps the Secrets' old values in its free pages.
-    steps = [defragment_step(etcd, is_rewritten, is_guarded=install.is_running)]
-    health = [etcd.health_step()]
-    return (
-        node_maintenance(plan, members, steps, health=health, slots=1, after_settled=done) or done
-    )
-
-
-def back_up_key_step(install: Installation) -> Step | None:
-    """No earlier backup could open the snapshots that the timer takes from here on."""
-
-    def back_up(c: RunContext) -> None:
-        if install.etcd.managed:
-            back_up_before(install, "new-key", c)
-        else:
-            c.notice(f"the Secrets' keys are in {KEYRING}; keep a copy with etcd's backups")
-
-    def is_needless(c: StepContext[Any]) -> bool:
-        restored = install.changes.backup
-        covered = [IDENTITY, *keys_in(restored.keyring if restored else "")]
-        return is_rewritten(c) or key_change(c).target in covered
-
-    return Call("back up the key", back_up, is_needless, timeout=3600, id="back-up-the-key")
-
-
-def record_rewrite(c: StepContext[Any]) -> None:
-    # This raises if the check failed. It must, since `after_settled` opens on a failure too.
-    c.get(SECRETS_CHECKED)
-    change = key_change(c)
-    c.runner.write(REWRITTEN_WITH, change.target)
-    if change.target != IDENTITY and c.config.is_running and len(change.keys) == 1:
-        c.notice(
-            "Secrets are now encrypted. What they held until now is still in earlier snapshots "
-            "and backups, and for a while in etcd's write-ahead log; change those that matter"
-        )
-
-
-@component_task(Encryption, id="change-keys")
-def change_keys(encryption: Encryption, c: PlanContext, plan: FragmentBuilder) -> None:
-    """All read with the new key before any writes with it, and the old one goes last. With no
-    change to make, each step finds its work done."""
-    install = c.config
-    plan.admit(c.hosts(CONTROL_PLANE, ETCD))  # a limited run is refused while a change is due
-    settled = [reconfigure_control_planes.if_listed()]
-    saved = plan.each_host(
-        [install.model.primary], back_up_key_step(install), after_settled=settled
-    )
-    reading = plan_phase(c, plan, "add the new key", KeyChange.reading, "reading", after=saved)
-    writing = plan_phase(
-        c, plan, "write with the new key", KeyChange.writing, "writing", after_settled=reading
-    )
-    rewritten = plan_rewrite(c, plan, writing)
-    record = Call("record the rewriting", record_rewrite, is_rewritten, id="record-the-rewriting")
-    recorded = plan.each_host(c.hosts(CONTROL_PLANE), record, after_settled=rewritten)
-    plan_phase(c, plan, "drop the old key", KeyChange.final, "final", after_settled=recorded)
-
-
-# ==================================================================================================
-# Upgrade: the Tasks that stage binaries, and then move etcd, the control planes and the nodes
-# ==================================================================================================
-
-NODE_BINARIES = ("kubelet", *CONTAINERD_BINARIES)
-_ANY_EXISTS = Script('(for file in @paths@; do [ ! -e "$file" ] || exit 0; done; exit 1)')
-_NOT = Script("! @condition@")
-_INSTALL_STAGED = Script("""\
-for name in @names@; do
-  [ -e @folder@/"$name" ] || continue
-  own_file /usr/local/bin/"$name"; mv @folder@/"$name" /usr/local/bin
-done""")
-_PRINT_VERSION = Script("[ ! -e @path@ ] || @path@ @arguments@")
-_REMOVE_STAGING_DIRS = Script("rm -rf /usr/local/bin/.kubexm-*")
-
-
-class Staging:
-    """New binaries wait beside the old, so that moving them in is instant.
-
-    Nothing that runs is replaced early: a reboot must not start a kubelet that is too new.
-    """
-
-    def __init__(self, install: Installation) -> None:
-        self.install, self.model = install, install.model
-
-    def folder(self, facts: Facts) -> str:
-        """Each bundle has its own."""
-        binaries = bundled_files(self.model, f"{facts.arch}/bin", BIN).values()
-        return f"{BIN}/.kubexm-{digest_of(''.join(each.sha256 for each in binaries))[:12]}"
-
-    def files(self, c: RunContext) -> dict[str, Source]:
-        for_addons = self.install.addons.needs().binaries  # which are left to the next create
-        names = [name for name in self.install.needs(c.host).binaries if name not in for_addons]
-        wanted = bundled_files(self.model, f"{c.facts.arch}/bin", BIN, names)
-        outdated, folder = outdated_files(c, wanted, 0o755), self.folder(c.facts)
-        return {f"{folder}/{posixpath.basename(path)}": each for path, each in outdated.items()}
-
-    def check(self, c: RunContext) -> None:
-        def version(folder: str, name: str, *arguments: str) -> tuple[int, ...]:
-            script = sh(
-                _PRINT_VERSION, path=f"{folder}/{name}", arguments=arguments or ["--version"]
-            )
-            return version_tuple(c.runner.run(script))
-
-        staged, wanted = self.folder(c.facts), self.model.version
-        found = {
-            "kubeadm": version(staged, "kubeadm", "version", "-o", "short"),
-            "kubelet": version(staged, "kubelet"),
-        }
-        for name, number in found.items():
-            if number not in ((), version_tuple(wanted)):
-                raise KubexmError(f"the bundle's {name} is not {wanted}; build it again")
-        version(staged, "containerd")  # fails if it cannot run on this host
-        new = version(staged, "etcd")
-        if new and (problem := etcd_step_problem(version(BIN, "etcd"), new)):
-            raise KubexmError(f"{problem}; set artifacts.versions.etcd")
-
-    def has_any(self, names: Sequence[str], c: RunContext) -> Script:
-        folder = self.folder(c.facts)
-        return sh(_ANY_EXISTS, paths=[f"{folder}/{name}" for name in names])
-
-    def install_step(self, name: str, names: Sequence[str], id: str) -> Step:
-        return Command(
-            name,
-            lambda c: sh(_INSTALL_STAGED, names=names, folder=self.folder(c.facts)),
-            lambda c: sh(_NOT, condition=self.has_any(names, c)),
-            id=id,
-        )
-
-
-def check_health(install: Installation, c: RunContext) -> None:
-    """A resumed upgrade may find the node that it was working on still down, or the whole API."""
-    model, etcd = install.model, install.etcd
-    if model.upgrading and not model.state(model.primary).api_ready:
-        return
-    for node in install.api.snapshot(c).nodes.values():
-        minor = version_tuple(node.kubelet_version)[1]
-        # Kubernetes' version skew policy: a kubelet may be up to three minors older.
-        if not model.minor - 3 <= minor <= model.minor:
-            raise KubexmError(
-                f"the kubelet of {node.name} is 1.{minor}, out of the range that {model.version} "
-                "supports; upgrade or remove that node first"
-            )
-        if node.problem and install.has_network and not model.upgrading:
-            raise KubexmError(
-                f"{node.name} is not Ready ({node.problem}); repair or remove it first"
-            )
-    if not model.upgrading:
-        runner = c.runner_on(etcd.existing_hosts()[0])
-        members = etcd.members(runner)
-        healthy = etcd.healthy(members, runner)
-        if down := name_some(each.title for each in members if each not in healthy):
-            raise KubexmError(f"etcd on {down} is not healthy; repair or remove it first")
-
-
-@task(id="check-cluster")
-def check_cluster(c: PlanContext, plan: FragmentBuilder) -> None:
-    health = Call(
-        "check the cluster's health",
-        partial(check_health, c.config),
-        changes=False,
-        timeout=120,
-        hint=Hint(
-            "`create`, with the cluster's present version, repairs a control plane that is down.",
-            when="API server .* does not answer",
-        ),
-        id="check-the-cluster-s-health",
-    )
-    drift = Call(
-        "look for edits by hand",
-        c.config.control_plane.refuse_drift,
-        changes=False,
-        id="look-for-edits-by-hand",
-    )
-    plan.each_host([c.config.model.primary], health)
-    plan.each_host(c.hosts(CONTROL_PLANE), drift)
-    plan.each_host(node_hosts(c), c.config.runtime.edits_step())
-
-
-@task(id="stage-programs")
-def stage_binaries(c: PlanContext, plan: FragmentBuilder) -> None:
-    staging = Staging(c.config)
-    upload = Upload("upload the new binaries", staging.files, 0o755, id="stage-the-new-programs")
-    check = Call("check the new binaries", staging.check, changes=False, id="try-them")
-    plan.each_host(c.hosts(), upload, check, after=[check_cluster])
-
-
-def running_on(model: ClusterModel, host: Host) -> Installed:
-    record = model.state(host).record
-    assert record  # an upgrade is refused for a host that is not in the cluster
-    return record.running
-
-
-@task(id="begin-upgrade")
-def begin_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
-    """From here until the end, the hosts' records make `create` point to `upgrade`."""
-    install, model = c.config, c.config.model
-
-    def back_up(c: RunContext) -> None:
-        if install.etcd.managed:
-            back_up_before(install, model.version, c)
-        else:
-            c.notice("etcd is external, so no backup was taken")
-
-    backup = Call(
-        "take a backup", back_up, lambda _: model.upgrading, timeout=3600, id="take-a-backup"
-    )
-    record = File(
-        RECORD,
-        lambda c: install.host_record(c.host, upgrading_from=running_on(model, c.host)),
-        name="record the upgrade",
-        id="record-the-upgrade",
-    )
-    tools = Staging(install).install_step(
-        "install the new tools", ["kubeadm", "kubectl", *ETCD_TOOLS], id="install-the-new-tools"
-    )
-    staged = [stage_binaries, import_first_images, import_other_images]
-    saved = plan.each_host([model.primary], backup, after=staged)
-    plan.each_host(c.hosts(), record, tools, after=saved)
-
-
-@component_task(SystemdEtcd, id="upgrade-etcd")
-def upgrade_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
-    staging = Staging(c.config)
-    binary = staging.install_step("install the new etcd", ["etcd"], id="install-the-new-etcd")
-    plan.each_host(c.hosts(CONTROL_PLANE, ETCD), *etcd.pki_steps())
-    node_maintenance(
-        plan,
-        c.hosts(ETCD),
-        [binary, *etcd.steps()],
-        health=[etcd.health_step()],
-        slots=1,
-        after=[begin_upgrade],
-    )
-
-
-@component_task(StackedEtcd, id="upgrade-stacked-etcd")
-def upgrade_stacked_etcd(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
-    """With a new Kubernetes, kubeadm does this."""
-    if not changes_version(c.config.model):
-        control_plane = c.config.control_plane
-        step = control_plane.etcd_settings_step(lambda _: control_plane.health())
-        ready = [begin_upgrade, repair_control_planes]
-        node_maintenance(plan, c.hosts(CONTROL_PLANE), [step], slots=1, after=ready)
-
-
-@task(id="upgrade-planes", required=lambda c: changes_version(c.config.model))
-def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
-    install, control_plane, version = c.config, c.config.control_plane, c.config.model.version
-    guard, health = control_plane.guard_all_pods, [control_plane.health_step()]
-
-    def script(first: bool, c: RunContext) -> Script:
-        return control_plane.upgrade_script(Staging(install).folder(c.facts), first)
-
-    def options(id: str) -> StepOptions:
-        return StepOptions(
-            id=id,
-            timeout=900,
-            retry=RetryPolicy(),
-            diagnose=CONTROL_PLANE_LOGS,
-            hint=CONTROL_PLANE_HINT,
-        )
-
-    apply = install.api.apply_on_change(
-        "kubeadm upgrade apply",
-        version,
-        partial(script, True),
-        detach=True,
-        watch=control_plane.prompt_static_pods,
-        guard=guard,
-        **options("kubeadm-upgrade-apply"),
-    )
-    follow = Command(
-        "kubeadm upgrade node",
-        partial(script, False),
-        has_marker("kubeadm-upgrade", version),
-        detach=True,
-        watch=control_plane.prompt_static_pods,
-        guard=guard,
-        **options("kubeadm-upgrade-node"),
-    )
-    ready = [begin_upgrade, upgrade_etcd, configure_kubeadm, repair_control_planes]
-    first = node_maintenance(
-        plan, [install.model.primary], [apply], health=health, slots=1, after=ready
-    )
-    node_maintenance(plan, c.hosts(CONTROL_PLANE), [follow], health=health, slots=1, after=first)
-
-
-def upgrade_drain(install: Installation) -> Drain:
-    """A node is drained only if it has binaries to change."""
-    return install.drain(partial(Staging(install).has_any, NODE_BINARIES))
-
-
-def node_upgrade_steps(install: Installation) -> Steps:
-    runtime, kubelet = install.runtime, install.kubelet
-    settings = run_on_change(
-        "upgrade the kubelet's configuration",
-        install.model.version,
-        sh_command("kubeadm", "upgrade", "node"),
-        marker="kubeadm-upgrade",
-        retry=RetryPolicy(3, 2),
-        id="upgrade-the-kubelet-s-settings",
-    )
-    binaries = Staging(install).install_step(
-        "install the new kubelet and containerd",
-        NODE_BINARIES,
-        id="install-the-new-kubelet-and-containerd",
-    )
-    return [
-        settings if changes_version(install.model) else None,
-        kubelet.drop_removed_flag_step(),
-        binaries,
-        *runtime.steps(),
-        runtime.service(),
-        *kubelet.steps(),
-        *kubelet.policy_steps(),
-        kubelet.service(),
-        *install.kubelet_health(),
-    ]
-
-
-def new_version_step(install: Installation) -> Step:
-    def runs_new_kubelet(c: RunContext) -> bool:
-        found = install.api.node(c).kubelet_version
-        if version_tuple(found) != version_tuple(install.model.version):
-            raise NotYet(f"the node still reports {found}")
-        return node_is_ready(install, install.has_network, c)
-
-    name, id = "wait for the new version", "wait-for-the-new-version"
-    return WaitFor(name, runs_new_kubelet, 300, diagnose=KUBELET_ERRORS, id=id)
-
-
-@task(id="upgrade-plane-nodes")
-def upgrade_control_plane_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
-    install, control_plane = c.config, c.config.control_plane
-    steps = list(node_upgrade_steps(install))
-    # With fewer than three control planes, stopping one could take the API or etcd down.
-    if changes_version(install.model) and len(install.model.control_planes) > 2:
-        steps.append(control_plane.stop_for_new_kubelet_step())
-    static_pods = WaitFor(
-        "wait for its static pods",
-        control_plane.mirror_pods_are_current,
-        300,
-        diagnose=CONTROL_PLANE_LOGS,
-        id="wait-for-its-static-pods",
-    )
-    node_maintenance(
-        plan,
-        c.hosts(CONTROL_PLANE),
-        steps,
-        health=[static_pods, control_plane.health_step(), new_version_step(install)],
-        drain=upgrade_drain(install),
-        slots=1,
-        after=[upgrade_etcd, upgrade_stacked_etcd, upgrade_control_planes, upload_config],
-    )
-
-
-@task(id="upgrade-workers")
-def upgrade_workers(c: PlanContext, plan: FragmentBuilder) -> None:
-    install = c.config
-    node_maintenance(
-        plan,
-        [host for host in c.hosts(WORKER) if CONTROL_PLANE not in host.roles],
-        [*install.balancer.before_new_kubelet_steps(), *node_upgrade_steps(install)],
-        health=[new_version_step(install)],
-        drain=upgrade_drain(install),
-        slots=install.options.max_unavailable,
-        halts=True,
-        after=[upgrade_control_plane_nodes],
-    )
-
-
-@component_task(SnapshotTimer, id="guard-snapshots")
-def guard_snapshots(timer: SnapshotTimer, c: PlanContext, plan: FragmentBuilder) -> None:
-    if timer.is_wanted():
-        plan.each_host(hosts_of(timer, c), *timer.guard_steps())
-
-
-@task(id="finish-upgrade")
-def finish_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
-    install, model = c.config, c.config.model
-
-    def release_script(c: RunContext) -> Script:
-        """Images that were replaced lose their pin, so that the kubelet may collect them."""
-        replaced = set(running_on(model, c.host).images.values()) - set(model.images.values())
-        unpin = install.runtime.unpin_script(sorted(replaced))
-        return sh_lines(_REMOVE_STAGING_DIRS, unpin if install.runtime.runs_on(c.host) else None)
-
-    release = Command("unpin the old images", release_script, id="release-the-old-images")
-    record = File(
-        RECORD,
-        lambda c: install.host_record(c.host),
-        name="record the new version",
-        id="record-the-new-version",
-    )
-    upgraded = [upgrade_control_plane_nodes, upgrade_workers, install_dns]
-    plan.each_host(c.hosts(), release, record, after=upgraded)
-
-
-# ==================================================================================================
-# Rebooting: the Tasks that drain, patch and reboot hosts in turn
-# ==================================================================================================
-
-BOOT_ID = "/proc/sys/kernel/random/boot_id"
-# The marker holds the ID of the boot that is to end, so a host with another ID has rebooted. It
-# lets an interrupted `reboot` resume, but expires after three days, so that next month's does not
-# skip the hosts that an abandoned one had done.
-_IS_PREPARED = Script('[ -n "$(find @marker@ -mtime -3 2>/dev/null)" ]')
-_RECORD_BOOT = Script("""\
-cat /proc/sys/kernel/random/boot_id >/var/lib/kubexm/applied/.boot
-sync /var/lib/kubexm/applied/.boot; mv /var/lib/kubexm/applied/.boot @marker@; sync @marker@""")
-_HAS_REBOOTED = Script(
-    '{ @is_prepared@ && [ "$(cat @marker@)" != "$(cat /proc/sys/kernel/random/boot_id)" ]; }'
-)
-_RUN_SITE_SCRIPT = Script("""\
-case $(head -n 1 @path@) in '#!'*) with=$(head -n 1 @path@ | cut -c 3-) ;; *) with='sh -e' ;; esac
-$with @path@""")
-# It looks once more, since a connection may have broken just as an earlier try got through.
-_REBOOT = Script("""\
-if @has_rebooted@ || [ "$(systemctl is-system-running)" = stopping ]; then exit 0; fi
-@stop_pods@
-systemctl --no-block reboot; trap - EXIT""")
-_FORGET_REBOOT = Script("rm -f /var/lib/kubexm/applied/reboot-* /var/lib/kubexm/before-reboot")
-SITE_SCRIPT, SITE_SCRIPT_TIMEOUT = f"{STATE_DIR}/before-reboot", 4 * 3600
-
-
-class Reboots:
-    """The steps of one rolling reboot. The same serve every host, and each looks at its roles."""
-
-    def __init__(self, install: Installation) -> None:
-        self.install, self.etcd, self.script = install, install.etcd, install.changes.script
-        self.marker = f"{APPLIED}/reboot-{digest_of(self.script)[:12]}"
-        self.is_prepared = sh(_IS_PREPARED, marker=self.marker)
-        self.has_rebooted = sh(_HAS_REBOOTED, is_prepared=self.is_prepared, marker=self.marker)
-
-    def _has_joined(self, c: RunContext) -> bool:
-        return self.install.model.state(c.host).joined
-
-    def _holds_etcd(self, c: RunContext) -> bool:
-        return self.etcd.runs_on(c.host) and self.etcd.has_member_on(c.host)
-
-    def guard_quorum(self, c: RunContext) -> None:
-        if self._holds_etcd(c):
-            self.etcd.require_quorum_without(c)
-
-    def drain(self) -> Drain:
-        def has_work(c: RunContext) -> Script:
-            is_due = sh(_NOT, condition=self.has_rebooted)
-            return is_due if self._has_joined(c) else sh_command("false")
-
-        return replace(self.install.drain(has_work), guard=self.guard_quorum)
-
-    def steps(self) -> Steps:
-        record = sh(_RECORD_BOOT, marker=self.marker)
-        prepare = Command(
-            "run the script" if self.script else "record the boot",
-            sh_lines(sh(_RUN_SITE_SCRIPT, path=SITE_SCRIPT) if self.script else None, record),
-            self.is_prepared,
-            detach=bool(self.script),
-            guard=self.guard_quorum,
-            timeout=SITE_SCRIPT_TIMEOUT if self.script else 120,
-            hint=Hint(
-                "Mend the script or the host. It stays cordoned until `reboot` has passed on it.",
-                when="^(exit status|timed out)",
-            ),
-            id="prepare-for-the-reboot",
-        )
-        reboot = Call(
-            "reboot",
-            self.reboot,
-            self.has_rebooted,
-            timeout=self.install.options.timeout + 300,
-            cost=60,
-            hint=Hint("Look at the host's console.", when="has not (come back|gone down)"),
-            id="reboot",
-        )
-        upload = File(SITE_SCRIPT, self.script, 0o600, "upload the script", id="upload-the-script")
-        return [upload if self.script else None, prepare, reboot]
-
-    def reboot_script(self, host: Host) -> Script:
-        """An API server that is told first leaves the balancers time to drop it."""
-        stop = self.install.control_plane.stop_pods_script(host, CONTROL_PLANE_PODS)
-        stop = with_pod_functions(stop) if CONTROL_PLANE in host.roles else NOTHING
-        return sh(_REBOOT, has_rebooted=self.has_rebooted, stop_pods=stop)
-
-    def reboot(self, c: RunContext) -> None:
-        problem = "it was told to reboot, and has not gone down"
-        if "guarded" not in c.memory:
-            self.guard_quorum(c)
-            c.memory["guarded"] = True
-        try:
-            if "told" not in c.memory:
-                c.runner.run(self.reboot_script(c.host))
-                c.memory["told"] = True
-            if c.runner.succeeds(self.has_rebooted):
-                return
-        except Unreachable as error:
-            problem = f"it has not come back: {error}"
-        except CommandError as error:
-            if error.reply.status < 128:  # or else a signal of the shutdown has ended it
-                raise
-        wait_up_to(c, problem, self.install.options.timeout, pause=1)
-        raise KubexmError(problem)
-
-    def health_steps(self) -> Steps:
-        control_plane = self.install.control_plane
-
-        def etcd_answers(c: RunContext) -> object:
-            return not self._holds_etcd(c) or self.etcd.health(c.host)
-
-        def api_answers(c: RunContext) -> object:
-            return not (self._has_joined(c) and control_plane.runs_on(c.host)) or (
-                control_plane.health()
-            )
-
-        return [
-            WaitFor(
-                "wait for etcd", etcd_answers, 300, diagnose=self.etcd.logs, id="wait-for-etcd"
-            ),
-            WaitFor(
-                "wait for the control plane",
-                api_answers,
-                300,
-                diagnose=CONTROL_PLANE_LOGS,
-                id="wait-for-the-control-plane",
-            ),
-            fresh_ready_step(self.install),
-        ]
-
-
-def is_freshly_ready(install: Installation, c: RunContext) -> bool:
-    """For a while the cluster goes on saying of a node and its pods what it last heard."""
-    if not install.model.state(c.host).joined:
-        return True
-    if install.api.node(c).boot_id != (c.runner.read(BOOT_ID) or "").strip():
-        raise NotYet("its kubelet has not reported since the boot")
-    for pod in install.api.snapshot(c).pods_by_node.get(c.host.name, ()):
-        runs = with_pod_functions(sh(_POD_RUNS, pod=pod.name))
-        if pod.app == "kube-proxy" and not c.runner.succeeds(runs):
-            raise NotYet("kube-proxy has not started")
-    return node_is_ready(install, install.has_network, c)
-
-
-def fresh_ready_step(install: Installation) -> Step:
-    name, condition = "wait for a fresh Ready", partial(is_freshly_ready, install)
-    return WaitFor(name, condition, 300, diagnose=KUBELET_ERRORS, id="wait-for-a-fresh-ready")
-
-
-@task(id="await-api")
-def wait_for_api(c: PlanContext, plan: FragmentBuilder) -> None:
-    """An interrupted run may have left the only control plane booting."""
-    plan.each_host(on_primary(c, plan), c.config.control_plane.health_step())
-
-
-def reboot_task(
-    id: str,
-    chooses: Callable[[Host, HostState], bool],
-    after: Sequence[Barrier],
-    is_for_workers: bool = False,
-) -> Task[Installation]:
-    def declare(c: PlanContext, plan: FragmentBuilder) -> None:
-        reboots, model = Reboots(c.config), c.config.model
-        node_maintenance(
-            plan,
-            [host for host in hosts_in_cluster(model) if chooses(host, model.state(host))],
-            reboots.steps(),
-            health=reboots.health_steps(),
-            drain=reboots.drain(),
-            slots=c.config.options.max_unavailable if is_for_workers else 1,
-            halts=True,
-            after=after,
-        )
-
-    return Task(id, declare)
-
-
-def is_only_a_worker(host: Host) -> bool:
-    return host.roles.isdisjoint((CONTROL_PLANE, ETCD))
-
-
-# Named hosts that an earlier run took out of service must be back before another leaves it.
-resume_reboots = reboot_task(
-    "resume-reboots", lambda host, state: state.is_in_maintenance, after=[wait_for_api]
-)
-reboot_control_planes = reboot_task(
-    "reboot-planes",
-    lambda host, state: not (state.is_in_maintenance or is_only_a_worker(host)),
-    after=[wait_for_api, resume_reboots],
-)
-reboot_workers = reboot_task(
-    "reboot-workers",
-    lambda host, state: is_only_a_worker(host) and not state.is_in_maintenance,
-    after=[wait_for_api, resume_reboots, reboot_control_planes],
-    is_for_workers=True,
-)
-
-
-@task(id="await-reboots")
-def wait_for_reboots(c: PlanContext, plan: FragmentBuilder) -> None:
-    """The proof needs every node, also as a witness, and runs only if all have come back."""
-    step = WaitFor("wait for the other hosts", lambda _: True, id="wait-for-the-others")
-    plan.admit(c.hosts())
-    plan.each_host(c.hosts(), step, after=[resume_reboots, reboot_control_planes, reboot_workers])
-
-
-@task(id="finish-reboots")
-def finish_reboots(c: PlanContext, plan: FragmentBuilder) -> None:
-    """From here on, `reboot` begins a new rollout. This leaves a node as proved as it was."""
-    forget = Call(
-        "end the rollout",
-        lambda c: c.runner.run(_FORGET_REBOOT),
-        changes=False,
-        id="end-the-rollout",
-    )
-    plan.each_host(
-        hosts_in_cluster(c.config.model), forget, after=[wait_for_reboots, prove_services]
-    )
-
-
-# ==================================================================================================
-# Stopping: the Tasks that stop a cluster for power work, and that start it again
-# ==================================================================================================
-
-# containerd stays, and starts no container by itself.
-_EACH_STARTING_UNIT = Script("""\
-for path in /etc/systemd/system/kubexm-*.timer /etc/systemd/system/kubelet.service \\
-  /etc/systemd/system/etcd.service; do
-  unit=${path##*/}
-  { [ -e "$path" ] && noted "unit ${unit%.service}"; } || continue
-  @action@
-done
-sync /etc/systemd/system/*.wants""")
-_DISABLE_UNIT = Script(
-    'systemctl -q disable "$unit"; [ "$unit" = etcd.service ] || systemctl stop "$unit"'
-)
-_ENABLE_UNIT = Script(
-    'systemctl -q enable "$unit"; case $unit in *.timer) systemctl start "$unit" ;; esac'
-)
-_IS_HALTED = Script("""\
-@is_marked@
-for unit in kubelet etcd; do
-  if noted "unit $unit" && systemctl -q is-enabled $unit; then exit 1; fi
-done
-if noted 'unit kubelet' && systemctl -q is-active kubelet; then exit 1; fi""")
-_WITH_RUNNING = Script("""\
-running() {
-  for spec in /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json; do
-    grep -qsF '"io.kubernetes.cri.container-type":"container"' "$spec" || continue
-    grep -qsE -e @spared@ "$spec" || echo "${spec%/*}"
-  done
-}
-@script@""")
-_NONE_RUNS = Script('[ -z "$(running)" ]')
-# It prints the pods that had to be killed. Their volumes stay mounted, hence the sync.
-_END_CONTAINERS = Script("""\
-end() {
-  for task in $(running); do ctr -n k8s.io tasks kill -s "$1" "${task##*/}" 2>/dev/null || :; done
-  last=$(($(date +%s) + $2))
-  while [ -n "$(running)" ]; do [ "$(date +%s)" -lt $last ] || return 1; sleep 0.25; done
-}
-systemctl start containerd
-if ! end TERM @grace@; then
-  for task in $(running); do
-    grep -so 'cri.sandbox-name":"[^"]*' "$task/config.json" | cut -d'"' -f3
-  done
-  end KILL 30 || { echo 'some containers outlive SIGKILL; is a volume hung?' >&2; exit 1; }
-fi
-timeout 60 sync || :""")
-
-
-def end_containers_step(install: Installation, what: str, spared: str, id: str) -> Step:
-    """`spared` is a pattern for the OCI specs of those that go later; {} is the host's name."""
-
-    def among_running(script: Script, c: RunContext) -> Script:
-        return sh(_WITH_RUNNING, spared=spared.format(c.host.name), script=script)
-
-    def end(c: RunContext) -> None:
-        killed = c.runner.run(among_running(sh(_END_CONTAINERS, grace=grace), c)).split()
-        if killed:
-            c.notice(f"{name_some(unique(killed))} did not end within {grace} s, and was killed")
-
-    grace = install.options.grace
-    has_ended = partial(among_running, _NONE_RUNS)
-    return Call(f"stop {what}", end, has_ended, timeout=grace + 180, id=id)
-
-
-@task(id="back-up-before-stop", required=is_for_all)
-def back_up_before_stop(c: PlanContext, plan: FragmentBuilder) -> None:
-    install, primary = c.config, c.config.model.primary
-
-    def back_up(c: RunContext) -> None:
-        if install.etcd.managed:
-            back_up_before(install, "stop", c)
-        else:
-            c.notice("etcd is external, so no backup was taken, and it is left running")
-
-    is_taken = install.model.state(primary).is_stopped  # no host is marked before that
-    step = Call("take a backup", back_up, lambda _: is_taken, timeout=3600, id="take-a-backup")
-    plan.each_host([primary], step)
-
-
-def stop_drain(install: Installation) -> Drain:
-    return replace(install.drain(lambda _: sh_command("true")), owner="stop")
-
-
-def require_quorum_beyond(etcd: Etcd, stopping: Collection[str], c: RunContext) -> None:
-    runner = c.runner_on(etcd.existing_hosts()[0])
-    voters = [member for member in etcd.members(runner) if not member.learner]
-    left = [member for member in etcd.healthy(voters, runner) if member.name not in stopping]
-    if voters and len(left) <= len(voters) // 2:
-        raise KubexmError(
-            f"that would cost etcd its quorum: only {len(left)} of its {len(voters)} members are "
-            "healthy and would go on. Repair the others first"
-        )
-
-
-@task(id="drain-before-stop", required=lambda c: not is_for_all(c))
-def drain_before_stop(c: PlanContext, plan: FragmentBuilder) -> None:
-    """While the rest of the cluster runs on, it takes their pods. `start` ends the maintenance."""
-    install, state = c.config, c.config.model.state
-    serving = [host for host in install.serving_nodes() if not state(host).is_stopped]
-    has_room = not is_within_limit(c.limit, *set(install.schedulable) & set(serving))
-    check = Call(
-        "check the quorum",
-        partial(require_quorum_beyond, install.etcd, c.limit or ()),
-        changes=False,
-        timeout=60,
-        id="check-the-quorum",
-    )
-    checked = plan.each_host(on_primary(c, plan), check)
-    # `each_host` would now take the primary too, which the check has admitted.
-    named = [host for host in serving if is_within_limit(c.limit, host)]
-    plan.each_host(named, *replace(stop_drain(install), evicts=has_room).before(), after=checked)
-
-
-@task(id="stop-hosts")
-def stop_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Each layer ends on all hosts while the next still serves it."""
-    install, model = c.config, c.config.model
-    nodes, planes = (
-        hosts_in_cluster(model, CONTROL_PLANE, WORKER),
-        hosts_in_cluster(model, CONTROL_PLANE),
-    )
-    halt = Command(
-        "stop the kubelet, and disable the units",
-        sh_lines(write_marker("stopped"), sh(_EACH_STARTING_UNIT, action=_DISABLE_UNIT)),
-        sh(_IS_HALTED, is_marked=has_marker("stopped")),
-        id="disable-the-units",
-    )
-    # Each row: the hosts, what stops, a pattern for the containers that are spared, and an ID.
-    layers = [
-        (nodes, "the workloads", 'sandbox-namespace":"kube-system"', "stop-the-workloads"),
-        (nodes, "the system pods", 'sandbox-name":"(kube-apiserver|etcd)-{}"', "stop-system-pods"),
-        (planes, "the API server", 'sandbox-name":"etcd-{}"', "stop-the-api-server"),
-    ]
-    done = plan.each_host(
-        hosts_in_cluster(model), halt, after=[back_up_before_stop, drain_before_stop]
-    )
-    for hosts, what, spared, id in layers:
-        step = end_containers_step(install, what, spared, id)
-        done = plan.each_host(hosts, step, after_settled=done) or done
-    # "^$" spares no container.
-    last = end_containers_step(install, "etcd", "^$", "stop-etcd-pod")
-    stop = last if install.etcd.static_pods else install.etcd.stop_step()
-    plan.each_host(hosts_in_cluster(model, ETCD), stop, after_settled=done)
-
-
-@task(id="release-hosts")
-def release_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
-    """First of all, so that other commands may mend a cluster that does not come up."""
-    marker = f"{APPLIED}/stopped"
-    enable = Command(
-        "enable the units",
-        sh_lines(sh(_EACH_STARTING_UNIT, action=_ENABLE_UNIT), sh_command("rm", marker)),
-        sh_command("test", "!", "-e", marker),
-        id="enable-the-units",
-    )
-    plan.each_host(hosts_in_cluster(c.config.model), enable)
-
-
-@component_task(SystemdEtcd, id="start-etcd")
-def start_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
-    plan.each_host(c.config.existing_etcd_members(), etcd.start_step(), etcd.health_step())
-
-
-def start_kubelet_step() -> Step:
-    start = sh_command("systemctl", "start", "containerd", "kubelet")
-    is_active = sh_command("systemctl", "-q", "is-active", "kubelet")
-    return Command("start the kubelet", start, is_active, id="start-the-kubelet")
-
-
-@task(id="start-planes")
-def start_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
-    steps = [start_kubelet_step(), c.config.control_plane.health_step()]
-    plan.each_host(
-        hosts_in_cluster(c.config.model, CONTROL_PLANE), *steps, after_settled=[start_etcd]
-    )
-
-
-@task(id="start-nodes")
-def start_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
-    install = c.config
-    plan.each_host(
-        [host for host in install.serving_nodes() if host.name not in c.failures],
-        start_kubelet_step(),
-        fresh_ready_step(install),
-        *stop_drain(install).after(),
-        after_settled=[start_etcd, start_control_planes],
-    )
-
-
-# ==================================================================================================
-# Image loading: the Tasks that bring further images to the nodes, or to their registry
-# ==================================================================================================
-
-_TAG_IMAGE = Script("ctr -n k8s.io images tag --force @source@ @name@ >/dev/null")
-# The kubelet asks for a container's image before it reads its settings. So this is what it says of
-# one whose image resolves and whose ConfigMap does not exist, and nothing in the image has run.
-IMAGE_RESOLVES = "CreateContainerConfigError"
-
-
-def images_for(install: Installation, host: Host, arch: str) -> list[StoredImage]:
-    """Only a control plane gets a bundle's images of the control plane."""
-    unneeded = () if CONTROL_PLANE in host.roles else CONTROL_PLANE_IMAGES
-    wanted = [image for image in install.changes.images if image.arch == arch]
-    return [each for each in wanted if not (each.is_bundled and short_name(each.name) in unneeded)]
-
-
-def load_step(install: Installation) -> Step:
-    def has_all(c: RunContext) -> bool:
-        pinned = c.memory["pinned"] = pinned_images(c.runner.run(ctr("images", "ls")))
-        c.memory["lacking"] = [
-            image
-            for image in images_for(install, c.host, c.facts.arch)
-            if any(pinned.get(name) != image.digest for name in image.names())
-        ]
-        return not c.memory["lacking"]
-
-    def load(c: RunContext) -> None:
-        names_by_digest = {digest: name for name, digest in c.memory["pinned"].items()}
-        for image in c.memory["lacking"]:
-            names = image.names()
-            pins = [ctr("images", "label", name, f"{PINNED}=pinned") for name in names]
-            if source := names_by_digest.get(image.digest):
-                tags = [sh(_TAG_IMAGE, source=source, name=n) for n in names if n != source]
-                c.runner.run(sh_lines(*tags, *pins))
-            else:
-                c.runner.pipe(tar_chunks(image.members()), sh_lines(_IMPORT_IMAGES, *pins))
-
-    return Call(
-        "import the images", load, has_all, limits=UPLOADS, timeout=3600, id="import-the-images"
-    )
-
-
-@task(id="load-images")
-def load_images(c: PlanContext, plan: FragmentBuilder) -> None:
-    install = c.config
-
-    def push(c: RunContext) -> ExecutionFragment:
-        return _side_by_side("images", c.host, push_steps(install.spec, install.changes.images))
-
-    if install.spec.registry.private_registry:
-        step = Call("list the images", push, changes=False, expands=True, id="push-the-images")
-        plan.each_host([c.control_node], step)
-    else:
-        plan.each_host(hosts_in_cluster(install.model, CONTROL_PLANE, WORKER), load_step(install))
-
-
-class ImageProof:
-    """Each node's kubelet asks its runtime for every name, for a pod that can never start."""
-
-    def __init__(self, install: Installation) -> None:
-        self.install, self.api, self.objects = install, install.api, ProofObjects(install.model)
-        self.pulls = bool(install.spec.registry.private_registry)
-
-    def names(self, host: Host, arch: str) -> list[str]:
-        images = images_for(self.install, host, arch)
-        if not self.pulls:
-            return unique(name for image in images for name in image.names())
-        pushes = push_steps(self.install.spec, self.install.changes.images)
-        return [n for push in pushes if push.images.get(arch) in images for n in push.names(arch)]
-
-    def pod(self, owner: str, host: Host, names: Sequence[str]) -> JsonObject:
-        spec: JsonObject = self.objects.pod_spec()
-        container = {
-            **spec["containers"][0],
-            "imagePullPolicy": "Always" if self.pulls else "Never",
-            "envFrom": [{"configMapRef": {"name": self.objects.name}}],
-        }
-        containers = [
-            {**container, "name": f"image-{number}", "image": name}
-            for number, name in enumerate(names)
-        ]
-        spec.update(containers=containers, nodeName=host.name)
-        spec.update(given(hostNetwork=not self.install.has_network))
-        return self.objects.item("v1", "Pod", self.objects.pod_name(host.name), owner, spec)
-
-    def _create_job(self, c: RunContext) -> str:
-        # Not a count of pods: it adds an hour to the Job's lifetime, for slow pulls.
-        c.runner.run(self.api.apply_script(self.objects.job(3600)))
-        get = ["get", "job", self.objects.name, "-o", "jsonpath={.metadata.uid}"]
-        return c.runner.run(self.api.kubectl("-n", "kube-system", *get)).strip()
-
-    def check(self, c: RunContext) -> None:
-        """On the primary control plane, for one node."""
-        names, pod = self.names(c.host, c.facts.arch), self.objects.pod_name(c.host.name)
-        if not names:
-            c.notice(f"none of the images is for this node, which is {c.facts.arch}")
-            return
-        if "created" not in c.memory:
-            owner = c.cache("task").remember("owner", partial(self._create_job, c))
-            c.runner.run(self.api.apply_script(self.pod(owner, c.host, names)))
-            c.memory["created"] = True
-        get = self.api.kubectl("-n", "kube-system", "get", "pod", pod, "-o", "json")
-        status = json.loads(c.runner.run(get, "read the test pod"))["status"]
-        self.judge(c, names, status)
-
-    def judge(self, c: RunContext, names: Sequence[str], status: JsonObject) -> None:
-        statuses = status.get("containerStatuses", ())
-        waiting = {each["name"]: each["state"].get("waiting", {}) for each in statuses}
-        said = {name: waiting.get(f"image-{number}", {}) for number, name in enumerate(names)}
-        for name, state in said.items():
-            if (reason := state.get("reason")) != IMAGE_RESOLVES:
-                cause = state.get("message") or reason or status.get("message", "no word yet")
-                problem = f"its kubelet does not find {name}: {cause}"
-                is_pulling = self.pulls and reason == "ContainerCreating"
-                if is_pulling:
-                    raise NotYet(problem, pause=1)
-                wait_up_to(c, problem, START_PATIENCE, pause=1)
-                raise KubexmError(problem)
-
-
-@task(id="prove-images", required=wants_proof)
-def prove_images(c: PlanContext, plan: FragmentBuilder) -> None:
-    """From a registry, one node of each architecture pulls them."""
-    install, proof = c.config, ImageProof(c.config)
-    nodes = hosts_in_cluster(install.model, CONTROL_PLANE, WORKER)
-    nodes = [host for host in nodes if is_within_limit(c.limit, host)]
-    if proof.pulls:
-        nodes.sort(key=lambda host: WORKER in host.roles)
-        nodes = list({c.facts[host.name].arch: host for host in nodes}.values())
-    check = Call(
-        "check that tag and digest resolve",
-        proof.check,
-        changes=False,
-        via=install.model.primary,
-        retry=RetryPolicy(3, 2),
-        timeout=3600,
-        id="check-the-images",
-    )
-    remove = Call(
-        "remove the test pods",
-        lambda c: Proof.of(c).remove_objects(c),
-        changes=False,
-        retry=RetryPolicy(3, 2),
-        id="remove-the-pods",
-    )
-    checked = plan.each_host(nodes, check, after=[load_images] if proof.pulls else [])
-    plan.each_host([c.control_node], remove, after_settled=checked)
-
-
-# ==================================================================================================
-# Exec: the Task that runs an operator's command on the hosts
-# ==================================================================================================
-
-MAX_OUTPUT = 2**20  # of each stream, on each host
-# One byte more than is kept shows that there was more. The command is never cut off for that. A
-# child that it leaves behind may hold its output open, so the readers have a limit too.
-_RUN_WORDS = Script("""\
-keep() { timeout $((@limit@ + 6)) cat | { head -c @most@; cat >/dev/null; }; }
-run() { set +e; timeout -k 5 @limit@ @words@ 3>&- 4>&- 5>&-; echo $? >&4; }
-exec 5>&1
-status=$({ { run 2>&1 >&3 | keep >&2; } 3>&1 | keep >&5; } 4>&1)
-exit "$status\"""")
-
-
-class CommandOutput(TypedDict):
-    exitStatus: int
-    stdout: str
-    stderr: str
-    truncated: bool
-
-
-def command_outputs(shared: Cache) -> dict[str, CommandOutput]:
-    """By host."""
-    return shared.remember(CommandOutput, dict)
-
-
-def run_words(options: OperationOptions, c: RunContext) -> None:
-    seconds = math.ceil(options.timeout)
-    script = sh(_RUN_WORDS, most=MAX_OUTPUT + 1, limit=seconds, words=options.words)
-    try:
-        reply = c.runner.attempt(script)
-    except Unreachable as error:  # the engine would try again, and it may not be safe to repeat
-        raise KubexmError(f"{error}; the command may have run") from None
-    streams = (reply.stdout, reply.stderr)
-    stdout, stderr = (redact(each)[:MAX_OUTPUT] for each in streams)
-    command_outputs(c.cache("pipeline"))[c.host.name] = CommandOutput(
-        exitStatus=reply.status,
-        stdout=stdout,
-        stderr=stderr,
-        truncated=any(len(to_bytes(each)) > MAX_OUTPUT for each in streams),
-    )
-    if reply.status:
-        raise CommandError(shell_words(options.words), replace(reply, stdout="", stderr=""))
-
-
-@task(id="exec")
-def run_command(c: PlanContext, plan: FragmentBuilder) -> None:
-    options = c.config.options
-    step = Call(
-        "run the command", partial(run_words, options), timeout=options.timeout + 30, id="run"
-    )
-    plan.each_host(c.hosts(), step)
-
-
-def grouped_outputs(outputs: Mapping[str, CommandOutput]) -> str:
-    blocks = []
-    for names in group_by(outputs, lambda name: json.dumps(outputs[name])).values():
-        output = outputs[names[0]]
-        lines = [
-            f"== {', '.join(names)}: exit status {output['exitStatus']}",
-            output["stdout"].rstrip("\n"),
-            output["stderr"] and "-- stderr\n" + output["stderr"].rstrip("\n"),
-            f"-- cut off at {size_text(MAX_OUTPUT)}" if output["truncated"] else "",
-        ]
-        blocks.append("\n".join(filter(None, lines)))
-    return "\n".join(blocks)
 
 
 # ==================================================================================================
@@ -19883,7 +19865,7 @@ def check_size(install: Installation, host: Host, facts: Facts) -> Iterator[Find
 
 
 def space_needed(install: Installation, host: Host, arch: str) -> dict[str, int]:
-    """By folder. Without a bundle, its sizes are guessed."""
+    """Return the bytes that a host needs, by folder. Without a bundle, the sizes are guessed."""
     bundle, spec, half = install.model.bundle, install.spec, 2**29
 
     def size(folder: str, guess: int) -> int:
@@ -20049,7 +20031,7 @@ def ports_in_use(facts: Facts) -> set[int]:
 
 
 def holds_snapshots(path: str, backup_dir: str) -> bool:
-    """It is what `delete` leaves of an earlier cluster."""
+    """Return whether a path is or holds snapshots, which `delete` leaves of an earlier cluster."""
     is_snapshot = fnmatch.fnmatch(posixpath.basename(path), SNAPSHOT_NAME)
     return is_snapshot or f"{backup_dir}/".startswith(f"{path}/")
 
@@ -20070,7 +20052,7 @@ def check_existing_install(install: Installation, host: Host, facts: Facts) -> I
 
 
 def describe_other_install(traces: Sequence[str], facts: Facts) -> tuple[str, str]:
-    """The problem and its fix. A mistyped address may well be a host of a cluster in production."""
+    """Return the problem and its fix. A mistyped address may well be a host in production."""
     rows = (line.partition(" ") for line in facts.probes.get("other cluster", "").splitlines())
     said = {key: value[:100] for key, _, value in reversed(list(rows))}
     runtimes = ("containerd.service", "docker.service", "crio.service")
@@ -20102,7 +20084,7 @@ HOST_CHECKS = (
 
 
 def missing_manifests(install: Installation) -> list[str]:
-    """The network's and the addons' files, which serve every architecture."""
+    """List the network's and addons' files that are missing. They serve every architecture."""
     bundled = install.model.opened_bundle.files
     missing = [name for name in install.needs().manifests if name not in bundled]
     for addon in install.spec.addons:
@@ -20112,29 +20094,27 @@ def missing_manifests(install: Installation) -> list[str]:
 
 
 def workload_images(install: Installation) -> list[str]:
-    """Those that manifests and the file name. A chart's are known only once helm renders it."""
+    """List the images that manifests and the file name. A chart's are known only once rendered."""
     documents = install.network.bundled_documents()
     for addon in install.spec.addons:
         for each in addon_manifests(addon, install.addons.sources(addon)).values():
             documents += each
-    return [*manifest_images(documents), *install.spec.artifacts.images]
+    artifacts = install.spec.artifacts
+    named = [image for image in manifest_images(documents) if not artifacts.skips(image)]
+    return [*named, *artifacts.images]
 
 
-def addon_warnings(
-    spec: Cluster, addon: Addon, files: Mapping[str, Source], bundled: Collection[str]
-) -> Iterator[str]:
-    has_registry = bool(spec.registry.private_registry)
-    for label, documents in addon_manifests(addon, files).items():
-        for warning in image_warnings(documents, bundled, has_registry):
-            yield f"{label}: {warning}"
-
-
-def check_addon_images(install: Installation) -> Iterator[Finding]:
+def check_addons(install: Installation) -> Iterator[Finding]:
+    found, spec = partial(Finding, install.model.primary.name, "bundle"), install.spec
     bundled = [image.name for each in install.model.opened_bundle.images.values() for image in each]
-    for addon in install.spec.addons:
-        for warning in addon_warnings(install.spec, addon, install.addons.sources(addon), bundled):
-            problem, _, fix = warning.rpartition("; ")
-            yield Finding(install.model.primary.name, "bundle", problem, fix, False)
+    for addon in spec.addons:
+        for label, documents in addon_manifests(addon, install.addons.sources(addon)).items():
+            for text in manifest_problems(documents, spec):
+                problem, _, fix = text.partition("; ")
+                yield found(f"{label}: {problem}", fix)
+            if warning := unbundled_images(documents, spec, bundled):
+                problem, _, fix = warning.partition("; ")
+                yield found(f"{label}: {problem}", fix, False)
 
 
 def bundle_gaps(
@@ -20160,7 +20140,7 @@ def check_bundle(install: Installation, facts: Mapping[str, Facts]) -> Iterator[
     manifests = missing_manifests(install)
     workloads = [] if manifests else workload_images(install)
     documents = [] if manifests else install.network.bundled_documents()
-    yield from check_addon_images(install)
+    yield from check_addons(install)
     for problem in install.network.version_problems(documents) if documents else ():
         older = "name an older one in artifacts.versions, and build the bundle anew"
         yield Finding(install.model.primary.name, "versions", problem, older)
@@ -20196,7 +20176,7 @@ Target = Tuple[Host, int]
 
 
 def paths_to_probe(install: Installation) -> dict[Host, list[Target]]:
-    """By their source: the connections that hosts will make, where either end is new."""
+    """Return the connections that hosts will make where either end is new, by their source."""
     model = install.model
     members = {host for host in install.existing_etcd_members() if model.state(host).etcd_member}
     clients = {role: model.answering(role) for role in (CONTROL_PLANE, WORKER, ETCD)}
@@ -20216,14 +20196,14 @@ def paths_to_probe(install: Installation) -> dict[Host, list[Target]]:
 
 
 def listen_script(host: Host, ports: Sequence[int], seconds: int) -> Script:
-    """It prints the listener's process ID."""
+    """Listen on these ports for some seconds, and print the listener's process ID."""
     sockets = [word for port in ports for word in ("-l", f"{host.address}:{port}")]
     is_listening = sh_lines(*map(listens_on, ports), separator=" && ")
     return sh(_LISTEN, seconds=seconds, sockets=sockets, is_listening=is_listening)
 
 
 def connect_script(targets: Sequence[Target]) -> Script:
-    """It prints each target that is blocked, or "none" if the host has no tool to try them with."""
+    """Print each target that is blocked, or "none" if the host has no tool to try them with."""
     lines = [DEFINE_CONNECT]
     for number, (host, port) in enumerate(targets, 1):
         lines.append(sh(_NAME_IF_BLOCKED, address=host.address, port=port, name=host.name))
@@ -20236,7 +20216,7 @@ def connect_script(targets: Sequence[Target]) -> Script:
 def listeners(
     runtime: Runtime[Installation], targets: Iterable[Target], facts: Mapping[str, Facts]
 ) -> Iterator[set[Host]]:
-    """Have something listen on each idle target. It gives the hosts on which that failed."""
+    """Have something listen on each idle target, and yield the hosts on which that failed."""
     idle: dict[Host, list[int]] = defaultdict(list)
     for host, port in unique(targets):
         if port not in ports_in_use(facts[host.name]):
@@ -20279,7 +20259,7 @@ def check_firewalls(
 
 
 def check_etcd(runtime: Runtime[Installation]) -> Iterator[Finding]:
-    """Once kubeadm init has begun, the keys may be this cluster's own."""
+    """Check etcd only before kubeadm init has begun: later, its keys may be this cluster's own."""
     model, primary = runtime.config.model, runtime.config.model.primary
     is_new = not any(state.began_init or state.joined for state in model.states.values())
     if is_new and primary.name in model.states:
@@ -20288,7 +20268,7 @@ def check_etcd(runtime: Runtime[Installation]) -> Iterator[Finding]:
 
 
 def preflight(runtime: Runtime[Installation]) -> list[Finding]:
-    """It changes nothing. A waived check still shows what it found, as a warning."""
+    """Run the checks, which change nothing. A waived check shows what it found as a warning."""
     install, spec, model = runtime.config, runtime.config.spec, runtime.config.model
     facts = {name: runtime.connected[name].facts for name in model.states}
     findings = list(check_bundle(install, facts)) if model.bundle else []
@@ -20317,8 +20297,52 @@ def preflight(runtime: Runtime[Installation]) -> list[Finding]:
 # Status: the health of a cluster, as far as its hosts answer
 # ==================================================================================================
 
+CERTIFICATE_PROBE = Script("""\
+first() { sed -n '/BEGIN CERT/,${/END CERT/q; /-----/!p}' | tr -d '\\n'; echo; }
+serving=kubelet.crt
+! grep -q '^serverTLSBootstrap: true' /var/lib/kubelet/config.yaml ||
+  serving=kubelet-server-current.pem
+for file in /etc/kubernetes/pki/*.crt /etc/kubernetes/pki/*/*.crt \\
+  /var/lib/kubelet/pki/kubelet-client-current.pem /var/lib/kubelet/pki/$serving; do
+  [ ! -s "$file" ] || { printf '%s ' "$file"; first <"$file"; }
+done
+grep -ls client-certificate-data /etc/kubernetes/*.conf | while read -r file; do
+  printf '%s ' "$file"; sed -n 's/.*client-certificate-data: //p' "$file" | base64 -d | first
+done""")
+# DER for the two times of a certificate's validity, each with a year of two digits or of four.
+_VALIDITY = re.compile(rb"(?:\x17\x0d|\x18\x0f\d\d)\d{12}Z(?:\x17\x0d(\d{12})|\x18\x0f(\d{14}))Z")
 
+
+def expiry_dates(facts: Facts) -> dict[str, datetime]:
+    dates = {}
+    for line in facts.probes.get("certificates", "").splitlines():
+        path, _, body = line.partition(" ")
+        with contextlib.suppress(ValueError):
+            if found := _VALIDITY.search(base64.b64decode(body)):
+                digits = (found[2] or b"20" + found[1]).decode()
+                dates[path] = datetime.strptime(digits + "+0000", "%Y%m%d%H%M%S%z")
+    return dates
+
+
+def days_left(end: datetime) -> int:
+    return (end - datetime.now(timezone.utc)).days
+
+
+# Each program is asked where its manifest has it listen, which may not be as in the file.
+_LIST_SICK_PROGRAMS = Script("""\
+[ -s /etc/kubernetes/admin.conf ] || exit 0
+flag() { sed -n "s/^ *- --$1=//p" "$manifest" | sed 's/0.0.0.0/127.0.0.1/' | grep . || echo "$2"; }
+check() {
+  manifest=/etc/kubernetes/manifests/$1.yaml
+  [ -s "$manifest" ] || { echo "$1 has no manifest"; return; }
+  kubectl --kubeconfig /etc/kubernetes/admin.conf --request-timeout 3s --insecure-skip-tls-verify \\
+    --server "https://$(flag bind-address 127.0.0.1):$(flag secure-port "$2")" get --raw /healthz \\
+    >/dev/null || echo "$1 does not answer"
+}
+check kube-controller-manager 10257; check kube-scheduler 10259
+{ @list_broken@; } | sed 's/.*/the kubeconfig of kube-& does not work/'""")
 STATUS_PROBES = {
+    "control plane": sh(_LIST_SICK_PROGRAMS, list_broken=LIST_BROKEN_KUBECONFIGS),
     **FORWARDING_PROBES,
     "certificates": CERTIFICATE_PROBE,
     "routes unit": Script("systemctl is-active kubexm-routes"),
@@ -20348,7 +20372,7 @@ class MemberStatus(TypedDict):
 
 
 class NodeStatus(TypedDict):
-    """None stands for what does not apply, or is not known."""
+    """In a node's status, None stands for what does not apply or is not known."""
 
     name: str
     address: str
@@ -20371,7 +20395,7 @@ class ClusterStatus(TypedDict):
     stopped: bool  # every host that answers is
     nodes: list[NodeStatus]
     etcd: list[MemberStatus]
-    problems: list[str]  # with pods' traffic and DNS
+    problems: list[str]
     differences: list[str]
 
 
@@ -20387,7 +20411,7 @@ def certificate_status(runtime: Runtime[Installation]) -> list[CertificateStatus
 
 
 def member_status(etcd: Etcd, member: Member, said: JsonObject, alarms: list[str]) -> MemberStatus:
-    """`said` is its own answer, which is empty unless it is part of a quorum."""
+    """`said` is the member's own answer, which is empty unless it is part of a quorum."""
     has_lost = member.name in [host.name for host in etcd.lost_hosts()]
     return MemberStatus(
         name=member.title,
@@ -20414,7 +20438,7 @@ def members_seen_from(etcd: Etcd, runner: Runner) -> list[MemberStatus]:
 
 
 def etcd_status(runtime: Runtime[Installation]) -> list[MemberStatus]:
-    """A host that is cut off sees no quorum, though the others may have one."""
+    """Ask each host in turn: one that is cut off sees no quorum, though the others may have one."""
     etcd = runtime.config.etcd
     for host in etcd.existing_hosts():
         if etcd.model.state(host).is_stopped:
@@ -20425,6 +20449,29 @@ def etcd_status(runtime: Runtime[Installation]) -> list[MemberStatus]:
     return [member_status(etcd, member, {}, []) for member in listed]
 
 
+def split_problems(
+    install: Installation, runtime: Runtime[T], nodes: Iterable[Node] = ()
+) -> list[str]:
+    """Members that a restore left out may be serving the old data, as a cluster of their own."""
+    etcd, model = install.etcd, install.model
+    hosts = {host.name: host for host in model.etcd_hosts}
+    for node in nodes if hosts else ():
+        if node.is_control_plane and node.name not in model.spec.specs:
+            hosts[node.name] = Host(node.name, address=node.address)
+    askers = [host for host in install.existing_etcd_members() if not model.state(host).is_stopped]
+    if len(hosts) < 2 or not (askers and runtime.connected):
+        return []
+    members = [Member("", name, "", etcd.client_url(host), False) for name, host in hosts.items()]
+    said = etcd.statuses(members, runtime.runner(askers[0]))
+    sides = group_by(said, lambda member: str(said[member]["header"]["cluster_id"]))
+    listed = "; ".join(name_some(member.name for member in side) for side in sides.values())
+    problem = (
+        f"etcd is split into {len(sides)} clusters that serve different data ({listed}); list all "
+        "of these hosts in the file, and `restore` a backup"
+    )
+    return [problem] if len(sides) > 1 else []
+
+
 def etcd_problems(etcd: Etcd, members: Sequence[MemberStatus]) -> Iterator[str]:
     if report := etcd.loss_report():
         yield report
@@ -20432,15 +20479,62 @@ def etcd_problems(etcd: Etcd, members: Sequence[MemberStatus]) -> Iterator[str]:
         yield "etcd is out of space, and takes no writes; `etcd defrag` frees it"
 
 
+def differing_daemons(install: Installation, host: Host, facts: Facts) -> Iterator[str]:
+    """containerd is passed over while a secret that its files hold is not to be had."""
+    records, prompted = install.model.state(host).daemons, install.spec.at().reading.prompted
+    would_ask = any(secret in prompted for secret in install.spec.node_secrets)
+    for component in install.components:
+        for daemon in () if would_ask and component is install.runtime else component.daemons(host):
+            with contextlib.suppress(InputError):
+                if difference_of(daemon, host, facts, records):
+                    yield daemon.name
+
+
+def daemon_differences(install: Installation, facts: Mapping[str, Facts]) -> list[str]:
+    model, hosts_by_text = install.model, defaultdict(list)
+    for host in hosts_in_cluster(model):
+        if model.state(host).is_stopped:
+            continue
+        if not model.state(host).daemons.format:
+            hosts_by_text["an earlier kubexm set it up"].append(host.name)
+        elif names := name_some(differing_daemons(install, host, facts[host.name]), 12):
+            hosts_by_text[f"not as the file says: {names}"].append(host.name)
+    return [
+        f"{name_some(names)}: {text}; `create --check` shows what would change"
+        for text, names in hosts_by_text.items()
+    ]
+
+
+def cluster_differences(install: Installation, snapshot: ApiSnapshot) -> Iterator[str]:
+    """Name the file's settings that the cluster's own objects and markers do not show."""
+    kube_proxy = digest_of(install.kube_proxy.settings())
+    is_applied = snapshot.markers.get("apply-kube-proxy") == kube_proxy
+    if not (is_applied and install.control_plane.is_uploaded(snapshot)):
+        yield "the file's Kubernetes settings are not the cluster's; `create --check` shows them"
+    applied = json.loads(snapshot.markers.get(APPLIED_SECTIONS, "{}"))
+    wanted = section_digests(install.spec)
+    if keys := name_some(key for key in PLAIN_SECTIONS if applied.get(key) != wanted.get(key)):
+        yield f"no `create` for all hosts has applied the file's present {keys}"
+    registered = [host for host in install.spec.hosts if host.name in snapshot.nodes]
+    if names := name_some(
+        host.name
+        for host in registered
+        if install.kubelet.node_patch(host, snapshot.nodes[host.name])
+    ):
+        yield f"{names}: the labels or taints are not the file's; `create` sets them"
+
+
 def differences(
-    install: Installation, snapshot: ApiSnapshot | None, etcd: Sequence[MemberStatus]
+    runtime: Runtime[Installation], snapshot: ApiSnapshot | None, etcd: Sequence[MemberStatus]
 ) -> list[str]:
+    install, facts = runtime.config, runtime.task_context().facts
     model, found = install.model, install.unsafe_changes()
     if not model.records:
         return ["no host that answered belongs to this cluster"]
     found += etcd_problems(install.etcd, etcd)
     if model.upgrading:
         found.append("an upgrade is unfinished; run upgrade again")
+    found += daemon_differences(install, facts)
     if model.has_key_change_due:
         found.append("the Secrets' encryption is not yet as the file says; `create` finishes it")
     wanted = install.spec.kubernetes.version
@@ -20452,10 +20546,7 @@ def differences(
             found.append(f"{name} is in the file but has not joined")
         for name in sorted(snapshot.nodes.keys() - listed):
             found.append(f"{name} is in the cluster but not in the file")
-        if not install.control_plane.is_uploaded(snapshot):
-            found.append(
-                "the file's Kubernetes settings are not the cluster's; `create --check` shows them"
-            )
+        found += cluster_differences(install, snapshot)
     for name in sorted({each["name"] for each in etcd} ^ {host.name for host in model.etcd_hosts}):
         found.append(f"the file and etcd disagree on whether {name} is a member")
     return found
@@ -20464,7 +20555,7 @@ def differences(
 def node_status(
     runtime: Runtime[Installation], name: str, host: Host | None, node: Node | None
 ) -> NodeStatus:
-    """For a host of the file, a node of the cluster, or one that is both."""
+    """Return the status of a host in the file, a node in the cluster, or one that is both."""
     model, known = runtime.config.model, node or Node(name, problem="not registered")
     state = model.states.get(name, FRESH_HOST)
     dates = expiry_dates(runtime.connected[name].facts) if name in model.states else {}
@@ -20491,18 +20582,18 @@ def is_healthy(node: NodeStatus) -> bool:
 
 
 def network_pods(runtime: Runtime[Installation]) -> dict[str, Pod]:
-    """The plugin's own, by node."""
+    """Return the network plugin's own pods, by node."""
     install = runtime.config
     namespace, label = install.network.daemon
-    script = install.api.kubectl("get", "pods", "-n", namespace, "-l", label, "-o", "json")
-    listing = runtime.runner(install.model.primary).run(script, "read the network's pods")
-    return {pod.node: pod for pod in map(Pod.from_json, json.loads(listing)["items"])}
+    runner = runtime.runner(install.model.primary)
+    pods = map(Pod.from_json, install.api.items(runner, "pods", "-n", namespace, "-l", label))
+    return {pod.node: pod for pod in pods}
 
 
 def node_problems(
     install: Installation, host: Host, facts: Facts, snapshot: ApiSnapshot, pods: Mapping[str, Pod]
 ) -> Iterator[str]:
-    """What keeps a node that is Ready from carrying traffic."""
+    """Yield what keeps a node that is Ready from carrying traffic."""
     if fault := forwarding_fault(facts, install.network.bridges):
         yield fault
     if facts.probes["resolver"]:
@@ -20527,6 +20618,20 @@ def traffic_problems(runtime: Runtime[Installation], snapshot: ApiSnapshot) -> l
     return problems
 
 
+def host_problems(runtime: Runtime[Installation]) -> Iterator[str]:
+    model = runtime.config.model
+    for host in model.answering():
+        state, probes = model.state(host), runtime.connected[host.name].facts.probes
+        if state.api_ready:  # or else that is the problem
+            for problem in probes["control plane"].splitlines():
+                yield f"{host.name}: {problem}; `create` mends it"
+        if state.joined and state.is_in_maintenance and not state.is_stopped:
+            yield (
+                f"{host.name}: out of service since a reboot, an upgrade or a stop that did not "
+                "finish; run that command again, or after a stop `start`"
+            )
+
+
 def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
     install, model, snapshot, problems = runtime.config, runtime.config.model, None, []
     if model.state(model.primary).api_ready:
@@ -20534,6 +20639,8 @@ def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
             snapshot = install.api.fetch(runtime.runner(model.primary))
     if snapshot:
         problems = traffic_problems(runtime, snapshot)
+    problems += host_problems(runtime)
+    problems += split_problems(install, runtime, snapshot.nodes.values() if snapshot else ())
     stopped = [name for name, state in model.states.items() if state.is_stopped]
     if stopped:
         problems.insert(0, f"{name_some(stopped)}: stopped, until `start`")
@@ -20554,7 +20661,7 @@ def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
         nodes=nodes,
         etcd=etcd,
         problems=problems,
-        differences=differences(install, snapshot, etcd),
+        differences=differences(runtime, snapshot, etcd),
     )
 
 
@@ -20562,7 +20669,7 @@ DEEP_STATUS = Pipeline("status", Module("proof", prove_pods, prove_services))
 
 
 def deep_runtime(runtime: Runtime[Installation], status: ClusterStatus) -> Runtime[Installation]:
-    """For the proof, on the nodes that answer and are Ready. The others are reported already."""
+    """Narrow the proof to the nodes that answer and are Ready. The others are reported already."""
     ready = {n["name"] for n in status["nodes"] if n["ready"] and not (n["error"] or n["stopped"])}
     install = Installation(runtime.config.model, options=OperationOptions(deep=True))
     hosts = [host for host in install.model.answering() if host.name in ready]
@@ -20588,174 +20695,12 @@ def add_proof(status: ClusterStatus, result: GraphResult) -> None:
 
 
 # ==================================================================================================
-# Support: an archive of what explains a fault, and of nothing that opens a door
-# ==================================================================================================
-
-SUPPORT_SIZE, SUPPORT_FILE_SIZE, SUPPORT_FILES = 2**27, 2**18, 120  # in all, each, and on each host
-SUPPORT_COMMANDS = {
-    **{
-        f"journal-{unit}.log": sh(Script("journalctl -u @unit@ -n 3000 -o short-iso"), unit=unit)
-        for unit in ("kubelet", "containerd", "etcd")
-    },
-    "journal-kubexm.log": Script("journalctl -u 'kubexm-*' -n 1000 -o short-iso"),
-    "journal-kernel.log": Script("journalctl -k -n 1000 -o short-iso"),
-    "units.txt": Script("systemctl list-units --all containerd.service 'etcd*' 'kube*'"),
-    "resources.txt": Script("uptime; free -m; df -lh; df -li"),
-    "network.txt": Script("ip address; ip route; ip rule; ss -ltn"),
-    "iptables.txt": Script("iptables-save"),
-    "containers.txt": Script("ctr -n k8s.io tasks ls; ctr -n k8s.io images ls"),
-}
-# Only what is known to hold no key. Other pods' logs, even in kube-system, may hold anything.
-_LIST_SUPPORT_FILES = Script("""\
-for pod in etcd kube-apiserver kube-controller-manager kube-scheduler haproxy kube-vip kube-proxy \\
-  coredns calico kube-flannel cilium; do
-  for folder in /var/log/pods/kube-system_"$pod"-*/* /var/log/pods/kube-flannel_"$pod"-*/*; do
-    ls -t "$folder"/*.log | head -n 2
-  done
-done
-cd /etc/systemd/system
-ls -d /etc/kubernetes/manifests/* /etc/kubexm/kubeadm.yaml /etc/kubexm/kubelet-configuration.json \\
-  /etc/kubexm/kubelet.conf.d/* /etc/kubexm/haproxy/haproxy.cfg /etc/kubexm/routes \\
-  /var/lib/kubelet/config.yaml /var/lib/kubelet/kubeadm-flags.env /etc/containerd/config.toml \\
-  /etc/containerd/certs.d/*/hosts.toml /etc/cni/net.d/*.conflist "$PWD"/kube*.service \\
-  "$PWD"/containerd.service "$PWD"/etcd.service /etc/hosts /etc/resolv.conf \\
-  /var/lib/kubexm/cluster.json /var/lib/kubexm/ledger""")
-# A program that rejects a flag says so in its first line. No line is cut, or a secret might be.
-_PRINT_ENDS = Script("""\
-size=@size@
-if [ "$(wc -c <@path@)" -le "$size" ]; then cat @path@
-else
-  head -c $((size / 8)) @path@ | sed '$d'; echo '[...]'
-  tail -c $((size * 7 / 8 - 8)) @path@ | sed 1d
-fi""")
-_PRINT_TAIL = Script("""\
-{ echo; timeout 20 sh -c @command@ 2>&1 || :; } | tail -c @size@ | sed 1d""")
-_OBJECTS_OF_EVENTS = (
-    "custom-columns=LAST:.lastTimestamp,NAMESPACE:.metadata.namespace,TYPE:.type,REASON:.reason,"
-    "KIND:.involvedObject.kind,NAME:.involvedObject.name"
-)
-# A workload's events may quote its probes' output, so only the system's keep their messages.
-SUPPORT_QUERIES = {
-    "readyz.txt": ("get", "--raw", "/readyz?verbose"),
-    "nodes.txt": ("get", "nodes", "-o", "wide"),
-    "pods.txt": ("get", "pods", "-A", "-o", "wide"),
-    "system-workloads.txt": ("get", "daemonsets,deployments,services", "-n", "kube-system"),
-    "system-events.txt": ("get", "events", "-n", "kube-system", "--sort-by", ".lastTimestamp"),
-    "node-events.txt": ("get", "events", "-A", "--field-selector", "involvedObject.kind=Node"),
-    "events.txt": ("get", "events", "-A", "--sort-by", ".lastTimestamp", "-o", _OBJECTS_OF_EVENTS),
-}
-_SECRET_NAME = (
-    r"(?:passw(?:or)?d|passphrase|[_-]pass|[_-]pwd|token|secret|credentials?|auth(?:orization)?"
-    r"|(?:api|access|secret|private|certificate)[-_]?key(?:[-_](?:base|id|data))?)"
-)
-_QUOTE = r"""\\{0,3}["']?"""
-_SECRET_VALUE = (
-    r"""(?:"(?:[^"\\\n]|\\.)*"|\\"[^"\n]*"|'[^'\n]*'|\[[^]\n]{0,4096}\]"""
-    r"|(?!/[\w.-]+/|(?:true|false)\b)(?:(?:Bearer|Basic|Token) +)?\S+)"
-)
-# The group that matches is kept, and the rest is masked.
-_SECRETS_BY_CONTEXT = re.compile(
-    r"(^ {0,80}[\w-]{0,40}password: )(?:[|>].*(?:\n +\S.*){1,99}|.+)"  # as YAML may have one
-    rf"|({_SECRET_NAME}{_QUOTE}[ \t]*[:=][ \t]*){_SECRET_VALUE}"
-    rf"|(name{_QUOTE}: *{_QUOTE}[\w-]{{0,80}}?{_SECRET_NAME}[\w-]{{0,80}}{_QUOTE},?\s{{0,80}}"
-    rf"{_QUOTE}value{_QUOTE}: *){_SECRET_VALUE}"
-    rf"|(\bBearer +|--[\w-]{{0,40}}(?:password|certificate-key)\s{{1,80}}(?:- )?){_SECRET_VALUE}"
-    r"|(://)(?:[^\s/]+|[\w.-]{1,80}:(?![0-9]+/)[^\s@]{1,200})(?=@)"  # a login in a URL
-    r"|(&Container\{Name:[\w-]*,).*?(?= start failed in pod|$)",  # the kubelet prints a whole spec
-    re.IGNORECASE | re.MULTILINE,
-)
-_SECRETS_BY_SHAPE = re.compile(
-    r"(?<![\w-])eyJ[\w-]+\.[\w-]+\.[\w-]*"  # a JSON web token
-    r"|(?<![\w+/])(?!/(?:var|etc|run|usr|sys)/)"  # or base64, unless it is a path
-    r"(?=[a-z0-9+/]*[A-Z])(?=[A-Za-z+/]*[0-9])[A-Za-z0-9+/]{40,}=*(?![\w.-])"
-)
-
-
-def scrub(text: str) -> str:
-    """Beyond the secrets that kubexm knows, whatever looks like one."""
-    text = _SECRETS_BY_CONTEXT.sub(lambda found: "".join(found.groups("")) + "***", redact(text))
-    return _SECRETS_BY_SHAPE.sub("***", text)
-
-
-def scrubbed(value: object) -> object:
-    """Each text in it, so that it stays JSON."""
-    if isinstance(value, dict):
-        return {key: scrubbed(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(scrubbed, value))
-    return scrub(value) if isinstance(value, str) else value
-
-
-def support_files(shared: Cache) -> dict[str, str]:
-    """By their names in the archive."""
-    return shared.remember("support", dict)
-
-
-def print_tail(runner: Runner, name: str, command: Script, size: int) -> str:
-    return runner.run(sh(_PRINT_TAIL, command=str(command), size=size), f"collect {name}")
-
-
-def collect_from_host(size: int, c: RunContext) -> None:
-    """Each file is kept as it arrives, since a sick host may not last to the end."""
-
-    def keep(name: str, text: str) -> None:
-        support_files(c.cache("pipeline"))[f"hosts/{c.host.name}/{name}"] = scrub(text)
-
-    known = {key: each for key, each in vars(c.facts).items() if key != "probes"}
-    keep("facts.json", json.dumps(known, indent=2, default=sorted)[:size])
-    for name, command in SUPPORT_COMMANDS.items():
-        keep(name, print_tail(c.runner, name, command, size))
-    paths = c.runner.attempt(_LIST_SUPPORT_FILES, "list the files").stdout.splitlines()
-    for path in paths[: SUPPORT_FILES - len(SUPPORT_COMMANDS) - 1]:
-        reply = c.runner.attempt(sh(_PRINT_ENDS, path=path, size=size), f"collect {path}")
-        keep(f"files{posixpath.normpath('/' + path.lstrip('/'))}", reply.stdout or reply.stderr)
-
-
-def collect_from_api(install: Installation, c: RunContext) -> None:
-    """Its readiness check says why it is not ready, if it answers at all."""
-    is_up, files = install.model.state(c.host).api_ready, support_files(c.cache("pipeline"))
-    for name, arguments in list(SUPPORT_QUERIES.items())[: None if is_up else 1]:
-        script = install.api.kubectl(*arguments, timeout=15)
-        files[f"cluster/{name}"] = scrub(print_tail(c.runner, name, script, 4 * SUPPORT_FILE_SIZE))
-    if not is_up:
-        c.notice("the API server is not ready, so the archive has no nodes, pods or events")
-
-
-def write_support_archive(output: Path, c: RunContext) -> None:
-    files = sorted(support_files(c.cache("pipeline")).items())
-    with replacing(output) as out, gzip.GzipFile("", "wb", 6, out) as packed:
-        for chunk in tar_chunks((f"support/{name}", to_bytes(text)) for name, text in files):
-            packed.write(chunk)
-
-
-@task(id="collect")
-def collect_support(c: PlanContext, plan: FragmentBuilder) -> None:
-    install, output = c.config, c.config.options.output
-    assert output
-    hosts = [host for host in c.hosts() if is_within_limit(c.limit, host)]
-    size = min(SUPPORT_FILE_SIZE, SUPPORT_SIZE // (SUPPORT_FILES * max(len(hosts), 1)))
-
-    def step(name: str, action: Action, id: str) -> Step:
-        return Call(name, action, changes=False, id=id)
-
-    from_host = step("collect logs and files", partial(collect_from_host, size), "read-the-host")
-    from_api = step("collect nodes and events", partial(collect_from_api, install), "read-the-api")
-    write = Call(
-        "write the archive", partial(write_support_archive, output), id="write-the-archive"
-    )
-    collected = plan.each_host(hosts, from_host)
-    if install.model.initialized:
-        collected += plan.each_host(on_primary(c, plan), from_api)
-    plan.each_host([c.control_node], write, after_settled=collected)
-
-
-# ==================================================================================================
 # Arguments: the flags that commands share
 # ==================================================================================================
 
 
 class Argument:
-    """What ArgumentParser.add_argument is to be given."""
+    """An Argument holds what ArgumentParser.add_argument is to be given."""
 
     def __init__(self, *flags: str, **settings: Any) -> None:
         self.flags, self.settings = flags, settings
@@ -20811,9 +20756,15 @@ BUNDLE_FLAG = Argument(
     help="a folder or a tar (default: global.bundle, else bundle.tar beside the file)",
 )
 JSON_FLAG = switch("--json", "print the result as JSON")
-OUTPUT_FLAG = Argument(
-    "-o", "--output", type=Path, required=True, metavar="FILE", help="where to write it"
-)
+FORCE_FLAG = switch("--force", "replace the file that -o names, whatever it holds")
+
+
+def output_flags(text: str = "where to write it", required: bool = True) -> tuple[Argument, ...]:
+    text += "; - is standard output"
+    output = Argument("-o", "--output", type=Path, required=required, metavar="FILE", help=text)
+    return output, FORCE_FLAG
+
+
 DRAIN_FLAG = Argument(
     "--drain-timeout",
     type=positive,
@@ -20835,7 +20786,7 @@ CHANGE_FLAGS = (
     switch("--check", "connect, change nothing, and list what would change"),
     YES_FLAG,
 )
-FORCE_DRAIN_FLAG = switch("--force-drain", "also evict pods that have no controller")
+FORCE_DRAIN_FLAG = switch("--force-drain", "evict pods that have no controller without asking")
 MAX_UNAVAILABLE_FLAG = Argument(
     "--max-unavailable",
     type=positive,
@@ -20844,8 +20795,9 @@ MAX_UNAVAILABLE_FLAG = Argument(
 )
 LIMIT_FLAG = Argument(
     "--limit",
+    action="append",
     metavar="NAMES",
-    help="only these hosts, ranges, roles or groups, with commas between",
+    help="only these hosts, ranges, roles or groups, with commas between; may be repeated",
 )
 NO_VERIFY_FLAG = switch("--no-verify", "skip the proof that pods work on the changed nodes")
 
@@ -20858,7 +20810,7 @@ NO_VERIFY_FLAG = switch("--no-verify", "skip the proof that pods work on the cha
 def connect(
     spec: Cluster, recorder: Recorder, probes: Mapping[str, str], lock: bool = False
 ) -> Runtime[Cluster]:
-    """To whichever hosts answer. Each command then says which it cannot do without."""
+    """Connect to whichever hosts answer. Each command then says which it cannot do without."""
     etcd = Installation(make_model(spec, {})).etcd
     wanted = {**state_probes(spec), "etcd": etcd.loss_probe(), **HOST_PROBES, **probes}
     builder = spec.runtime_builder(probes=wanted, recorder=recorder, lock=LOCK if lock else "")
@@ -20896,7 +20848,7 @@ def look_again_at_empty_etcd(host: HostRuntime, probe: Script) -> HostRuntime:
 def connect_read_only(
     spec: Cluster, probes: Mapping[str, str], bundle: Bundle | None = None, lock: bool = False
 ) -> Iterator[Runtime[Installation]]:
-    """For the commands that only look, and that answer whichever hosts are down."""
+    """Connect for a command that only looks, and that must answer whichever hosts are down."""
     spec.resolve_secrets()
     with connect(spec, Recorder(), probes, lock) as runtime:
         model = make_model(spec, read_states(runtime), bundle)
@@ -20904,7 +20856,7 @@ def connect_read_only(
 
 
 def own_address(host: Host, facts: Facts) -> str:
-    """For a local host that the file gives none: that of its default route, or else its first."""
+    """Choose an address for a local host that lacks one: its default route's, or else its first."""
     links = re.findall(r"^default .*?dev (\S+)", "\n".join(facts.routes), re.MULTILINE)
     usable = [address for address in facts.addresses if not address.startswith("127.")]
     if not usable:
@@ -20958,7 +20910,171 @@ def unreadable_files(spec: Cluster, paths: Iterable[Path]) -> list[str]:
 
 
 # ==================================================================================================
-# Operations: each command that works on hosts, with its pipeline, refusals and words
+# Membership: that the file and the cluster agree on the hosts, before any command changes them
+# ==================================================================================================
+
+
+def known_members(
+    install: Installation, runtime: Runtime[Cluster], roles: Collection[str]
+) -> Iterator[Target]:
+    """List the members with these roles that the cluster knows, each with a port of its own.
+
+    Whatever does not answer is passed over, since several commands exist to mend just that.
+    """
+    model, etcd = install.model, install.etcd
+    if model.state(model.primary).api_ready and not {CONTROL_PLANE, WORKER}.isdisjoint(roles):
+        with contextlib.suppress(NotYet):
+            for item in install.api.items(runtime.runner(model.primary), "nodes"):
+                node = Node.from_json(item)
+                if (CONTROL_PLANE if node.is_control_plane else WORKER) in roles:
+                    yield Host(node.name, address=node.address), install.kubelet.port
+    if ETCD not in roles or not etcd.managed:
+        return
+    addresses = install.changes.backup.member_addresses() if install.changes.backup else set()
+    addresses.update(address for state in model.states.values() for address in state.etcd_fellows)
+    holders = [host for host in install.existing_etcd_members() if host.name in model.states]
+    if holders and model.state(model.primary).api_ready:
+        with contextlib.suppress(NotYet):  # this list is the truth, where those may be old
+            members = etcd.members(runtime.runner(etcd.existing_hosts()[0]))
+            current = {urlsplit(member.peer_url).hostname or "" for member in members}
+            addresses = addresses | current if install.changes.backup else current
+    for address in sorted(addresses):
+        yield Host(address, address=address), model.spec.etcd.peer_port
+
+
+def unlisted_members(
+    install: Installation, runtime: Runtime[Cluster], roles: Collection[str]
+) -> list[str]:
+    """Name the members that answer but are not in the file. A dead one is left as it is."""
+    listed = {host.address for host in runtime.config.hosts}
+    listed.update(record.address for record in install.model.records)
+    known = known_members(install, runtime, roles)
+    unlisted = [each for each in known if each[0].address not in {*listed, ""}]
+    names: dict[str, str] = {}  # by address
+    for host, _ in unlisted:
+        names.setdefault(host.address, host.name)
+    targets = [each for each in unlisted if names[each[0].address] != install.changes.remove]
+    if not targets:
+        return []
+    asker = (hosts_in_cluster(install.model) or install.model.answering())[0]
+    silent = runtime.runner(asker).run(connect_script(targets)).split()
+    return unique(
+        names[host.address] for host, port in targets if f"{host.name}:{port}" not in silent
+    )
+
+
+def membership_problems(
+    install: Installation, runtime: Runtime[Cluster], roles: Collection[str]
+) -> list[str]:
+    """Report running members that the file lacks, in the `roles` that a command wholly affects."""
+    if not runtime.connected or "members" in install.spec.waive:
+        return []
+    if not (names := name_some(unlisted_members(install, runtime, roles))):
+        return []
+    return [
+        f"{names}: part of the cluster and running, but not in {install.spec.path}; list each "
+        "there, or take it out of the cluster with remove-node"
+    ]
+
+
+# ==================================================================================================
+# Impact: what a run restarts and drains, and whether the API will be away
+# ==================================================================================================
+
+
+class HostImpact(TypedDict):
+    hosts: list[str]
+    restarts: list[str]
+    drains: bool
+
+
+class Impact(TypedDict):
+    groups: list[HostImpact]  # of hosts that fare alike
+    rollouts: list[str]  # workloads whose pods are replaced, on whichever nodes
+    blockers: list[str]  # pods that a drain would have to wait for
+    losses: list[str]
+    apiAway: bool
+
+
+def label_selector(selector: JsonObject) -> str:
+    """Write a LabelSelector as kubectl takes it."""
+    forms = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
+    terms = [f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()]
+    for each in selector.get("matchExpressions", ()):
+        terms.append(forms[each["operator"]].format(each["key"], ",".join(each.get("values", ()))))
+    return ",".join(terms)
+
+
+def blocking_pods(install: Installation, runner: Runner, nodes: Collection[str]) -> Iterator[str]:
+    """Describe the pods on these nodes whose disruption budgets allow no eviction just now."""
+    for budget in install.api.items(runner, "poddisruptionbudgets", "-A"):
+        namespace, name = budget["metadata"]["namespace"], budget["metadata"]["name"]
+        if budget.get("status", {}).get("disruptionsAllowed") or "selector" not in budget["spec"]:
+            continue
+        selector = label_selector(budget["spec"]["selector"])
+        pods = install.api.items(runner, "pods", "-n", namespace, f"--selector={selector}")
+        for pod in map(Pod.from_json, filter(is_evicted, pods)):
+            if pod.node in nodes:
+                yield f"{namespace}/{pod.name} on {pod.node}: its budget {name} allows no eviction"
+
+
+def takes_api_away(install: Installation, disrupted: Collection[str]) -> bool:
+    """One API server has no other to stand in, and under three members etcd loses its quorum."""
+    model = install.model
+    serving = [host for host in model.control_planes if model.state(host).api_ready]
+    is_alone = len(serving) + len(install.joining(control_planes=True)) < 2
+    members = len(model.etcd_hosts)
+    return (API_SERVER in disrupted and (is_alone or install.changes.restores)) or (
+        "etcd" in disrupted and members < 3
+    )
+
+
+def impact_of(runtime: Runtime[Installation], checked: GraphResult) -> Impact:
+    """Sum up a check. A host that has yet to join the cluster has nothing to interrupt."""
+    install, model = runtime.config, runtime.config.model
+    by_host: dict[str, set[str]] = {host.name: set() for host in hosts_in_cluster(model)}
+    for node in checked.node_results.values():
+        for name in node.host_results.keys() & by_host.keys():
+            by_host[name].update(node.host_results[name].disrupts)
+    everything = {each for disrupted in by_host.values() for each in disrupted}
+    rollouts = {each for each in everything if each.startswith(ROLLS_OUT)}
+    if install.changes.remove:
+        by_host[install.changes.remove] = {DRAIN}
+    groups = [
+        HostImpact(hosts=names, restarts=sorted(kind - {DRAIN}), drains=DRAIN in kind)
+        for kind, names in group_by(by_host, lambda n: frozenset(by_host[n] - rollouts)).items()
+        if kind
+    ]
+    blockers: list[str] = []
+    if drained := [name for group in groups if group["drains"] for name in group["hosts"]]:
+        with contextlib.suppress(NotYet):
+            blockers += blocking_pods(install, runtime.runner(model.primary), drained)
+    return Impact(
+        groups=groups,
+        rollouts=sorted(each[len(ROLLS_OUT) :] for each in rollouts),
+        blockers=blockers,
+        losses=list(install.changes.losses),
+        apiAway=takes_api_away(install, everything),
+    )
+
+
+def foresee(runtime: Runtime[Installation], graph: ExecutionGraph) -> Impact:
+    """Check only the steps that may interrupt something, all at once, ahead of a real run."""
+    members = set(hosts_in_cluster(runtime.config.model))
+    nodes = [
+        ExecutionNode(node.id, node.step, hosts)
+        for node in graph.nodes
+        if node.step.disrupts and (hosts := [host for host in node.hosts if host in members])
+    ]
+    apart = replace(runtime, caches={}, recorder=Recorder())
+    checked = Engine(check=True).execute(apart, ExecutionGraph(graph.name, nodes))
+    if checked.interrupted:
+        raise Interrupted
+    return impact_of(runtime, checked)
+
+
+# ==================================================================================================
+# Operations: what the commands that work on hosts have in common
 # ==================================================================================================
 
 # `run_operation`, in CLI, drives an Operation: it connects, reads the hosts' states, lets the
@@ -20976,7 +21092,7 @@ def refuse(problems: Sequence[str]) -> None:
 
 
 def stopped_hosts(model: ClusterModel, limit: Collection[str] | None = None) -> list[str]:
-    """A problem, if there is one among those that a run would work on."""
+    """Report the stopped hosts among those that a run would work on, as one problem."""
     hosts = [h for h in model.spec.hosts if is_within_limit(limit, h) or h is model.primary]
     names = name_some(host.name for host in hosts if model.state(host).is_stopped)
     return [f"{names}: stopped by `stop`; run `start` first"] if names else []
@@ -21012,15 +21128,9 @@ def require_managed_etcd(install: Installation, work: str = "back it up and rest
 
 
 def present_hosts(model: ClusterModel) -> list[Host]:
-    """Without those that the file lists but that have yet to join."""
+    """Return the file's hosts, except those that have yet to join."""
     waiting = {host for host in model.answering() if not model.state(host).in_cluster}
     return [host for host in model.spec.hosts if host not in waiting]
-
-
-def lacks_a_role(install: Installation, host: Host) -> bool:
-    """The file gives it a part in the cluster that it has yet to take."""
-    lacks_member = install.etcd.runs_on(host) and not install.etcd.has_member_on(host)
-    return lacks_member or (is_node(host) and not install.model.state(host).joined)
 
 
 @dataclass(frozen=True)
@@ -21036,7 +21146,7 @@ class Output:
 
 
 class Operation:
-    """One run of one command. Its methods are called in the order in which they stand here."""
+    """An Operation is one run of one command. Its methods are called in the order given here."""
 
     name: ClassVar[str]
     summary: ClassVar[str]
@@ -21050,7 +21160,11 @@ class Operation:
     upgrades = False  # with no bundle it takes today's defaults, not the versions that run
     locks = True
     configures = True  # it applies the whole file, and so needs all of it sound
+    shows_impact = True  # False where its own question says what it interrupts
     may_ignore_errors = False  # whether global.ignoreErr applies to it
+    # The roles of which it affects every member, so that none may be missing from the file. A
+    # command that changes no host has none, and is also spared the check of who is who.
+    affects: ClassVar[Collection[str]] = (CONTROL_PLANE, ETCD)
 
     def __init__(self, spec: Cluster, options: OperationOptions) -> None:
         self.spec, self.options = spec, options
@@ -21060,29 +21174,33 @@ class Operation:
         return [host for host in hosts if is_within_limit(self.limit, host)]
 
     def assumed_state(self, host: Host, version: str) -> HostState:
-        """For a dry run."""
+        """Return the state that a dry run assumes for a host."""
         return HostState.assumed(self.spec, host, version)
 
     def open_inputs(self) -> None:
         """Read what the arguments name, before any host is contacted. A dry run does not."""
 
+    def secrets(self) -> list[Secret | None]:
+        """List the file's secrets that the command needs, besides those of the logins."""
+        return self.spec.node_secrets if self.installs else []
+
     def tolerates_damaged_record(self, name: str) -> bool:
-        """Whether the command can work on this host even if the host's record is damaged."""
+        """Return whether the command can work on this host even if its record is damaged."""
         return False
 
-    def target_version(self, bundle: Bundle | None) -> str:
-        """Empty for the bundle's, or else the cluster's."""
+    def target_version(self, bundle: Bundle | None, states: Mapping[str, HostState]) -> str:
+        """Return the version to run, or "" for the bundle's, or else the cluster's."""
         return self.spec.kubernetes.full_version if self.installs else ""
 
     def needs_bundle(self, model: ClusterModel) -> bool:
         return self.installs
 
     def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
-        """The cluster as the pipeline is to see it."""
+        """Return the cluster as the pipeline is to see it."""
         return model
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
-        """Raise, if it may not begin."""
+        """Raise if the command may not begin."""
         require_cluster(install.model, runtime)
 
     def changes(self, install: Installation) -> Changes:
@@ -21091,22 +21209,38 @@ class Operation:
     def hosts(self, model: ClusterModel) -> list[Host]:
         return model.spec.hosts
 
+    def affected_roles(self) -> Collection[str]:
+        return self.affects
+
+    def disagreements(self, install: Installation, runtime: Runtime[Cluster]) -> list[str]:
+        """List the ways in which the file misdescribes the running cluster."""
+        if not self.affects:
+            return []
+        problems = [*install.mistaken_hosts(), *install.changed_fixed_settings()]
+        if self.configures and not install.changes.restores:
+            problems += split_problems(install, runtime)
+        return problems or membership_problems(install, runtime, self.affected_roles())
+
+    def drained(self, install: Installation, runtime: Runtime[Cluster]) -> list[str]:
+        """Name the nodes that the command will drain."""
+        return []
+
     def question(self, install: Installation) -> Question | None:
         return None
 
     def begin(self, runtime: Runtime[Installation]) -> None:
-        """Just before the graph runs."""
+        """Do any last work just before the graph runs."""
 
     def output(self, runtime: Runtime[Installation]) -> Output | None:
-        """For a command that has more to say than how its steps went."""
+        """Return what the command has to say beyond how its steps went, if anything."""
         return None
 
     def closing_words(self, install: Installation) -> list[str]:
         primary, endpoint = install.model.primary, self.spec.control_plane_endpoint
         path = self.options.output or self.spec.work_dir / "kubeconfig"
-        lines = [f"export KUBECONFIG={quote(str(path.absolute()))}"]
+        lines = [] if is_stream(path) else [f"export KUBECONFIG={quote(str(path.absolute()))}"]
         if jump := primary.login.jump:
-            port, login = endpoint.bind_port, quote(f"{jump.user}@{jump.address}".lstrip("@"))
+            port, login = install.model.api_port, quote(f"{jump.user}@{jump.address}".lstrip("@"))
             lines += [
                 "Behind the jump host, open a tunnel and use it:",
                 f"  ssh -N -L {port}:{primary.address}:{port} -p {jump.port or 22} {login}",
@@ -21114,6 +21248,37 @@ class Operation:
                 f"--tls-server-name {endpoint.domain} get nodes",
             ]
         return lines
+
+
+def drain_losses(
+    install: Installation, runtime: Runtime[Cluster], nodes: Sequence[str]
+) -> list[str]:
+    """Describe each pod that draining these nodes would cost its data or its existence.
+
+    If the API server cannot say, no drain gets leave to delete such a pod.
+    """
+    losses = []
+    where = [f"--field-selector=spec.nodeName={nodes[0]}"] if len(nodes) == 1 else []
+    with contextlib.suppress(NotYet):
+        runner = runtime.runner(install.model.primary)
+        for pod in install.api.items(runner, "pods", "-A", *where) if nodes else ():
+            loss, metadata = loss_by_drain(pod, install.options.force_drain), pod["metadata"]
+            if loss and (node := pod["spec"].get("nodeName")) in nodes:
+                losses.append(f"{metadata['namespace']}/{metadata['name']} on {node} {loss}")
+    return losses
+
+
+def with_losses(question: Question | None, install: Installation) -> Question | None:
+    """Add what the drains would destroy to a command's question, or make that its question."""
+    losses = install.changes.losses
+    if not losses:
+        return question
+    rest = len(losses) - MISTAKES_SHOWN
+    listed = [*losses[:MISTAKES_SHOWN], *([f"and {rest} more"] if rest > 0 else [])]
+    warning = "\n  ".join([f"Draining deletes {plural(len(losses), 'pod')} with a loss:", *listed])
+    if question:
+        return replace(question, warning=f"{question.warning}\n{warning}")
+    return Question(warning, install.spec.name)
 
 
 def prepare_operation(
@@ -21125,7 +21290,12 @@ def prepare_operation(
     if not operation.takes_stopped_hosts:
         refuse(stopped_hosts(model, operation.limit))
     operation.validate(as_found, runtime)
-    install = Installation(model, operation.changes(as_found), operation.options)
+    changes = operation.changes(as_found)
+    install = Installation(model, changes, operation.options)
+    refuse(operation.disagreements(install, runtime))
+    if runtime.connected:
+        losses = drain_losses(install, runtime, operation.drained(install, runtime))
+        install = Installation(model, replace(changes, losses=losses), operation.options)
     return replace(
         runtime.with_config(install),
         hosts=operation.hosts(model),
@@ -21142,6 +21312,60 @@ def prepare_dry_run(operation: Operation) -> Runtime[Installation]:
     return prepare_operation(operation, model, spec.runtime_builder().offline())
 
 
+class Chore(Operation):
+    """A chore works on a cluster as it is, and applies nothing of the file."""
+
+    configures = False
+    shows_impact = False
+    affects: ClassVar[Collection[str]] = ALL_ROLES
+
+    def affected_roles(self) -> Collection[str]:
+        """A limit that leaves a host out shows that only the named ones are meant."""
+        return self.affects if is_within_limit(self.limit, *self.spec.hosts) else ()
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        require_cluster(install.model, runtime)
+        refuse(unfinished_work(install.model, "upgrade"))
+        for host in self.named(install.model.answering()):
+            if not install.model.state(host).in_cluster:
+                runtime.recorder.emit("notice", f"{host.name} has not joined, and is left out")
+
+    def hosts(self, model: ClusterModel) -> list[Host]:
+        return present_hosts(model)
+
+    def closing_words(self, install: Installation) -> list[str]:
+        return []
+
+
+class Inspection(Chore):
+    """An inspection takes no lock, and works on whichever hosts answer, in whatever state."""
+
+    affects = ()
+    locks = False
+    takes_stopped_hosts = True
+
+    def open_inputs(self) -> None:
+        """The hosts hold the nodes' secrets, and only one that has been read can be masked."""
+        for secret in self.spec.node_secrets:
+            if secret and secret not in self.spec.at().reading.prompted:
+                with contextlib.suppress(InputError):
+                    secret.reveal()
+
+    def tolerates_damaged_record(self, name: str) -> bool:
+        return True
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        """Refuse nothing, since an inspection needs no cluster."""
+
+    def hosts(self, model: ClusterModel) -> list[Host]:
+        return model.spec.hosts
+
+
+# ==================================================================================================
+# Create: building a cluster, or bringing it in line with the file
+# ==================================================================================================
+
+
 class Create(Operation):
     name = "create"
     summary = "build the cluster, or bring it in line with the file"
@@ -21149,90 +21373,7 @@ class Create(Operation):
     assumes = "fresh hosts"
     installs = True
     may_ignore_errors = True
-    pipeline = Pipeline(
-        "create",
-        Module(
-            "record",
-            report_unreachable_hosts,
-            check_containerd_file,
-            record_hosts,
-            run_pre_install_hooks,
-            write_drop_ins,
-        ),
-        Module(
-            "host",
-            install_packages,
-            configure_kernel,
-            configure_time,
-            configure_network_daemons,
-            route_services,
-            configure_names,
-            apply_cis_profile,
-            needs=["record"],
-        ),
-        Module(
-            "kubeadm",
-            install_kubeadm,
-            configure_kubeadm,
-            validate_pools,
-            place_site_ca,
-            place_keys,
-            schedule_approval,
-            needs=["record"],
-        ),
-        Module(
-            "etcd",
-            add_etcd_user,
-            issue_etcd_certificates,
-            install_etcd_client,
-            install_etcd,
-            bootstrap_etcd,
-            add_etcd_members,
-            reconfigure_etcd,
-            needs=["kubeadm"],
-        ),
-        Module("runtime", install_containerd, import_first_images, needs=["host"]),
-        Module("kubelet", configure_pools, install_kubelet, needs=["host"]),
-        Module(
-            "control plane",
-            init_control_plane,
-            repair_control_planes,
-            replace_lost_members,
-            upload_config,
-            prepare_joins,
-            needs=["etcd", "runtime", "kubelet"],
-        ),
-        Module("images", import_other_images, needs=["runtime"]),
-        Module("join", join_nodes, needs=["control plane", "images"]),
-        Module("network", configure_bridge, install_routes, needs=["join"]),
-        Module("services", install_kube_proxy, apply_network, needs=["join"]),
-        Module("dns", install_dns, needs=["services", "network"]),
-        Module(
-            "endpoint",
-            start_kube_vip,
-            start_haproxy,
-            set_endpoint_address,
-            reconfigure_kubelets,
-            needs=["join"],
-        ),
-        Module("settings", reconfigure_control_planes, needs=["endpoint"]),
-        Module(
-            "upkeep", schedule_snapshots, schedule_renewal, delete_bootstrap_tokens, needs=["join"]
-        ),
-        Module("tools", install_tools, needs=["join"]),
-        Module("labels", label_nodes, apply_runtime_classes, needs=["join"]),
-        Module(
-            "add-ons",
-            run_post_cluster_install_hooks,
-            install_addons,
-            needs=["settings", "dns", "labels"],
-        ),
-        Module("secrets", change_keys, needs=["add-ons"]),
-        Module("verify", save_kubeconfig, report_unlisted_nodes, wait_for_nodes, needs=["secrets"]),
-        Module("rollouts", wait_for_rollouts, needs=["verify"]),
-        Module("finish", wait_for_dns, run_post_install_hooks, needs=["verify"]),
-        Module("proof", prove_pods, prove_services, needs=["verify", "upkeep", "tools"]),
-    )
+    pipeline = converging("create")
 
     @cached_property
     def _names_every_control_plane(self) -> bool:
@@ -21244,7 +21385,7 @@ class Create(Operation):
         return FRESH_HOST if is_fresh else super().assumed_state(host, version)
 
     def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
-        """Without the hosts that have yet to join, and that the limit does not name."""
+        """Leave out the hosts that have yet to join and that the limit does not name."""
         if self.limit is None:
             return model
         left_out = {host.name for host in self.spec.having(CONTROL_PLANE, ETCD)} - self.limit
@@ -21256,18 +21397,17 @@ class Create(Operation):
             )
         kept = {*present_hosts(model), *self.named(self.spec.hosts)}
         hosts = [host for host in self.spec.hosts if host in kept]
-        return replace(model, spec=replace(self.spec, hosts=hosts))
+        return replace(model, spec=replace(model.spec, hosts=hosts))
 
     def changes_for_all(self, install: Installation) -> Iterator[str]:
-        """Those that are due, and that some hosts cannot make without the others."""
+        """Name the pending changes that must reach all hosts together."""
         model = install.model
         others = [model.state(h) for h in model.answering() if not is_within_limit(self.limit, h)]
         if not others:
             return
         if model.secrets != model.recorded_secrets or any(s.is_changing_keys for s in others):
             yield "the Secrets' encryption"
-        certificates = install.find(KubeletCertificates)
-        if certificates and certificates.begins_to_verify():
+        if install.approver.begins_to_verify():
             yield "verifying the kubelets' certificates"
         bridge = install.find(Bridge)
         if bridge and any(state.bridge_mode not in ("", bridge.mode) for state in others):
@@ -21285,12 +21425,10 @@ class Create(Operation):
             f"the cluster runs {version}, not {model.version}; `upgrade` changes its version"
             for version in {record.installed.version for record in joined} - {model.version}
         ]
-        # With a version in the file, reading it has given this warning.
-        if kubernetes.certificate_validity and model.minor < 31 and not kubernetes.version:
-            runtime.recorder.emit(
-                "notice", "kubernetes.certificateValidity is ignored before v1.31"
-            )
-        problems = other_versions or install.etcd.image_problems()
+        problems = other_versions or install.replaced_images()
+        if kubernetes.certificate_validity and model.minor < 31:
+            problems.append(f"spec.kubernetes.certificateValidity {VALIDITY_IS_IGNORED}")
+        problems += install.etcd.redundancy_problems()
         problems += install.control_plane.new_unmounted_flags()
         for change in self.changes_for_all(install) if runtime.connected else ():
             problems.append(f"{change} can change only on all hosts; run `create` without --limit")
@@ -21322,9 +21460,30 @@ class AddNodes(Create):
     summary = "the same as create"
 
 
+# ==================================================================================================
+# Kubeconfig: fetching the admin's, or issuing one for a person
+# ==================================================================================================
+
+
+@task(required=lambda c: c.config.options.user)
+def issue_kubeconfig(c: PlanContext, plan: FragmentBuilder) -> None:
+    control_plane, options = c.config.control_plane, c.config.options
+
+    def issue(c: RunContext) -> None:
+        script = control_plane.issue_kubeconfig_script(options.user, options.groups, options.valid)
+        issued = c.runner.run(script, "kubeadm kubeconfig user")
+        assert options.output
+        deliver_text(options.output, control_plane.portable_kubeconfig(issued, options.user))
+
+    step = Call("issue a kubeconfig", issue)
+    plan.each_host([c.config.model.primary], step)
+
+
 class Kubeconfig(Operation):
     name = "kubeconfig"
+    affects = ()
     summary = "fetch the admin's kubeconfig, or issue one for a person"
+    shows_impact = False
     arguments = (
         *RUN_FLAGS,
         Argument("--user", type=subject_name, metavar="NAME", help="whom to issue one for"),
@@ -21337,9 +21496,7 @@ class Kubeconfig(Operation):
             help="a group of that user's; may be repeated",
         ),
         Argument("--valid", type=lifetime, metavar="DURATION", help="such as 30d (default: 8h)"),
-        Argument(
-            "-o", "--output", type=Path, metavar="FILE", help="default: in the work directory"
-        ),
+        *output_flags("default: in the work directory", required=False),
     )
     locks = False
     configures = False
@@ -21363,6 +21520,215 @@ class Kubeconfig(Operation):
         return lines
 
 
+# ==================================================================================================
+# Delete: removing a cluster from its hosts
+# ==================================================================================================
+
+
+def recorded_hosts(model: ClusterModel) -> list[Host]:
+    return [host for host in model.spec.hosts if model.state(host).is_ours]
+
+
+def can_give_a_backup(install: Installation) -> bool:
+    """An earlier run that began to delete has taken its backup."""
+    model = install.model
+    has_begun = any("delete" in state.unfinished for state in model.states.values())
+    return install.etcd.managed and model.initialized and not has_begun
+
+
+@task(required=lambda c: can_give_a_backup(c.config))
+def back_up_before_delete(c: PlanContext, plan: FragmentBuilder) -> None:
+    """The snapshots stay on the hosts, and the keys that they need are about to be erased."""
+    install = c.config
+
+    def back_up(c: RunContext) -> None:
+        try:
+            back_up_here(install, BEFORE_DELETE, c)
+        except (NothingToBackUp, CommandError) as error:
+            c.notice(f"no backup was taken ({error}); the snapshots now need an earlier one")
+
+    step = Call("take a backup", back_up, timeout=3600, critical=True)
+    plan.each_host([c.config.model.primary], step)
+
+
+@task()
+def reset_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
+    steps = reset_steps(c.config, keeps_snapshots=True)
+    reset = plan.each_host(recorded_hosts(c.config.model), *steps, after=[back_up_before_delete])
+    kubeconfig = c.work_dir / "kubeconfig"
+    remove = Call(
+        "remove the kubeconfig here",
+        lambda _: kubeconfig.unlink(),
+        lambda _: not kubeconfig.exists(),
+    )
+    plan.each_host([c.control_node], remove, after=reset)
+
+
+class Delete(Operation):
+    name = "delete"
+    affects = ALL_ROLES
+    summary = "remove the cluster from its hosts"
+    shows_impact = False
+    may_ignore_errors = True
+    configures = False
+    takes_stopped_hosts = True
+    pipeline = Pipeline(
+        "delete", Module("reset", report_unreachable_hosts, back_up_before_delete, reset_hosts)
+    )
+
+    def tolerates_damaged_record(self, name: str) -> bool:
+        return True
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        """Whatever is left of a cluster may be deleted."""
+
+    def disagreements(self, install: Installation, runtime: Runtime[Cluster]) -> list[str]:
+        """Each host is cleaned by its own ledger, whatever its name and the settings are now."""
+        return membership_problems(install, runtime, self.affects)
+
+    def question(self, install: Installation) -> Question | None:
+        lines = ["This ends the cluster and erases its data on:"]
+        for host in recorded_hosts(install.model):
+            record = install.model.state(host).record
+            doubt = f", which joined as {record.name}" if record else ", whose record is damaged"
+            doubt = "" if record and record.name == host.name else doubt
+            lines.append(f"  {host.name} ({host.address}){doubt}")
+        return Question("\n".join(lines), answer=self.spec.name) if lines[1:] else None
+
+    def closing_words(self, install: Installation) -> list[str]:
+        members = [host.name for host in recorded_hosts(install.model) if ETCD in host.roles]
+        if not members:
+            return []
+        backup = newest_backup(install.model)
+        keys = f"Their keys are in {backup.title}." if backup else "They need a backup's keys."
+        return [
+            f"Any snapshots stay in {self.spec.etcd.backup_dir} on {name_some(members)}. {keys}"
+        ]
+
+
+# ==================================================================================================
+# Remove node: taking one host out of the cluster, alive or dead
+# ==================================================================================================
+
+
+class Removal:
+    """Removal holds what is asked of the cluster about the node that leaves it."""
+
+    def __init__(self, install: Installation) -> None:
+        self.install, self.api, self.etcd = install, install.api, install.etcd
+        self.name, self.host = install.changes.remove, install.changes.leaving
+        self.address = install.changes.remove_address
+
+    def _on_etcd(self, c: RunContext) -> Runner:
+        return c.runner_on(self.etcd.existing_hosts()[0])
+
+    def _member_among(self, members: Sequence[Member]) -> Member | None:
+        """Find the member by exact name, or by peer URL: one that never started has no name."""
+        url = self.etcd.peer_url(Host(self.name, address=self.address)) if self.address else None
+        return next(
+            (each for each in members if self.name == each.name or url == each.peer_url), None
+        )
+
+    def member(self, c: RunContext) -> Member | None:
+        return self._member_among(self.etcd.members(self._on_etcd(c)))
+
+    def _refuse_a_namesake(self, c: RunContext) -> None:
+        if self.host and self.host.name != self.name:
+            node = self.api.snapshot(c).nodes.get(self.name)
+            if node and node.address not in ("", self.address):
+                raise KubexmError(
+                    f"{self.host.name} joined as {self.name}, but that node is now the host at "
+                    f"{node.address}; list that one in the file too"
+                )
+
+    def check(self, c: RunContext) -> None:
+        self._refuse_a_namesake(c)
+        members = self.etcd.members(self._on_etcd(c))
+        member = self._member_among(members)
+        if member and not member.learner:
+            rest = [each for each in members if each is not member and not each.learner]
+            healthy = self.etcd.healthy(rest, self._on_etcd(c))
+            if not is_quorum(healthy, rest):
+                down = name_some(each.title for each in rest if each not in healthy)
+                raise KubexmError(
+                    f"etcd's quorum needs {self.name}: only {len(healthy)} of the other "
+                    f"{len(rest)} members are healthy. First repair or remove {down}"
+                )
+        if not member and self.node_is_gone(c) and not self.host:
+            near = suggest(self.name, self.api.snapshot(c).nodes)
+            raise KubexmError(f"neither the cluster nor the file has a node {self.name}{near}")
+
+    def node_is_gone(self, c: RunContext) -> bool:
+        return self.name not in self.api.snapshot(c).nodes
+
+    def drain_script(self, c: RunContext) -> Script:
+        options = list(DESTRUCTIVE_DRAIN)
+        if self.api.snapshot(c).nodes[self.name].problem:
+            # Pods on a dead node never confirm that they have gone, and no budget protects them.
+            options += ["--disable-eviction", "--skip-wait-for-delete-timeout", "1"]
+        elif not (self.host and self.host.name in self.install.model.states):  # it is not reached
+            options += ["--skip-wait-for-delete-timeout", "30"]
+        return self.api.drain_script(self.name, self.install.options.drain_timeout, *options)
+
+    def remove_member(self, c: RunContext) -> None:
+        if member := self.member(c):
+            self.etcd.run_etcdctl(self._on_etcd(c), "member", "remove", member.id)
+
+
+@task()
+def drain_node(c: PlanContext, plan: FragmentBuilder) -> None:
+    removal = Removal(c.config)
+    check = Call("check the quorum", removal.check, changes=False, timeout=30)
+    drain = Command(
+        f"drain {removal.name}",
+        removal.drain_script,
+        removal.node_is_gone,
+        timeout=c.config.options.drain_timeout + 60,
+        hint=DRAIN_HINT,
+        id="drain-the-node",
+    )
+    plan.each_host([c.config.model.primary], check, drain)
+
+
+@task()
+def reset_node(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Nothing changes on the other hosts unless the removal has gone ahead."""
+    install, removal, model = c.config, Removal(c.config), c.config.model
+    leaving = [removal.host] if removal.host and model.state(removal.host).is_ours else []
+
+    def stop_script(c: RunContext) -> Script:
+        """An API server that is stopped gracefully leaves the balancers time to drop it."""
+        stop = install.control_plane.stop_pods_script(c.host, [API_SERVER])
+        return with_pod_functions(sh_lines(stop, LEAVE_KUBELET_STOPPED))
+
+    remove = Call(
+        "remove its etcd member",
+        removal.remove_member,
+        lambda c: not removal.member(c),
+        timeout=120,
+    )
+    serving = [host for host in leaving if model.state(host).api_ready]
+    stop = Command("stop its API server", stop_script)
+    stopped = plan.each_host(serving, stop, after=[drain_node])
+    removed = plan.each_host([model.primary], remove, after_settled=stopped)
+    reset = plan.each_host(leaving, *reset_steps(install, keeps_snapshots=False), after=removed)
+    gate(plan, c.hosts(), "the removal", removed, after_settled=reset)
+
+
+@task()
+def delete_node(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Delete the Node last: until then, an interrupted removal can be told from a mistyped name."""
+    removal = Removal(c.config)
+    delete = Command(
+        f"delete the Node {removal.name}",
+        c.config.api.kubectl("delete", "node", removal.name, "--ignore-not-found"),
+        removal.node_is_gone,
+        retry=RetryPolicy(5, 2),
+        id="delete-the-node",
+    )
+    plan.each_host([c.config.model.primary], delete, after=[reset_node])
+
+
 class RemoveNode(Operation):
     name = "remove-node"
     summary = "take a node out, alive or dead"
@@ -21371,30 +21737,25 @@ class RemoveNode(Operation):
         *CHANGE_FLAGS,
         DRAIN_FLAG,
     )
-    pipeline = Pipeline(
+    pipeline = converging(
         "remove-node",
-        Module("drain", report_unreachable_hosts, drain_node, wait_for_drain),
-        Module("endpoint", configure_names, start_haproxy, set_endpoint_address, needs=["drain"]),
-        Module("reset", remove_member_and_reset, needs=["endpoint"]),
-        Module(
-            "settings",
-            configure_kubeadm,
-            place_keys,
-            schedule_approval,
-            apply_cis_profile,
-            validate_pools,
-            configure_pools,
-            upload_config,
-            reconfigure_control_planes,
-            reconfigure_kubelets,
-            install_routes,
-            needs=["reset"],
+        OwnModule("removal", drain_node, reset_node, needs=["hosts"], precedes=["record"]),
+        # Secrets get a new key only once the cluster lists no other control plane than the file.
+        OwnModule("deletion", delete_node, needs=["settings", "network"], precedes=["secrets"]),
+        # It has no bundle, and must work while other hosts are broken.
+        without=(
+            *SITE_TASKS,
+            *(check_containerd_file, run_pre_install_hooks, install_packages, configure_time),
+            *(install_containerd, import_first_images, import_other_images, install_tools),
+            *(add_etcd_members, repair_control_planes, replace_lost_members),
+            *(install_kube_proxy, apply_network, install_dns, apply_runtime_classes),
+            *(report_unlisted_nodes, wait_for_nodes, wait_for_rollouts, wait_for_dns),
+            *(prove_pods, prove_services, back_up_last),
         ),
-        Module("finish", delete_node, save_kubeconfig, needs=["settings"]),
     )
 
     def _leaving(self, states: Mapping[str, HostState]) -> Host | None:
-        """The host that is listed under the name, or else the one that joined under it."""
+        """Return the host that is listed under the name, or else the one that joined under it."""
         joined_as = {name: state.record.name for name, state in states.items() if state.record}
         listed = [host for host in self.spec.hosts if host.name == self.options.node]
         listed += [
@@ -21406,11 +21767,11 @@ class RemoveNode(Operation):
         return name == self.options.node
 
     def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
-        """As it will be, without the node."""
+        """Return the cluster as it will be, without the node."""
         require_cluster(model, runtime)
         leaving = self._leaving(model.states)
         staying = [host for host in present_hosts(model) if host is not leaving]
-        return replace(model, spec=replace(self.spec, hosts=staying))
+        return replace(model, spec=replace(model.spec, hosts=staying))
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         for role in (CONTROL_PLANE, ETCD) if install.etcd.managed else (CONTROL_PLANE,):
@@ -21435,6 +21796,9 @@ class RemoveNode(Operation):
         address = leaving.address if leaving else ""
         return Changes(remove=self.options.node, remove_address=address, leaving=leaving)
 
+    def drained(self, install: Installation, runtime: Runtime[Cluster]) -> list[str]:
+        return [install.changes.remove]
+
     def question(self, install: Installation) -> Question:
         typed, joined_as = self.options.node, install.changes.remove
         node = typed if typed == joined_as else f"{typed}, which joined as {joined_as}"
@@ -21456,33 +21820,244 @@ class RemoveNode(Operation):
         return lines
 
 
-class Delete(Operation):
-    name = "delete"
-    summary = "remove the cluster from its hosts"
-    may_ignore_errors = True
-    configures = False
-    takes_stopped_hosts = True
-    pipeline = Pipeline("delete", Module("reset", report_unreachable_hosts, reset_hosts))
+# ==================================================================================================
+# Upgrade: staging new programs, and then moving the control planes and the nodes
+# ==================================================================================================
 
-    def tolerates_damaged_record(self, name: str) -> bool:
-        return True
+NODE_BINARIES = ("kubelet", *CONTAINERD_BINARIES)
+_PRINT_VERSION = Script("[ ! -e @path@ ] || @path@ @arguments@")
+_REMOVE_STAGING_DIRS = Script("rm -rf /usr/local/bin/.kubexm-*")
 
-    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
-        """Whatever is left of a cluster may be deleted."""
 
-    def question(self, install: Installation) -> Question | None:
-        lines = ["This ends the cluster and erases its data on:"]
-        for host in recorded_hosts(install.model):
-            doubt = ", whose record is damaged" if install.model.state(host).damage else ""
-            lines.append(f"  {host.name} ({host.address}){doubt}")
-        return Question("\n".join(lines), answer=self.spec.name) if lines[1:] else None
+def files_to_stage(install: Installation, c: RunContext) -> dict[str, Source]:
+    """Nothing that runs is replaced early, or a reboot would start a kubelet that is too new."""
+    outdated = outdated_programs(install.model, c.runner, install.needs(c.host).binaries)
+    return {f"{staging_folder(install.model, c.facts)}/{n}": each for n, each in outdated.items()}
 
-    def closing_words(self, install: Installation) -> list[str]:
-        return []
+
+def check_staged(model: ClusterModel, c: RunContext) -> None:
+    def version(folder: str, name: str, *arguments: str) -> tuple[int, ...]:
+        script = sh(_PRINT_VERSION, path=f"{folder}/{name}", arguments=arguments or ["--version"])
+        return version_tuple(c.runner.run(script))
+
+    staged, wanted = staging_folder(model, c.facts), model.version
+    found = {
+        "kubeadm": version(staged, "kubeadm", "version", "-o", "short"),
+        "kubelet": version(staged, "kubelet"),
+    }
+    for name, number in found.items():
+        if number not in ((), version_tuple(wanted)):
+            raise KubexmError(f"the bundle's {name} is not {wanted}; build it again")
+    version(staged, "containerd")  # fails if it cannot run on this host
+    new = version(staged, "etcd")
+    if new and (problem := etcd_step_problem(version(BIN, "etcd"), new)):
+        raise KubexmError(f"{problem}; set artifacts.versions.etcd")
+
+
+def check_health(install: Installation, c: RunContext) -> None:
+    """A resumed upgrade may find the node that it was working on still down, or the whole API."""
+    model, etcd = install.model, install.etcd
+    if model.upgrading and not model.state(model.primary).api_ready:
+        return
+    for node in install.api.snapshot(c).nodes.values():
+        minor = version_tuple(node.kubelet_version)[1]
+        # Kubernetes' version skew policy: a kubelet may be up to three minors older.
+        if not model.minor - 3 <= minor <= model.minor:
+            raise KubexmError(
+                f"the kubelet of {node.name} is 1.{minor}, out of the range that {model.version} "
+                "supports; upgrade or remove that node first"
+            )
+        if node.problem and install.has_network and not model.upgrading:
+            raise KubexmError(
+                f"{node.name} is not Ready ({node.problem}); repair or remove it first"
+            )
+    if not model.upgrading:
+        runner = c.runner_on(etcd.existing_hosts()[0])
+        members = etcd.members(runner)
+        healthy = etcd.healthy(members, runner)
+        if down := name_some(each.title for each in members if each not in healthy):
+            raise KubexmError(f"etcd on {down} is not healthy; repair or remove it first")
+
+
+@task()
+def check_cluster(c: PlanContext, plan: FragmentBuilder) -> None:
+    health = Call(
+        "check the cluster's health",
+        partial(check_health, c.config),
+        changes=False,
+        timeout=120,
+        hint=Hint(
+            "`create`, with the cluster's present version, repairs a control plane that is down.",
+            when="API server .* does not answer",
+        ),
+    )
+    drift = Call(
+        "look for edits by hand",
+        partial(refuse_edits, flags=c.config.control_plane.flags_of_pods()),
+        changes=False,
+    )
+    plan.each_host([c.config.model.primary], health)
+    plan.each_host(c.hosts(CONTROL_PLANE), drift)
+    plan.each_host(node_hosts(c), c.config.runtime.edits_step())
+
+
+@task()
+def stage_binaries(c: PlanContext, plan: FragmentBuilder) -> None:
+    """The images come now too, so that a full disk stops the upgrade before it has begun."""
+    upload = Upload("upload the new binaries", partial(files_to_stage, c.config), 0o755)
+    check = Call("check the new binaries", partial(check_staged, c.config.model), changes=False)
+    plan.each_host(c.hosts(), upload, check, after=[check_cluster])
+    plan.each_host(node_hosts(c), import_step(c.config, True), import_step(c.config, False))
+
+
+@task()
+def begin_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
+    """From here until the end, the hosts' records make `create` point to `upgrade`."""
+    install, model = c.config, c.config.model
+    names = ["kubeadm", "kubectl", "helm", *ETCD_TOOLS]
+    backup = backup_step(install, f"before-{model.version}", lambda _: model.upgrading)
+    tools = Command(
+        "install the new tools",
+        lambda c: install_staged(model, c.facts, names),
+        lambda c: not any(posixpath.basename(path) in names for path in files_to_stage(install, c)),
+    )
+    saved = plan.each_host([model.primary], backup, after=[stage_binaries])
+    plan.each_host(c.hosts(), install.record_step("record the upgrade"), tools, after=saved)
+
+
+@task()
+def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
+    """kubeadm also rolls out the new kube-proxy, so every node must have its image by then."""
+    model, control_plane = c.config.model, c.config.control_plane
+    guard, watch = control_plane.guard_all_pods, control_plane.prompt_static_pods
+
+    def script(first: bool, c: RunContext) -> Script:
+        return control_plane.upgrade_script(c.host, staging_folder(model, c.facts), first)
+
+    options = StepOptions(
+        timeout=900,
+        retry=RetryPolicy(),
+        diagnose=CONTROL_PLANE_LOGS,
+        hint=CONTROL_PLANE_HINT,
+        disrupts=[*CONTROL_PLANE_IMAGES, *c.config.etcd.static_pods],
+    )
+    apply = c.config.api.apply_on_change(
+        "kubeadm upgrade apply",
+        "kubeadm-upgrade-apply",
+        model.version,
+        partial(script, True),
+        explain=f"{model.records[0].running.version} becomes {model.version}",
+        detach=True,
+        guard=guard,
+        watch=watch,
+        **options,
+    )
+    follow = Command(
+        "kubeadm upgrade node",
+        partial(script, False),
+        has_marker("kubeadm-upgrade", model.version),
+        detach=True,
+        guard=guard,
+        watch=watch,
+        **options,
+    )
+    done: Sequence[Barrier] = [
+        *(begin_upgrade, configure_kubeadm, import_other_images),
+        *(update_etcd, repair_control_planes),
+    ]
+    if model.changes_version:
+        health = [control_plane.health_step()]
+        done = node_maintenance(plan, [model.primary], [apply], health=health, slots=1, after=done)
+        planes = c.hosts(CONTROL_PLANE)
+        done = node_maintenance(plan, planes, [follow], health=health, slots=1, after=done)
+    gate(plan, c.hosts(), "the control planes", done)
+
+
+def new_version_step(install: Installation) -> Step:
+    def runs_new_kubelet(c: RunContext) -> bool:
+        found = install.api.node(c).kubelet_version
+        if version_tuple(found) != version_tuple(install.model.version):
+            raise NotYet(f"the node still reports {found}")
+        return node_is_ready(install, install.has_network, c)
+
+    return WaitFor("wait for the new version", runs_new_kubelet, 300, diagnose=KUBELET_ERRORS)
+
+
+def static_pod_steps(install: Installation) -> Steps:
+    """Make the steps by which a control plane's new kubelet takes over its static pods."""
+    control_plane, model = install.control_plane, install.model
+    # With fewer than three control planes, stopping one could take the API or etcd down.
+    stops = model.changes_version and len(model.control_planes) > 2
+    taken_over = WaitFor(
+        "wait for its static pods",
+        control_plane.mirror_pods_are_current,
+        300,
+        diagnose=CONTROL_PLANE_LOGS,
+    )
+    return [
+        control_plane.stop_for_new_kubelet_step() if stops else None,
+        install.approver.approval_step(),
+        taken_over,
+        control_plane.health_step(),
+    ]
+
+
+@task()
+def upgrade_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
+    """The control planes go first, one at a time. A node is drained only for new programs."""
+    install = c.config
+    balancer = install.balancer
+
+    def daemons(host: Host) -> list[Daemon]:
+        return [*install.runtime.daemons(host), *install.kubelet.daemons(host)]
+
+    def has_work(c: RunContext) -> Script:
+        is_outdated = outdated_programs(install.model, c.runner, NODE_BINARIES)
+        return sh_command("true" if is_outdated else "false")
+
+    upgrade = partial(converge, c, plan, daemons, drain=install.drain(has_work))
+    planes = upgrade(
+        c.hosts(CONTROL_PLANE),
+        slots=1,
+        before=[balancer.path_step()],
+        health=[*static_pod_steps(install), new_version_step(install)],
+        after=[upload_config, update_kube_vip],
+    )
+    workers = upgrade(
+        [host for host in c.hosts(WORKER) if CONTROL_PLANE not in host.roles],
+        slots=install.options.max_unavailable,
+        before=[balancer.path_step(), *balancer.before_new_kubelet_steps()],
+        health=[install.approver.approval_step(), new_version_step(install)],
+        after=planes,
+    )
+    gate(plan, c.hosts(), "the other nodes", workers)
+
+
+@task()
+def finish_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, model = c.config, c.config.model
+
+    def release_script(c: RunContext) -> Script:
+        """Images that were replaced lose their pin, so that the kubelet may collect them."""
+        earlier = install.record_of(c.host).running.images
+        replaced = set(earlier.values()) - set(model.images.values())
+        unpin = install.runtime.unpin_script(sorted(replaced))
+        return sh_lines(_REMOVE_STAGING_DIRS, unpin if install.runtime.runs_on(c.host) else None)
+
+    release = Command("unpin the old images", release_script)
+    record = install.record_step("record the new version", is_final=True)
+    plan.each_host(c.hosts(), release, record, after=[update_control_planes, install_dns])
+
+
+def lacks_a_role(install: Installation, host: Host) -> bool:
+    """Return whether the file gives a host a part in the cluster that it has yet to take."""
+    lacks_member = install.etcd.runs_on(host) and not install.etcd.has_member_on(host)
+    return lacks_member or (is_node(host) and not install.model.state(host).joined)
 
 
 class Upgrade(Operation):
     name = "upgrade"
+    affects = ALL_ROLES
     summary = "bring the cluster to the file's version"
     upgrades = True
     arguments = (
@@ -21494,55 +22069,45 @@ class Upgrade(Operation):
     )
     assumes = "a healthy cluster, one minor behind the file"
     installs = True
-    pipeline = Pipeline(
+    pipeline = converging(
         "upgrade",
-        Module("check", check_cluster),
-        Module("upload", stage_binaries, import_first_images, import_other_images, needs=["check"]),
-        Module(
+        OwnModule(
             "begin",
+            check_cluster,
+            stage_binaries,
             begin_upgrade,
-            write_drop_ins,
-            configure_network_daemons,
-            apply_cis_profile,
-            add_etcd_user,
-            configure_kubeadm,
-            place_keys,
-            schedule_approval,
-            validate_pools,
-            configure_pools,
-            needs=["upload"],
+            needs=["hosts"],
+            precedes=["record"],
         ),
-        Module("etcd", upgrade_etcd, needs=["begin"]),
-        Module(
-            "control plane",
-            repair_control_planes,
-            upgrade_stacked_etcd,
+        OwnModule(
+            "kubeadm upgrade",
             upgrade_control_planes,
-            upload_config,
-            needs=["etcd"],
+            needs=["control plane", "images"],
+            precedes=["configuration"],
         ),
-        Module("nodes", upgrade_control_plane_nodes, upgrade_workers, needs=["control plane"]),
-        Module(
-            "services",
-            install_kube_proxy,
-            apply_network,
-            install_dns,
-            start_kube_vip,
-            start_haproxy,
-            guard_snapshots,
-            install_tools,
-            needs=["nodes"],
+        OwnModule(
+            "upgrading nodes", upgrade_nodes, needs=["balancer"], precedes=["services", "nodes"]
         ),
-        Module("verify", save_kubeconfig, wait_for_nodes, needs=["services"]),
-        Module("finish", finish_upgrade, needs=["verify"]),
-        # After the finish, so that `create` may be used to mend what these three find.
-        Module("rollouts", wait_for_rollouts, needs=["finish"]),
-        Module("dns", wait_for_dns, needs=["finish"]),
-        Module("proof", prove_pods, prove_services, needs=["finish"]),
+        # Once it has ended, `create` may be used to mend what the later Modules find.
+        OwnModule(
+            "end",
+            finish_upgrade,
+            needs=["verify"],
+            precedes=["rollouts", "finish", "proof", "backup"],
+        ),
+        # containerd and the kubelet change together, once their node is drained.
+        without=(
+            *SITE_TASKS,
+            *(run_pre_install_hooks, install_packages, configure_time),
+            *(check_containerd_file, install_containerd, import_first_images, update_kubelets),
+        ),
     )
 
     def assumed_state(self, host: Host, version: str) -> HostState:
         return super().assumed_state(host, f"v1.{version_tuple(version)[1] - 1}.0")
+
+    def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
+        return replace(model, replaces_programs=True, stages_programs=True)
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         model = install.model
@@ -21573,15 +22138,93 @@ class Upgrade(Operation):
                 "the Secrets' encryption is not yet as the file says; run `create` first, with "
                 "the cluster's present version"
             )
+        is_early = model.changes_version and not model.upgrading and bool(runtime.connected)
+        if is_early and install.approver.begins_to_verify():
+            problems.append(
+                "the kubelets have yet to get the serving certificates that the file asks for; run "
+                "`create` first, with the cluster's present version"
+            )
         problems += [*install.etcd.image_problems(), *install.control_plane.new_unmounted_flags()]
         refuse([*problems, *unfinished_work(model, "upgrade"), *install.unsafe_changes()])
 
     def changes(self, install: Installation) -> Changes:
         return Changes(upgrades=True)
 
+    def drained(self, install: Installation, runtime: Runtime[Cluster]) -> list[str]:
+        def has_work(host: Host) -> bool:
+            outdated = outdated_programs(install.model, runtime.runner(host), NODE_BINARIES)
+            return install.model.state(host).is_in_maintenance or bool(outdated)
+
+        nodes = install.serving_nodes() if install.can_evict else []
+        return [name for name, is_due in runtime.on_each(nodes, has_work).items() if is_due]
+
+
+# ==================================================================================================
+# Renew certificates: all but the CAs, even after they have expired
+# ==================================================================================================
+
+
+@task()
+def renew_etcd_certificates(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Renew on all members together, since expired ones have no quorum until most are renewed."""
+    etcd = c.config.etcd
+    kubeadm = Kubeadm(c.config.model)
+    plan.each_host(c.hosts(CONTROL_PLANE), kubeadm.validity_step(KUBEADM_CONFIG))
+    if etcd.pki_config != KUBEADM_CONFIG:
+        plan.each_host(c.hosts(CONTROL_PLANE, ETCD), kubeadm.validity_step(etcd.pki_config))
+    if etcd.managed:
+        renew = Command(
+            "renew etcd's certificates", lambda c: etcd.renew_script(c.host), detach=True
+        )
+        plan.each_host(c.hosts(CONTROL_PLANE, ETCD), renew)
+
+
+@task()
+def renew_kubelet_certificates(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Renew the kubelets first, since only a working one can restart a control plane's programs."""
+    kubelet = c.config.kubelet
+    node_maintenance(
+        plan,
+        c.config.serving_nodes(),
+        [kubelet.renew_step()],
+        health=[kubelet.health_step()],
+        slots=ALL_AT_ONCE,  # no setting changes, and containers keep running
+        after=[renew_etcd_certificates],
+    )
+
+
+@task()
+def renew_control_plane_certificates(c: PlanContext, plan: FragmentBuilder) -> None:
+    etcd, control_plane = c.config.etcd, c.config.control_plane
+    check = WaitFor(
+        "check etcd's new certificate",
+        lambda c: etcd.etcdctl_on(c.host, "endpoint", "health", trusted="server"),
+        diagnose=ETCD_JOURNAL,
+    )
+    checked = plan.each_host(c.hosts(ETCD), check, after=[renew_etcd_certificates])
+    node_maintenance(
+        plan,
+        c.config.serving_nodes(CONTROL_PLANE),
+        [control_plane.renew_step()],
+        health=[control_plane.health_step(), control_plane.new_certificate_step()],
+        slots=1,
+        after=checked,
+    )
+
+
+@task()
+def renew_serving_certificates(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Renew the kubelets' serving certificates last: only a working API server issues them."""
+    certificates = c.config.approver
+    nodes, ready = c.config.serving_nodes(), [renew_control_plane_certificates]
+    if certificates.is_wanted() and c.config.model.state(c.config.model.primary).has_approver:
+        steps = certificates.renew_steps()
+        node_maintenance(plan, nodes, steps, slots=ALL_AT_ONCE, after=ready)
+
 
 class RenewCertificates(Operation):
     name = "certs renew"
+    affects = ALL_ROLES
     summary = "renew every certificate but the CAs, even after expiry"
     configures = False
     pipeline = Pipeline(
@@ -21598,8 +22241,9 @@ class RenewCertificates(Operation):
     )
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        self.spec.at().reading.raise_errors_about("validity|certDuration")
         require_cluster(install.model, runtime)
-        problems = [*unfinished_work(install.model, "upgrade"), *install.unsafe_changes()]
+        problems = unfinished_work(install.model, "upgrade")
         for host in install.spec.having(ETCD):
             state = install.model.state(host)
             if state.in_cluster and state.record and ETCD not in state.record.roles:
@@ -21612,10 +22256,28 @@ class RenewCertificates(Operation):
         return present_hosts(model)
 
 
+# ==================================================================================================
+# Backup: saving etcd, the CAs and the settings in one archive
+# ==================================================================================================
+
+
+@task()
+def take_backup(c: PlanContext, plan: FragmentBuilder) -> None:
+    assert c.config.options.output
+    save = Call(
+        "save etcd, the CAs and the settings",
+        partial(write_backup, c.config, c.config.options.output),
+        timeout=3600,
+    )
+    plan.each_host([c.config.model.primary], save)
+
+
 class TakeBackup(Operation):
     name = "backup"
+    affects = ()
     summary = "save etcd, the CAs and the settings in one archive"
-    arguments = (*RUN_FLAGS, Argument(*OUTPUT_FLAG.flags, **OUTPUT_FLAG.settings, dest="archive"))
+    shows_impact = False
+    arguments = (*RUN_FLAGS, *output_flags())
     configures = False
     takes_stopped_hosts = True
     pipeline = Pipeline("backup", Module("backup", take_backup))
@@ -21628,6 +22290,429 @@ class TakeBackup(Operation):
         return []
 
 
+# ==================================================================================================
+# Restore: setting etcd and the keys back to a backup
+# ==================================================================================================
+
+RESTORED_REVISION: Handle[int] = Handle("revision to restore at")
+_UNPACK_SNAPSHOT = Script("""\
+snapshot=/var/lib/kubexm/snapshot.db revision=@revision@
+rm -rf @data@/restored; mkdir -p @data@; chmod 700 @data@
+taken_at=$(etcdutl snapshot status $snapshot | cut -d, -f2)
+etcdutl snapshot restore $snapshot --data-dir @data@/restored --name @name@ \\
+  --initial-cluster @peers@ --initial-cluster-token @token@ \\
+  --initial-advertise-peer-urls @peer_url@ --mark-compacted \\
+  --bump-revision $((revision - taken_at))
+rm $snapshot""")
+_SWAP_DATA = Script("""\
+[ -d @data@/restored/member ] || exit 0
+[ ! -d @data@/member ] || mv @data@/member @aside@
+mv @data@/restored/member @data@; rmdir @data@/restored""")
+_FORGET_UPGRADE = Script("rm -rf /var/lib/kubexm/applied/*-upgrade")
+
+
+def opened_backup(install: Installation) -> Backup:
+    assert install.changes.backup
+    return install.changes.backup
+
+
+def next_revision(backup: Backup) -> int:
+    """Return a revision above any that a client has seen, so that every watch must list anew.
+
+    The clock's term keeps it above those of earlier restores of the same backup.
+    """
+    return max(backup.revision + 10**9, int(time.time()) * 10**4)
+
+
+def unpack_script(etcd: Etcd, host: Host, revision: int) -> Script:
+    return sh(
+        _UNPACK_SNAPSHOT,
+        data=etcd.spec.etcd.data_dir,
+        name=host.name,
+        peers=initial_cluster(etcd.initial_peers()),
+        token=f"{etcd.model.id}-{revision}",
+        peer_url=etcd.peer_url(host),
+        revision=revision,
+    )
+
+
+@task()
+def unpack_snapshot(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Every member unpacks the snapshot beside its live data, before anything stops."""
+    install = c.config
+    choose = Call(
+        "choose the revision",
+        lambda _: next_revision(opened_backup(install)),
+        changes=False,
+        gives=RESTORED_REVISION,
+    )
+    etcdutl = install_binaries(install.model, "install etcdutl", ["etcdutl"])
+    upload = Upload(
+        "upload the snapshot", lambda _: {HOST_SNAPSHOT: opened_backup(install).snapshot}, 0o600
+    )
+    unpack = Command(
+        "unpack the snapshot",
+        lambda c: unpack_script(install.etcd, c.host, c.get(RESTORED_REVISION)),
+        needs=[RESTORED_REVISION],
+        timeout=3600,
+    )
+    plan.each_host([c.control_node], choose)
+    plan.each_host(c.hosts(ETCD), etcdutl, upload, unpack)
+
+
+@task()
+def begin_restore(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Record the restore, and drop an upgrade's markers, which no longer hold after it."""
+    script = sh_lines(write_marker("restoring"), _FORGET_UPGRADE)
+    step = Command("record the restore", script)
+    plan.each_host(c.hosts(), step, *record_steps(c.config), after=[unpack_snapshot])
+    programs = install_binaries(c.config.model, "install etcd", c.config.etcd.needs().binaries)
+    plan.each_host(c.hosts(ETCD), programs)  # now, or the upload would lengthen the outage
+
+
+@task()
+def replace_etcd_data(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, data = c.config, c.config.spec.etcd.data_dir
+
+    def swap_script(c: RunContext) -> Script:
+        aside = f"{data}/member.before-{c.get(RESTORED_REVISION)}"
+        c.notice(f"etcd's earlier data, where there was any, is kept in {aside}")
+        return sh(_SWAP_DATA, data=data, aside=aside)
+
+    def write_cas(c: RunContext) -> None:
+        holder = install if CONTROL_PLANE in c.host.roles else install.etcd
+        write_keys(c.runner, opened_backup(install).keys(holder.shared_keys()))
+
+    stop = Command(
+        "stop the control plane and etcd",
+        lambda c: install.control_plane.kill_script(c.host),
+        disrupts=[*CONTROL_PLANE_PODS, "kubelet"],
+    )
+    swap = Command("replace etcd's data", swap_script)
+    stopped = plan.each_host(c.hosts(CONTROL_PLANE, ETCD), stop)
+    plan.each_host(c.hosts(ETCD), swap, after=stopped)
+    plan.each_host(c.hosts(CONTROL_PLANE, ETCD), Call("write the CAs", write_cas))
+
+
+@task()
+def restart_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
+    """A node that joined after the backup has to register again, and may get another range."""
+    etcd = c.config.etcd
+
+    def check_revision(c: RunContext) -> None:
+        status = json.loads(
+            c.runner.run(etcd.etcdctl_on(c.host, "endpoint", "status", "-w", "json"))
+        )
+        if status[0]["Status"]["header"]["revision"] < c.get(RESTORED_REVISION):
+            raise KubexmError("etcd is not serving the restored data")
+
+    check = Call("check that etcd serves the restored data", check_revision, changes=False)
+    script = sh_command("systemctl", "restart", "kubelet")
+    restart = Command("restart the kubelet", script, disrupts=["kubelet"])
+    plan.each_host(c.hosts(ETCD), check, after=[init_control_plane])
+    workers = c.config.serving_nodes(WORKER)
+    node_maintenance(plan, workers, [restart], slots=ALL_AT_ONCE, after=[init_control_plane])
+
+
+@component_task(Bridge)
+def remove_stale_bridge(bridge: Bridge, c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host(node_hosts(c), bridge.remove_stale_step())
+
+
+@task()
+def finish_restore(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Replace kube-proxy and CoreDNS, which would keep their old view for up to two minutes."""
+    install, script = c.config, sh_command("rm", "-f", f"{APPLIED}/restoring")
+    done = Command("record the restore as done", script)
+    primary = [install.model.primary]
+    ready: Sequence[Barrier] = [install_dns]
+    if install.spec.kubernetes.kube_proxy:
+        replaced = plan.each_host(primary, install.kube_proxy.restart_step(), after_settled=ready)
+        wait = node_ready_step(install, install.has_network)
+        ready = plan.each_host(node_hosts(c), wait, after=replaced)
+    plan.each_host(primary, install.dns.restart_step(), after_settled=ready)
+    plan.each_host(c.hosts(), done)
+
+
+class Restore(Operation):
+    name = "restore"
+    summary = "set the cluster back to a backup, on the same hosts or on fresh ones"
+    arguments = (
+        Argument(
+            "archive",
+            nargs="?",
+            type=Path,
+            metavar="BACKUP",
+            help="made by backup; with --snapshot, needed only if no control plane has its keys",
+        ),
+        *CHANGE_FLAGS,
+        NO_VERIFY_FLAG,
+        Argument(
+            "--snapshot",
+            type=Path,
+            metavar="FILE",
+            help="take etcd's data from this later snapshot, such as the timer's",
+        ),
+    )
+    installs = True
+    takes_stopped_hosts = True  # a control plane may not have survived the power work
+    pipeline = converging(
+        "restore",
+        OwnModule(
+            "unpack",
+            unpack_snapshot,
+            begin_restore,
+            release_hosts,
+            needs=["record"],
+            precedes=["host", "kubeadm"],
+        ),
+        OwnModule(
+            "restore", replace_etcd_data, needs=["kubeadm", "images"], precedes=["keys", "kubelet"]
+        ),
+        OwnModule("wake", restart_kubelets, needs=["control plane"], precedes=["configuration"]),
+        OwnModule("bridge", remove_stale_bridge, needs=["network"], precedes=["dns"]),
+        # Once it has ended, `create` may be used to finish a change of keys.
+        OwnModule("end", finish_restore, needs=["add-ons"], precedes=["secrets"]),
+        # The backup has the CA, the network's objects and the addons.
+        without=(*SITE_TASKS, place_site_ca, replace_lost_members, apply_network, back_up_last),
+    )
+    backup: Backup | None = None
+    snapshot: Source | None = None
+
+    def __init__(self, spec: Cluster, options: OperationOptions) -> None:
+        if not (options.archive or options.snapshot):
+            raise InputError("name the BACKUP to restore, or a snapshot with --snapshot")
+        super().__init__(spec, options)
+
+    def open_inputs(self) -> None:
+        self.backup = Backup.open(self.options.archive) if self.options.archive else None
+        self.snapshot = open_snapshot(self.options.snapshot) if self.options.snapshot else None
+        if self.backup and self.snapshot:
+            self.backup = replace(self.backup, snapshot=self.snapshot)
+            self.backup.require_own_snapshot()
+
+    def target_version(self, bundle: Bundle | None, states: Mapping[str, HostState]) -> str:
+        """Any patch of a snapshot's minor can run it, so hosts that have programs keep them."""
+        named = super().target_version(bundle, states)
+        has_programs = any(state.record for state in states.values())
+        if named or bundle or not self.backup or (self.snapshot and has_programs):
+            return named
+        return (self.snapshot and version_in(self.snapshot)) or self.backup.record.installed.version
+
+    def needs_bundle(self, model: ClusterModel) -> bool:
+        return not all(state.record for state in model.states.values())
+
+    def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
+        if self.snapshot and not self.backup:
+            self.backup = self._with_keys_of_a_host(self.snapshot, model, runtime)
+        saved = self.backup.record if self.backup else None
+        model = make_model(self.spec, model.states, model.bundle, model.version, saved)
+        return replace(model, replaces_programs=True)
+
+    def _with_keys_of_a_host(
+        self, snapshot: Source, model: ClusterModel, runtime: Runtime[Cluster]
+    ) -> Backup:
+        install = Installation(model)
+        require_managed_etcd(install)
+        for host in model.answering(CONTROL_PLANE):
+            with contextlib.suppress(CommandError):
+                record, texts = model.state(host).record, read_keys(install, runtime.runner(host))
+                if record and all(texts.get(path) for path in BACKUP_KEY_FILES):
+                    backup = Backup(host.name, record, texts, snapshot)
+                    backup.require_own_snapshot()
+                    return backup
+        runtime.require(model.control_planes)
+        raise InputError(
+            "no control plane still has the keys that the snapshot needs; name a backup too, such "
+            f"as the newest in {self.spec.work_dir}"
+        )
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        require_managed_etcd(install)
+        runtime.require(self.spec.having(CONTROL_PLANE, ETCD))
+        if self.backup:
+            mismatches = self._mismatches(install, self.backup)
+            mismatches = mismatches or list(self._key_problems(install, self.backup))
+            unfinished = unfinished_work(install.model, "restore", "upgrade")
+            refuse([*mismatches, *unfinished, *install.unsafe_changes()])
+
+    def _key_problems(self, install: Installation, backup: Backup) -> Iterator[str]:
+        """A snapshot may be newer than the backup, and the hosts may still have its keys."""
+        held = {name for state in install.model.states.values() for name in state.key_names}
+        if lacking := name_some(sorted(backup.keys_in_use() - held - {*keys_in(backup.keyring)})):
+            yield (
+                f"the snapshot has Secrets in the key {lacking}, which neither {backup.title} nor "
+                "a host has; name a backup that was taken after that key was made"
+            )
+        if install.spec.security.ca.cert_file[:1] not in (
+            [],
+            [*backup.keys([f"{PKI}/ca.crt"]).values()],
+        ):
+            yield f"spec.security.ca is not the CA in {backup.title}; set it back"
+
+    def _version_problems(self, model: ClusterModel, backup: Backup) -> Iterator[str]:
+        versions = {model.version}
+        if not model.bundle:  # so the hosts keep the binaries that they have
+            versions.update(record.installed.version for record in model.records)
+        saved = (self.snapshot and version_in(self.snapshot)) or backup.record.installed.version
+        exact = 2 if self.snapshot else 3  # the parts of the version that must agree
+        for version in sorted(versions):
+            if version_tuple(version)[:exact] != version_tuple(saved)[:exact]:
+                path = self.options.snapshot or self.options.archive
+                yield f"{path} is of {saved}, not {version}; name a bundle of that version"
+
+    def _mismatches(self, install: Installation, backup: Backup) -> list[str]:
+        model, path, saved = install.model, backup.title, backup.record
+        other_ids = {record.cluster_id for record in model.records} - {saved.cluster_id}
+        if saved.cluster_name != self.spec.name or other_ids:
+            return [
+                f"{path} is a backup of another cluster ({saved.cluster_name}, ID "
+                f"{saved.cluster_id}); to put that one on these hosts, `delete` this one first"
+            ]
+        problems = list(self._version_problems(model, backup))
+        for key, value in install.fixed_settings.items():
+            if saved.fixed.get(key, value) != value:
+                problems.append(f"spec.{key} was {saved.fixed[key]} in the backup; set it back")
+        return problems
+
+    def changes(self, install: Installation) -> Changes:
+        """On restored data every control plane runs kubeadm init, and so keeps its Node."""
+        model = install.model
+        workers = [host for host in model.answering(WORKER) if CONTROL_PLANE not in host.roles]
+        return Changes(
+            init=model.control_planes,
+            join=[host for host in workers if not model.state(host).joined],
+            new_etcd_members=model.answering(ETCD),
+            restores=True,
+            backup=self.backup,
+        )
+
+    def question(self, install: Installation) -> Question:
+        name, archive = self.spec.name, self.options.snapshot or self.options.archive
+        return Question(f"This stops {name} and sets all its objects back to {archive}.", name)
+
+
+# ==================================================================================================
+# Defragment: giving etcd its space back, without the API
+# ==================================================================================================
+
+WRITE_TEST_KEY = "/kubexm/write-test"
+# The room to leave below the quota. By default etcd takes requests of up to 1.5 MiB.
+LARGEST_WRITE = 2 * 2**20
+_HAS_QUOTA = Script("grep -qwF -e @flag@ @path@; [ ! -e /var/lib/kubexm/setting-quota ]")
+# A recorded copy is edited too, so that this is no edit by hand. Without its settings, the next
+# `create` writes a static pod as the file has it. With a pinned UID it would not restart.
+_SET_QUOTA = Script("""\
+: >/var/lib/kubexm/setting-quota
+record=/var/lib/kubexm/daemons/etcd; rm -f $record/settings /var/lib/kubexm/applied/stacked-etcd
+for file in $record@path@ /var/lib/kubexm/applied/manifests/etcd.yaml @path@; do
+  [ -e $file ] || continue
+  draft=${file%/*}/.quota; cp -p $file $draft
+  sed -e '/^  uid: /d; /^    - --quota-backend-bytes=/d; s/ *"--quota-backend-bytes=[^"]*"//' \\
+    -e 's/^    - etcd$/&\\n    - '@flag@/ -e 's|^ExecStart=[^ ]*/etcd|& "'@flag@'"|' $file >$draft
+  sync $draft; mv $draft $file
+done
+@restart@
+rm /var/lib/kubexm/setting-quota""")
+_AWAIT_NEW_POD = Script("until started_since @pod@ @path@; do sleep 0.5; done")
+
+
+def refuse_other_alarms(etcd: Etcd, c: RunContext) -> None:
+    """etcdctl clears all alarms or none."""
+    raised = {alarm for alarms in etcd.alarms(c.runner).values() for alarm in alarms}
+    if others := name_some(sorted(raised - {NOSPACE})):
+        raise KubexmError(
+            f"etcd has the alarm {others}, which space does not cure. `status` names the member: "
+            "replace it with remove-node and create, or `restore` a backup"
+        )
+
+
+def clear_alarm(etcd: Etcd, c: RunContext) -> None:
+    """Clear the alarm only if every member fits its quota, or the next write would raise it."""
+    for member, status in etcd.statuses(etcd.members(c.runner), c.runner).items():
+        size = f"{size_text(status['dbSize'])} of {size_text(etcd.quota)}"
+        if status["dbSize"] + LARGEST_WRITE > etcd.quota:
+            raise KubexmError(
+                f"{member.title} still uses {size}. Delete objects, which works meanwhile, or "
+                "raise etcd.quotaBackendBytes; then run this again"
+            )
+        c.notice(f"etcd on {member.title} now uses {size}")
+    etcd.run_etcdctl(c.runner, "alarm", "disarm")
+
+
+@task()
+def back_up_before_defrag(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+    check = Call(
+        "check etcd's alarms",
+        partial(refuse_other_alarms, install.etcd),
+        changes=False,
+        timeout=30,
+        hint=QUORUM_HINT,
+    )
+    backup = backup_step(install, "before-defrag")
+    checked = plan.each_host(install.etcd.existing_hosts()[:1], check)
+    saved = plan.each_host([install.model.primary], backup, after=checked)
+    gate(plan, install.existing_etcd_members(), "the backup", saved)
+
+
+@task(required=lambda c: QUOTA_FLAG in c.config.spec.etcd.extra_args)
+def raise_quota(c: PlanContext, plan: FragmentBuilder) -> None:
+    """`create` cannot raise the quota of a full etcd, since it writes to the API first.
+
+    The flag is edited in place, so that no other setting of the file comes with it.
+    """
+    install, etcd = c.config, c.config.etcd
+    flag = f"--{QUOTA_FLAG}={etcd.quota}"
+    path = manifest_of("etcd") if etcd.static_pods else ETCD_UNIT
+
+    def script(c: RunContext) -> Script:
+        new_pod = with_pod_functions(sh(_AWAIT_NEW_POD, pod=f"etcd-{c.host.name}", path=path))
+        restart = new_pod if etcd.static_pods else etcd.daemons(c.host)[0].restart
+        return sh(_SET_QUOTA, flag=flag, path=path, restart=restart)
+
+    step = Command(
+        "set etcd's quota",
+        script,
+        sh(_HAS_QUOTA, flag=flag, path=path),
+        detach=True,
+        guard=etcd.require_quorum_without,
+        timeout=300,
+        diagnose=etcd.logs,
+        disrupts=["etcd"],
+    )
+    members = install.existing_etcd_members()
+    node_maintenance(plan, members, [step], health=[etcd.health_step()], slots=1)
+
+
+@task()
+def defragment_members(c: PlanContext, plan: FragmentBuilder) -> None:
+    etcd, members = c.config.etcd, c.config.existing_etcd_members()
+    compact = Call("compact etcd's history", partial(compact_history, etcd), timeout=660)
+    compacted = plan.each_host(members[:1], compact, after=[raise_quota])
+    node_maintenance(
+        plan,
+        members,
+        [defragment_step(etcd)],
+        health=[etcd.health_step()],
+        slots=1,
+        after=compacted,
+    )
+
+
+@task()
+def reopen_etcd(c: PlanContext, plan: FragmentBuilder) -> None:
+    etcd = c.config.etcd
+
+    def write_script(c: RunContext) -> Script:
+        put = etcd.etcdctl_on(c.host, "put", WRITE_TEST_KEY, "ok")
+        return sh_lines(put, etcd.etcdctl_on(c.host, "del", WRITE_TEST_KEY))
+
+    clear = Call("clear the alarm", partial(clear_alarm, etcd), timeout=60)
+    write = Command("prove a write", write_script, retry=RetryPolicy(3, 2))
+    plan.each_host(etcd.existing_hosts()[:1], clear, write, after=[defragment_members])
+
+
 class Defragment(Operation):
     name = "etcd defrag"
     summary = "give etcd its space back, also when it is full and the API is down"
@@ -21636,18 +22721,16 @@ class Defragment(Operation):
     pipeline = Pipeline(
         "etcd-defrag",
         Module("backup", report_unreachable_hosts, back_up_before_defrag),
-        Module(
-            "settings", add_etcd_user, reconfigure_etcd, reconfigure_stacked_etcd, needs=["backup"]
-        ),
+        Module("settings", raise_quota, needs=["backup"]),
         Module("defragment", defragment_members, reopen_etcd, needs=["settings"]),
     )
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
-        """Of the file it applies only etcd's settings, so a mistake elsewhere does not stop it."""
-        self.spec.at().reading.raise_errors_at(lambda place: place.startswith("spec.etcd"))
+        """Defragmenting applies only etcd's quota, so other mistakes in the file do not stop it."""
+        self.spec.at().reading.raise_errors_about("quota")
         require_managed_etcd(install, "defragment it")
         require_cluster(install.model, runtime)
-        refuse([*unfinished_work(install.model, "upgrade"), *install.unsafe_changes()])
+        refuse(unfinished_work(install.model, "upgrade"))
         install.etcd.refuse_unmendable_loss()
 
     def hosts(self, model: ClusterModel) -> list[Host]:
@@ -21655,6 +22738,11 @@ class Defragment(Operation):
 
     def closing_words(self, install: Installation) -> list[str]:
         return []
+
+
+# ==================================================================================================
+# Rotate key: moving every Secret to a new key
+# ==================================================================================================
 
 
 class RotateKey(Operation):
@@ -21693,206 +22781,190 @@ class RotateKey(Operation):
         return ["Every Secret is in the new key. Backups from now on also hold the old ones."]
 
 
-class Restore(Operation):
-    name = "restore"
-    summary = "set the cluster back to a backup, on the same hosts or on fresh ones"
-    arguments = (
-        Argument("archive", type=Path, metavar="BACKUP", help="made by backup"),
-        *CHANGE_FLAGS,
-        NO_VERIFY_FLAG,
-        Argument(
-            "--snapshot",
-            type=Path,
-            metavar="FILE",
-            help="take etcd's data from this later snapshot, such as the timer's",
-        ),
-    )
-    installs = True
-    takes_stopped_hosts = True  # a control plane may not have survived the power work
-    pipeline = Pipeline(
-        "restore",
-        Module(
-            "unpack",
-            report_unreachable_hosts,
-            check_containerd_file,
-            record_fresh_hosts,
-            run_pre_install_hooks,
-            unpack_snapshot,
-        ),
-        Module(
-            "host",
-            begin_restore,
-            release_hosts,
-            record_hosts,
-            write_drop_ins,
-            install_kubeadm,
-            configure_kubeadm,
-            schedule_approval,
-            validate_pools,
-            configure_pools,
-            apply_cis_profile,
-            add_etcd_user,
-            install_etcd_client,
-            install_etcd,
-            install_packages,
-            configure_kernel,
-            configure_time,
-            configure_network_daemons,
-            route_services,
-            install_containerd,
-            import_first_images,
-            import_other_images,
-            needs=["unpack"],
-        ),
-        Module(
-            "restore",
-            replace_etcd_data,
-            place_keys,
-            configure_names,
-            install_kubelet,
-            issue_etcd_certificates,
-            bootstrap_etcd,
-            needs=["host"],
-        ),
-        Module(
-            "control plane",
-            init_control_plane,
-            restart_kubelets,
-            upload_config,
-            prepare_joins,
-            join_nodes,
-            needs=["restore"],
-        ),
-        Module(
-            "endpoint",
-            start_kube_vip,
-            start_haproxy,
-            set_endpoint_address,
-            reconfigure_kubelets,
-            needs=["control plane"],
-        ),
-        Module(
-            "network", configure_bridge, remove_stale_bridge, install_routes, needs=["endpoint"]
-        ),
-        Module(
-            "upkeep",
-            schedule_snapshots,
-            schedule_renewal,
-            install_tools,
-            delete_bootstrap_tokens,
-            needs=["control plane"],
-        ),
-        Module(
-            "verify",
-            label_nodes,
-            save_kubeconfig,
-            report_unlisted_nodes,
-            wait_for_nodes,
-            finish_restore,
-            needs=["network"],
-        ),
-        # After the restore is recorded as done, so that `create` may be used to finish this.
-        Module("secrets", change_keys, needs=["verify"]),
-        Module("finish", wait_for_dns, needs=["secrets"]),
-        Module("proof", prove_pods, prove_services, needs=["secrets", "upkeep"]),
-    )
-    backup: Backup | None = None
+# ==================================================================================================
+# Reboot: draining, patching and rebooting hosts in turn
+# ==================================================================================================
 
-    def open_inputs(self) -> None:
-        self.backup = Backup(self.options.archive)
-        if self.options.snapshot:
-            self.backup.use_snapshot(self.options.snapshot)
+# The marker holds the ID of the boot that is to end, so a host with another ID has rebooted. It
+# lets an interrupted `reboot` resume, but expires after three days, so that next month's does not
+# skip the hosts that an abandoned one had done.
+_IS_PREPARED = Script('[ -n "$(find @marker@ -mtime -3 2>/dev/null)" ]')
+_RECORD_BOOT = Script("""\
+cat /proc/sys/kernel/random/boot_id >/var/lib/kubexm/applied/.boot
+sync /var/lib/kubexm/applied/.boot; mv /var/lib/kubexm/applied/.boot @marker@; sync @marker@""")
+_HAS_REBOOTED = Script(
+    '{ @is_prepared@ && [ "$(cat @marker@)" != "$(cat /proc/sys/kernel/random/boot_id)" ]; }'
+)
+_RUN_SITE_SCRIPT = Script("""\
+case $(head -n 1 @path@) in '#!'*) with=$(head -n 1 @path@ | cut -c 3-) ;; *) with='sh -e' ;; esac
+$with @path@""")
+# It looks once more, since a connection may have broken just as an earlier try got through.
+_REBOOT = Script("""\
+if @has_rebooted@ || [ "$(systemctl is-system-running)" = stopping ]; then exit 0; fi
+@stop_pods@
+systemctl --no-block reboot; trap - EXIT""")
+_FORGET_REBOOT = Script("rm -f /var/lib/kubexm/applied/reboot-* /var/lib/kubexm/before-reboot")
+SITE_SCRIPT, SITE_SCRIPT_TIMEOUT = f"{STATE_DIR}/before-reboot", 4 * 3600
 
-    def target_version(self, bundle: Bundle | None) -> str:
-        of_backup = self.backup.record.installed.version if self.backup and not bundle else ""
-        return super().target_version(bundle) or of_backup
 
-    def needs_bundle(self, model: ClusterModel) -> bool:
-        return not all(state.record for state in model.states.values())
+class Reboots:
+    """Every host of a rolling reboot takes the same steps, and each step looks at its roles."""
 
-    def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
-        if not self.backup:
-            return model
-        saved = self.backup.record
-        return replace(model, id=saved.cluster_id, restored_secrets=saved.secrets)
+    def __init__(self, install: Installation) -> None:
+        self.install, self.etcd, self.script = install, install.etcd, install.changes.script
+        self.marker = f"{APPLIED}/reboot-{digest_of(self.script)[:12]}"
+        self.is_prepared = sh(_IS_PREPARED, marker=self.marker)
+        self.has_rebooted = sh(_HAS_REBOOTED, is_prepared=self.is_prepared, marker=self.marker)
 
-    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
-        require_managed_etcd(install)
-        runtime.require(self.spec.having(CONTROL_PLANE, ETCD))
-        if self.backup:
-            mismatches = self._mismatches(install, self.backup.record)
-            mismatches = mismatches or list(self._key_problems(install, self.backup))
-            unfinished = unfinished_work(install.model, "restore", "upgrade")
-            refuse([*mismatches, *unfinished, *install.unsafe_changes()])
+    def _has_joined(self, c: RunContext) -> bool:
+        return self.install.model.state(c.host).joined
 
-    def _key_problems(self, install: Installation, backup: Backup) -> Iterator[str]:
-        """A snapshot may be newer than the backup, and the hosts may still have its keys."""
-        held = {name for state in install.model.states.values() for name in state.key_names}
-        if lacking := name_some(sorted(backup.keys_in_use() - held - {*keys_in(backup.keyring)})):
-            yield (
-                f"the snapshot has Secrets in the key {lacking}, which neither {backup.path} nor a "
-                "host has; name a backup that was taken after that key was made"
+    def _holds_etcd(self, c: RunContext) -> bool:
+        return self.etcd.runs_on(c.host) and self.etcd.has_member_on(c.host)
+
+    def guard_quorum(self, c: RunContext) -> None:
+        if self._holds_etcd(c):
+            self.etcd.require_quorum_without(c)
+
+    def drain(self) -> Drain:
+        def has_work(c: RunContext) -> Script:
+            is_due = sh(NOT, condition=self.has_rebooted)
+            return is_due if self._has_joined(c) else sh_command("false")
+
+        return replace(self.install.drain(has_work), guard=self.guard_quorum)
+
+    def steps(self) -> Steps:
+        record = sh(_RECORD_BOOT, marker=self.marker)
+        prepare = Command(
+            "run the script" if self.script else "record the boot",
+            sh_lines(sh(_RUN_SITE_SCRIPT, path=SITE_SCRIPT) if self.script else None, record),
+            self.is_prepared,
+            detach=bool(self.script),
+            guard=self.guard_quorum,
+            timeout=SITE_SCRIPT_TIMEOUT if self.script else 120,
+            hint=Hint(
+                "Mend the script or the host. It stays cordoned until `reboot` has passed on it.",
+                when="^(exit status|timed out)",
+            ),
+        )
+        reboot = Call(
+            "reboot",
+            self.reboot,
+            self.has_rebooted,
+            timeout=self.install.options.timeout + 300,
+            cost=60,
+            hint=Hint("Look at the host's console.", when="has not (come back|gone down)"),
+        )
+        upload = File(SITE_SCRIPT, self.script, 0o600, "upload the script")
+        return [upload if self.script else None, prepare, reboot]
+
+    def reboot_script(self, host: Host) -> Script:
+        """An API server that is stopped gracefully leaves the balancers time to drop it."""
+        stop = self.install.control_plane.stop_pods_script(host, CONTROL_PLANE_PODS)
+        stop = with_pod_functions(stop) if CONTROL_PLANE in host.roles else NOTHING
+        return sh(_REBOOT, has_rebooted=self.has_rebooted, stop_pods=stop)
+
+    def reboot(self, c: RunContext) -> None:
+        problem = "it was told to reboot, and has not gone down"
+        if "guarded" not in c.memory:
+            self.guard_quorum(c)
+            c.memory["guarded"] = True
+        try:
+            if "told" not in c.memory:
+                c.runner.run(self.reboot_script(c.host))
+                c.memory["told"] = True
+            if c.runner.succeeds(self.has_rebooted):
+                return
+        except Unreachable as error:
+            problem = f"it has not come back: {error}"
+        except CommandError as error:
+            if error.reply.status < 128:  # or else a signal of the shutdown has ended it
+                raise
+        wait_up_to(c, problem, self.install.options.timeout, pause=1)
+        raise KubexmError(problem)
+
+    def health_steps(self) -> Steps:
+        control_plane = self.install.control_plane
+
+        def etcd_answers(c: RunContext) -> object:
+            return not self._holds_etcd(c) or self.etcd.health(c.host)
+
+        def api_answers(c: RunContext) -> object:
+            return not (self._has_joined(c) and control_plane.runs_on(c.host)) or (
+                control_plane.health()
             )
-        if install.spec.security.ca.cert_file[:1] not in (
-            [],
-            [*backup.keys([f"{PKI}/ca.crt"]).values()],
-        ):
-            yield f"spec.security.ca is not the CA in {backup.path}; set it back"
 
-    def _mismatches(self, install: Installation, saved: HostRecord) -> list[str]:
-        model, path = install.model, self.options.archive
-        other_ids = {record.cluster_id for record in model.records} - {saved.cluster_id}
-        if saved.cluster_name != self.spec.name or other_ids:
-            return [
-                f"{path} is a backup of another cluster ({saved.cluster_name}, ID "
-                f"{saved.cluster_id}); to put that one on these hosts, `delete` this one first"
-            ]
-        versions = {model.version}
-        if not model.bundle:  # so the hosts keep the binaries that they have
-            versions.update(record.installed.version for record in model.records)
-        problems = [
-            f"{path} is of {saved.installed.version}, not {version}; name a bundle of that version"
-            for version in versions - {saved.installed.version}
+        def is_ready(c: RunContext) -> bool:
+            install = self.install
+            return not self._has_joined(c) or node_is_ready(install, install.has_network, c)
+
+        return [
+            WaitFor("wait for etcd", etcd_answers, 300, diagnose=self.etcd.logs),
+            WaitFor("wait for the control plane", api_answers, 300, diagnose=CONTROL_PLANE_LOGS),
+            WaitFor("wait for Ready", is_ready, 300, diagnose=KUBELET_ERRORS),
         ]
-        for key, value in install.fixed_settings.items():
-            if saved.fixed.get(key, value) != value:
-                problems.append(f"spec.{key} was {saved.fixed[key]} in the backup; set it back")
-        return problems
 
-    def changes(self, install: Installation) -> Changes:
-        """On restored data every control plane runs kubeadm init, and so keeps its Node."""
-        model = install.model
-        workers = [host for host in model.answering(WORKER) if CONTROL_PLANE not in host.roles]
-        return Changes(
-            init=model.control_planes,
-            join=[host for host in workers if not model.state(host).joined],
-            new_etcd_members=model.answering(ETCD),
-            restores=True,
-            backup=self.backup,
+
+@task()
+def wait_for_api(c: PlanContext, plan: FragmentBuilder) -> None:
+    """An interrupted run may have left the only control plane booting."""
+    plan.each_host(on_primary(c, plan), c.config.control_plane.health_step())
+
+
+def reboot_task(
+    name: str,
+    chooses: Callable[[Host, HostState], bool],
+    after: Sequence[Barrier],
+    is_for_workers: bool = False,
+) -> Task[Installation]:
+    def declare(c: PlanContext, plan: FragmentBuilder) -> None:
+        reboots, model = Reboots(c.config), c.config.model
+        room = c.config.options.max_unavailable - c.config.changes.unavailable
+        node_maintenance(
+            plan,
+            [host for host in hosts_in_cluster(model) if chooses(host, model.state(host))],
+            reboots.steps(),
+            health=reboots.health_steps(),
+            drain=reboots.drain(),
+            slots=max(room, 1) if is_for_workers else 1,
+            halts=True,
+            after=after,
         )
 
-    def question(self, install: Installation) -> Question:
-        name, archive = self.spec.name, self.options.archive
-        return Question(f"This stops {name} and sets all its objects back to {archive}.", name)
+    return Task(name, declare)
 
 
-class Chore(Operation):
-    """Work on a cluster as it is, which applies nothing of the file."""
+# Named hosts that an earlier run took out of service must be back before another leaves it.
+resume_reboots = reboot_task(
+    "resume-reboots", lambda host, state: state.is_in_maintenance, after=[wait_for_api]
+)
+reboot_control_planes = reboot_task(
+    "reboot-control-planes",
+    lambda host, state: not (state.is_in_maintenance or is_only_a_worker(host)),
+    after=[wait_for_api, resume_reboots],
+)
+reboot_workers = reboot_task(
+    "reboot-workers",
+    lambda host, state: is_only_a_worker(host) and not state.is_in_maintenance,
+    after=[wait_for_api, resume_reboots, reboot_control_planes],
+    is_for_workers=True,
+)
 
-    configures = False
 
-    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
-        require_cluster(install.model, runtime)
-        refuse(unfinished_work(install.model, "upgrade"))
-        for host in self.named(install.model.answering()):
-            if not install.model.state(host).in_cluster:
-                runtime.recorder.emit("notice", f"{host.name} has not joined, and is left out")
+@task()
+def wait_for_reboots(c: PlanContext, plan: FragmentBuilder) -> None:
+    """The proof needs every node, also as a witness, and runs only if all have come back."""
+    plan.admit(c.hosts())
+    gate(plan, c.hosts(), "the others", [resume_reboots, reboot_control_planes, reboot_workers])
 
-    def hosts(self, model: ClusterModel) -> list[Host]:
-        return present_hosts(model)
 
-    def closing_words(self, install: Installation) -> list[str]:
-        return []
+@task()
+def finish_reboots(c: PlanContext, plan: FragmentBuilder) -> None:
+    """End the rollout, so that `reboot` begins a new one. This marks no node for another proof."""
+    forget = Call("end the rollout", lambda c: c.runner.run(_FORGET_REBOOT), changes=False)
+    plan.each_host(
+        hosts_in_cluster(c.config.model), forget, after=[wait_for_reboots, prove_services]
+    )
 
 
 class Reboot(Chore):
@@ -21901,6 +22973,7 @@ class Reboot(Chore):
     arguments = (
         *RUN_FLAGS,
         LIMIT_FLAG,
+        YES_FLAG,
         Argument(
             "--run",
             dest="script",
@@ -21933,7 +23006,7 @@ class Reboot(Chore):
 
     def __init__(self, spec: Cluster, options: OperationOptions) -> None:
         super().__init__(spec, options)
-        self.script = ""
+        self.script, self.spent = "", 0
         if options.script:
             self.script = _normal_lines(read_text(options.script))
             if not self.script.strip() or "\0" in self.script:
@@ -21947,8 +23020,256 @@ class Reboot(Chore):
         refuse([f"kubexm runs on {name} itself; leave it out with --limit" for name in local])
         refuse(unfinished_work(install.model))
 
+    def _out_of_service(self, install: Installation, runtime: Runtime[Cluster]) -> list[Host]:
+        """List the nodes beyond the limit that an earlier run took out of service and left so."""
+        model, named = install.model, self.named(self.spec.hosts)
+        others = [host for host in self.spec.having(CONTROL_PLANE, WORKER) if host not in named]
+        cordoned = []
+        if any(host.name not in model.states for host in others) and runtime.connected:
+            nodes = install.api.fetch(runtime.runner(model.primary)).nodes.values()
+            cordoned = [n.name for n in nodes if n.cordoned and n.name not in model.states]
+        return [h for h in others if model.state(h).is_in_maintenance or h.name in cordoned]
+
+    def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
+        """Nodes that are out of service already use up some of --max-unavailable."""
+        out = self._out_of_service(Installation(model), runtime) if model.initialized else []
+        due = [
+            h for h in self.named(hosts_in_cluster(model)) if not model.state(h).is_in_maintenance
+        ]
+        for are_workers, most in ((True, self.options.max_unavailable), (False, 1)):
+            names = [host.name for host in out if is_only_a_worker(host) == are_workers]
+            if len(names) >= most and any(is_only_a_worker(host) == are_workers for host in due):
+                raise InputError(
+                    f"{name_some(names)}: still out of service, and only {most} may be; finish "
+                    "that first, by naming it too or with `start`"
+                    + (", or raise --max-unavailable" if are_workers else "")
+                )
+        self.spent = sum(map(is_only_a_worker, out))
+        return model
+
     def changes(self, install: Installation) -> Changes:
-        return Changes(script=self.script)
+        return Changes(script=self.script, unavailable=self.spent)
+
+    def drained(self, install: Installation, runtime: Runtime[Cluster]) -> list[str]:
+        return [host.name for host in self.named(install.serving_nodes()) if install.can_evict]
+
+    def question(self, install: Installation) -> Question:
+        names = name_some(host.name for host in self.named(hosts_in_cluster(install.model)))
+        return Question(f"This reboots {names}, in turn.", self.spec.name)
+
+
+# ==================================================================================================
+# Stop: ending the workloads and then the cluster, for power work
+# ==================================================================================================
+
+_DISABLE_UNIT = Script(
+    'systemctl -q disable "$unit"; [ "$unit" = etcd.service ] || systemctl stop "$unit"'
+)
+_IS_HALTED = Script("""\
+@is_marked@
+for unit in kubelet etcd; do
+  if noted "unit $unit" && systemctl -q is-enabled $unit; then exit 1; fi
+done
+if noted 'unit kubelet' && systemctl -q is-active kubelet; then exit 1; fi""")
+_WITH_RUNNING = Script("""\
+running() {
+  for spec in /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json; do
+    grep -qsF '"io.kubernetes.cri.container-type":"container"' "$spec" || continue
+    grep -qsE -e @spared@ "$spec" || echo "${spec%/*}"
+  done
+}
+@script@""")
+_NONE_RUNS = Script('[ -z "$(running)" ]')
+# `end NAME [HOOK...]` ends a container of the pod $uid as a kubelet would, by the time $last. It
+# prints what went wrong. The pods' volumes stay mounted, hence the sync.
+_END_CONTAINERS = Script("""\
+left() { seconds=$((last - $(date +%s))); echo $((seconds > 2 ? seconds : 2)); }
+pod_of() { grep -so 'cri.sandbox-name":"[^"]*' "$1/config.json" | cut -d'"' -f3; }
+in_container() {
+  timeout "$(left)" ctr -n k8s.io tasks exec --exec-id "stop-$$" "${task##*/}" "$@"
+}
+pause() { timeout "$(left)" sleep "$1" || :; }
+request() {
+  send='exec 3<>"/dev/tcp/$0/$1" && printf %s "$2" >&3 && head -n 1 <&3'
+  [ "$1" = HTTP ] || send='printf %s "$2" | openssl s_client -quiet -connect "$0:$1" | head -n 1'
+  timeout "$(left)" bash -c "$send" "$2" "$3" "$4" | grep -q ^HTTP
+}
+has_ended() {
+  until_then=$(($(date +%s) + $1))
+  while [ -e "$task/config.json" ]; do
+    [ "$(date +%s)" -lt $until_then ] || return 1; sleep 0.25
+  done
+}
+end_task() {
+  pod=$(pod_of "$task")
+  [ $# = 0 ] || "$@" >/dev/null 2>&1 || echo "the preStop hook of $pod failed"
+  ctr -n k8s.io tasks kill -s TERM "${task##*/}" 2>/dev/null || :
+  has_ended "$(left)" && return
+  echo "$pod did not end within its grace period, and was killed"
+  ctr -n k8s.io tasks kill -s KILL "${task##*/}" 2>/dev/null || :
+  has_ended 30 || :
+}
+end() {
+  name=$1; shift
+  for task in $tasks; do
+    grep -qsF "cri.sandbox-uid\\":\\"$uid\\"" "$task/config.json" || continue
+    ! grep -qsF "cri.container-name\\":\\"$name\\"" "$task/config.json" || end_task "$@"
+  done
+}
+systemctl start containerd
+tasks=$(running)
+@end_pods@
+wait
+last=$(($(date +%s) + @grace@))
+for task in $(running); do end_task & done
+wait
+[ -z "$(running)" ] || { echo 'some containers outlive SIGKILL; is a volume hung?' >&2; exit 1; }
+timeout 60 sync || :""")
+_END_POD = Script("""\
+(uid=@uid@ last=$(($(date +%s) + @grace@))
+@end_containers@
+wait
+@end_sidecars@
+) &""")
+_IN_BACKGROUND = Script("@script@ &")
+DEFAULT_GRACE = 60  # for a container whose pod the API server cannot describe
+
+
+def pre_stop_words(pod: JsonObject, container: JsonObject) -> list[str]:
+    """Translate a container's preStop hook into a call of a function in _END_CONTAINERS."""
+    hook = container.get("lifecycle", {}).get("preStop", {})
+    if "exec" in hook:
+        return ["in_container", *hook["exec"]["command"]]
+    if "sleep" in hook:
+        return ["pause", str(hook["sleep"]["seconds"])]
+    if not (get := hook.get("httpGet")):
+        return []
+    ports = {each.get("name"): each["containerPort"] for each in container.get("ports", ())}
+    address = get.get("host") or pod["status"].get("podIP", "")
+    port = ports.get(get["port"], get["port"])
+    headers = {"Host": f"{address}:{port}"}
+    headers.update((each["name"], each["value"]) for each in get.get("httpHeaders", ()))
+    lines = [f"GET /{get.get('path', '').lstrip('/')} HTTP/1.0"]
+    lines += [f"{name}: {value}" for name, value in headers.items()]
+    return ["request", get.get("scheme", "HTTP"), address, str(port), "\r\n".join([*lines, "", ""])]
+
+
+def end_pod_script(pod: JsonObject, grace: int) -> Script:
+    """End a pod's containers together, and then its sidecars, the last one first."""
+
+    def end(container: JsonObject) -> Script:
+        return sh_command("end", container["name"], *pre_stop_words(pod, container))
+
+    spec = pod["spec"]
+    sidecars = [each for each in spec.get("initContainers", ()) if each.get("restartPolicy")]
+    return sh(
+        _END_POD,
+        uid=pod["metadata"]["uid"],
+        grace=grace or spec.get("terminationGracePeriodSeconds", DEFAULT_GRACE),
+        end_containers=sh_lines(*(sh(_IN_BACKGROUND, script=end(c)) for c in spec["containers"])),
+        end_sidecars=sh_lines(*map(end, reversed(sidecars))),
+    )
+
+
+def pods_to_end(install: Installation, c: RunContext) -> list[JsonObject]:
+    """The API server of a cluster that is stopping may have gone, in an earlier run or layer."""
+    with contextlib.suppress(NotYet):
+        where = f"--field-selector=spec.nodeName={c.host.name}"
+        return install.api.items(c.runner_on(install.model.primary), "pods", "-A", where)
+    return []
+
+
+def end_containers_step(install: Installation, what: str, spared: str) -> Step:
+    """`spared` matches the OCI specs of containers that end later. In it, {} is the host's name."""
+    grace = install.options.grace
+
+    def among_running(script: Script, c: RunContext) -> Script:
+        return sh(_WITH_RUNNING, spared=spared.format(c.host.name), script=script)
+
+    def end(c: RunContext) -> None:
+        end_pods = sh_lines(*(end_pod_script(pod, grace) for pod in pods_to_end(install, c)))
+        script = sh(_END_CONTAINERS, end_pods=end_pods, grace=grace or DEFAULT_GRACE)
+        # A hook's words may hold a password, so the log does not get the script.
+        for mishap in unique(c.runner.run(among_running(script, c), f"stop {what}").splitlines()):
+            c.notice(mishap)
+
+    return Call(f"stop {what}", end, partial(among_running, _NONE_RUNS), timeout=86400)
+
+
+@task(required=is_for_all)
+def back_up_before_stop(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, primary = c.config, c.config.model.primary
+    is_taken = install.model.state(primary).is_stopped  # no host is marked before that
+    plan.each_host([primary], backup_step(install, "before-stop", lambda _: is_taken))
+
+
+def require_quorum_beyond(etcd: Etcd, stopping: Collection[str], c: RunContext) -> None:
+    runner = c.runner_on(etcd.existing_hosts()[0])
+    voters = [member for member in etcd.members(runner) if not member.learner]
+    left = [member for member in etcd.healthy(voters, runner) if member.name not in stopping]
+    if voters and not is_quorum(left, voters):
+        raise KubexmError(
+            f"that would cost etcd its quorum: only {len(left)} of its {len(voters)} members are "
+            "healthy and would go on. Repair the others first"
+        )
+
+
+def has_room_beyond(install: Installation, limit: Collection[str] | None) -> bool:
+    """Return whether a node that is in service and takes workloads lies outside the limit."""
+    states = [install.model.state(h) for h in install.schedulable if not is_within_limit(limit, h)]
+    return any(each.joined and not (each.is_stopped or each.is_in_maintenance) for each in states)
+
+
+@task(required=lambda c: not is_for_all(c))
+def drain_before_stop(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Drain the named nodes onto the rest of the cluster. `start` ends the maintenance."""
+    install, state = c.config, c.config.model.state
+    serving = [host for host in install.serving_nodes() if not state(host).is_stopped]
+    check = Call(
+        "check the quorum",
+        partial(require_quorum_beyond, install.etcd, c.limit or ()),
+        changes=False,
+        timeout=60,
+    )
+    checked = plan.each_host(on_primary(c, plan), check)
+    # `each_host` would now take the primary too, which the check has admitted.
+    named = [host for host in serving if is_within_limit(c.limit, host)]
+    plan.each_host(
+        named,
+        *replace(stop_drain(install), evicts=has_room_beyond(install, c.limit)).before(),
+        after=checked,
+    )
+
+
+@task()
+def stop_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Each layer (workloads, system pods, API, etcd) ends everywhere while the next serves it."""
+    install, model = c.config, c.config.model
+    nodes, planes = (
+        hosts_in_cluster(model, CONTROL_PLANE, WORKER),
+        hosts_in_cluster(model, CONTROL_PLANE),
+    )
+    halt = Command(
+        "stop the kubelet, and disable the units",
+        sh_lines(write_marker("stopped"), sh(_EACH_STARTING_UNIT, action=_DISABLE_UNIT)),
+        sh(_IS_HALTED, is_marked=has_marker("stopped")),
+    )
+    # Each row: the hosts, what stops, and a pattern for the containers that are spared.
+    layers = [
+        (nodes, "the workloads", 'sandbox-namespace":"kube-system"'),
+        (nodes, "the system pods", 'sandbox-name":"(kube-apiserver|etcd)-{}"'),
+        (planes, "the API server", 'sandbox-name":"etcd-{}"'),
+    ]
+    done = plan.each_host(
+        hosts_in_cluster(model), halt, after=[back_up_before_stop, drain_before_stop]
+    )
+    for hosts, what, spared in layers:
+        step = end_containers_step(install, what, spared)
+        done = plan.each_host(hosts, step, after_settled=done) or done
+    # "^$" spares no container.
+    last = end_containers_step(install, "etcd", "^$")
+    stop = last if install.etcd.static_pods else install.etcd.stop_step()
+    plan.each_host(hosts_in_cluster(model, ETCD), stop, after_settled=done)
 
 
 class Stop(Chore):
@@ -21962,7 +23283,7 @@ class Stop(Chore):
             "--grace",
             type=positive,
             metavar="SECONDS",
-            help="how long containers may take to end (default: 60)",
+            help="how long containers may take to end (default: their pod's grace period)",
         ),
         DRAIN_FLAG,
         FORCE_DRAIN_FLAG,
@@ -21982,12 +23303,16 @@ class Stop(Chore):
             return
         running = [host for host in rest if not model.state(host).is_stopped]
         members = set(running) & set(install.existing_etcd_members())
-        loses_quorum = model.etcd_hosts and len(members) <= len(model.etcd_hosts) // 2
+        loses_quorum = model.etcd_hosts and not is_quorum(members, model.etcd_hosts)
         if loses_quorum or not any(model.state(host).api_ready for host in running):
             raise InputError(
                 "the other hosts would have no control plane, or etcd no quorum; name fewer hosts, "
                 "or stop the whole cluster without --limit"
             )
+
+    def drained(self, install: Installation, runtime: Runtime[Cluster]) -> list[str]:
+        nodes = self.named(install.serving_nodes()) if has_room_beyond(install, self.limit) else []
+        return [host.name for host in nodes if not install.model.state(host).is_stopped]
 
     def question(self, install: Installation) -> Question | None:
         hosts = self.named(hosts_in_cluster(install.model))
@@ -21998,6 +23323,42 @@ class Stop(Chore):
 
     def closing_words(self, install: Installation) -> list[str]:
         return ["The hosts may be shut down now. They stay stopped until `start`."]
+
+
+# ==================================================================================================
+# Start: bringing back what `stop` has stopped
+# ==================================================================================================
+
+
+@component_task(SystemdEtcd)
+def start_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> None:
+    plan.each_host(c.config.existing_etcd_members(), etcd.start_step(), etcd.health_step())
+
+
+def start_kubelet_step() -> Step:
+    start = sh_command("systemctl", "start", "containerd", "kubelet")
+    is_active = sh_command("systemctl", "-q", "is-active", "kubelet")
+    return Command("start the kubelet", start, is_active)
+
+
+@task()
+def start_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
+    steps = [start_kubelet_step(), c.config.control_plane.health_step()]
+    plan.each_host(
+        hosts_in_cluster(c.config.model, CONTROL_PLANE), *steps, after_settled=[start_etcd]
+    )
+
+
+@task()
+def start_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+    plan.each_host(
+        [host for host in install.serving_nodes() if host.name not in c.failures],
+        start_kubelet_step(),
+        node_ready_step(install, install.has_network),
+        *stop_drain(install).after(),
+        after_settled=[start_etcd, start_control_planes],
+    )
 
 
 class Start(Chore):
@@ -22020,10 +23381,158 @@ class Start(Chore):
         left = [h for h in model.spec.hosts if not is_within_limit(self.limit, h)]
         down = {host for host in left if model.state(host).is_stopped}
         members = set(model.etcd_hosts)
-        if down >= set(model.control_planes) or 2 * len(down & members) >= len(members) > 0:
+        if down >= set(model.control_planes) or (
+            members and not is_quorum(members - down, members)
+        ):
             raise InputError(
                 "no control plane would run, or too few members of etcd; add them to --limit"
             )
+
+
+# ==================================================================================================
+# Load images: bringing further images to the nodes, or to their registry
+# ==================================================================================================
+
+_TAG_IMAGE = Script("ctr -n k8s.io images tag --force @source@ @name@ >/dev/null")
+# The kubelet asks for a container's image before it reads its settings. So this is what it says of
+# one whose image resolves and whose ConfigMap does not exist, and nothing in the image has run.
+IMAGE_RESOLVES = "CreateContainerConfigError"
+
+
+def images_for(install: Installation, host: Host, arch: str) -> list[StoredImage]:
+    """Only a control plane gets a bundle's images of the control plane."""
+    unneeded = () if CONTROL_PLANE in host.roles else CONTROL_PLANE_IMAGES
+    wanted = [image for image in install.changes.images if image.arch == arch]
+    return [each for each in wanted if not (each.is_bundled and short_name(each.name) in unneeded)]
+
+
+def load_step(install: Installation) -> Step:
+    def has_all(c: RunContext) -> bool:
+        pinned = c.memory["pinned"] = pinned_images(c.runner.run(ctr("images", "ls")))
+        c.memory["lacking"] = [
+            image
+            for image in images_for(install, c.host, c.facts.arch)
+            if any(pinned.get(name) != image.digest for name in image.names())
+        ]
+        return not c.memory["lacking"]
+
+    def load(c: RunContext) -> None:
+        names_by_digest = {digest: name for name, digest in c.memory["pinned"].items()}
+        for image in c.memory["lacking"]:
+            names = image.names()
+            pins = [ctr("images", "label", name, f"{PINNED}=pinned") for name in names]
+            if source := names_by_digest.get(image.digest):
+                tags = [sh(_TAG_IMAGE, source=source, name=n) for n in names if n != source]
+                c.runner.run(sh_lines(*tags, *pins))
+            else:
+                c.runner.pipe(tar_chunks(image.members()), sh_lines(_IMPORT_IMAGES, *pins))
+
+    return Call("import the images", load, has_all, limits=UPLOADS, timeout=3600)
+
+
+@task()
+def load_images(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+
+    def push(c: RunContext) -> ExecutionFragment:
+        return _side_by_side("images", c.host, push_steps(install.spec, install.changes.images))
+
+    if install.spec.registry.private_registry:
+        step = Call("list the images", push, changes=False, expands=True)
+        plan.each_host([c.control_node], step)
+    else:
+        plan.each_host(hosts_in_cluster(install.model, CONTROL_PLANE, WORKER), load_step(install))
+
+
+class ImageProof:
+    """Each node's kubelet asks its runtime for every name, for a pod that can never start."""
+
+    def __init__(self, install: Installation) -> None:
+        self.install, self.api, self.objects = install, install.api, ProofObjects(install.model)
+        self.pulls = bool(install.spec.registry.private_registry)
+
+    def names(self, host: Host, arch: str) -> list[str]:
+        images = images_for(self.install, host, arch)
+        if not self.pulls:
+            return unique(name for image in images for name in image.names())
+        pushes = push_steps(self.install.spec, self.install.changes.images)
+        return [n for push in pushes if push.images.get(arch) in images for n in push.names(arch)]
+
+    def pod(self, owner: str, host: Host, names: Sequence[str]) -> JsonObject:
+        spec: JsonObject = self.objects.pod_spec()
+        container = {
+            **spec["containers"][0],
+            "imagePullPolicy": "Always" if self.pulls else "Never",
+            "envFrom": [{"configMapRef": {"name": self.objects.name}}],
+        }
+        containers = [
+            {**container, "name": f"image-{number}", "image": name}
+            for number, name in enumerate(names)
+        ]
+        spec.update(containers=containers, nodeName=host.name)
+        spec.update(given(hostNetwork=not self.install.has_network))
+        return self.objects.item("v1", "Pod", self.objects.pod_name(host.name), owner, spec)
+
+    def _create_job(self, c: RunContext) -> str:
+        # Not a count of pods: it adds an hour to the Job's lifetime, for slow pulls.
+        c.runner.run(self.api.apply_script(self.objects.job(3600)))
+        get = ["get", "job", self.objects.name, "-o", "jsonpath={.metadata.uid}"]
+        return c.runner.run(self.api.kubectl("-n", "kube-system", *get)).strip()
+
+    def check(self, c: RunContext) -> None:
+        """Check one node's images, from the primary control plane."""
+        names, pod = self.names(c.host, c.facts.arch), self.objects.pod_name(c.host.name)
+        if not names:
+            c.notice(f"none of the images is for this node, which is {c.facts.arch}")
+            return
+        if "created" not in c.memory:
+            owner = c.cache("task").remember("owner", partial(self._create_job, c))
+            c.runner.run(self.api.apply_script(self.pod(owner, c.host, names)))
+            c.memory["created"] = True
+        get = self.api.kubectl("-n", "kube-system", "get", "pod", pod, "-o", "json")
+        status = json.loads(c.runner.run(get, "read the test pod"))["status"]
+        self.judge(c, names, status)
+
+    def judge(self, c: RunContext, names: Sequence[str], status: JsonObject) -> None:
+        statuses = status.get("containerStatuses", ())
+        waiting = {each["name"]: each["state"].get("waiting", {}) for each in statuses}
+        said = {name: waiting.get(f"image-{number}", {}) for number, name in enumerate(names)}
+        for name, state in said.items():
+            if (reason := state.get("reason")) != IMAGE_RESOLVES:
+                cause = state.get("message") or reason or status.get("message", "no word yet")
+                problem = f"its kubelet does not find {name}: {cause}"
+                is_pulling = self.pulls and reason == "ContainerCreating"
+                if is_pulling:
+                    raise NotYet(problem, pause=1)
+                wait_up_to(c, problem, START_PATIENCE, pause=1)
+                raise KubexmError(problem)
+
+
+@task(required=wants_proof)
+def prove_images(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Check that the images resolve. From a registry, one node of each architecture pulls them."""
+    install, proof = c.config, ImageProof(c.config)
+    nodes = hosts_in_cluster(install.model, CONTROL_PLANE, WORKER)
+    nodes = [host for host in nodes if is_within_limit(c.limit, host)]
+    if proof.pulls:
+        nodes.sort(key=lambda host: WORKER in host.roles)
+        nodes = list({c.facts[host.name].arch: host for host in nodes}.values())
+    check = Call(
+        "check that tag and digest resolve",
+        proof.check,
+        changes=False,
+        via=install.model.primary,
+        retry=RetryPolicy(3, 2),
+        timeout=3600,
+    )
+    remove = Call(
+        "remove the test pods",
+        lambda c: Proof.of(c).remove_objects(c),
+        changes=False,
+        retry=RetryPolicy(3, 2),
+    )
+    checked = plan.each_host(nodes, check, after=[load_images] if proof.pulls else [])
+    plan.each_host([c.control_node], remove, after_settled=checked)
 
 
 class LoadImages(Chore):
@@ -22049,6 +23558,8 @@ class LoadImages(Chore):
     images: Sequence[StoredImage] = ()
 
     def open_inputs(self) -> None:
+        """Any mistake in the file stops the load, since it might hide the signers or registry."""
+        self.spec.at().reading.raise_errors(also_deferred=True)
         self.scratch = tempfile.TemporaryDirectory()
         found: dict[tuple[str, str], StoredImage] = {}
         for path in self.options.archives:
@@ -22060,6 +23571,11 @@ class LoadImages(Chore):
         self.images = list(found.values())
         if self.spec.registry.private_registry:
             push_steps(self.spec, self.images)  # it refuses names that would collide
+
+    def secrets(self) -> list[Secret | None]:
+        registry = self.spec.registry
+        auth = registry.auths.get(registry.private_registry.partition("/")[0])
+        return [auth.password] if auth else []
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         super().validate(install, runtime)
@@ -22088,20 +23604,73 @@ class LoadImages(Chore):
         return lines
 
 
-class Inspection(Chore):
-    """It takes no lock, and works on whichever hosts answer, in whatever state they are."""
+# ==================================================================================================
+# Exec: running an operator's command on the hosts
+# ==================================================================================================
 
-    locks = False
-    takes_stopped_hosts = True
+MAX_OUTPUT = 2**20  # of each stream, on each host
+# One byte more than is kept shows that there was more. The command is never cut off for that. A
+# child that it leaves behind may hold its output open, so the readers have a limit too.
+_RUN_WORDS = Script("""\
+keep() { timeout $((@limit@ + 6)) cat | { head -c @most@; cat >/dev/null; }; }
+run() { set +e; timeout -k 5 @limit@ @words@ 3>&- 4>&- 5>&-; echo $? >&4; }
+exec 5>&1
+status=$({ { run 2>&1 >&3 | keep >&2; } 3>&1 | keep >&5; } 4>&1)
+exit "$status\"""")
 
-    def tolerates_damaged_record(self, name: str) -> bool:
-        return True
 
-    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
-        """There need not be a cluster."""
+class CommandOutput(TypedDict):
+    exitStatus: int
+    stdout: str
+    stderr: str
+    truncated: bool
 
-    def hosts(self, model: ClusterModel) -> list[Host]:
-        return model.spec.hosts
+
+def command_outputs(shared: Cache) -> dict[str, CommandOutput]:
+    """Return the outputs that this run has collected, by host."""
+    return shared.remember(CommandOutput, dict)
+
+
+def run_words(options: OperationOptions, c: RunContext) -> None:
+    seconds = math.ceil(options.timeout)
+    script = sh(_RUN_WORDS, most=MAX_OUTPUT + 1, limit=seconds, words=options.words)
+    try:
+        # The output may be any secret, so it reaches neither the log nor the saved result.
+        reply = replace(c.runner, emit=lambda *_, **__: None).attempt(script)
+    except Unreachable as error:  # the engine would try again, and it may not be safe to repeat
+        raise KubexmError(f"{error}; the command may have run") from None
+    c.emit("command", shell_words(options.words), detail=Reply(reply.status, "", ""))
+    streams = (reply.stdout, reply.stderr)
+    stdout, stderr = (redact(each)[:MAX_OUTPUT] for each in streams)
+    command_outputs(c.cache("pipeline"))[c.host.name] = CommandOutput(
+        exitStatus=reply.status,
+        stdout=stdout,
+        stderr=stderr,
+        truncated=any(len(to_bytes(each)) > MAX_OUTPUT for each in streams),
+    )
+    if reply.status:
+        raise CommandError(shell_words(options.words), replace(reply, stdout="", stderr=""))
+
+
+@task()
+def run_command(c: PlanContext, plan: FragmentBuilder) -> None:
+    options = c.config.options
+    step = Call("run the command", partial(run_words, options), timeout=options.timeout + 30)
+    plan.each_host(c.hosts(), step)
+
+
+def grouped_outputs(outputs: Mapping[str, CommandOutput]) -> str:
+    blocks = []
+    for names in group_by(outputs, lambda name: json.dumps(outputs[name])).values():
+        output = outputs[names[0]]
+        lines = [
+            f"== {', '.join(names)}: exit status {output['exitStatus']}",
+            output["stdout"].rstrip("\n"),
+            output["stderr"] and "-- stderr\n" + output["stderr"].rstrip("\n"),
+            f"-- cut off at {size_text(MAX_OUTPUT)}" if output["truncated"] else "",
+        ]
+        blocks.append("\n".join(filter(None, lines)))
+    return "\n".join(blocks)
 
 
 class Exec(Inspection):
@@ -22128,10 +23697,169 @@ class Exec(Inspection):
         return Output(grouped_outputs(outputs), {"outputs": outputs})
 
 
+# ==================================================================================================
+# Support: an archive of what explains a fault, and of nothing that opens a door
+# ==================================================================================================
+
+SUPPORT_SIZE, SUPPORT_FILE_SIZE, SUPPORT_FILES = 2**27, 2**18, 120  # in all, each, and on each host
+SUPPORT_COMMANDS = {
+    **{
+        f"journal-{unit}.log": sh(Script("journalctl -u @unit@ -n 3000 -o short-iso"), unit=unit)
+        for unit in ("kubelet", "containerd", "etcd")
+    },
+    "journal-kubexm.log": Script("journalctl -u 'kubexm-*' -n 1000 -o short-iso"),
+    "journal-kernel.log": Script("journalctl -k -n 1000 -o short-iso"),
+    "units.txt": Script("systemctl list-units --all containerd.service 'etcd*' 'kube*'"),
+    "resources.txt": Script("uptime; free -m; df -lh; df -li"),
+    "network.txt": Script("ip address; ip route; ip rule; ss -ltn"),
+    "iptables.txt": Script("iptables-save"),
+    "containers.txt": Script("ctr -n k8s.io tasks ls; ctr -n k8s.io images ls"),
+}
+# Only what is known to hold no key. Other pods' logs, even in kube-system, may hold anything.
+_LIST_SUPPORT_FILES = Script("""\
+for pod in etcd kube-apiserver kube-controller-manager kube-scheduler haproxy kube-vip kube-proxy \\
+  coredns calico kube-flannel cilium; do
+  for folder in /var/log/pods/kube-system_"$pod"-*/* /var/log/pods/kube-flannel_"$pod"-*/*; do
+    ls -t "$folder"/*.log | head -n 2
+  done
+done
+cd /etc/systemd/system
+ls -d /etc/kubernetes/manifests/* /etc/kubexm/kubeadm.yaml /var/lib/kubexm/daemons/*/settings \\
+  /etc/kubexm/kubelet.conf.d/* /etc/kubexm/haproxy/haproxy.cfg /etc/kubexm/routes \\
+  /var/lib/kubelet/config.yaml /var/lib/kubelet/kubeadm-flags.env /etc/containerd/config.toml \\
+  /etc/containerd/certs.d/*/hosts.toml /etc/cni/net.d/*.conflist "$PWD"/kube*.service \\
+  "$PWD"/containerd.service "$PWD"/etcd.service /etc/hosts /etc/resolv.conf \\
+  /var/lib/kubexm/cluster.json /var/lib/kubexm/ledger""")
+# A program that rejects a flag says so in its first line. No line is cut, or a secret might be.
+_PRINT_ENDS = Script("""\
+size=@size@
+if [ "$(wc -c <@path@)" -le "$size" ]; then cat @path@
+else
+  head -c $((size / 8)) @path@ | sed '$d'; echo '[...]'
+  tail -c $((size * 7 / 8 - 8)) @path@ | sed 1d
+fi""")
+_PRINT_TAIL = Script("""\
+{ echo; timeout 20 sh -c @command@ 2>&1 || :; } | tail -c @size@ | sed 1d""")
+_OBJECTS_OF_EVENTS = (
+    "custom-columns=LAST:.lastTimestamp,NAMESPACE:.metadata.namespace,TYPE:.type,REASON:.reason,"
+    "KIND:.involvedObject.kind,NAME:.involvedObject.name"
+)
+# A workload's events may quote its probes' output, so only the system's keep their messages.
+SUPPORT_QUERIES = {
+    "readyz.txt": ("get", "--raw", "/readyz?verbose"),
+    "nodes.txt": ("get", "nodes", "-o", "wide"),
+    "pods.txt": ("get", "pods", "-A", "-o", "wide"),
+    "system-workloads.txt": ("get", "daemonsets,deployments,services", "-n", "kube-system"),
+    "system-events.txt": ("get", "events", "-n", "kube-system", "--sort-by", ".lastTimestamp"),
+    "node-events.txt": ("get", "events", "-A", "--field-selector", "involvedObject.kind=Node"),
+    "events.txt": ("get", "events", "-A", "--sort-by", ".lastTimestamp", "-o", _OBJECTS_OF_EVENTS),
+}
+
+
+def scrubbed(value: object) -> object:
+    """Scrub each string inside a value, so that the whole stays valid JSON."""
+    if isinstance(value, dict):
+        return {key: scrubbed(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(scrubbed, value))
+    return scrub(value) if isinstance(value, str) else value
+
+
+_KUBEADM_MANIFESTS = list(map(manifest_of, CONTROL_PLANE_PODS))
+# The keys whose values say what a pod is, and never what it is given.
+_OUTLINE_KEYS = ("apiVersion", "kind", "name", "namespace", "image", "mountPath", "hostNetwork")
+
+
+def without_values(value: object, key: str = "") -> object:
+    if isinstance(value, dict):
+        is_free_form = key in ("annotations", "labels", "data", "stringData")
+        return {k: "***" if is_free_form else without_values(v, k) for k, v in value.items()}
+    if isinstance(value, list):
+        return list(map(without_values, value))
+    return value if key in _OUTLINE_KEYS else "***"
+
+
+def outline_of(manifest: str) -> str:
+    """Keep only the shape of a site's own manifest, any of whose values may be a secret."""
+    try:
+        return manifest and to_json(without_values(parse_yaml(manifest)))
+    except DocumentError:
+        return "Left out, since it cannot be read as YAML.\n"
+
+
+def support_files(shared: Cache) -> dict[str, str]:
+    """Return the files that this run has collected, by their names in the archive."""
+    return shared.remember("support", dict)
+
+
+def print_tail(runner: Runner, name: str, command: Script, size: int) -> str:
+    return runner.run(sh(_PRINT_TAIL, command=str(command), size=size), f"collect {name}")
+
+
+def collect_from_host(size: int, c: RunContext) -> None:
+    """Each file is kept as it arrives, since a sick host may not last to the end."""
+
+    def keep(name: str, text: str) -> None:
+        support_files(c.cache("pipeline"))[f"hosts/{c.host.name}/{name}"] = scrub(text)
+
+    known = {key: each for key, each in vars(c.facts).items() if key != "probes"}
+    keep("facts.json", json.dumps(known, indent=2, default=sorted)[:size])
+    for name, command in SUPPORT_COMMANDS.items():
+        keep(name, print_tail(c.runner, name, command, size))
+    paths = c.runner.attempt(_LIST_SUPPORT_FILES, "list the files").stdout.splitlines()
+    for path in paths[: SUPPORT_FILES - len(SUPPORT_COMMANDS) - 1]:
+        reply = c.runner.attempt(sh(_PRINT_ENDS, path=path, size=size), f"collect {path}")
+        is_site_manifest = is_within(path, [MANIFESTS]) and path not in _KUBEADM_MANIFESTS
+        text = outline_of(reply.stdout) if is_site_manifest else reply.stdout
+        keep(f"files{posixpath.normpath('/' + path.lstrip('/'))}", text or reply.stderr)
+
+
+def collect_from_api(install: Installation, c: RunContext) -> None:
+    """The API server's readiness check says why it is not ready, if it answers at all."""
+    is_up, files = install.model.state(c.host).api_ready, support_files(c.cache("pipeline"))
+    for name, arguments in list(SUPPORT_QUERIES.items())[: None if is_up else 1]:
+        script = install.api.kubectl(*arguments, timeout=15)
+        files[f"cluster/{name}"] = scrub(print_tail(c.runner, name, script, 4 * SUPPORT_FILE_SIZE))
+    if not is_up:
+        c.notice("the API server is not ready, so the archive has no nodes, pods or events")
+
+
+def write_support_archive(output: Path, c: RunContext) -> None:
+    files = sorted(support_files(c.cache("pipeline")).items())
+    members = [(f"support/{name}", to_bytes(text)) for name, text in files]
+    with delivering(output) as draft, replacing(draft) as out:
+        out.write(gzip.compress(b"".join(tar_chunks(members)), 6))
+
+
+def is_support_archive(path: Path) -> bool:
+    with contextlib.suppress(OSError, EOFError, tarfile.TarError), tarfile.open(path) as tar:
+        return "support/kubexm.txt" in tar.getnames()
+    return False
+
+
+@task()
+def collect_support(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, output = c.config, c.config.options.output
+    assert output
+    hosts = [host for host in c.hosts() if is_within_limit(c.limit, host)]
+    size = min(SUPPORT_FILE_SIZE, SUPPORT_SIZE // (SUPPORT_FILES * max(len(hosts), 1)))
+
+    def step(name: str, action: Action) -> Step:
+        return Call(name, action, changes=False)
+
+    from_host = step("collect logs and files", partial(collect_from_host, size))
+    from_api = step("collect nodes and events", partial(collect_from_api, install))
+    write = Call("write the archive", partial(write_support_archive, output))
+    collected = plan.each_host(hosts, from_host)
+    if install.model.initialized:
+        collected += plan.each_host(on_primary(c, plan), from_api)
+    plan.each_host([c.control_node], write, after_settled=collected)
+
+
 class Support(Inspection):
     name = "support"
     summary = "collect logs, settings and events in one archive, without secrets"
-    arguments = (*RUN_FLAGS, LIMIT_FLAG, OUTPUT_FLAG)
+    arguments = (*RUN_FLAGS, LIMIT_FLAG, *output_flags())
     probes = STATUS_PROBES
     pipeline = Pipeline("support", Module("support", collect_support))
 
@@ -22150,27 +23878,6 @@ class Support(Inspection):
         return [f"Wrote {self.options.output}. It names your hosts, addresses and pods."]
 
 
-OPERATIONS: Sequence[type[Operation]] = (
-    Create,
-    AddNodes,
-    Kubeconfig,
-    RemoveNode,
-    Delete,
-    Upgrade,
-    RenewCertificates,
-    TakeBackup,
-    Restore,
-    Defragment,
-    RotateKey,
-    Reboot,
-    Stop,
-    Start,
-    LoadImages,
-    Exec,
-    Support,
-)
-
-
 # ==================================================================================================
 # Reports: the plan, the progress and the outcome, for people to read
 # ==================================================================================================
@@ -22178,19 +23885,13 @@ OPERATIONS: Sequence[type[Operation]] = (
 REDRAW_SECONDS, REMINDER_SECONDS = 0.25, 30
 # What an operator calls the work of Modules. Any other Module is a stage of its own name.
 _STAGES = {
-    "Hosts": ("record", "host"),
-    "Programs and images": (
-        "kubeadm",
-        "runtime",
-        "kubelet",
-        "images",
-        "upload",
-        "programs",
-    ),
-    "etcd": ("etcd",),
+    "Hosts": ("hosts", "record", "host"),
+    "Programs and images": ("kubeadm", "runtime", "kubelet", "images", "programs"),
+    "etcd": ("keys", "etcd"),
+    "Control plane": ("approver", "control plane", "configuration"),
     "Joining nodes": ("join",),
     "Network and DNS": ("network", "services", "dns"),
-    "Kubelets, API endpoint": ("endpoint",),
+    "Kubelets, API endpoint": ("balancer", "nodes"),
     "Labels and add-ons": ("labels", "add-ons"),
     "Timers and tokens": ("upkeep",),
     "Changing Secrets' keys": ("secrets",),
@@ -22213,7 +23914,7 @@ _VERDICTS = {
 
 
 def printable(text: str) -> str:
-    """Without anything that a terminal would obey."""
+    """Return the text without anything that a terminal would obey."""
     text = ESCAPE_SEQUENCES.sub("", text).replace("\r\n", "\n").replace("\r", "\n")
     return _UNPRINTABLE.sub("?", text)
 
@@ -22239,7 +23940,7 @@ def say(text: str, stream: IO[str] | None = None) -> None:
 
 
 def table(rows: Iterable[Sequence[object]]) -> str:
-    """Aligned columns. The first row is the header."""
+    """Align rows in columns. The first row is the header."""
     cells = [[_one_line(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in itertools.zip_longest(*cells, fillvalue="")]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
@@ -22321,7 +24022,7 @@ def plan_text(graph: ExecutionGraph) -> str:
 
 
 class _Precedence:
-    """Finds the edges that no others imply. A set of hosts is the bits of an integer."""
+    """This class finds the edges that no others imply. A set of hosts is an integer's bits."""
 
     def __init__(self, graph: ExecutionGraph) -> None:
         bits = {name: 1 << number for number, name in enumerate(_host_names(graph))}
@@ -22403,7 +24104,7 @@ def plan_dot(graph: ExecutionGraph) -> str:
 
 @dataclass
 class _Activity:
-    """What one running job is doing."""
+    """An activity is what one running job is doing."""
 
     step: str
     since: float = field(default_factory=time.monotonic)
@@ -22439,7 +24140,7 @@ class _StageProgress:
         return max(self.verdicts, key=list(_VERDICTS).index)
 
     def text(self) -> str:
-        """Of many changes, the longest is named."""
+        """Sum up the stage in a line. Of many changes, name the one that took longest."""
         verdict = self.verdict
         names = name_some(sorted(self.hosts[verdict] - {CONTROL_NODE}), 3)
         if verdict in ("changed", "would change"):
@@ -22455,7 +24156,7 @@ class _StageProgress:
 
 
 class _Progress:
-    """How far one graph has come, and the picture of that."""
+    """This class tracks how far one graph has come, and draws the picture of that."""
 
     def __init__(self) -> None:
         self.nodes: dict[str, ExecutionNode] = {}
@@ -22501,7 +24202,7 @@ class _Progress:
         return _indented(table(rows), 2).splitlines()
 
     def _busy_lines(self, room: int) -> list[str]:
-        """A line for each job, or for each step when they are too many."""
+        """Return a line for each running job, or for each step when the jobs are too many."""
         crowded = len(self.busy) > room
         groups = list(group_by(self.busy, lambda key: key[1] if crowded else str(key)).values())
         shown = groups if len(groups) <= room else groups[: max(room - 1, 0)]
@@ -22521,7 +24222,7 @@ class _Progress:
 
 
 class Terminal:
-    """Listens, and shows progress on stderr: plain lines, and on a terminal a live view below."""
+    """This listener shows progress on stderr: plain lines, and on a terminal a live view below."""
 
     def __init__(self, verbose: bool = False, check: bool = False) -> None:
         self.verbose, self.check = verbose, check
@@ -22624,7 +24325,7 @@ class Terminal:
         self._unwritten.append(f"{self._elapsed():>6} {mark} {printable(text)}")
 
     def _viewing(self) -> bool:
-        """Only while a graph runs, so that a prompt or a summary has the screen to itself."""
+        """Draw the view only while a graph runs, so that a prompt or summary has the screen."""
         painting = self._live and self._painter.is_alive() and not self._closing.is_set()
         return painting and self._progress.open_nodes > 0
 
@@ -22657,7 +24358,7 @@ class Terminal:
 
 
 class LogFile:
-    """Listens, and appends every event to a private file. `error` is why some could not be."""
+    """This listener appends every event to a private file. `error` says why a write failed."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -22759,7 +24460,8 @@ _COMMON_FIXES = (
     Hint("Mount that file system writable.", when="read-only file system"),
     Hint("Check the host's power and network.", when=r"\A(the connection was lost|no answer in)"),
     Hint(
-        "--force-drain deletes such pods.", when="cannot delete Pods.*(no controller|not managed)"
+        "Run the command again: it then lists such pods, and asks before it deletes them.",
+        when="cannot delete Pods.*(no controller|not managed|local storage)",
     ),
     Hint(
         "Check kubernetes.kubeProxyArgs, kubeProxyConfiguration and proxyMode.",
@@ -22776,7 +24478,7 @@ def fix_for(step: Step, message: str) -> str:
 
 
 def _failure_blocks(jobs: Sequence[_Done]) -> Iterator[tuple[str, HostResult]]:
-    """For each distinct cause, its description and the first job that it struck."""
+    """Yield, for each distinct cause of failure, its description and the first job it struck."""
     blocked = defaultdict(set)  # node IDs, by the engine's wording of the cause
     for node, job in jobs:
         if job.status is Status.SKIPPED:
@@ -22805,7 +24507,7 @@ def _failure_blocks(jobs: Sequence[_Done]) -> Iterator[tuple[str, HostResult]]:
 
 
 def _message_ends(message: str) -> str:
-    """The first line names the error, and the evidence comes last."""
+    """Keep a message's first line, which names the error, and its end, which has the evidence."""
     first, _, rest = message.partition("\n")
     gap = "..." if len(rest.splitlines()) > 20 else ""
     return "\n".join(filter(None, [first[:400], gap, last_lines(rest, 20)]))
@@ -22840,7 +24542,7 @@ def summary(graph: ExecutionGraph, result: GraphResult, log_path: Path | None) -
 
 
 def check_report(graph: ExecutionGraph, result: GraphResult) -> tuple[str, bool]:
-    """What a run would change, and whether that is anything. Failures are for `summary`."""
+    """Return what a run would change, and whether that is anything. `summary` has the failures."""
     pending = [
         (node, job)
         for node, job in _jobs(graph, result)
@@ -22859,8 +24561,29 @@ def check_report(graph: ExecutionGraph, result: GraphResult) -> tuple[str, bool]
     return printable("\n".join(lines) or "Nothing would change."), bool(pending)
 
 
+def impact_text(impact: Impact, with_losses: bool) -> str:
+    """Say what a run interrupts, or nothing if it interrupts nothing."""
+    lines = []
+    for group in impact["groups"]:
+        restarts = [f"restarts {', '.join(group['restarts'])}"] if group["restarts"] else []
+        what = [*(["is drained"] if group["drains"] else []), *restarts]
+        lines.append(f"  {name_some(group['hosts'])}: {'; '.join(what)}")
+    if impact["rollouts"]:
+        lines.append(f"  new pods roll out for {', '.join(impact['rollouts'])}")
+    if not lines:
+        return ""
+    lists = {"would block a drain": impact["blockers"]}
+    if with_losses:
+        lists["would be lost, or lose data"] = impact["losses"]
+    for title, pods in lists.items():
+        lines += [f"{plural(len(pods), 'pod')} {title}:"] if pods else []
+        lines += [f"  {pod}" for pod in pods[:MISTAKES_SHOWN]]
+    api = "The API will be away for a while." if impact["apiAway"] else "The API stays available."
+    return printable("\n".join(["Impact:", *lines, api]))
+
+
 def critical_path(graph: ExecutionGraph, result: GraphResult) -> list[_Done]:
-    """The jobs that decided the run's length, in order: each is what the next waited for last."""
+    """List the jobs that decided the run's length, in order: each is what the next awaited last."""
     ran: dict[str, list[_Done]] = defaultdict(list)  # by node and by job, with what they spliced in
     own: dict[str, _Done] = {}
     for node, job in _jobs(graph, result):
@@ -22880,7 +24603,7 @@ def critical_path(graph: ExecutionGraph, result: GraphResult) -> list[_Done]:
 
 
 def _prefixes(node_id: str) -> list[str]:
-    """A spliced node's ID is NODE/HOST/NAME, so these name the node and the job that added it."""
+    """A spliced node's ID is NODE/HOST/NAME, so prefixes name the node and job that added it."""
     return [node_id[: slash.start()] for slash in re.finditer("/", node_id)]
 
 
@@ -22934,7 +24657,7 @@ _FILLS = (
 
 
 class _Timeline:
-    """A row of bars for each host, coloured by stage."""
+    """The timeline has a row of bars for each host, coloured by stage."""
 
     def __init__(self, graph: ExecutionGraph, result: GraphResult, path: Sequence[_Done]) -> None:
         self.start, self.length = result.start_time or 0, result.seconds or 1
@@ -23005,7 +24728,7 @@ def _failures_html(jobs: Sequence[_Done]) -> Iterator[str]:
 
 
 def html_report(graph: ExecutionGraph, result: GraphResult) -> str:
-    """One page that needs no other file, and has no script."""
+    """Render the run as one page that needs no other file and has no script."""
     jobs, path = _jobs(graph, result), critical_path(graph, result)
     timeline, failures = _Timeline(graph, result, path), "\n".join(_failures_html(jobs))
     return _PAGE.format(
@@ -23106,6 +24829,26 @@ def status_text(status: ClusterStatus) -> str:
 # CLI: arguments, questions and exit codes
 # ==================================================================================================
 
+OPERATIONS: Sequence[type[Operation]] = (
+    Create,
+    AddNodes,
+    Kubeconfig,
+    RemoveNode,
+    Delete,
+    Upgrade,
+    RenewCertificates,
+    TakeBackup,
+    Restore,
+    Defragment,
+    RotateKey,
+    Reboot,
+    Stop,
+    Start,
+    LoadImages,
+    Exec,
+    Support,
+)
+
 EXIT_FAILED, EXIT_INPUT, EXIT_WOULD_CHANGE, EXIT_INTERRUPTED = 1, 2, 3, 130
 _EXAMPLES = """\
 examples:
@@ -23164,19 +24907,20 @@ def open_cluster(args: argparse.Namespace, to_apply: bool = False) -> Cluster:
     cluster = load_cluster(args.file)
     reading = cluster.at().reading
     reading.raise_errors(also_deferred=to_apply)
-    for warning in [*cluster.warnings, *first_of(reading.deferred)]:
+    for warning in [*cluster.warnings, *first_of(reading.mistakes())]:
         warn(f"warning: {cluster.path}: {redact(warning)}")
     return cluster
 
 
 class Console:
-    """One command's terminal, log file and saved results."""
+    """A Console holds one command's terminal, log file and saved results."""
 
     def __init__(self, args: argparse.Namespace, cluster: Cluster, name: str) -> None:
         self.args, self.cluster = args, cluster
         self.stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{slug(name)}"
         self.folder = cluster.work_dir / "runs"
-        make_folders(cluster.work_dir, self.folder)
+        make_work_dir(cluster.work_dir)
+        make_folders(self.folder)
         (cluster.work_dir / "result.json").unlink(missing_ok=True)  # it is not this run's
         save_bytecode()  # here, since a dry run has no Console and must write nothing
         self.terminal = Terminal(args.verbose or cluster.global_.verbose, args.check)
@@ -23211,7 +24955,11 @@ class Console:
             warn(f"warning: the result was not saved in {self.folder}: {error.strerror}")
 
     def conclude(
-        self, status: int, closing: Sequence[str] = (), output: Output | None = None
+        self,
+        status: int,
+        closing: Sequence[str] = (),
+        output: Output | None = None,
+        impact: Impact | None = None,
     ) -> int:
         """With --json or an `output`, stdout holds that alone and the words go to stderr."""
         if output and output.text and not self.args.json:
@@ -23220,20 +24968,22 @@ class Console:
         if self.args.check and not status:
             text, would_change = check_report(self.graph, self.result)
             status, closing = EXIT_WOULD_CHANGE if would_change else 0, ()
+            text = f"{text}\n\n{impact_text(impact, with_losses=True) if impact else ''}".strip()
         lines = [
             text,
             *(f"Note: {notice}" for notice in unique(self.terminal.notices)),
             *([] if status else closing),
         ]
-        is_aside = self.args.json or output or status == EXIT_FAILED
-        say("\n".join(lines), sys.stderr if is_aside else None)
+        is_aside = output or status == EXIT_FAILED
+        say("\n".join(lines), sys.stderr if is_aside else stream_for_words(self.args))
         if self.args.json:
-            say_json({**self.result.to_json(), **(output.members if output else {})})
+            members = output.members if output else given(impact=impact)
+            say_json({**self.result.to_json(), **members})
         return status
 
 
 def execute_quietly(runtime: Runtime[T], graph: ExecutionGraph) -> GraphResult:
-    """For a command that has an output of its own."""
+    """Run a graph without showing progress, for a command that has an output of its own."""
     result = Engine().execute(runtime, graph)
     if result.interrupted:
         raise Interrupted
@@ -23295,15 +25045,14 @@ def confirm(question: Question, yes: bool) -> None:
 
 
 def with_running_versions(model: ClusterModel, facts: Facts) -> Cluster:
-    """The file, naming what the cluster runs, so that a kubexm with newer defaults changes none."""
-    cluster, state = model.spec, model.state(model.primary)
-    if not (state.joined and state.record):
-        return cluster
-    running = {
-        "containerd": re.search(r" v?(\d+\.\d+\.\d+) ", facts.probes["containerd"]),
-        "etcd-image": re.search(r":([\d.]+-\d+)$", state.record.installed.images.get("etcd", "")),
+    """Return the file with the running versions filled in, so that newer defaults change none."""
+    cluster, images = model.spec, Installation(model).running_images()
+    versions = {
+        "etcd-image" if name == "etcd" else name: split_image(images[name])[1]
+        for name in images.keys() & {"etcd", "pause", "coredns", "haproxy", "kube-vip"}
     }
-    versions = {name: found[1] for name, found in running.items() if found}
+    if model.initialized and (found := re.search(r" v?([\d.]+) ", facts.probes["containerd"])):
+        versions["containerd"] = found[1]
     versions.update(cluster.artifacts.versions)
     return replace(cluster, artifacts=replace(cluster.artifacts, versions=versions))
 
@@ -23311,7 +25060,7 @@ def with_running_versions(model: ClusterModel, facts: Facts) -> Cluster:
 def download_bundle(
     console: Console, runtime: Runtime[Cluster], model: ClusterModel, cluster: Cluster
 ) -> Bundle:
-    """With none at hand, fetch one for the hosts' architectures, as `bundle build` would."""
+    """Fetch a bundle for the hosts' architectures, as `bundle build` would, if none is at hand."""
     if cluster.global_.signers:
         raise InputError(
             f"there is no bundle.tar beside {cluster.path}, and global.signers allows no download; "
@@ -23322,11 +25071,12 @@ def download_bundle(
             f"there is no bundle.tar beside {cluster.path}; name one with --bundle, "
             "or make one with `bundle build`"
         )
-    console.recorder.emit(
-        "notice",
-        f"there is no bundle.tar beside {cluster.path}, so the parts "
-        "are downloaded; on a closed network, name a bundle with --bundle",
+    warning = (
+        f"There is no bundle.tar beside {cluster.path}, so this downloads Kubernetes "
+        f"{model.version} and its other parts. On a closed network, name a bundle with --bundle."
     )
+    confirm(Question(warning, "download"), console.args.yes)
+    ask_for_web_secrets(cluster)
     found = {runtime.connected[name].facts.arch for name in model.states}
     architectures, cache = sorted(found & ARCHITECTURES.keys()), cache_folder(console.args, cluster)
     wanted = BundleSpec(cluster, model.version, architectures, cache)
@@ -23344,7 +25094,7 @@ def cache_folder(args: argparse.Namespace, cluster: Cluster) -> Path:
 
 @contextlib.contextmanager
 def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Installation]]:
-    """Everything up to the preflight: the bundle, connections, the hosts' states, refusals."""
+    """Do all that precedes the preflight: open the bundle, connect, read states, and refuse."""
     args, cluster = console.args, console.cluster
     bundle, probes = None, operation.probes
     if operation.installs:
@@ -23352,13 +25102,13 @@ def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Inst
         if bundle:
             bundle.verify(cluster.work_dir / "verified.json")
         refuse(missing_local_files(cluster))
-    cluster.resolve_secrets()
+    cluster.resolve_secrets(*operation.secrets())
     with connect(cluster, console.recorder, probes, operation.locks and not args.check) as runtime:
         states = set_aside_damaged(
             runtime, read_states(runtime), operation.tolerates_damaged_record
         )
         runtime.require([] if states else cluster.hosts)
-        version = operation.target_version(bundle)
+        version = operation.target_version(bundle, states)
         model = make_model(cluster, states, bundle, version)
         if operation.installs and not (bundle or version):
             require_known_patch(model)
@@ -23387,7 +25137,21 @@ def require_preflight(runtime: Runtime[Installation]) -> None:
 def operation_options(args: argparse.Namespace) -> OperationOptions:
     known = {each.name for each in fields(OperationOptions)}
     named = {key: value for key, value in vars(args).items() if key in known and value is not None}
+    if "limit" in named:
+        named["limit"] = ",".join(named["limit"])
     return OperationOptions(**named)
+
+
+def announce(
+    operation: Operation, runtime: Runtime[Installation], graph: ExecutionGraph
+) -> Impact | None:
+    """Say what a run will interrupt, and ask where it needs the operator's consent."""
+    impact = foresee(runtime, graph) if operation.shows_impact else None
+    if text := impact and impact_text(impact, with_losses=False):
+        warn(text)
+    if question := with_losses(operation.question(runtime.config), runtime.config):
+        confirm(question, operation.options.yes)
+    return impact
 
 
 def run_operation(kind: type[Operation], args: argparse.Namespace) -> int:
@@ -23404,12 +25168,13 @@ def run_operation(kind: type[Operation], args: argparse.Namespace) -> int:
         if operation.installs:
             require_preflight(runtime)
         graph = kind.pipeline.plan(runtime.task_context())
-        if not args.check and (question := operation.question(runtime.config)):
-            confirm(question, args.yes)
+        impact = None if args.check else announce(operation, runtime, graph)
         operation.begin(runtime)
         status = console.execute(runtime, graph, operation.may_ignore_errors)
+        if args.check and kind.shows_impact and not status:
+            impact = impact_of(runtime, console.result)
     closing = operation.closing_words(runtime.config)
-    return console.conclude(status, closing, operation.output(runtime))
+    return console.conclude(status, closing, operation.output(runtime), impact)
 
 
 def run_preflight(args: argparse.Namespace) -> int:
@@ -23425,6 +25190,10 @@ def run_preflight(args: argparse.Namespace) -> int:
             Finding(name, "login", redact(str(why)), "") for name, why in runtime.failures.items()
         ]
         findings += preflight(runtime)
+        install = runtime.config
+        for text in [*install.unsafe_changes(), *install.etcd.redundancy_problems()]:
+            problem, _, fix = text.partition("; ")
+            findings.append(Finding(install.model.primary.name, "file", problem, fix))
     if args.json:
         say_json([vars(each) for each in findings])
     elif findings:
@@ -23467,52 +25236,64 @@ def run_certs_check(args: argparse.Namespace) -> int:
     return EXIT_FAILED if due or not found or runtime.failures else 0
 
 
-def check_further(cluster: Cluster) -> Iterator[str]:
-    """What reading a file leaves out, so that one with such a mistake still serves `delete`.
-
-    It raises mistakes, and yields warnings.
-    """
+def check_further(cluster: Cluster) -> None:
+    """Add the mistakes and warnings that only the components or other files can reveal."""
     reading = cluster.at().reading
-    reading.errors += unfetchable_charts(cluster)
-    reading.raise_errors(also_deferred=True)
+    is_sound = not reading.deferred  # or a component would judge a default that was never meant
+    reading.deferred += unfetchable_charts(cluster)
     install = Installation(make_model(cluster, {}))
-    refuse([*install.unsafe_changes(), *install.control_plane.new_unmounted_flags()])
-    authority = cluster.security.ca
-    if authority.cert_file and authority.key_file and os.access(authority.key_file, os.R_OK):
-        cluster.ca_key()
-    elif authority.cert_file:
-        yield "there is no key for spec.security.ca; only a running cluster can do without"
+    problems = [*install.unsafe_changes(), *install.etcd.redundancy_problems()]
+    problems += install.control_plane.new_unmounted_flags() if is_sound else []
+    reading.deferred += [Problem(0, "", each) for each in problems]
+    check_authority(cluster)
     for addon in cluster.addons:
-        yield from check_addon(cluster, addon)
+        try:
+            check_addon(cluster, addon)
+        except InputError as error:
+            addon.at().defer(str(error))
     try:
-        cluster.resolve_secrets(prompt=False)
+        cluster.resolve_secrets(*cluster.node_secrets, *cluster.web_secrets, prompt=False)
         refuse(missing_local_files(cluster))
     except InputError as error:  # the file may be meant for another machine
-        yield str(error)
+        reading.warnings += reading.errors or [
+            Problem(0, "", str(error).replace(f"{cluster.path}: ", ""))
+        ]
+        reading.errors = []
 
 
-def check_addon(cluster: Cluster, addon: Addon) -> Iterator[str]:
+def check_authority(cluster: Cluster) -> None:
+    authority, place = cluster.security.ca, cluster.at("security.ca")
+    if authority.cert_file and authority.key_file and os.access(authority.key_file, os.R_OK):
+        place.read(lambda _: cluster.read_ca_key())
+    elif authority.cert_file:
+        place.warn("there is no key for spec.security.ca; only a running cluster can do without")
+
+
+def check_addon(cluster: Cluster, addon: Addon) -> None:
     if addon.charts:
         chart_assignments(addon)
     local = {name: place for name, place in addon_locations(addon).items() if place}
     local = {name: place for name, place in local.items() if not _is_url(place)}
     for place in local.values():
         if re.search(r"\.ya?ml[, ]", place) and not os.path.exists(place):
-            yield f"{place}: there is no such file; make each an item of a list"
+            addon.at().defer(f"{place}: there is no such file; make each an item of a list")
     files = {name: Source.of(place) for name, place in local.items() if os.path.isfile(place)}
-    yield from addon_warnings(cluster, addon, files, cluster.artifacts.images)
+    for label, documents in addon_manifests(addon, files).items():
+        for problem in manifest_problems(documents, cluster):
+            addon.at().defer(f"{label}: {problem}")
+        if warning := unbundled_images(documents, cluster):
+            addon.at().warn(f"{label}: {warning}")
 
 
 def run_validate(args: argparse.Namespace) -> int:
     cluster = load_cluster(args.file)
-    for warning in cluster.warnings:
+    reading = cluster.at().reading
+    check_further(cluster)
+    reading.raise_errors(also_deferred=True)
+    for warning in first_of(reading.warnings):
         warn(f"warning: {cluster.path}: {redact(warning)}")
-    further = list(check_further(cluster))
-    for warning in further:
-        warn(f"warning: {redact(warning)}")
     warn_of_versions({**cluster.artifacts.versions, "kubernetes": cluster.kubernetes.version})
-    found = sorted(set(cluster.at().reading.warnings))[:MISTAKES_SHOWN]
-    found += [Problem(0, "", each) for each in further]
+    found = sorted(set(reading.warnings))[:MISTAKES_SHOWN]
     if args.strict and found:
         text = f"{cluster.path} has {plural(len(found), 'warning')}, which --strict does not allow"
         raise InputError(text, problems=found)
@@ -23528,7 +25309,7 @@ def run_validate(args: argparse.Namespace) -> int:
 
 
 def free_ranges(addresses: Sequence[str]) -> list[str]:
-    """For the pods and the Services: the first two usual ranges that hold none of the hosts."""
+    """Choose pod and Service ranges: the first two usual ones that hold none of the hosts."""
     hosts = [ipaddress.IPv4Address(address) for address in addresses]
     usual = ("10.244.0.0/16", "10.96.0.0/16", "172.28.0.0/16", "172.29.0.0/16")
     free = [
@@ -23570,16 +25351,17 @@ def require_valid_starter(text: str) -> None:
 
 
 def save_starter(path: Path, text: str) -> None:
-    if path.exists():
-        raise InputError(f"{path} exists; name another file, or remove that one")
-    save_text(path, to_json(parse_yaml(text)[0]) if path.suffix.lower() == ".json" else text)
-    warn(f"Wrote {path}. Next: kubexm preflight -f {quote(str(path))}")
+    deliver_text(path, to_json(parse_yaml(text)[0]) if path.suffix.lower() == ".json" else text)
+    if not is_stream(path):
+        warn(f"Wrote {path}. Next: kubexm preflight -f {quote(str(path))}")
 
 
 def run_init(args: argparse.Namespace) -> int:
     addresses = args.addresses
     refuse([f"{each!r} is not an IPv4 address" for each in addresses if not is_ipv4(each)])
     control_planes = args.control_planes or (3 if len(addresses) >= 5 else 1)
+    if control_planes == 2:
+        raise InputError("two control planes survive the loss of neither; name 1, or 3")
     if control_planes > len(addresses):
         raise InputError(f"--control-planes {control_planes} needs as many addresses")
     text = starter_file(args.name, args.user, addresses, control_planes, args.kubernetes)
@@ -23593,11 +25375,13 @@ def run_init(args: argparse.Namespace) -> int:
 
 
 def ask_for_web_secrets(cluster: Cluster) -> None:
-    """Once downloads run, several threads would ask at once, under a live view that erases it."""
-    used = [cluster.artifacts.proxy, *(auth.password for auth in cluster.registry.auths.values())]
-    for secret, prompts in cluster.at().reading.secrets:
-        if prompts and secret in used and os.isatty(2):
+    """Prompt now: during downloads, several threads would ask at once, under the live view."""
+    prompted, proxy = cluster.at().reading.prompted, cluster.artifacts.proxy
+    for secret in prompted:
+        if secret in cluster.web_secrets and os.isatty(2):
             secret.reveal()
+    if proxy and proxy not in prompted:  # or every download would report that it is unset
+        proxy.reveal()
 
 
 def run_local(
@@ -23607,7 +25391,7 @@ def run_local(
     config: T,
     then: Callable[[], Sequence[str]] = tuple,
 ) -> int:
-    """A pipeline that needs no host but this one."""
+    """Run a pipeline that needs no host but this machine."""
     builder = RuntimeBuilder(config, [], cluster.work_dir)
     if args.dry_run or args.dot:
         return dry_run(args, pipeline, builder.offline(), "that nothing has been transferred yet")
@@ -23631,18 +25415,53 @@ def newest_patch(cluster: Cluster) -> str:
 
 
 def refuse_to_overwrite(output: Path, *inputs: Path) -> None:
-    for path in inputs:
+    for path in () if is_stream(output) else inputs:
         if path.resolve() == output.resolve():
             raise InputError(f"{output} is also read by this command; write to another file")
         if path.resolve() in output.resolve().parents:
             raise InputError(f"{output} is inside {path}; write it somewhere else")
 
 
+def is_bundle(path: Path) -> bool:
+    with contextlib.suppress(InputError):
+        return bool(Package(path).index)
+    return False
+
+
+# What a command may replace unasked: its own kind of output, where that can be made again.
+_REPLACEABLE = {"bundle": is_bundle, "support": is_support_archive}
+
+
+def check_output(args: argparse.Namespace) -> None:
+    """Refuse an -o that cannot be written, or whose writing would destroy something."""
+    output = args.output
+    if is_standard_output(output):
+        if args.json:
+            raise InputError("--json needs standard output for itself; name a file with -o")
+        if os.isatty(1) and args.command not in ("init", "kubeconfig"):
+            raise InputError("this writes an archive, and standard output is a terminal; pipe it")
+        return
+    if output.is_dir() or not output.resolve().parent.is_dir():
+        raise InputError(f"cannot write {output}; name a file in a folder that exists")
+    if args.file and output.resolve() == args.file.resolve():
+        raise InputError(f"{output} is the cluster file; write to another")
+    if args.force or is_stream(output) or not (output.exists() and output.stat().st_size):
+        return
+    if not (args.command in _REPLACEABLE and _REPLACEABLE[args.command](output)):
+        raise InputError(f"{output} exists; name another file, or add --force to replace it")
+
+
+def stream_for_words(args: argparse.Namespace) -> IO[str]:
+    """Return the stream for messages: stderr if stdout carries the JSON or the output file."""
+    is_taken = args.json or (args.output and is_standard_output(args.output))
+    return sys.stderr if is_taken else sys.stdout
+
+
 def run_bundle_build(args: argparse.Namespace) -> int:
-    cluster = open_cluster(args)
+    cluster = open_cluster(args, to_apply=True)
     reading = cluster.at().reading
     reading.errors += unfetchable_charts(cluster)
-    reading.raise_errors_at(lambda place: not _LATER_KEYS.match(place))
+    reading.raise_errors()
     architectures = (
         args.arch
         or cluster.artifacts.architectures
@@ -23665,21 +25484,22 @@ def run_bundle_build(args: argparse.Namespace) -> int:
 
     def pack() -> list[str]:
         whole = Bundle(wanted.folder)
-        if base:
-            whole.verify()
-            write_partial(
-                args.output, whole, whole.new_listing(wanted.versions, wanted.origins), base
-            )
-        else:
-            whole.pack(args.output, wanted.versions, wanted.origins)
-        warn_of_versions(wanted.versions)
-        return [describe_package(args.output)]
+        with delivering(args.output) as draft:
+            if base:
+                whole.verify()
+                write_partial(
+                    draft, whole, whole.new_listing(wanted.versions, wanted.origins), base
+                )
+            else:
+                whole.pack(draft, wanted.versions, wanted.origins)
+            warn_of_versions(wanted.versions)
+            return [f"{args.output}: {describe_package(draft)}"]
 
     return run_local(args, cluster, BUILD_BUNDLE, wanted, pack)
 
 
 def run_bundle_push(args: argparse.Namespace) -> int:
-    cluster = open_cluster(args)
+    cluster = open_cluster(args, to_apply=True)
     bundle = find_bundle(cluster, args.bundle)
     if not bundle or not cluster.registry.private_registry:
         raise InputError("bundle push needs a bundle (--bundle) and spec.registry.privateRegistry")
@@ -23691,7 +25511,7 @@ def run_bundle_push(args: argparse.Namespace) -> int:
 def describe_bundle(bundle: Bundle) -> str:
     images = unique(image.name for each in bundle.images.values() for image in each)
     return (
-        f"{bundle.path}: Kubernetes {bundle.version or 'of unknown version'} for "
+        f"Kubernetes {bundle.version or 'of unknown version'} for "
         f"{' and '.join(bundle.images)}, {plural(len(bundle.files), 'file')}, "
         f"{plural(len(images), 'image')}, "
         f"{size_text(sum(each.size for each in bundle.files.values()))}"
@@ -23708,14 +25528,15 @@ def describe_package(path: Path) -> str:
     if isinstance(package, Bundle):
         return describe_bundle(package)
     size = size_text(sum(each.size for each in package.files.values()))
-    return f"{path}: a partial bundle of {size}; `bundle merge` joins it to its base"
+    return f"a partial bundle of {size}; `bundle merge` joins it to its base"
 
 
 def run_bundle_pack(args: argparse.Namespace) -> int:
-    if args.folder.resolve() in args.output.resolve().parents:
-        raise InputError(f"{args.output} is inside {args.folder}; write it somewhere else")
-    Bundle(args.folder).pack(args.output)
-    say(describe_bundle(Bundle(args.output)))
+    refuse_to_overwrite(args.output, *filter(Path.is_dir, [args.folder]))
+    with delivering(args.output) as draft:
+        Bundle(args.folder).pack(draft)
+        description = describe_package(draft)
+    say(f"{args.output}: {description}", stream_for_words(args))
     return 0
 
 
@@ -23723,7 +25544,7 @@ def run_bundle_verify(args: argparse.Namespace) -> int:
     bundle = open_package(args.path)
     signer = bundle.signer(args.signers) if args.signers else ""
     bundle.verify()
-    say(describe_package(args.path))
+    say(f"{args.path}: {describe_package(args.path)}")
     if signer:
         say(f"It is signed by {signer}.")
     elif bundle.signatures:
@@ -23750,10 +25571,12 @@ def run_bundle_merge(args: argparse.Namespace) -> int:
     signer = part.signer(args.signers) if args.signers else ""
     if Package(args.base).is_partial:
         raise InputError(f"{args.base} is partial; name the whole base first, then the partial one")
-    merge_bundles(Bundle(args.base), part, args.output)
-    say(describe_package(args.output))
+    with delivering(args.output) as draft:
+        merge_bundles(Bundle(args.base), part, draft)
+        description = describe_package(draft)
+    say(f"{args.output}: {description}", stream_for_words(args))
     if signer:
-        say(f"It is signed by {signer}.")
+        say(f"It is signed by {signer}.", stream_for_words(args))
     return 0
 
 
@@ -23774,7 +25597,7 @@ def run_schema(args: argparse.Namespace) -> int:
 
 
 def completion_cases(parser: argparse.ArgumentParser, typed: str = "") -> Iterator[str]:
-    """Made from the parser, so that they cannot fall behind. The longest command comes first."""
+    """Derive completions from the parser, so they never go stale. The longest command is first."""
     offered: list[str] = []
     for action in parser._actions:
         offered += action.option_strings or action.choices or ()
@@ -23811,7 +25634,7 @@ _INIT_ARGUMENTS = [
         help="of Kubernetes, such as v1.36.4 or v1.36 (default: the bundle's)",
     ),
     Argument("--control-planes", type=positive, metavar="N", help="default: 3 from five hosts on"),
-    Argument("-o", "--output", type=Path, metavar="FILE", help="default: stdout"),
+    *output_flags("where to write it", required=False),
 ]
 _WARN_DAYS_FLAG = Argument(
     "--warn-days",
@@ -23883,13 +25706,13 @@ SUBCOMMANDS = [
         "bundle build",
         "download all that a cluster file needs into one tar",
         run_bundle_build,
-        [*RUN_FLAGS, OUTPUT_FLAG, _ARCH_FLAG, _CACHE_FLAG, _BASE_FLAG],
+        [*RUN_FLAGS, *output_flags(), _ARCH_FLAG, _CACHE_FLAG, _BASE_FLAG],
     ),
     Subcommand(
         "bundle pack",
         "make a tar, with checksums, of a folder in the bundle's layout",
         run_bundle_pack,
-        [Argument("folder", type=Path, metavar="DIR"), OUTPUT_FLAG],
+        [Argument("folder", type=Path, metavar="DIR"), *output_flags()],
     ),
     Subcommand(
         "bundle verify",
@@ -23915,7 +25738,7 @@ SUBCOMMANDS = [
         [
             Argument("base", type=Path, metavar="BASE"),
             Argument("partial", type=Path, metavar="PARTIAL"),
-            OUTPUT_FLAG,
+            *output_flags(),
             _SIGNERS_FLAG,
         ],
     ),
@@ -23941,7 +25764,16 @@ SUBCOMMANDS = [
 
 
 class UsageError(InputError):
-    """argparse has printed it, and the usage."""
+    """argparse has already printed this error, and the usage."""
+
+
+class StoreOnce(argparse.Action):
+    """This action refuses a repeated flag, of which argparse would silently take the last."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, flag: str | None = None) -> None:
+        if vars(namespace).setdefault(f"{self.dest} as given", values) != values:
+            parser.error(f"{flag} takes one value, and is given two")
+        setattr(namespace, self.dest, values)
 
 
 class Parser(argparse.ArgumentParser):
@@ -23964,7 +25796,7 @@ def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
 
 def stop_early(args: argparse.Namespace, error: KubexmError, status: int) -> int:
     warn(f"kubexm: {redact(str(error))}")
-    if getattr(args, "json", False):
+    if args.json:
         verdict = {"valid": False} if args.command == "validate" else {}
         with contextlib.suppress(KubexmError):  # that may be the very error
             say_json({**verdict, **error_json(error, status)})
@@ -23980,7 +25812,7 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("--version", action="version", version=f"kubexm {__version__}")
-    parser.set_defaults(check=False)
+    parser.set_defaults(check=False, json=False, output=None, file=None)
     groups = {"": parser.add_subparsers(dest="command", metavar="COMMAND", required=True)}
     for command in SUBCOMMANDS:
         group, _, word = command.name.rpartition(" ")
@@ -23991,7 +25823,7 @@ def make_parser() -> argparse.ArgumentParser:
             word, help=command.summary, description=command.summary, allow_abbrev=False
         )
         for argument in command.arguments:
-            child.add_argument(*argument.flags, **argument.settings)
+            child.add_argument(*argument.flags, **{"action": StoreOnce, **argument.settings})
         child.set_defaults(function=command.run)
     return parser
 
@@ -24005,11 +25837,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         ):
             signal.signal(number, signal.default_int_handler)
     try:
-        for output in (getattr(args, "output", None), args.command == "backup" and args.archive):
-            if output and (output.is_dir() or not output.parent.is_dir()):  # not after the work
-                raise InputError(f"cannot write {output}; name a file in a folder that exists")
-            if output and "file" in args and output.resolve() == args.file.resolve():
-                raise InputError(f"{output} is the cluster file; write to another")
+        if args.output:  # not after the work
+            check_output(args)
         return int(args.function(args))
     except (KeyboardInterrupt, Interrupted):
         interrupted = KubexmError("interrupted; the same command carries on")
@@ -24021,5 +25850,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         return stop_early(args, KubexmError(text), EXIT_FAILED)
 
 
+def run() -> NoReturn:
+    """Run the command line as a program. Python would wait at exit for a thread left behind."""
+    status = main()
+    deadline = time.monotonic() + 0.2
+    for thread in threading.enumerate():
+        if not (thread.daemon or thread is threading.current_thread()):
+            thread.join(max(deadline - time.monotonic(), 0))
+            if thread.is_alive():
+                os._exit(status)  # `say` has flushed all output
+    sys.exit(status)
+
+
 if __name__ == "__main__":
-    sys.exit(main())
+    run()

@@ -12,10 +12,6 @@ spec:
   network:
     plugin: none
     kubePodsCIDR: 10.244.0.0/16
-  artifacts:
-    images:  # a chart's images must be listed; `helm template` shows them
-      - quay.io/cilium/cilium:v1.18.2
-      - quay.io/cilium/operator-generic:v1.18.2
   addons:
     - name: cilium
       namespace: kube-system

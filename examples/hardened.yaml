@@ -20,7 +20,7 @@ spec:
     kubeletConfiguration:
       seccompDefault: true
     apiserverArgs:
-      enable-admission-plugins: NodeRestriction,DenyServiceExternalIPs
+      enable-admission-plugins: DenyServiceExternalIPs  # kubexm adds NodeRestriction
       admission-control-config-file: /etc/kubernetes/admission.yaml
     files:
       - path: /etc/kubernetes/admission.yaml

@@ -6,9 +6,9 @@ metadata:
   name: sample
 spec:
   hosts:
-  - {name: node1, address: 192.0.2.11, internalAddress: 198.51.100.11, user: ops, password: "change me"}
-  - {name: node2, address: 192.0.2.12, internalAddress: 198.51.100.12, user: ops, password: "change me"}
-  - {name: node3, address: 192.0.2.13, internalAddress: 198.51.100.13, user: ops, password: "change me"}
+  - {name: node1, address: 192.0.2.11, internalAddress: 198.51.100.11, user: ops}
+  - {name: node2, address: 192.0.2.12, internalAddress: 198.51.100.12, user: ops}
+  - {name: node3, address: 192.0.2.13, internalAddress: 198.51.100.13, user: ops}
   roleGroups:
     etcd:
     - node1

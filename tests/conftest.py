@@ -14,7 +14,7 @@ import lab
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--long", action="store_true", help="also run the tests marked long")
     parser.addoption(
-        "--update-golden", action="store_true", help="rewrite the copies in tests/golden/scripts"
+        "--update-snapshots", action="store_true", help="rewrite the files in tests/snapshots"
     )
 
 

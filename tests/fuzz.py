@@ -41,9 +41,11 @@ def read_json(data):
 def read_cluster(data):
     CLUSTER_FILE.write_bytes(data)
     cluster = kubexm.load_cluster(CLUSTER_FILE)
-    cluster.at().reading.raise_errors(also_deferred=True)
+    # `validate` asks the components even when the file has mistakes.
     install = kubexm.Installation(kubexm.make_model(cluster, {}))
     install.unsafe_changes()
+    install.etcd.redundancy_problems()
+    cluster.at().reading.raise_errors(also_deferred=True)
     install.control_plane.cluster_configuration()
     for host in cluster.hosts:
         install.ports(host)

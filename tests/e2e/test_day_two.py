@@ -115,7 +115,7 @@ def days_left(op, status):
 def test_expired_certificates_are_renewed_and_the_timers_work(op):
     op.boot(shape(1, 1))
     kubernetes = op.spec["kubernetes"]
-    kubernetes.update(certificateValidity="70s", autoRenewCerts=True)
+    kubernetes.update(certificateValidity="70s")
     op.spec["etcd"] = {"keepBackupNumber": 2}
     op.run("create")
     # The worker's certificate comes from the cluster, which issues none shorter than ten minutes.

@@ -37,6 +37,7 @@ def test_each_command_carries_on_after_a_fault(op, planes, etcd):
 
     op.boot(everyone, old_bundle())
     op.spec["etcd"] = {"type": etcd}
+    op.spec["preflight"] = {"skip": ["redundancy"]}  # three control planes begin as two
     for host in everyone:
         op.lab.sh(host, f"mkdir /etc/kubernetes; echo theirs >{PLANTED}")
     untouched = op.footprint(worker)
@@ -62,7 +63,7 @@ def test_each_command_carries_on_after_a_fault(op, planes, etcd):
     assert_whole()
     assert op.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
 
-    for command in ("certs renew", "etcd defrag", "backup -o backup.tar"):
+    for command in ("certs renew", "etcd defrag", "backup -o backup.tar --force"):
         survive(command, *command.split())
         assert_whole()
 
@@ -86,7 +87,7 @@ def test_a_host_that_boots_during_delete_starts_nothing_again(op):
     op.boot(shape(1, 0))
     untouched = op.footprint("node1")
     op.run("create")
-    once_stopped = Fault("clean-hosts.stop-the-node-s-containers", "node1", False, delay=300)
+    once_stopped = Fault("reset-hosts.stop-the-node-s-containers", "node1", False, delay=300)
     run_into(op, ["delete", "--yes"], once_stopped)
     op.reboot("node1")
     op.lab.sh("node1", "systemctl is-system-running --wait", check=False)

@@ -234,9 +234,10 @@ class TestOneControlPlaneWithStackedEtcd:
 
     def test_turning_it_off_decrypts_first(self, shared):
         op = shared
-        del op.spec["security"], op.spec["kubernetes"]["audit"]
+        del op.spec["kubernetes"]["audit"]
+        op.spec["security"] = {"profile": "none"}
         assert "to false to decrypt" in op.run("create", status=2)
-        op.spec["security"] = {"encryptSecrets": False}
+        op.spec["security"]["encryptSecrets"] = False
         op.run("create")
         assert secrets(op) == {"a"}
         assert stored_in(op, "node1") == {0}

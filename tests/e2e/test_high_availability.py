@@ -69,6 +69,7 @@ sleep 75; pkill -CONT -x kube-apiserver && touch /root/held-up'"""
 def test_a_control_plane_joins_though_its_api_server_takes_over_a_minute(op):
     op.boot(shape(2, 0))
     op.spec["hosts"][1]["roles"] = ["control-plane"]
+    op.spec["preflight"] = {"skip": ["redundancy"]}
     op.lab.sh("node2", HOLD_UP_THE_API_SERVER)
     op.run("create")
     assert op.lab.sh("node2", "ls /root/held-up")

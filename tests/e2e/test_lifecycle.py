@@ -18,6 +18,7 @@ class TestLifecycle:
     def test_three_fresh_hosts_become_a_cluster(self, shared):
         shared.lab.up(3)
         shared.list_hosts(shape(1, 2))
+        del shared.spec["security"]
         shared.run("bundle", "pack", stock.bundle_folder(VERSION), "-o", "bundle.tar", file=False)
         for host in THREE:
             shared.lab.sh(host, f"{ADD_SITE_RULE}; echo '192.0.2.99 printer' >>/etc/hosts")
@@ -29,6 +30,17 @@ class TestLifecycle:
         assert check_traffic(shared.kubectl, "node2", "node3") == "hello from node2"
         assert shared.get("secrets", "-n", "kube-system")["items"] == []
 
+    def test_a_file_that_says_nothing_gives_a_hardened_cluster_and_a_backup(self, shared):
+        shared.kubectl("create", "secret", "generic", "a", "--from-literal=b=in-the-clear")
+        stored = shared.etcdctl("node1", "get /registry/secrets/default/a | tr -cd '[:print:]'")
+        assert "k8s:enc:secretbox" in stored and "in-the-clear" not in stored
+        flags = shared.lab.sh("node1", "ps -ww -o args= -C kube-apiserver")
+        assert "--audit-log-path=" in flags and "--kubelet-certificate-authority=" in flags
+        assert shared.lab.sh("node1", "ps -o user= -C etcd") == "etcd"
+        assert shared.lab.sh("node1", "systemctl is-active kubexm-renew.timer") == "active"
+        assert len(list(shared.work_dir.glob("after-create-*.tar"))) == 1
+        assert (shared.work_dir.parent / ".gitignore").read_text() == "*\n"
+
     def test_traffic_between_pods_is_not_masqueraded(self, shared):
         client = shared.get("pod/client-node3")["status"]["podIP"]
         flows = shared.lab.sh("node2", "conntrack -L -p tcp --dport 8080 2>/dev/null")
@@ -36,10 +48,12 @@ class TestLifecycle:
 
     def test_a_second_run_changes_and_restarts_nothing(self, shared):
         before = shared.processes(*THREE)
+        shared.run("create")
+        assert (shared.changes(), shared.proved()) == ({}, [])
         shared.forget()
         shared.run("kubeconfig")
         shared.run("create")
-        assert (shared.changes(), shared.proved()) == ({}, [])
+        assert [step.partition(" (")[0] for step in shared.changes()] == ["take a backup"]
         assert shared.processes(*THREE) == before
         assert "Nothing would change" in shared.run("create", "--check")
         assert shared.status()["differences"] == []
@@ -96,6 +110,7 @@ class TestLifecycle:
     def test_nodes_are_removed_only_when_asked(self, shared):
         shared.list_hosts(shape(1, 3))
         assert "node5 is in the cluster but not in the file" in shared.run("create")
+        assert "node5: part of the cluster and running" in shared.run("stop", "--yes", status=2)
         assert "not confirmed" in shared.run("remove-node", "node4", status=2)
         assert "last working host" in shared.run("remove-node", "node1", "--yes", status=2)
         assert shared.ready_nodes() == FIVE
@@ -126,7 +141,7 @@ class TestLifecycle:
     def test_a_backup_onto_a_full_disk_keeps_the_earlier_one(self, shared):
         room = (shared.folder / "backup.tar").stat().st_size + 99999
         script = f"""mkdir small; mount -t tmpfs -o size={room} t small; cp backup.tar small/b.tar
-            {sys.executable} kubexm.pyz backup -f cluster.json -o small/b.tar
+            {sys.executable} kubexm.pyz backup -f cluster.json -o small/b.tar --force
             echo status $?; cmp backup.tar small/b.tar && ls -A small"""
         done = shared.lab.run("unshare", "-m", "sh", "-c", script, cwd=shared.folder)
         assert done.stdout.split() == ["status", "1", "b.tar"]
@@ -152,8 +167,11 @@ class TestLifecycle:
             f"mount --bind /srv/data '{volume}'",
         )
         assert "not confirmed" in shared.run("delete", status=2)
-        assert "is a mounted volume" in shared.run("delete", "--yes")
+        output = shared.run("delete", "--yes")
+        [backup] = shared.work_dir.glob("before-delete-*.tar")
+        assert "is a mounted volume" in output and f"Their keys are in {backup}" in output
         assert shared.lab.sh("node3", f"cat '{volume}/file'") == "precious"
+        shared.lab.sh("node1", "rm -r /var/log/kubernetes")  # the audit log stays, as evidence
         shared.lab.sh("node3", f"umount '{volume}'; rm -r /var/lib/kubelet")
         for host in THREE:
             assert shared.footprint(host) == shared.before[host]

@@ -45,7 +45,7 @@ class TestCarelessUse:
     def test_a_renamed_host_is_drained_and_removed_by_its_record(self, shared):
         shared.spec["hosts"][3]["name"] = "renamed"
         assert "renamed, which joined as node4" in shared.run("remove-node", "renamed", "--yes")
-        assert "drain node4 (evacuate-node.drain-node4)" in shared.changes()
+        assert "drain node4 (drain-node.drain-the-node)" in shared.changes()
         assert [node["metadata"]["name"] for node in shared.get("nodes")["items"]] == [*shape(1, 2)]
         assert shared.lab.sh("node4", "ls /usr/local/bin") == ""
         shared.spec["hosts"].pop()
@@ -86,16 +86,17 @@ def test_a_restored_member_that_loses_its_data_does_not_start_empty(op):
     op.lab.sh("node1", "systemctl start kubexm-snapshot.service")
     op.run("restore", "backup.tar", "--yes")
     backup = (op.folder / "backup.tar").read_bytes()
+    again = ["backup", "-o", "backup.tar", "--force"]
 
     op.lab.sh("node1", "systemctl stop etcd; rm -r /var/lib/etcd/member")
     op.reboot("node1")
     eventually(lambda: "cannot fetch cluster info" in op.lab.sh("node1", journal), 60)
     assert "etcd on node1 has lost this cluster's data" in op.run("status", status=1)
     assert "`restore` a backup" in op.run("create", status=2)
-    assert "no etcd member is healthy" in op.run("backup", "-o", "backup.tar", status=1)
+    assert "no etcd member is healthy" in op.run(*again, status=1)
 
     op.lab.sh("node1", f"sed -i s/=existing/=new/ {env}; systemctl restart etcd")
-    assert "it has lost this cluster" in op.run("backup", "-o", "backup.tar", status=1)
+    assert "it has lost this cluster" in op.run(*again, status=1)
     assert (op.folder / "backup.tar").read_bytes() == backup
     assert "`restore` a backup" in op.run("create", status=2)
     snapshots = op.lab.sh("node1", f"ls {SNAPSHOTS}")

@@ -219,8 +219,8 @@ def test_a_control_plane_that_keeps_crashing_is_explained_and_can_be_mended(op):
     assert "kube-apiserver keeps crashing" in output
     assert "unknown flag: --no-such-flag" in output
     print(
-        op.result()["found-cluster.kubeadm-init"]["startTime"],
-        op.result()["found-cluster.kubeadm-init"]["endTime"],
+        op.result()["init-control-plane.kubeadm-init"]["startTime"],
+        op.result()["init-control-plane.kubeadm-init"]["endTime"],
     )
     del op.spec["kubernetes"]["apiserverArgs"]
     op.run("create")

@@ -6,7 +6,7 @@ from lab import check_traffic, stock
 from lab.bastion import VERSION, old_bundle, shape
 from lab.cis import failed_checks
 
-pytestmark = [pytest.mark.lab, pytest.mark.long]
+pytestmark = pytest.mark.lab
 CERTIFICATES = """cd /etc/kubernetes
 sha256sum pki/apiserver.crt pki/etcd/server.crt pki/apiserver-etcd-client.crt admin.conf \\
   /var/lib/kubelet/pki/kubelet-client-current.pem /var/lib/kubelet/pki/kubelet-server-current.pem"""

@@ -81,7 +81,7 @@ class TestASite:
         op.root = premises.certificate(op.folder, "root")
         own = premises.certificate(op.folder, "cluster", "root")
         (op.folder / "chain.pem").write_text(own + op.root)
-        op.spec["security"] = {"ca": {"certFile": "chain.pem", "keyFile": "root.key"}}
+        op.spec["security"]["ca"] = {"certFile": "chain.pem", "keyFile": "root.key"}
         assert "is not the key of the first certificate" in op.run("create", status=2)
         assert op.lab.sh("node1", "ls /var/lib/kubexm", check=False) == ""
 
@@ -162,7 +162,7 @@ class TestASite:
         pool["kubeletConfiguration"]["maxPods"] = 55
         pool["containerd"]["runtimes"]["crun"]["binary"] = "/usr/bin/crun"
         others = op.lab.sh("node2", "systemctl show -p MainPID containerd kubelet")
-        op.kill_at(["create"], "forget the CPU manager", changed=True)
+        op.kill_at(["create"], "check the new path to the API", 1)
         op.run("create")
         assert op.lab.sh("node2", "systemctl show -p MainPID containerd kubelet") == others
         assert [kubelet_of(op, host)["maxPods"] for host in ("node2", "node3")] == [110, 55]
@@ -193,7 +193,7 @@ class TestASite:
             assert {name: resolves(op, name) for name in wanted} == wanted
             op.kubectl("delete", "pod", "asker")
             op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
-            op.run("upgrade")
+            op.run("upgrade", "--yes")
             assert {name: resolves(op, name) for name in wanted} == wanted
         assert "203.0.113.4" in op.lab.sh("node2", "getent hosts store.site.example")
         assert kubelet_of(op, "node3")["maxPods"] == 55
@@ -232,7 +232,7 @@ class TestASite:
 
         drift = "echo 'maxPods: 9' >>/var/lib/kubelet/config.yaml; systemctl restart kubelet"
         op.lab.sh("node2", drift)
-        assert "differs from the cluster's in maxPods" in op.run("create", "--check", status=3)
+        assert "config.yaml was changed by hand" in op.run("create", "--check", status=3)
         op.run("create")
         assert kubelet_of(op, "node2")["maxPods"] == 110
 

@@ -126,7 +126,7 @@ class TestAClosedSite:
         assert most == ["110"] * 4 + ["77"]
         assert op.processes(*HOSTS[:4]) == others
         del op.spec["kubernetes"]["maxPods"], op.spec["kubernetes"]["masqueradeAll"]
-        assert "differs from the cluster's" not in op.run("create")
+        assert "changed by hand" not in op.run("create")
         assert "Nothing would change" in op.run("create", "--check")
 
     def test_a_command_runs_everywhere_with_its_words_as_given(self, shared):
@@ -145,7 +145,7 @@ class TestAClosedSite:
             b"#!/bin/bash\r\ncat /proc/sys/kernel/random/boot_id >>/root/patched\r\n"
         )
         op.kubectl("cordon", "node3")
-        before, command = boots(op), ["reboot", "--run", "patch.sh"]
+        before, command = boots(op), ["reboot", "--yes", "--run", "patch.sh"]
         with probing(op, OUTSIDER, "https://127.0.0.1:6443/version") as api:
             op.kill_at(command, r"control planes: reboot on node2", changed=True)
             first = boots(op, HOSTS[:2])
@@ -164,14 +164,14 @@ class TestAClosedSite:
 
     def test_a_host_that_does_not_return_stops_the_rollout(self, shared):
         op = shared
-        before, command = boots(op), ["reboot", "--limit", "worker", "--timeout", "30"]
+        before, command = boots(op), ["reboot", "--yes", "--limit", "worker", "--timeout", "30"]
         op.lab.stays_down.add("node4")
         assert "it has not come back" in op.run(*command, status=1)
         assert boots(op, ["node5"]).items() <= before.items()
         op.lab.stays_down.clear()
         op.lab.start("node4")
         back = boots(op, ["node4"])
-        op.run(*command[:3])
+        op.run(*command[:4])
         assert [host for host, id in boots(op).items() if id != before[host]] == HOSTS[3:]
         assert boots(op, ["node4"]) == back and cordoned(op) == []
 
@@ -183,7 +183,7 @@ class TestAClosedSite:
         status = op.status(status=1)
         assert [node["name"] for node in status["nodes"] if node["stopped"]] == ["node1", "node4"]
         assert not status["stopped"]
-        assert "quorum" in op.run("reboot", "--limit", "node2", status=1)
+        assert "quorum" in op.run("reboot", "--limit", "node2", "--yes", status=1)
         op.run("start", "--limit", "node1,node4")
         assert cordoned(op) == [] and op.status()["healthy"]
 
@@ -205,7 +205,7 @@ class TestAClosedSite:
         op.kill_at(command, "stop the workloads", changed=True)
         op.run(*command)
         [backup] = op.work_dir.glob("before-stop-*.tar")
-        assert kubexm.Backup(backup).revision
+        assert kubexm.Backup.open(backup).revision
         for host in HOSTS:
             op.reboot(host)
         op.forget()
@@ -240,7 +240,7 @@ class TestAClosedSite:
         assert version_run_from(op, f"{APP}@{digest}", "node5") == "2.0"
         assert "kube-apiserver" not in op.lab.sh("node4", "ctr -n k8s.io images ls -q")
         op.run("images", "load", "merged.tar")
-        assert list(op.changes()) == ["remove the test pods (prove-images.remove-the-pods)"]
+        assert list(op.changes()) == ["remove the test pods (prove-images.remove-the-test-pods)"]
 
         saved = as_docker_saves_it(op, "3.0")
         assert "is not signed" in op.run("images", "load", saved, status=2)
@@ -303,7 +303,7 @@ def test_a_small_cluster_with_stacked_etcd_and_an_older_containerd(op):
     assert version_run_from(op, f"{APP}:2.0", "node2") == "2.0"
 
     before = boots(op, HOSTS[:2])
-    op.run("reboot")
+    op.run("reboot", "--yes")
     assert set(boots(op, HOSTS[:2]).values()).isdisjoint(before.values())
     op.run("stop", "--grace", "20", "--yes")
     assert op.lab.sh("node1", RUNNING) == ""

@@ -209,6 +209,9 @@ class Operator:
         }
         return {name: hosts for name, hosts in found.items() if hosts}
 
+    def read(self, host: str, path: str) -> bytes:
+        return subprocess.check_output(self.lab.host_command(host, "cat", path))
+
     def forget(self) -> None:
         """Lose the bastion's work directory."""
         shutil.rmtree(self.work_dir)

@@ -33,5 +33,7 @@ def cluster_file(lab: Lab, roles: Mapping[str, Sequence[str]], name: str = "lab"
                 "kubeProxyConfiguration": {"conntrack": {"maxPerCore": 0}},
             },
             "network": {"plugin": "bridge"},
+            # Most scenarios are not about hardening, and are quicker without it.
+            "security": {"profile": "none"},
         },
     }

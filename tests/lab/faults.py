@@ -16,7 +16,8 @@ from .machine import LabError
 LONGEST_DELAY = 6
 # Steps that leave most half done are drawn more often than the many that write one file.
 DELICATE = re.compile(
-    r"\.(kubeadm-|apply-|renew-|stop-|hand-|swap-|drain-|defragment|add-as-|promote-|start-etcd)"
+    r"\.(kubeadm-|apply-|update-|renew-|stop-|replace-|drain-|defragment|add-as-|promote-"
+    r"|start-etcd)"
 )
 
 

@@ -99,13 +99,13 @@ def _objects(server: str, client: str) -> list[dict[str, Any]]:
         "spec": {"selector": {"app": web}, "ports": [{"port": 80, "targetPort": 8080}]},
     }
     return [
-        _pod(web, server, serve),
+        pod(web, server, serve),
         service,
-        _pod(f"client-{client}", client, "exec sleep 2147483647"),
+        pod(f"client-{client}", client, "exec sleep 2147483647"),
     ]
 
 
-def _pod(name: str, node: str, script: str) -> dict[str, Any]:
+def pod(name: str, node: str, script: str) -> dict[str, Any]:
     container = {
         "name": "main",
         "image": stock.BUSYBOX_IMAGE,

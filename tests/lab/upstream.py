@@ -80,7 +80,7 @@ class Upstream:
             self.root = Path(self._stack.enter_context(tempfile.TemporaryDirectory("-upstream")))
             self.ca_file = self.root / "ca.crt"
             self._make_credentials()
-            self._stock_images()
+            self.publish_images(self.folder)
             self._stock_files()
             self.file_server = self._start(
                 "files", sys.executable, "-m", "lab.upstream", self.root, self.address
@@ -129,7 +129,7 @@ class Upstream:
         return url
 
     def misbehave(self, url: str, *faults: int | str) -> None:
-        """Answer the next requests for a file with these: a status, "cut" or "ignore range"."""
+        """Answer a file's next requests with a status, "cut", "ignore range" or a URL to go to."""
         Path(f"{self.path(url)}.faults").write_text(json.dumps(faults))
 
     def requests(self) -> list[Request]:
@@ -309,9 +309,10 @@ class Upstream:
 
     # Stocking the registry: straight into its storage, which takes no time and no client.
 
-    def _stock_images(self) -> None:
+    def publish_images(self, folder: Path) -> None:
+        """Those of a bundle folder. A tag that is there already moves."""
         indexes: dict[str, list[dict[str, Any]]] = {}
-        for archive in sorted(self.folder.glob("*/images/*.tar")):
+        for archive in sorted(folder.glob("*/images/*.tar")):
             with tarfile.open(archive) as tar:
                 files = {each.name: tar.extractfile(each) for each in tar if each.isreg()}
                 (entry,) = json.load(files["index.json"])["manifests"]
@@ -378,6 +379,11 @@ class _Files(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         file = self.root / "files" / self.path.lstrip("/")
         fault = self._next_fault(Path(f"{file}.faults"))
+        if "://" in str(fault):
+            self.send_response(302)
+            self.send_header("Location", str(fault))
+            self.end_headers()
+            return
         if isinstance(fault, int) or ".." in file.parts or not file.is_file():
             self.send_error(fault if isinstance(fault, int) else 404)
             return

@@ -1,1 +1,0 @@
-(for file in PATHS; do [ ! -e "$file" ] || exit 0; done; exit 1)

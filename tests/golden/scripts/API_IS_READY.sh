@@ -1,1 +1,0 @@
-[ -s /etc/kubernetes/admin.conf ] && READYZ

@@ -1,5 +1,0 @@
-before=/var/lib/kubexm/Corefile.before
-[ -s $before ] || PRINT_COREFILE >$before
-APPLY
-deployment=$(FIND)
-[ -z "$deployment" ] || RESTART

@@ -1,1 +1,0 @@
-rm -f /var/lib/kubelet/pki/kubelet-server-*.pem; systemctl restart kubelet

@@ -1,1 +1,0 @@
-HAS_BEGUN || ! { HAS_WORK; }

@@ -1,1 +1,0 @@
-[ "$(wc -c <DRAFT)" -eq SIZE ] || { echo 'cut short' >&2; exit 1; }

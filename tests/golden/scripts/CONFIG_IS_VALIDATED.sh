@@ -1,1 +1,0 @@
-[ "$(cat /etc/kubexm/kubeadm.yaml)" = "$(cat /var/lib/kubexm/valid.yaml)" ]

@@ -1,1 +1,0 @@
-{ GET || echo '"value":"unread"'; } | grep -o '"value":"[^"]*' | grep -vcF -e WANTED || :

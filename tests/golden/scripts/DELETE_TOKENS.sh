@@ -1,2 +1,0 @@
-names=$(LIST)
-for name in $names; do DELETE "$name"; done

@@ -1,1 +1,0 @@
-systemctl -q disable "$unit"; [ "$unit" = etcd.service ] || systemctl stop "$unit"

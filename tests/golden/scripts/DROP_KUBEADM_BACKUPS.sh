@@ -1,1 +1,0 @@
-rm -rf /etc/kubernetes/tmp/kubeadm-backup-*

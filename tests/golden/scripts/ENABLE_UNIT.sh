@@ -1,1 +1,0 @@
-systemctl -q enable "$unit"; case $unit in *.timer) systemctl start "$unit" ;; esac

@@ -1,1 +1,0 @@
-etcdctl --cacert /etc/kubernetes/pki/etcd/TRUSTED.crt --cert /etc/kubernetes/pki/etcd/healthcheck-client.crt --key /etc/kubernetes/pki/etcd/healthcheck-client.key --dial-timeout 2s --endpoints ENDPOINTS ARGUMENTS

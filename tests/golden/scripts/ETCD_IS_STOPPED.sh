@@ -1,1 +1,0 @@
-systemctl is-active etcd | grep -qE '^(inactive|failed)'

@@ -1,1 +1,0 @@
-journalctl -u etcd -n 8 --no-pager -o cat

@@ -1,1 +1,0 @@
-[ "$(stat -Lc '%U:%G %a' DATA)" = 'etcd:etcd 700' ]

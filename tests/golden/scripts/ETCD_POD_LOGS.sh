@@ -1,1 +1,0 @@
-tail -qn 4 /var/log/pods/kube-system_etcd-*/etcd/*.log

@@ -1,1 +1,0 @@
-ip -o -4 address

@@ -1,1 +1,0 @@
-grep CapBnd /proc/self/status

@@ -1,1 +1,0 @@
-ls /sys/fs/cgroup

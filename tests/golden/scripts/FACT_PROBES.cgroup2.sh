@@ -1,1 +1,0 @@
-cat /sys/fs/cgroup/cgroup.controllers

@@ -1,1 +1,0 @@
-nproc --all

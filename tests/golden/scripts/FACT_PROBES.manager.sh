@@ -1,1 +1,0 @@
-for p in apt-get dnf yum zypper; do command -v $p && break; done

@@ -1,1 +1,0 @@
-grep MemTotal /proc/meminfo

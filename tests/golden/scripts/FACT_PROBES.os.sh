@@ -1,1 +1,0 @@
-. /etc/os-release; echo "$ID $VERSION_ID"

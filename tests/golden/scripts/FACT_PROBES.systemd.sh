@@ -1,1 +1,0 @@
-ls -d /run/systemd/system

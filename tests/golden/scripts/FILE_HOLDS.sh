@@ -1,2 +1,0 @@
-[ -f PATH ]; [ "$(stat -c %a PATH)" = MODE ]
-[ "$(sha256sum <PATH)" = DIGEST'  -' ]

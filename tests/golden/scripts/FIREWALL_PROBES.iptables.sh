@@ -1,1 +1,0 @@
-{ iptables-save; iptables-legacy-save; } | grep -vE '^(#|:|-A (KUBE|cali-|CNI-|FLANNEL-))'

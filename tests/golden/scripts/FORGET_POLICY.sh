@@ -1,1 +1,0 @@
-systemctl stop kubelet; rm PATH

@@ -1,1 +1,0 @@
-rm -f /var/lib/kubexm/applied/reboot-* /var/lib/kubexm/before-reboot

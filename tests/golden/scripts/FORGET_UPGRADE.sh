@@ -1,1 +1,0 @@
-rm -rf /var/lib/kubexm/applied/*-upgrade /var/lib/kubexm/previous

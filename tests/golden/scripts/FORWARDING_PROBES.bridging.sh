@@ -1,1 +1,0 @@
-cat /proc/sys/net/bridge/bridge-nf-call-iptables

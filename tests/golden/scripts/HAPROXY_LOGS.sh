@@ -1,1 +1,0 @@
-tail -qn 4 /var/log/pods/*haproxy*/*/*.log

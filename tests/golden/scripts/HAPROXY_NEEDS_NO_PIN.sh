@@ -1,1 +1,0 @@
-manifest=/etc/kubernetes/manifests/haproxy.yaml; [ ! -e $manifest ] || grep -q '"uid"' $manifest

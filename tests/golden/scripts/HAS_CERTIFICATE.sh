@@ -1,1 +1,0 @@
-{ [ -s FILE.crt ] && [ -s FILE.key ]; } || exit 1

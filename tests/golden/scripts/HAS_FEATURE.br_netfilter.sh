@@ -1,1 +1,0 @@
-[ -e /proc/sys/net/bridge ]

@@ -1,1 +1,0 @@
-[ -e /proc/net/ip_vs ]

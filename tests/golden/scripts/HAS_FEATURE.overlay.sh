@@ -1,1 +1,0 @@
-grep -qw overlay /proc/filesystems

@@ -1,1 +1,0 @@
-[ "$(cat /var/lib/kubexm/applied/NAME 2>/dev/null)" = DIGEST ]

@@ -1,1 +1,0 @@
-[ ! -e PATH ] || grep -qF -e POLICY PATH

@@ -1,1 +1,0 @@
-{ IS_PREPARED && [ "$(cat MARKER)" != "$(cat /proc/sys/kernel/random/boot_id)" ]; }

@@ -1,1 +1,0 @@
-[ -s /var/lib/kubelet/pki/kubelet-server-current.pem ]

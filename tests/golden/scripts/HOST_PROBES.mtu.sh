@@ -1,1 +1,0 @@
-grep -H . /sys/class/net/*/mtu

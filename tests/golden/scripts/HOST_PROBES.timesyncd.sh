@@ -1,1 +1,0 @@
-ls /lib/systemd/systemd-timesyncd /usr/lib/systemd/systemd-timesyncd

@@ -1,1 +1,0 @@
-COMMAND 2>/dev/null || :

@@ -1,1 +1,0 @@
-ctr -n k8s.io images import --local - >/dev/null

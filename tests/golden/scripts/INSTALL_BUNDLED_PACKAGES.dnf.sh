@@ -1,1 +1,0 @@
-cd FOLDER; dnf -y --disablerepo='*' install ./*.rpm

@@ -1,1 +1,0 @@
-cd FOLDER; yum -y --disablerepo='*' localinstall ./*.rpm

@@ -1,1 +1,0 @@
-cd FOLDER; zypper -n --disable-repositories install --allow-unsigned-rpm ./*.rpm

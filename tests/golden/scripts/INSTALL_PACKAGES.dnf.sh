@@ -1,1 +1,0 @@
-dnf -y install NAMES

@@ -1,1 +1,0 @@
-yum -y --setopt=skip_missing_names_on_install=0 install NAMES

@@ -1,1 +1,0 @@
-zypper -n install --no-recommends NAMES

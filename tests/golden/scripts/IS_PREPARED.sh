@@ -1,1 +1,0 @@
-[ -n "$(find MARKER -mtime -3 2>/dev/null)" ]

@@ -1,1 +1,0 @@
-cat "$STATE"/jobs/NAME.log

@@ -1,2 +1,0 @@
-kubeadm join --config /etc/kubexm/join.yaml CHECKS
-systemctl restart kubelet

@@ -1,1 +1,0 @@
-journalctl -u UNIT -n LINES --no-pager -o cat

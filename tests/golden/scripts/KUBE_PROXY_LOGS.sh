@@ -1,1 +1,0 @@
-tail -qn 3 /var/log/pods/kube-system_kube-proxy*/*/*.log

@@ -1,1 +1,0 @@
-[ ! -e PATH ] || ! noted 'file 'PATH || exit 1

@@ -1,1 +1,0 @@
-! grep -qs pod-infra-container-image /var/lib/kubelet/kubeadm-flags.env

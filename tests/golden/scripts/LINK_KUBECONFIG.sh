@@ -1,1 +1,0 @@
-own_file /root/.kube/config; ln -s /etc/kubernetes/admin.conf /root/.kube/config

@@ -1,1 +1,0 @@
-for p in NAMES; do ! command -v "$p" >/dev/null || echo "$p"; done

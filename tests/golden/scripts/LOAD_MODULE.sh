@@ -1,1 +1,0 @@
-IS_LOADED || modprobe NAME

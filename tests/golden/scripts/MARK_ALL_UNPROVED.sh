@@ -1,1 +1,0 @@
-echo all >"$STATE/unproved"; sync "$STATE/unproved"

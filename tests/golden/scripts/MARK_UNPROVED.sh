@@ -1,2 +1,0 @@
-[ -e "$STATE/unproved" ] || [ ! -e "$STATE/cluster.json" ] ||
-  { : >"$STATE/unproved"; sync "$STATE/unproved"; }

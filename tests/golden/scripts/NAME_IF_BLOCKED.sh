@@ -1,1 +1,0 @@
-{ connect ADDRESS PORT 2>/dev/null || echo NAME:PORT; } &

@@ -1,1 +1,0 @@
-started_since POD MANIFEST; IS_LISTENING

@@ -1,1 +1,0 @@
-$pod-HOST

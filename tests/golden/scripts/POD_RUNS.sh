@@ -1,1 +1,0 @@
-[ -n "$(container_of POD)" ]

@@ -1,1 +1,0 @@
-sed '/^# BEGIN kubexm$/,/^# END kubexm$/d; s/#.*//' /etc/hosts

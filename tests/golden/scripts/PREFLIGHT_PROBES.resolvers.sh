@@ -1,1 +1,0 @@
-grep -h '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf

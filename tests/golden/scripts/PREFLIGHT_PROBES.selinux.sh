@@ -1,1 +1,0 @@
-cat /sys/fs/selinux/enforce

@@ -1,1 +1,0 @@
-own_file PATH; umask 077; : >DRAFT

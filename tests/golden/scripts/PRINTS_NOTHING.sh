@@ -1,1 +1,0 @@
-printed=$(SCRIPT); [ -z "$printed" ]

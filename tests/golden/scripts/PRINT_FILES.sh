@@ -1,1 +1,0 @@
-for file in PATHS; do echo "==> $file"; cat "$file"; done

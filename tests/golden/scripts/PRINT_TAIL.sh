@@ -1,1 +1,0 @@
-{ echo; timeout 20 sh -c COMMAND 2>&1 || :; } | tail -c SIZE | sed 1d

@@ -1,1 +1,0 @@
-[ ! -e PATH ] || PATH ARGUMENTS

@@ -1,3 +1,0 @@
-(
-PROBE
-) 2>/dev/null || :; echo MARK

@@ -1,1 +1,0 @@
-[ ! -e PATH ] || { printf +; cat PATH; }

@@ -1,1 +1,0 @@
-[ ! -d PATH ] || readlink -f PATH

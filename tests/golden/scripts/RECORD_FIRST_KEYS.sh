@@ -1,3 +1,0 @@
-if [ -z "$(container_of POD)" ] || ! IS_USED; then
-  RECORD
-fi

@@ -1,2 +1,0 @@
-mkdir -p /var/lib/kubexm/applied/manifests
-cp /etc/kubernetes/manifests/*.yaml /var/lib/kubexm/applied/manifests

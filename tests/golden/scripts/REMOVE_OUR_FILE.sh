@@ -1,1 +1,0 @@
-! noted 'file 'PATH || rm -f PATH

@@ -1,1 +1,0 @@
-systemctl -q disable --now UNIT; rm /etc/systemd/system/UNIT

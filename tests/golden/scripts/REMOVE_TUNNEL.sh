@@ -1,1 +1,0 @@
-[ ! -e /sys/class/net/vxlan.kubexm ] || ip link del vxlan.kubexm

@@ -1,2 +1,0 @@
-SAVE >&2
-etcdutl snapshot status /var/lib/kubexm/snapshot.db -w json

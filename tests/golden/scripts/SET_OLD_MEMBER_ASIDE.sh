@@ -1,2 +1,0 @@
-STOP
-[ ! -d DATA/member ] || mv DATA/member DATA/member.removed-"$(date +%s)"

@@ -1,1 +1,0 @@
-IS_SET || { note 'sysctl 'PATH" $(cat PATH)"; printf '%s\n' VALUE >PATH; }

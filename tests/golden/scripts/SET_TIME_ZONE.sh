@@ -1,1 +1,0 @@
-ls ZONE; own_file /etc/localtime; ln -sfn ZONE /etc/localtime

@@ -1,1 +1,0 @@
-mkdir -p "$STATE/stamps"; : >STAMP

@@ -1,2 +1,0 @@
-mkdir -p FOLDER; echo '#!/bin/sh' >FOLDER/crictl; chmod +x FOLDER/crictl
-PATH=$PATH:FOLDER

@@ -1,1 +1,0 @@
-[ "$(stat -c %a /var/lib/kubexm)" = 700 ]

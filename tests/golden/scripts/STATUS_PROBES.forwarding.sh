@@ -1,1 +1,0 @@
-cat /proc/sys/net/ipv4/ip_forward

@@ -1,1 +1,0 @@
-[ -e /etc/kubexm/resolv.conf ] || echo missing

@@ -1,1 +1,0 @@
-systemctl is-active kubexm-routes

@@ -1,1 +1,0 @@
-systemctl stop etcd 2>/dev/null || :

@@ -1,1 +1,0 @@
-kill -s TERM -- -PID

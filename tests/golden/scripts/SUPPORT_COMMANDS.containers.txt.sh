@@ -1,1 +1,0 @@
-ctr -n k8s.io tasks ls; ctr -n k8s.io images ls

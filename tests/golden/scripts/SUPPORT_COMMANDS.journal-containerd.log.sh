@@ -1,1 +1,0 @@
-journalctl -u containerd -n 3000 -o short-iso

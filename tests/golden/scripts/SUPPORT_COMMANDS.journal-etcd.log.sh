@@ -1,1 +1,0 @@
-journalctl -u etcd -n 3000 -o short-iso

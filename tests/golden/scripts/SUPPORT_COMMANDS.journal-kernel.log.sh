@@ -1,1 +1,0 @@
-journalctl -k -n 1000 -o short-iso

@@ -1,1 +1,0 @@
-journalctl -u kubelet -n 3000 -o short-iso

@@ -1,1 +1,0 @@
-journalctl -u 'kubexm-*' -n 1000 -o short-iso

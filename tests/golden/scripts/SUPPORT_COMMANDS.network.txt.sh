@@ -1,1 +1,0 @@
-ip address; ip route; ip rule; ss -ltn

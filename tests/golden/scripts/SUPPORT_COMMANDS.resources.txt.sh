@@ -1,1 +1,0 @@
-uptime; free -m; df -lh; df -li

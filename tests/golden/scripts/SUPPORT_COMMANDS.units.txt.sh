@@ -1,1 +1,0 @@
-systemctl list-units --all containerd.service 'etcd*' 'kube*'

@@ -1,1 +1,0 @@
-sync /etc/systemd/system/*.wants 2>/dev/null || :

@@ -1,1 +1,0 @@
-[ "$(tr -s '\t' ' ' <PATH)" = VALUE ]

@@ -1,1 +1,0 @@
-note 'swap on'; swapoff -a

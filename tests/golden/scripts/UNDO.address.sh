@@ -1,1 +1,0 @@
-ip -4 address flush to SUBJECT || :

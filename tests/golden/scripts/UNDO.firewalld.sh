@@ -1,3 +1,0 @@
-firewall-cmd -q --zone=trusted --remove-source=SUBJECT || :
-firewall-cmd -q --permanent --zone=trusted --remove-source=SUBJECT ||
-  firewall-offline-cmd -q --zone=trusted --remove-source=SUBJECT || :

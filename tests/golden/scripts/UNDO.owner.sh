@@ -1,1 +1,0 @@
-entry=SUBJECT; chown "${entry%% *}" "${entry#* }" || :

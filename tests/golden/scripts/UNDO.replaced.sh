@@ -1,4 +1,0 @@
-original="$STATE/original"SUBJECT
-if [ -e "$original" ] || [ -L "$original" ]; then
-  cp -a --remove-destination "$original" SUBJECT
-fi

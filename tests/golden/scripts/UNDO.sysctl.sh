@@ -1,1 +1,0 @@
-entry=SUBJECT; printf '%s\n' "${entry#* }" >"${entry%% *}" || :

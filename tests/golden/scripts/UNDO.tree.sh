@@ -1,1 +1,0 @@
-rmdir SUBJECT 2>/dev/null || :

@@ -1,1 +1,0 @@
-ufw delete allow from SUBJECT || :

@@ -1,1 +1,0 @@
-userdel SUBJECT || :

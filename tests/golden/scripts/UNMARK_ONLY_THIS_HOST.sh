@@ -1,1 +1,0 @@
-[ -s "$STATE/unproved" ] || rm -f "$STATE/unproved"

@@ -1,1 +1,0 @@
-umount PATH || umount -l PATH

@@ -1,1 +1,0 @@
-note 'block /etc/hosts'; sh /etc/kubexm/sync-hosts

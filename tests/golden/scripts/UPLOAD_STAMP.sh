@@ -1,1 +1,0 @@
-"$STATE"/stamps/DIGEST-"$(stat -c %s-%i-%.9Y PATH)"

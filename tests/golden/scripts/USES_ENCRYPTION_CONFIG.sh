@@ -1,1 +1,0 @@
-grep -qsF =/etc/kubernetes/encryption/config.yaml /etc/kubernetes/manifests/kube-apiserver.yaml

@@ -1,1 +1,0 @@
-PRINT | kubeadm config validate --config /dev/stdin

@@ -1,1 +1,0 @@
-grep -q 'STATE=existing$' /etc/kubexm/etcd-bootstrap.env

@@ -1,2 +1,0 @@
-set -- ARGUMENT
-SCRIPT

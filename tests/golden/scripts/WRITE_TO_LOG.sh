@@ -1,1 +1,0 @@
-echo TEXT >>/proc/"$pid"/fd/1

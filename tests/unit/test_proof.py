@@ -1,0 +1,336 @@
+"""The proof's decisions, and the causes that it names. tests/e2e has it on real clusters."""
+
+import os
+import random
+import subprocess
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+import kubexm as k
+from kubexm import ApiSnapshot, Facts, Node, Pod
+from support.planning import prepare, running, write_cluster
+
+PODS = "10.244.0.0/16"
+NO_PROBES = dict.fromkeys([*k.FORWARDING_PROBES, *k.FIREWALL_PROBES, "folders", "mtu"], "")
+
+
+def facts(routes=(), **probes):
+    return Facts(routes=routes, probes={**NO_PROBES, **probes})
+
+
+def iptables(*rules):
+    return facts(iptables="\n".join(["*filter", *(f"-A {rule}" for rule in rules), "COMMIT"]))
+
+
+def nftables(*rules, policy="drop", table="inet site", chain="pass"):
+    body = "".join(f"\t\t{rule}\n" for rule in rules)
+    return facts(
+        nftables=f"table {table} {{\n\tset s {{\n\t\ttype ipv4_addr\n\t}}\n\n\tchain plain {{\n\t}}"
+        f"\n\n\tchain {chain} {{\n\t\ttype filter hook forward priority filter; policy {policy};\n"
+        f"{body}\t}}\n}}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("host", "named"),
+    [
+        (iptables("FORWARD -j REJECT --reject-with icmp-host-prohibited"), "-A FORWARD -j REJECT"),
+        (iptables('FORWARD -m comment --comment "no more" -j DROP'), "no more"),
+        (iptables("FORWARD -j KUBE-FORWARD", "FORWARD -j LOG", "FORWARD -j DROP"), "-j DROP"),
+        (iptables("FORWARD -m state --state ESTABLISHED -j ACCEPT", "FORWARD -j DROP"), "-j DROP"),
+        (iptables(f"FORWARD -s {PODS} -j ACCEPT", "FORWARD -j DROP"), None),
+        (iptables("FORWARD -j KUBEXM-FORWARD", "FORWARD -j DROP"), None),
+        (iptables("FORWARD -i eth9 -j DROP", "INPUT -j DROP"), None),
+        (nftables(), "chain pass of table inet site"),
+        (nftables("ct state established,related accept"), "chain pass"),
+        (nftables("reject with icmpx admin-prohibited", policy="accept"), "chain pass"),
+        (nftables(f"ip saddr {PODS} accept"), None),
+        (nftables("jump other"), None),
+        (nftables(policy="accept"), None),
+        (
+            nftables(table="ip filter", chain="FORWARD"),
+            None,
+        ),  # a policy of iptables, which ours beats
+        (nftables(table="ip filter", chain="forward"), "chain forward of table ip filter"),
+    ],
+)
+def test_only_a_rule_that_surely_stops_pods_is_called_a_block(host, named):
+    problems = [problem for problem, _ in k.forward_blocks(host, PODS)]
+    assert [named in problem for problem in problems] == ([True] if named else [])
+
+
+def test_rules_for_the_host_itself_are_suspected_only_when_they_matter():
+    host = iptables("INPUT -p udp -j DROP", "FORWARD -i eth9 -j DROP")
+    assert k.dropping_rules(host, False) == ["`iptables -t filter -A FORWARD -i eth9 -j DROP`"]
+    assert len(k.dropping_rules(host, True)) == 2
+
+
+def test_a_chain_is_suspected_only_if_forwarded_packets_pass_it():
+    host = iptables(
+        "INPUT -p tcp --dport 22 -j f2b-sshd",
+        "FORWARD -j site",
+        "f2b-sshd -s 192.0.2.9/32 -j REJECT",
+        "site -g deeper",
+        "deeper -p udp -j DROP",
+    )
+    assert k.dropping_rules(host, False) == ["`iptables -t filter -A deeper -p udp -j DROP`"]
+
+
+@pytest.mark.parametrize(
+    ("host", "said"),
+    [
+        (facts(["10.244.1.0/24 via 192.0.2.2 dev eth0 proto 107 "]), None),
+        (facts(), "no route to the pods of b"),
+        (facts(["10.244.1.0/24 via 1.1.1.1 proto 107", "blackhole 10.244.1.0/25"]), "blackhole"),
+        (facts(forwarding="0", sysctls="/etc/sysctl.conf:3:x"), "is 0; remove /etc/sysctl.conf:3"),
+        (facts(bridging="0"), "bridge-nf-call-iptables is 0"),
+        (facts(rules="9:\tfrom 10.244.0.0/16 prohibit"), "9: from 10.244.0.0/16 prohibit"),
+    ],
+)
+def test_the_likely_cause_comes_from_the_host(tmp_path, host, said):
+    cluster = write_cluster(tmp_path)
+    install, peers = prepare("create", cluster, {}), [Node("b", "192.0.2.2", "10.244.1.0/24")]
+    causes = list(k.traffic_causes(install, cluster.hosts[0], host, peers))
+    assert said in causes[0] if said else causes == []
+
+
+class Network(k.Proof):
+    """A proof among make-believe pods. `works` says whether one reaches another."""
+
+    def __init__(self, names, works, hosts_reach):
+        self.paths, self.evidence, self.ring = k.Paths(), k.Cache(), names
+        self.works, self.hosts_reach, self.tries = works, hosts_reach, 0
+
+    def _path_failure(self, c, source, target):
+        self.tries += 1
+        return "" if self.works(source, target) else f"{source} to {target}"
+
+    def blamed(self):
+        for step in (self.try_next_peers, self.try_other_peers):
+            for name in self.ring:
+                step(SimpleNamespace(host=k.Host(name), memory={"deadline": 0}))
+        suspicion = lambda name: (not self.hosts_reach(name),)  # noqa: E731
+        return {name for name in self.ring if self.paths.faults_of(name, suspicion)}
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_exactly_the_broken_nodes_are_blamed_at_a_linear_cost(seed):
+    chance = random.Random(seed)
+    names = [f"n{number}" for number in range(chance.randint(2, 40))]
+    broken = set(chance.sample(names, chance.randint(0, len(names) - 1)))
+    ways = {name: chance.choice(["in", "out", "in out"]) for name in sorted(broken)}
+
+    def works(source, target):
+        return "out" not in ways.get(source, "") and "in" not in ways.get(target, "")
+
+    network = Network(names, works, lambda name: name not in broken)
+    assert network.blamed() == broken
+    assert network.tries <= (12 if broken else 2) * len(names)
+
+
+def test_a_fault_between_sound_hosts_is_never_passed_over():
+    names, far = list("abcdef"), set("def")
+    split = Network(names, lambda one, other: (one in far) == (other in far), lambda _: True)
+    assert split.blamed()
+    assert Network(names, lambda *_: False, lambda _: True).blamed() == set(names)
+
+
+def test_witnesses_are_few_and_start_with_coredns():
+    assert k.choose_witnesses({"new"}, [*"abcd", "new"], dns={"d", "new"}) == ["d", "a"]
+    assert k.choose_witnesses({"a"}, ["a"], dns={"a"}) == []
+
+
+def test_coredns_on_a_broken_node_is_not_the_others_fault(tmp_path):
+    dns = k.CoreDNS(k.make_model(write_cluster(tmp_path), {}))
+    pods = {"1": Pod("1", "a", "kube-dns"), "2": Pod("2", "w", "kube-dns", problem="503")}
+    snapshot = ApiSnapshot({name: Node(name) for name in "aw"}, pods, {"coredns": 2})
+    assert (dns.problem(snapshot), dns.outage(snapshot)) == ("CoreDNS: 503", "")
+    assert dns.problem(snapshot, broken={"w"}) == ""
+    with pytest.raises(k.Blocked, match="only on a, w"):
+        dns.problem(snapshot, broken={"a", "w"})
+    assert "scaled to 0" in dns.outage(replace(snapshot, pods={}, replicas={"coredns": 0}))
+
+
+def planned(cluster, command, states, **options):
+    runtime = cluster.runtime_builder().offline()
+    runtime = runtime.with_config(prepare(command, cluster, states, **options))
+    kind = next(each for each in k.OPERATIONS if each.name == command)
+    return kind.pipeline.plan(runtime.task_context()).nodes
+
+
+@pytest.mark.parametrize("command", ["create", "upgrade", "restore"])
+@pytest.mark.parametrize("hooks", [[], ["true"]])
+def test_the_proof_ends_a_run_unless_that_is_a_check_or_skips_it(tmp_path, command, hooks):
+    cluster = write_cluster(tmp_path, system={"postInstall": hooks})
+
+    def proof(**options):
+        nodes = planned(cluster, command, running(cluster), **options)
+        return [node for node in nodes if node.module == "proof"]
+
+    assert proof()[-1].id.endswith(".record-the-proof")
+    assert not any(node.step.changes for node in proof())
+    assert proof(no_verify=True) == proof(check=True) == []
+
+
+def test_an_upgrade_is_finished_before_the_proof_can_fail(tmp_path):
+    cluster = write_cluster(tmp_path)
+    nodes = {node.id: node for node in planned(cluster, "upgrade", running(cluster))}
+
+    def ancestors(id):
+        found, waiting = set(), [id]
+        while waiting:
+            new = set(nodes[waiting.pop()].parents) - found
+            found |= new
+            waiting += new
+        return found
+
+    finish = "finish-upgrade.record-the-new-version"
+    assert finish in ancestors("prove-pods.look-for-changes")
+    assert not any(id.startswith(("prove", "await-dns")) for id in ancestors(finish))
+
+
+def is_still_marked(tmp_path, mark, passed, marked):
+    """Host a, at the end of a proof."""
+    proof = k.Proof(prepare("create", write_cluster(tmp_path), {}))
+    proof.has_network, proof.marked = True, set(marked)
+    proof.served, proof.logged = set(passed), set("abcw")
+    (tmp_path / "unproved").write_text(mark)
+
+    def run(script):
+        last = str(script).splitlines()[-1]
+        subprocess.run(["sh", "-c", last], env={**os.environ, "STATE": str(tmp_path)}, check=True)
+
+    if proof.has_passed("a"):
+        proof.record(SimpleNamespace(host=k.Host("a"), runner=SimpleNamespace(run=run)))
+    return (tmp_path / "unproved").exists()
+
+
+@pytest.mark.parametrize(
+    ("mark", "passed", "marked", "stays"),
+    [
+        ("", "a", "", False),
+        ("", "bcw", "abcw", True),  # it failed, and the run ignores errors
+        ("all\n", "abcw", "", False),
+        ("all\n", "ab", "abcw", False),
+        ("all\n", "abc", "abc", True),  # w did not answer
+    ],
+)
+def test_no_node_is_forgotten_before_it_is_proved(tmp_path, mark, passed, marked, stays):
+    assert is_still_marked(tmp_path, mark, passed, marked) == stays
+
+
+def workload(kind="DaemonSet", seen=2, **status):
+    return {
+        "kind": kind,
+        "metadata": {"name": "kube-proxy", "namespace": "kube-system", "generation": 2},
+        "spec": {"replicas": 3},
+        "status": {"observedGeneration": seen, "desiredNumberScheduled": 3, **status},
+    }
+
+
+@pytest.mark.parametrize(
+    ("item", "problem"),
+    [
+        (workload(updatedNumberScheduled=3, numberAvailable=3), ""),
+        (
+            workload(seen=1, updatedNumberScheduled=3, numberAvailable=3),
+            "the controller manager has not seen the change",
+        ),
+        (workload(numberAvailable=3), "0 of 3 pods are up to date"),
+        (workload(updatedNumberScheduled=3, numberAvailable=2), "2 of 3 pods are available"),
+        (workload("Deployment", updatedReplicas=1), "1 of 3 pods are up to date"),
+        (workload("Deployment", replicas=3, updatedReplicas=3, availableReplicas=3), ""),
+        (workload("Deployment", replicas=3, updatedReplicas=3), "0 of 3 pods are available"),
+        (  # one of those that serve is an old pod
+            workload("Deployment", replicas=4, updatedReplicas=3, availableReplicas=3),
+            "2 of 3 pods are available",
+        ),
+        (workload("Job"), "no pod of it runs or has succeeded"),
+        (workload("Job", succeeded=1), ""),
+    ],
+)
+def test_a_rollout_is_complete_only_with_the_new_pods(item, problem):
+    assert k.Rollout.from_json(item).problem == problem
+
+
+def test_coredns_need_only_be_up_to_date_since_it_has_a_wait_of_its_own():
+    item = workload("Deployment", replicas=3, updatedReplicas=3)
+    item["metadata"]["labels"] = {"k8s-app": "kube-dns"}
+    assert k.Rollout.from_json(item).problem == ""
+
+
+def look_at_rollout(updated, memory, node_problem=""):
+    """The notices, if the wait ends."""
+    waiting = {"name": "main", "state": {"waiting": {"reason": "CrashLoopBackOff"}}}
+    pods = [
+        {
+            "metadata": {"name": name, "namespace": "kube-system"},
+            "spec": {"nodeName": "w"},
+            "status": {"containerStatuses": [waiting]},
+        }
+        for name in ("unrelated", "kube-proxy-p")
+    ]
+    workloads = [workload(updatedNumberScheduled=updated)]
+    api = SimpleNamespace(
+        items=lambda *_: pods,
+        snapshot=lambda c: ApiSnapshot({"w": Node("w", problem=node_problem)}),
+    )
+    install = SimpleNamespace(api=api, network=SimpleNamespace(daemon=()), has_network=False)
+    notices = []
+    c = SimpleNamespace(memory=memory, notice=notices.append, runner=None)
+    assert k.is_rolled_out(install, lambda c: workloads, c)
+    return notices
+
+
+def test_a_rollout_fails_only_once_it_stands_still():
+    with pytest.raises(k.NotYet):
+        look_at_rollout(2, {"updated": 1, "deadline": 0})
+    with pytest.raises(k.KubexmError, match="up to date\nkube-proxy-p on w: CrashLoopBackOff"):
+        look_at_rollout(1, {"updated": 1, "deadline": 0})
+
+
+def test_a_rollout_that_a_dead_node_stalls_is_reported_and_not_waited_for():
+    assert look_at_rollout(1, {}, "NodeStatusUnknown") == [
+        "not waiting, with w not Ready, for kube-proxy: 1 of 3 pods are up to date"
+    ]
+    with pytest.raises(k.NotYet):
+        look_at_rollout(1, {}, "KubeletNotReady NetworkPluginNotReady")
+
+
+@pytest.mark.parametrize("command", ["create", "upgrade", "restore"])
+def test_the_proof_waits_for_rollouts_and_runs_even_if_they_fail(tmp_path, command):
+    cluster = write_cluster(tmp_path)
+    nodes = {node.id: node for node in planned(cluster, command, running(cluster))}
+    look = nodes["prove-pods.look-for-changes"]
+    assert "wait-for-rollouts.wait-for-the-system-pods-to-roll-out" in look.tolerates
+
+
+@pytest.mark.parametrize(
+    ("resolving", "node", "outcome"),
+    [("", "a", k.KubexmError), ("", "w", k.Blocked), ("b", "w", k.KubexmError)],
+)
+def test_dns_that_fails_for_all_is_the_fault_of_coredns_s_node(tmp_path, resolving, node, outcome):
+    proof = k.Proof(prepare("create", write_cluster(tmp_path), {}))
+    snapshot = ApiSnapshot({}, {"1": Pod("1", "a", "kube-dns")}, {"coredns": 1})
+    proof.api, proof._service_causes = SimpleNamespace(snapshot=lambda c: snapshot), lambda c: []
+    proof.listeners, proof.resolving = dict.fromkeys("abw"), set(resolving)
+    silent = SimpleNamespace(attempt=lambda _: SimpleNamespace(stdout=""))
+    c = SimpleNamespace(host=k.Host(node), runner=silent, memory={"deadline": 0}, notice=print)
+    with pytest.raises(outcome) as raised:
+        proof.check_service(c)
+    assert raised.type is outcome
+
+
+def test_status_tells_proved_failed_and_untested_nodes_apart():
+    jobs = {
+        "a": k.HostResult(k.Status.SUCCESS, host_name="a"),
+        "b": k.HostResult(k.Status.FAILED, host_name="b", message="no pod starts"),
+        "c": k.HostResult(k.Status.SKIPPED, host_name="c", message="no other node works"),
+    }
+    status = {"healthy": True, "problems": [], "nodes": [{"name": name} for name in "abcd"]}
+    k.add_proof(status, k.GraphResult(node_results={"x": k.NodeResult(host_results=jobs)}))
+    assert [node["proved"] for node in status["nodes"]] == [True, False, None, None]
+    assert status["problems"] == ["b: no pod starts", "c was not proved: no other node works"]
+    assert not status["healthy"]
