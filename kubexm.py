@@ -3366,6 +3366,7 @@ class Runtime(Generic[Config]):
     """A Runtime is what the engine executes against. Its `with` block closes every connection.
 
     `before_change` runs on a host ahead of anything that a step changes there, in the same script.
+    `explain_timeout` may name a cause on another host, for any job that has waited in vain.
     """
 
     config: Config
@@ -3378,6 +3379,7 @@ class Runtime(Generic[Config]):
     failures: dict[str, KubexmError] = field(default_factory=dict)
     caches: dict[tuple[str, str], Cache] = field(default_factory=dict)
     before_change: Script = NOTHING
+    explain_timeout: Callable[[StepContext[Any]], str] | None = None
     limit: Collection[str] | None = None  # see TaskContext
 
     def __enter__(self) -> Runtime[Config]:
@@ -3744,6 +3746,9 @@ class _Worker:
         has_run, self.context.phase = self.context.phase == "run", "rollback"
         self.deadline = time.monotonic() + 120
         notes = []
+        if self.runtime.explain_timeout and self.missing and not isinstance(error, CommandError):
+            with contextlib.suppress(Exception):
+                notes.append(self.runtime.explain_timeout(self.context))
         if self.step.diagnose:
             with contextlib.suppress(Exception):
                 runner = self.context.runner_on(self.job.host)
@@ -4421,8 +4426,11 @@ _DEBS_INSTALLED = Script("""\
 for package in @names@; do
   dpkg-query -Wf '${db:Status-Status}' "$package" 2>/dev/null | grep -qx installed || exit 1
 done""")
+# Only the first question takes a name with a version, and only the second a capability.
 _RPMS_INSTALLED = Script("""\
-for package in @names@; do rpm -q --whatprovides "$package" >/dev/null || exit 1; done""")
+for package in @names@; do
+  { rpm -q "$package" || rpm -q --whatprovides "$package"; } >/dev/null || exit 1
+done""")
 # Updates that run after a boot hold locks, which dpkg and `apt-get update` never wait for.
 # Nothing is removed but timesyncd, which Debian allows beside no other time daemon.
 WITH_APT_FUNCTIONS = Script("""\
@@ -5411,7 +5419,7 @@ def _asks_for_something(value: Value, is_on: bool) -> bool:
 
 OLDEST_KUBERNETES = (1, 29)
 # The newest minors that kubexm has been tested with. A newer one gets a warning.
-NEWEST_RUN = {"kubernetes": (1, 34), "containerd": (2, 1)}  # as in docs/tested.md
+NEWEST_RUN = {"kubernetes": (1, 34), "containerd": (2, 3)}  # as in docs/tested.md
 # What a bundle is built from, unless `artifacts.versions` says otherwise.
 DEFAULT_VERSIONS = {
     "kubernetes": "v1.36.4",
@@ -5419,22 +5427,23 @@ DEFAULT_VERSIONS = {
     "runc": "1.4.3",
     "cni": "1.9.1",
     "etcd": "3.5.33",
-    "helm": "3.21.1",
-    "haproxy": "3.2-alpine",
+    "helm": "3.21.4",
+    "haproxy": "3.2.19-alpine",
     "kube-vip": "1.2.3",
     "calico": "3.32.1",
     "flannel": "0.28.9",
 }
-# The image tags that each minor's kubeadm asks for. A later minor takes the last row.
+# The image tags that each minor's kubeadm asks for. A later minor takes the last row. Before
+# each new minor of etcd stands a later patch than kubeadm's, from which etcd may be upgraded.
 KUBEADM_IMAGE_TAGS = {
     29: {"pause": "3.9", "coredns": "v1.11.1", "etcd-image": "3.5.12-0"},
     30: {"pause": "3.9", "coredns": "v1.11.1", "etcd-image": "3.5.12-0"},
     31: {"pause": "3.10", "coredns": "v1.11.3", "etcd-image": "3.5.15-0"},
     32: {"pause": "3.10", "coredns": "v1.11.3", "etcd-image": "3.5.16-0"},
-    33: {"pause": "3.10", "coredns": "v1.12.0", "etcd-image": "3.5.21-0"},
+    33: {"pause": "3.10", "coredns": "v1.12.0", "etcd-image": "3.5.32-0"},
     34: {"pause": "3.10.1", "coredns": "v1.12.1", "etcd-image": "3.6.5-0"},
     35: {"pause": "3.10.1", "coredns": "v1.13.1", "etcd-image": "3.6.6-0"},
-    36: {"pause": "3.10.2", "coredns": "v1.14.2", "etcd-image": "3.6.8-0"},
+    36: {"pause": "3.10.2", "coredns": "v1.14.2", "etcd-image": "3.6.11-0"},
     37: {"pause": "3.10.2", "coredns": "v1.14.6", "etcd-image": "3.7.0-0"},
 }
 # Defaults for Kubernetes up to each minor. A later row wins, so the minors must descend. Thus a
@@ -5444,6 +5453,8 @@ OLDER_DEFAULTS = {
     34: {"containerd": "2.1.5", "helm": "3.19.0"},
     30: {"calico": "3.31.7"},
 }
+# The release whose tools go with a stacked etcd of each minor.
+ETCD_TOOL_VERSIONS: dict[tuple[int, ...], str] = {(3, 6): "3.6.14", (3, 7): "3.7.1"}
 # As upstream planned them.
 END_OF_LIFE: dict[str, dict[tuple[int, ...], str]] = {
     "kubernetes": {
@@ -5465,17 +5476,70 @@ END_OF_LIFE: dict[str, dict[tuple[int, ...], str]] = {
         (2, 4): "2027-04-30",
     },
 }
+_CADVISOR_FLAGS = """application-metrics-count-limit boot-id-file container-hints containerd
+    containerd-namespace enable-load-reader event-storage-age-limit event-storage-event-limit
+    global-housekeeping-interval log-cadvisor-usage machine-id-file storage-driver-buffer-duration
+    storage-driver-db storage-driver-host storage-driver-password storage-driver-secure
+    storage-driver-table storage-driver-user"""
 # Each with the minor of Kubernetes that no longer has it.
 REMOVED_KUBELET_FLAGS = {
     "keep-terminated-pod-volumes": 31,
     "cloud-config": 34,
     "register-schedulable": 34,
     "pod-infra-container-image": 35,
-    "containerd": 37,
+    **dict.fromkeys(_CADVISOR_FLAGS.split(), 37),
 }
 CALICO_NEEDS = {(3, 32): 31, (3, 33): 32}  # from that Calico on, at least this minor
 # Besides the next minor, containerd supports a step from one long-term release to the next.
 CONTAINERD_LEAPS = {((1, 7), (2, 0)), ((1, 7), (2, 3))}
+# The SHA-256 of the default downloads, so that a mirror cannot supply both a file and its checksum.
+# The programs' are from Kubespray's list and helm's release notes.
+_PINS = """
+    10d054585907f2c8bb823c84f6a66b3bd2a474c3d795475f04e9a44f78650fe6 kubeadm 1.36.4 amd64
+    6a849c07d3e1c708f5c40f1ac8be03a56124204dfc7e1931e4113634019c0dad kubeadm 1.36.4 arm64
+    cf2562db46c48ab84cc3791540778ee7fb1a0a008529adbb434723dd02ed8b4b kubelet 1.36.4 amd64
+    fd53ea3fcbd077844f50a3c67e9b52f62972a563674956bab0c0f4fb7ea37d50 kubelet 1.36.4 arm64
+    8b8f088da2dab964f853b38464033b1be15ede2839eca751482357c45abdd05a kubectl 1.36.4 amd64
+    0ecf44450ee6063bf19dd166a103ee6df4a9034455c2abce626e6eea657d73fb kubectl 1.36.4 arm64
+    9389a4bff0112258bd953c66382709c2a4a11e25e376c8c4c7075b39de156882 containerd 2.1.5 amd64
+    d1a1e64c4334e17d6f9f40093d5ff9f810b95ac34c7dcba55e7d2226d2a8ab79 containerd 2.1.5 arm64
+    a1df5b5398fe9002c0217de7959bb5642e8deb5be965dcfef4c012ee90c09561 containerd 2.2.7 amd64
+    5b1861b40bfdaa9078bb726eb192a8ec4c2667504b8e87c981189cfe2441bc9d containerd 2.2.7 arm64
+    1d0eccd52471ab75e8d4645b538f73dc635f905cd2be776366eb1036a0089595 containerd 2.3.4 amd64
+    ad21f456a69bca9c183a8bde892a7576d5d09ae88b3e376a47bde4a886037ab3 containerd 2.3.4 arm64
+    f6ae8efc0fa40079e1475e97cbe9d1bd3f106a28d6af78a11d9f1bd565515e60 runc 1.4.3 amd64
+    633301e2e32f8a5ad54031aab4901eb00308bec677dd15faa2751e8f9dab5ca4 runc 1.4.3 arm64
+    5025b5b24d81a9616b6e284ccd439b9a3df055ef8fdcdc142af3ec8f6a3b3c95 etcd 3.5.33 amd64
+    0764c5c0acef155f4bfa0487791cc5776adef66315bf16ec0653883bfd463a90 etcd 3.5.33 arm64
+    ffe840ff9295808e88cce2794a18a5ac87f12a5203c8314d0bf6aa119b41bac5 etcd 3.6.14 amd64
+    fa1b80565ee6fc2df1ae6f57a508b221f3ecc7d591c317c581cd8281b0842b3e etcd 3.6.14 arm64
+    b98f74a0f8522f0a83867178729c1aa70f2158f90c45a2ca8fa791db1c76b303 cni 1.9.1 amd64
+    56171987d3947707c3563db2f4001bccaf50fd63468611b9f3cbecb1375ee7ec cni 1.9.1 arm64
+    d16a1ffb3938f5a19d5c8f45d363bd091ef89c0bc4d44ad16b933eede32fdcbb crictl 1.29.0 amd64
+    0b615cfa00c331fb9c4524f3d4058a61cc487b33a3436d1269e7832cf283f925 crictl 1.29.0 arm64
+    3dd03954565808eaeb3a7ffc0e8cb7886a64a9aa94b2bfdfbdc6e2ed94842e49 crictl 1.30.0 amd64
+    3769043fc6018a9e1697fcb768bb89ecd429176bd71e849058916f79a46a07a8 crictl 1.30.0 arm64
+    9daa32308090aedee5a7f2ab1f1428fef6f669a64e993f0b5b98db8ef6edd71b crictl 1.31.0 amd64
+    f9879541e92fd302db00b9d28ef617744bb8b8b62520bd4c0479819d7d4ae869 crictl 1.31.0 arm64
+    f050b71d3a73a91a4e0990b90143ed04dcd100cc66f953736fcb6a2730e283c4 crictl 1.32.0 amd64
+    f2f4e20658b72d00897f41e4b57093c8080e2d800ee894a5f4351f31d1833e30 crictl 1.32.0 arm64
+    8307399e714626e69d1213a4cd18c8dec3d0201ecdac009b1802115df8973f0f crictl 1.33.0 amd64
+    e1f34918d77d5b4be85d48f5d713ca617698a371b049ea1486000a5e86ab1ff3 crictl 1.33.0 arm64
+    a8ff2a3edb37a98daf3aba7c3b284fe0aa5bff24166d896ab9ef64c8913c9f51 crictl 1.34.0 amd64
+    c31d252e203df5f4cf37f314bd3092eb79087e791631c1e607087c74b6d0423f crictl 1.34.0 arm64
+    2e141e5b22cb189c40365a11807d69b76b9b3caced89fac2f4ec879408ce2177 crictl 1.35.0 amd64
+    519071de89b64c43e2a1661bb5489c6c3fd5e9e5fcef75e50e542b0c891f1118 crictl 1.35.0 arm64
+    83855e114566a8a8c44c548d515670f51de3a5e1da8b2effb59870e2f10c25a3 crictl 1.36.0 amd64
+    68328594ccf780a80ae2b092d9f6ce484eec7cf540c275242e8fd954bfd95332 crictl 1.36.0 arm64
+    a7f81ce08007091b86d8bd696eb4d86b8d0f2e1b9f6c714be62f82f96a594496 helm 3.19.0 amd64
+    440cf7add0aee27ebc93fada965523c1dc2e0ab340d4348da2215737fc0d76ad helm 3.19.0 arm64
+    61f88ab166748cb19604d7884cb100ae9ccb13804ddeb98e08af167eacbb6a14 helm 3.21.4 amd64
+    b54c04b4e0b2540bbdc08c17a121dab70e9a2ed0de5705528fec68a5fd3b85a7 helm 3.21.4 arm64
+    d6d8a489a4ed8e5b8efd8b339047b496ca657b55ee2e3618e791507b0a853e8d calico 3.31.7
+    a1df919d9721cf667accdc3e72848911b0cb25cfab7d2478ad0c996302c95744 calico 3.32.1
+    1c06a15a771009c263bdb1f51c928af46f7606fe969f3963652167938d536aaa flannel 0.28.9
+"""
+PINNED_SHA256 = {name: sha256 for sha256, name in re.findall(r"(\w{64}) (.*)", _PINS)}
 
 
 def default_versions(kubernetes: str) -> dict[str, str]:
@@ -5515,6 +5579,12 @@ def calico_problem(calico: str, kubernetes: str) -> str:
     least = max((minor for first, minor in CALICO_NEEDS.items() if line >= first), default=0)
     is_too_new = version_tuple(kubernetes)[1] < least
     return f"Calico {calico} needs Kubernetes v1.{least} or later" if is_too_new else ""
+
+
+def etcd_image_problem(tag: str, kubernetes: str) -> str:
+    """kubeadm 1.36 gives its etcd flags that came with 3.6."""
+    is_too_old = () < version_tuple(tag) < (3, 6) and version_tuple(kubernetes) >= (1, 36)
+    return f"the etcd image {tag} does not start under {kubernetes}'s kubeadm" if is_too_old else ""
 
 
 def containerd_problem(running: str, new: str, kubernetes: str) -> str:
@@ -5741,6 +5811,9 @@ CHECKS = (
     "members",
     "redundancy",
     "profile",
+    "resolver",
+    "timezone",
+    "sudo-log",
 )
 _LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
 _LABEL_VALUE = r"[A-Za-z0-9]([\w.-]{0,61}[A-Za-z0-9])?"
@@ -6335,6 +6408,7 @@ def full_image_name(name: str) -> str:
     first, slash, _ = repository.partition("/")
     if not slash or not (re.search("[.:]", first) or first == "localhost"):
         repository = f"docker.io/{repository}"
+    repository = re.sub(r"^index\.docker\.io/", "docker.io/", repository)
     repository = re.sub(r"^docker\.io/(?=[^/]+$)", "docker.io/library/", repository)
     return f"{repository}{'@' if ':' in tag else ':'}{tag}"
 
@@ -6393,6 +6467,7 @@ class SecuritySpec:
     encrypt_secrets: bool | None = setting(as_flag)
     kubelet_serving_certificates: bool | None = setting(as_flag)
     etcd_user: bool | None = setting(as_flag)
+    selinux: bool | None = setting(as_flag)  # see ClusterModel.confines_pods
     ca: AuthoritySpec = section(AuthoritySpec)
 
     @property
@@ -6616,7 +6691,11 @@ class Cluster(Located):
             raise InputError(f"{self.path}: line {line}: spec.security.ca: {error}") from None
 
     def version_of(self, component: str, kubernetes: str) -> str:
-        return {**default_versions(kubernetes), **self.artifacts.versions}[component]
+        versions = {**default_versions(kubernetes), **self.artifacts.versions}
+        if self.etcd.type == "kubeadm" and "etcd" not in self.artifacts.versions:
+            minor = version_tuple(versions["etcd-image"])[:2]
+            versions["etcd"] = ETCD_TOOL_VERSIONS.get(minor, versions["etcd"])
+        return versions[component]
 
     @property
     def login_secrets(self) -> list[Secret | None]:
@@ -7152,6 +7231,9 @@ def _check_version(cluster: Cluster) -> None:
         problem := calico_problem(calico, kubernetes.version)
     ):
         cluster.at("artifacts.versions").defer(f"{problem}; name an older one")
+    tag = cluster.version_of("etcd-image", kubernetes.version)
+    if cluster.etcd.type == "kubeadm" and (problem := etcd_image_problem(tag, kubernetes.version)):
+        cluster.at("artifacts.versions").defer(f"{problem}; take etcd-image out")
     if kubernetes.proxy_mode == "ipvs" and version_tuple(kubernetes.version) >= (1, 35):
         cluster.at("kubernetes.proxyMode").warn("ipvs is deprecated from v1.35; use nftables")
     if version_tuple(kubernetes.version) >= (1, 31):
@@ -8691,10 +8773,11 @@ class Store:
             f"{sha256} is published; do not trust this source"
         )
 
-    def fetch(self, url: str, checksums: str = "") -> Source:
-        """Get an upstream file. `checksums` is the URL of its SHA-256, or of a list with it."""
-        sha256 = self._published(checksums, posixpath.basename(url)) if checksums else ""
-        return self.download(self.web.mirrored(url), sha256)
+    def fetch(self, url: str, checksums: str = "", pinned: str = "") -> Source:
+        """Get an upstream file. Its SHA-256 is `pinned`, or else at the URL `checksums`."""
+        if checksums and not pinned:
+            pinned = self._published(checksums, posixpath.basename(url))
+        return self.download(self.web.mirrored(url), pinned)
 
     def _published(self, checksums: str, name: str) -> str:
         with self.web.open(self.web.mirrored(checksums)) as reply:
@@ -8959,7 +9042,7 @@ def _docker_images(files: Mapping[str, Source], scratch: Path) -> Iterator[Store
     def kind_of(layer: Source) -> str:
         return OCI_LAYER + ("+gzip" if layer.part(0, 2).read() == b"\x1f\x8b" else "")
 
-    for entry in _json_in(files["manifest.json"]):
+    for entry in (each for each in _json_in(files["manifest.json"]) if each.get("RepoTags")):
         config, *layers = (files[name].hashed() for name in (entry["Config"], *entry["Layers"]))
         for layer, digest in zip(layers, _json_in(config)["rootfs"]["diff_ids"]):
             if kind_of(layer) == OCI_LAYER and digest != f"sha256:{layer.sha256}":
@@ -8973,7 +9056,7 @@ def _docker_images(files: Mapping[str, Source], scratch: Path) -> Iterator[Store
         save_text(path := scratch / digest_of(to_json(content)), to_json(content))
         manifest, arch = Source.of(path), _json_in(config)["architecture"]
         blobs = {f"blobs/sha256/{each.sha256}": each for each in (manifest, config, *layers)}
-        for name in entry["RepoTags"] or ():
+        for name in entry["RepoTags"]:
             yield StoredImage(full_image_name(name), arch, describe(manifest, OCI_MANIFEST), blobs)
 
 
@@ -9367,6 +9450,7 @@ fi
 [ -e /etc/systemd/system/kubexm-approve.timer ] && echo approver
 [ -e /etc/systemd/system/kubexm-renew.timer ] && echo renews
 grep -qs 'chmod 600' /etc/systemd/system/kubelet.service && echo cis
+grep -qs '^enable_selinux = true' /etc/containerd/config.toml && echo labels-pods
 ls /etc/containerd/conf.d/*.toml >/dev/null && echo containerd-drop-ins
 routes=/etc/kubexm/routes
 if grep -qs 'type vxlan' $routes; then echo vxlan; elif [ -e $routes ]; then echo routed; fi
@@ -9400,6 +9484,7 @@ def state_probes(spec: Cluster) -> dict[str, Script]:
         "marks": sh(_LIST_MARKS, etcd_data=spec.etcd.data_dir),
         "authorities": sh_command("sha256sum", *CA_CERTIFICATES),
         "path flags": _LIST_PATH_FLAGS,
+        "selinux": sh_command("cat", "/sys/fs/selinux/enforce"),
         "keys": sh_command("grep", "-oE", KEY_NAME, KEYRING),
         "serving": sh(_API_IS_READY, readyz=kubectl(port, "get", "--raw", "/readyz", timeout=3)),
     }
@@ -9560,6 +9645,8 @@ class HostState:
     ca_digests: Mapping[str, str] = field(default_factory=dict)  # by path
     subnet: ipaddress.IPv4Network | None = None  # of its address
     kernel: tuple[int, ...] = ()
+    has_selinux: bool = False  # enforcing or permissive
+    labels_pods: bool = False
 
     @property
     def is_ours(self) -> bool:
@@ -9606,6 +9693,7 @@ class HostState:
             has_kube_vip="kube-vip" in marks,
             daemons=DaemonRecords.parse(probes.get("daemons", "")),
             has_approver="approver" in marks,
+            labels_pods="labels-pods" in marks,
             has_containerd_drop_ins="containerd-drop-ins" in marks,
             path_flags=probes.get("path flags", "").splitlines(),
             is_changing_keys="changing-keys" in marks,
@@ -9653,7 +9741,8 @@ def own_networks(facts: Facts) -> dict[str, ipaddress.IPv4Network]:
 
 def _state_of(host: Host, facts: Facts) -> HostState:
     subnet, kernel = own_networks(facts).get(host.address), version_tuple(facts.kernel)
-    return replace(HostState.read(host.name, facts.probes), subnet=subnet, kernel=kernel)
+    state, has_selinux = HostState.read(host.name, facts.probes), bool(facts.probes.get("selinux"))
+    return replace(state, subnet=subnet, kernel=kernel, has_selinux=has_selinux)
 
 
 def read_states(runtime: Runtime[Cluster]) -> dict[str, HostState]:
@@ -9775,6 +9864,17 @@ class ClusterModel:
         if not (state.etcd_loss and state.record and self.initialized):
             return False
         return state.record.fixed.get("etcd.dataDir", folder) == folder
+
+    def confines_pods(self, host: Host) -> bool:
+        """Return whether the host's pods get SELinux labels of their own."""
+        return self.state(host).has_selinux and is_node(host) and self._wants_labels
+
+    @cached_property
+    def _wants_labels(self) -> bool:
+        """A cluster that runs without labels keeps that, since its pods may rely on it."""
+        if self.spec.security.selinux is not None:
+            return self.spec.security.selinux
+        return all(s.labels_pods for s in self.states.values() if s.joined and s.has_selinux)
 
     @cached_property
     def upgrading(self) -> bool:
@@ -10034,6 +10134,7 @@ class Node:
     runtime_version: str = ""
     problem: str = ""  # why it is not Ready
     boot_id: str = ""
+    pressures: Sequence[str] = ()  # such as DiskPressure
 
     @property
     def is_control_plane(self) -> bool:
@@ -10056,6 +10157,11 @@ class Node:
             runtime_version=status.get("nodeInfo", {}).get("containerRuntimeVersion", ""),
             problem=why_not_ready(item),
             boot_id=status.get("nodeInfo", {}).get("bootID", ""),
+            pressures=[
+                each["type"]
+                for each in status.get("conditions", ())
+                if each["type"].endswith("Pressure") and each.get("status") == "True"
+            ],
         )
 
 
@@ -10294,7 +10400,12 @@ class Needs:
 @dataclass(frozen=True)
 class Port:
     number: int
-    clients: Sequence[str] = ()  # the roles that connect from other hosts
+    clients: Sequence[str] = ()  # the roles that connect from other hosts, by TCP
+    protocol: str = "tcp"
+    serves_pods: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.number}" if self.protocol == "tcp" else f"{self.number}/{self.protocol}"
 
 
 @dataclass(frozen=True)
@@ -10433,6 +10544,10 @@ class Component:
         """Return lines for the kubelet's unit, that run before it starts any static pod."""
         return []
 
+    def before_api_stops(self, host: Host) -> Script:
+        """Return a script that leads clients away from a control plane that is to restart."""
+        return NOTHING
+
     def problems(self) -> list[str]:
         """Say why the cluster file may not be applied to the hosts as they are."""
         return []
@@ -10474,11 +10589,15 @@ def local_file(path: Path) -> Callable[[Host, Facts], str]:
     return lambda host, facts: read_text(path)
 
 
-def unit_file(description: str, service: Sequence[str], after: str = "") -> str:
+def unit_file(
+    description: str, service: Sequence[str], after: str = "", folders: Sequence[str] = ()
+) -> str:
+    """Render a unit that waits for the mounts of its `folders`, also those that come late."""
     unit = [
         f"Description={description}",
         "Wants=network-online.target",
         f"After=network-online.target {after}".strip(),
+        *(f"RequiresMountsFor={folder}" for folder in folders),
         "StartLimitIntervalSec=0",
     ]
     install = ["[Install]", "WantedBy=multi-user.target"]
@@ -10498,6 +10617,10 @@ def exec_start(program: str, flags: Mapping[str, str], *more: str) -> str:
 
     words = [literal(f"--{name}={value}") for name, value in flags.items()]
     return " \\\n  ".join([f"ExecStart={program}", *more, *words])
+
+
+# The context of kubexm's own pods, which work with their hosts' files. Without SELinux it is idle.
+UNCONFINED = {"seLinuxOptions": {"type": "spc_t"}}
 
 
 def static_pod(
@@ -11145,14 +11268,34 @@ systemctl list-units --plain --no-legend --state active firewalld.service Networ
 ! { grep -q ^ENABLED=yes /etc/ufw/ufw.conf && command -v ufw >/dev/null; } || echo ufw"""),
     # It prints "few" if the kernel has no br_netfilter; see missing_modules.
     "modules": Script("[ -e /proc/sys/net/bridge ] || modinfo br_netfilter >/dev/null || echo few"),
+    "container policy": Script("""\
+[ -e /sys/fs/selinux/enforce ] && matchpathcon -n /usr/bin/containerd | grep -v :bin_t:"""),
+    "sudo log": Script("""\
+[ -n "$SUDO_USER" ] && sudo -n -l -U "$SUDO_USER" |
+  grep -oE '(^|[ ,])(log_(input|output|stdin|stdout)|LOG_(INPUT|OUTPUT):)' | head -n 1"""),
     # A proxy's address may hold a password.
     "proxy": Script("""\
 systemctl show-environment | sed -nE '/^no_proxy=/Ip; s/^(https?|all)_proxy=.+/proxy/Ip'"""),
 }
-_INSTALL_BUNDLED_PACKAGES = {
-    "apt-get": sh(
-        WITH_APT_FUNCTIONS,
-        script=Script("""\
+# A file selects its very build, and would take a patched host back. Only a kernel's packages are
+# installed beside newer ones.
+_WITH_NEWER_RPMS = Script("""\
+cd @folder@; set --
+for rpm in ./*.rpm; do
+  case $(LC_ALL=C rpm -U --test --nodeps --nosignature "$rpm" 2>&1) in
+    *'which is newer than'*) rpm -qp --provides "$rpm" | grep -q ^installonlypkg || continue ;;
+    *'is already installed'*) continue ;;
+  esac
+  set -- "$@" "$rpm"
+done
+[ $# = 0 ] || @install@ "$@\"""")
+_INSTALL_RPM_FILES = {
+    "dnf": ["dnf", "-y", "--disablerepo=*", "install"],
+    "yum": ["yum", "-y", "--disablerepo=*", "localinstall"],
+    "zypper": ["zypper", "-n", "--disable-repositories", "install", "--allow-unsigned-rpm"],
+}
+
+_INSTALL_NEWER_DEBS = Script("""\
 cd @folder@; set --
 for deb in ./*.deb; do
   have=$(dpkg-query -Wf '${db:Status-Status} ${Version}' "$(dpkg-deb -f "$deb" Package)" 2>&1) || :
@@ -11162,14 +11305,7 @@ for deb in ./*.deb; do
   set -- "$@" "$deb"
 done
 install -oDir::Etc::SourceList=/dev/null -oDir::Etc::SourceParts=- -oAPT::Sandbox::User=root "$@"
-"""),
-    ),
-    "dnf": Script("cd @folder@; dnf -y --disablerepo='*' install ./*.rpm"),
-    "yum": Script("cd @folder@; yum -y --disablerepo='*' localinstall ./*.rpm"),
-    "zypper": Script(
-        "cd @folder@; zypper -n --disable-repositories install --allow-unsigned-rpm ./*.rpm"
-    ),
-}
+""")
 _SET_TIME_ZONE = Script("ls @zone@; own_file /etc/localtime; ln -sfn @zone@ /etc/localtime")
 
 
@@ -11239,6 +11375,13 @@ class Clock(Component):
         return "\n".join(lines) + "\n"
 
 
+def install_files_script(manager: str, folder: str) -> Script:
+    """Install those of a folder's packages that the host lacks, or has in an older version."""
+    if manager == "apt-get":
+        return sh(WITH_APT_FUNCTIONS, script=sh(_INSTALL_NEWER_DEBS, folder=folder))
+    return sh(_WITH_NEWER_RPMS, folder=folder, install=_INSTALL_RPM_FILES[manager])
+
+
 class SystemPackages(Component):
     """The bundle's packages go in first, and any still missing come from the host's sources."""
 
@@ -11251,6 +11394,13 @@ class SystemPackages(Component):
         if self.model.minor >= 32:
             needed.discard("conntrack")
         return sorted(needed - set(facts.probes.get("programs", "").split()))
+
+    def missing_policy(self, host: Host, facts: Facts) -> list[str]:
+        """Name the package with SELinux's rules for containers, if it is needed."""
+        if not self.model.confines_pods(host) or facts.probes["container policy"]:
+            return []
+        is_debian = facts.package_manager == "apt-get"
+        return ["selinux-policy-default" if is_debian else "container-selinux"]
 
     def missing_modules(self, host: Host, facts: Facts) -> list[str]:
         """Name the package in which RHEL 10 keeps br_netfilter and iptables' matches, if needed.
@@ -11272,7 +11422,8 @@ class SystemPackages(Component):
         if Clock(self.model).daemon(host, facts).startswith("chrony"):
             names.append("chrony")
         listed = self.spec.system.debs if manager == "apt-get" else self.spec.system.rpms
-        return unique([*names, *self.missing_modules(host, facts), *listed])
+        names += [*self.missing_modules(host, facts), *self.missing_policy(host, facts)]
+        return unique([*names, *listed])
 
     def bundled(self, facts: Facts) -> dict[str, Source]:
         """Return the bundled packages by host path, in a folder named after their contents."""
@@ -11292,7 +11443,7 @@ class SystemPackages(Component):
             "install the bundled packages",
             "install-the-bundled-packages",
             folder,
-            lambda c: sh(_INSTALL_BUNDLED_PACKAGES[c.facts.package_manager], folder=folder(c)),
+            lambda c: install_files_script(c.facts.package_manager, folder(c)),
             detach=True,
             hint=Hint(
                 "Add the packages that these depend on to the bundle.",
@@ -11479,6 +11630,7 @@ for file in /etc/hosts /var/lib/kubelet/pods/*/etc-hosts; do
   # A file that is mounted somewhere can only be rewritten in place.
   if [ "$file" != /etc/hosts ] || [ -L "$file" ] || ! mv "$file.kubexm" "$file" 2>/dev/null; then
     cat "$file.kubexm" >"$file"; rm "$file.kubexm"
+  elif [ -e /sys/fs/selinux/enforce ]; then restorecon "$file" || :
   fi
 done
 """)
@@ -11504,7 +11656,7 @@ if [ "$1" = start ] && [ -e $chosen ] && [ -z "$usable$(servers $chosen)" ]; the
 for server in $usable; do
   echo "$text" | grep -qxF "nameserver $server" || text=$(echo "$text"; echo "nameserver $server")
 done
-text=$(echo "$text" | grep .)
+text=$(echo "$text" | grep .; grep -sE '^(search|domain|options)[[:space:]]' /etc/resolv.conf || :)
 if [ ! -L $chosen ] && [ "$(cat $chosen 2>/dev/null)" = "$text" ]; then exit 0; fi
 [ "$1" != check ] || exit 1
 echo "$text" >$chosen.new; mv $chosen.new $chosen
@@ -11639,6 +11791,17 @@ grep -sho '"devices":"/[^"]*' /run/containerd/runc/k8s.io/*/state.json | while r
     echo "$pid" >"$cgroups/devices/$group/cgroup.procs" || :
   done <"$cgroups/systemd/$group/cgroup.procs" || :
 done""")
+# Each path gets the label that the host's policy has for the usual place of such a file. Only a
+# runtime with its label may start a container under another.
+_LABEL_FOR_SELINUX = Script("""\
+label() { chcon "$(matchpathcon -n "$1")" "$2"; }
+for name in @programs@; do label /usr/bin/"$name" /usr/local/bin/"$name"; done
+for folder in @folders@ @root@; do mkdir -p "$folder"; done
+restorecon -R @folders@; label /var/lib/containerd @root@""")
+_LABELLED_FOLDERS = (
+    *("/etc/containerd", "/etc/cni/net.d", "/opt/cni/bin", "/var/lib/cni", "/etc/kubernetes"),
+    *("/var/log/pods", "/var/log/containers"),
+)
 _IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null")
 _UNPIN_IMAGE = Script(
     "ctr -n k8s.io images label @image@ io.cri-containerd.pinned= >/dev/null 2>&1 || :"
@@ -11758,7 +11921,11 @@ class Containerd(Component):
         daemon = Daemon(
             "containerd",
             files,
-            restart=sh_lines(_REUNITE_CGROUPS, sh(RESTART_UNIT, unit="containerd", options=[])),
+            restart=sh_lines(
+                self._label_script(host),
+                _REUNITE_CGROUPS,
+                sh(RESTART_UNIT, unit="containerd", options=[]),
+            ),
             unit="containerd",
             programs=CONTAINERD_BINARIES,
             guard=self._guard_config,
@@ -11770,6 +11937,12 @@ class Containerd(Component):
             disrupts=["containerd"],
         )
         return [daemon] if self.runs_on(host) else []
+
+    def _label_script(self, host: Host) -> Script:
+        root = self.spec.registry.containerd_data_dir
+        programs = [name for name in CONTAINERD_BINARIES if name != "ctr"]
+        script = sh(_LABEL_FOR_SELINUX, programs=programs, folders=_LABELLED_FOLDERS, root=root)
+        return script if self.model.confines_pods(host) else NOTHING
 
     def settings_of(self, host: Host) -> ContainerdSpec:
         """Return the cluster's containerd settings, with those of the host's pools over them."""
@@ -11801,6 +11974,7 @@ class Containerd(Component):
                 "sandbox_image": self.model.images["pause"],
                 # In a container without this capability, no pod could start otherwise.
                 "restrict_oom_score_adj": not facts.capabilities & CAP_SYS_RESOURCE,
+                **given(enable_selinux=self.model.confines_pods(host)),
             },
             f"{CRI_TABLE}.cni": {"bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d"},
             RUNC_TABLE: {"runtime_type": RUNC_SHIM},
@@ -11905,7 +12079,8 @@ class Containerd(Component):
             "TasksMax=infinity",
             "OOMScoreAdjust=-999",
         ]
-        return unit_file("containerd", service, "local-fs.target")
+        folders = [BIN, CNI_BIN, self.spec.registry.containerd_data_dir]
+        return unit_file("containerd", service, "local-fs.target", folders)
 
     def proxy_settings(self, host: Host, facts: Facts) -> str:
         """containerd keeps the host's proxy, for registries. CNI plugins call the API without."""
@@ -12055,6 +12230,7 @@ def pinned_images(listing: str) -> dict[str, str]:
 
 KUBEADM_CONFIG = f"{KUBEXM_DIR}/kubeadm.yaml"
 DISCOVERY_CONF = f"{KUBEXM_DIR}/discovery.conf"
+PATCHES = f"{STATE_DIR}/patches"  # to the static pods that kubeadm writes
 TOKEN_DESCRIPTION = "made by kubexm"
 CONTROL_PLANE_TAINT = {"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}
 _HAS_CERTIFICATE = Script("{ [ -s @file@.crt ] && [ -s @file@.key ]; } || exit 1")
@@ -12079,6 +12255,17 @@ class Kubeadm(Component):
 
     def steps(self) -> Steps:
         return [install_binaries(self.model, "install kubeadm", ["kubeadm"])]
+
+    def refuses_kernel(self, state: HostState) -> bool:
+        """kubeadm 1.32 and 1.33 refuse RHEL 8's kernel, which earlier and later minors accept."""
+        return self.model.minor in (32, 33) and state.kernel[:2] == (4, 18)
+
+    def waived_checks(self) -> list[str]:
+        """Name the checks to ignore in init, join and upgrade alike, on every node."""
+        old_cgroups = self.spec.kubernetes.kubelet_configuration.get("failCgroupV1") is False
+        old_kernel = any(map(self.refuses_kernel, self.model.states.values()))
+        is_waived = old_cgroups or old_kernel or "cgroups" in self.spec.waive
+        return ["SystemVerification"] if is_waived else []
 
     def document(self, kind: str, **body: object) -> dict[str, object]:
         version = "v1beta4" if self.model.minor >= 31 else "v1beta3"
@@ -12136,12 +12323,22 @@ class Kubeadm(Component):
         port = self.model.api_port
         return {"localAPIEndpoint": {"advertiseAddress": host.address, "bindPort": port}}
 
+    def _patches(self, host: Host) -> dict[str, object]:
+        is_patched = CONTROL_PLANE in host.roles and self.model.confines_pods(host)
+        return given(patches=is_patched and {"directory": PATCHES})
+
+    def unconfine_steps(self) -> Steps:
+        """Make the patches by which the static pods may read their keys under SELinux."""
+        patch = to_json({"spec": {"securityContext": UNCONFINED}})
+        return [File(f"{PATCHES}/{pod}+strategic.json", patch) for pod in CONTROL_PLANE_PODS]
+
     def init_configuration(self, host: Host) -> dict[str, object]:
         return self.document(
             "InitConfiguration",
             **self._api_endpoint(host),
             nodeRegistration=self._node_registration(host),
             bootstrapTokens=[{"description": TOKEN_DESCRIPTION, "ttl": "10m"}],
+            **self._patches(host),
         )
 
     def _join_timeouts(self, host: Host) -> dict[str, str]:
@@ -12160,6 +12357,7 @@ class Kubeadm(Component):
             discovery={"file": {"kubeConfigPath": DISCOVERY_CONF}, "tlsBootstrapToken": token},
             **given(controlPlane=CONTROL_PLANE in host.roles and self._api_endpoint(host)),
             **given(timeouts=self._join_timeouts(host)),
+            **self._patches(host),
         )
 
 
@@ -12275,6 +12473,31 @@ def stop_when_crashing(c: RunContext) -> None:
         runs = with_pod_functions(sh(_POD_RUNS, pod=f"{name}-{c.host.name}"))
         if count > 3 or (count == 3 and name != "etcd" and not c.runner.succeeds(runs)):
             raise KubexmError(f"{name} keeps crashing")
+
+
+# A log is numbered by its start, so the one before the newest has a program's last words.
+_LIST_RESTARTS = Script("""\
+for name in @pods@; do
+  log=$(ls -t /var/log/pods/kube-system_"$name"-*/"$name"/*.log 2>/dev/null | head -n 1)
+  count=$(basename "${log:-0}" .log)
+  earlier=$(find "${log%/*}/$((count - 1)).log" -mmin -10 2>/dev/null) || :
+  [ "$count" -lt 2 ] || [ -z "$earlier" ] ||
+    echo "$name $count $(tail -n 1 "$earlier" | cut -d' ' -f4- | cut -c -300)"
+done""")
+
+
+def restarting_programs(model: ClusterModel, c: RunContext) -> str:
+    """Name the control plane programs that keep restarting, which can stall any other wait."""
+
+    def look() -> str:
+        lines = []
+        for host in model.answering(CONTROL_PLANE):
+            listing = c.runner_on(host).attempt(sh(_LIST_RESTARTS, pods=CONTROL_PLANE_PODS)).stdout
+            for name, count, words in re.findall(r"^(\S+) (\d+) (.*)", listing, re.MULTILINE):
+                lines.append(f"{name} on {host.name} keeps restarting ({count} times): {words}")
+        return "\n".join(lines)
+
+    return c.cache("pipeline").remember(restarting_programs, look, max_age=30)
 
 
 def watched_command(
@@ -12444,11 +12667,12 @@ fi""")
 _FIND_CLUSTER = Script("""\
 found=$(@get_usual@) && { [ -n "$found" ] || found=$(@get_all@); } &&
   echo "$found" | sed -nE '/configmaps.kube-system.(kubeadm-config|kubexm)$/p'""")
-ETCD_PATCHES, PATCHED_CONFIG = f"{STATE_DIR}/patches", f"{STATE_DIR}/patched.yaml"
+PATCHED_CONFIG = f"{STATE_DIR}/patched.yaml"
 _WRITE_ETCD_PATCH = Script("""\
 mkdir -p /var/lib/kubexm/patches; @print_patch@ >/var/lib/kubexm/patches/etcd+json.json
-sed 's|"kind": "InitConfiguration",|& "patches": {"directory": "/var/lib/kubexm/patches"},|' \\
-  /etc/kubexm/kubeadm.yaml >/var/lib/kubexm/patched.yaml""")
+edit='s|"kind": "InitConfiguration",|& "patches": {"directory": "/var/lib/kubexm/patches"},|'
+! grep -q '^  "patches": ' /etc/kubexm/kubeadm.yaml || edit=
+sed "$edit" /etc/kubexm/kubeadm.yaml >/var/lib/kubexm/patched.yaml""")
 NO_BOOTSTRAP_FLAG = "--initial-cluster-state=existing"
 QUOTA_FLAG, DEFAULT_ETCD_QUOTA = "quota-backend-bytes", 2**31
 # The patch of each minor that etcd must have run before it moves to the next minor.
@@ -12585,7 +12809,7 @@ class Etcd(Component):
         return NOTHING
 
     def patch_script(self, *flags: str) -> Script:
-        """Write ETCD_PATCHES and PATCHED_CONFIG, if etcd runs as a static pod."""
+        """Write etcd's patch and PATCHED_CONFIG, if etcd runs as a static pod."""
         return NOTHING
 
     def renew_script(self, host: Host) -> Script:
@@ -12749,7 +12973,7 @@ class Etcd(Component):
         """Return the raised alarms by member ID."""
         raised = defaultdict(list)
         listing = self.run_etcdctl(runner, "alarm", "list")
-        for member, alarm in re.findall(r"memberID:(\d+) alarm:(\w+)", listing):
+        for member, alarm in re.findall(r"memberID:(\d+) +alarm:(\w+)", listing):
             raised[f"{int(member):x}"].append(alarm)
         return raised
 
@@ -12950,7 +13174,7 @@ class SystemdEtcd(Etcd):
             "TimeoutStartSec=0",
             "LimitNOFILE=65536",
         ]
-        return unit_file("etcd", service, "local-fs.target")
+        return unit_file("etcd", service, "local-fs.target", [BIN, etcd.data_dir])
 
     def bootstrap_env(self, peers: Mapping[str, str], state: str) -> str:
         return (
@@ -13037,16 +13261,25 @@ class StackedEtcd(Etcd):
         return Needs(binaries=ETCD_TOOLS, images=["etcd"])
 
     def kubeadm_section(self) -> dict[str, object]:
+        return {"local": self._local_section()}
+
+    def _local_section(self) -> dict[str, object]:
         return {
-            "local": {
-                **image_meta(self.model.images["etcd"]),
-                "dataDir": self.spec.etcd.data_dir,
-                **Kubeadm(self.model).extra_args(self.spec.etcd.extra_args),
-            }
+            **image_meta(self.model.images["etcd"]),
+            "dataDir": self.spec.etcd.data_dir,
+            **Kubeadm(self.model).extra_args(self.spec.etcd.extra_args),
         }
 
     def client_steps(self) -> Steps:
         return [install_binaries(self.model, "install etcdctl", ETCD_TOOLS)]
+
+    def ports(self) -> list[Port]:
+        return [*super().ports(), Port(2381)]  # for its probes and metrics
+
+    def problems(self) -> list[str]:
+        problem = etcd_image_problem(split_image(self.model.images["etcd"])[1], self.model.version)
+        fix = "build the bundle without artifacts.versions.etcd-image"
+        return [f"{problem}; {fix}"] if problem else []
 
     def image_problems(self) -> list[str]:
         """kubeadm does not keep etcd's rule for upgrades, and its own tags break it."""
@@ -13067,7 +13300,8 @@ class StackedEtcd(Etcd):
             refuse_edits(c, {"etcd": self.spec.etcd.extra_args}, flags_changed=True)
             self.require_quorum_without(c)
 
-        settings = to_json(self.kubeadm_section()["local"])
+        context = given(securityContext=self.model.confines_pods(host) and UNCONFINED)
+        settings = to_json({**self._local_section(), **context})
         daemon = static_pods(
             "etcd", host, ["etcd"], settings, self.manifest_script(), self.health(host)
         )
@@ -13260,6 +13494,13 @@ _KUBE_VIP_IS_CURRENT = Script(
 _RESTART_KUBE_VIP = Script("""\
 @terminate@
 until started_since @pod@ /etc/kubernetes/admin.conf; do sleep 0.5; done""")
+# It gives up its lease as it ends. Should it come back first and win again, it is asked once more.
+_HAND_OVER_ADDRESS = Script("""\
+for _ in 1 2 3; do
+  ip -o -4 address show to @address@ | grep -q . || break
+  @terminate@ || :
+  sleep 4
+done""")
 _CONNECT = Script("connect @address@ @port@")
 
 
@@ -13386,12 +13627,15 @@ class HAProxy(LoadBalancer):
         servers = "".join(f"  server {peer.name} {peer.address}:{port}\n" for peer in peers)
         return HAPROXY_TEMPLATE.format(port=port, servers=servers)
 
-    def pod(self) -> str:
+    def pod(self, host: Host) -> str:
         container: dict[str, object] = {"image": self.model.images["haproxy"]}
         if self.endpoint.port < 1024:  # the image's user cannot bind it
             container["securityContext"] = {"runAsUser": 0}
         container["command"] = ["haproxy", "-W", "-db", "-f", HAPROXY_CONFIG]
-        return static_pod("haproxy", container, posixpath.dirname(HAPROXY_CONFIG), "Directory")
+        more = given(securityContext=self.model.confines_pods(host) and UNCONFINED)
+        return static_pod(
+            "haproxy", container, posixpath.dirname(HAPROXY_CONFIG), "Directory", **more
+        )
 
     def own_daemon(self, host: Host) -> Daemon:
         """A new configuration is only reloaded, since replacing the pod would cut the node off."""
@@ -13402,8 +13646,8 @@ class HAProxy(LoadBalancer):
             [HostFile(HAPROXY_CONFIG, self.config())],
             restart=sh(SIGNAL_POD, pod=pod, signal="USR2"),
             health=sh(AWAIT, condition=is_up),
-            settings=self.pod(),
-            generate=sh(_WRITE_HAPROXY_POD, pod=self.pod()),
+            settings=self.pod(host),
+            generate=sh(_WRITE_HAPROXY_POD, pod=self.pod(host)),
             generated=[HAPROXY_MANIFEST],
             keeps_edits=True,  # such as its pinned UID
             logs=sh_lines(KUBELET_ERRORS, _HAPROXY_LOGS),
@@ -13452,18 +13696,22 @@ class KubeVip(LoadBalancer):
             "cp_enable": "true",
             "cp_namespace": "kube-system",
             "vip_leaderelection": "true",
+            "vip_retryperiod": "1",
             "vip_nodename": host.name,
             "vip_subnet" if recent else "vip_cidr": "32",
         }
         container = {
             "image": image,
-            "args": ["manager"],
+            "args": ["manager", "--prometheusHTTPServer="],  # or anybody could call port 2112
             "env": [{"name": name, "value": value} for name, value in variables.items()],
             "securityContext": {"capabilities": {"add": ["NET_ADMIN", "NET_RAW"]}},
         }
         # kube-vip calls the API by the name "kubernetes", so this leads it to its own host.
         aliases = [{"ip": "127.0.0.1", "hostnames": ["kubernetes"]}]
-        return static_pod("kube-vip", container, ADMIN_CONF, "File", hostAliases=aliases)
+        more = given(
+            hostAliases=aliases, securityContext=self.model.confines_pods(host) and UNCONFINED
+        )
+        return static_pod("kube-vip", container, ADMIN_CONF, "File", **more)
 
     def own_daemon(self, host: Host) -> Daemon:
         """The API is asked by name, since its certificate may not have the address yet."""
@@ -13495,10 +13743,17 @@ class KubeVip(LoadBalancer):
         )
         return [restart]
 
+    def before_api_stops(self, host: Host) -> Script:
+        """Without its API server, kube-vip would keep the address until its lease has run out."""
+        has_others = len(self.model.control_planes) > 1
+        return self._script(_HAND_OVER_ADDRESS, host) if has_others else NOTHING
+
     def _script(self, template: Script, host: Host) -> Script:
         pod = f"kube-vip-{host.name}"
         terminate = sh(SIGNAL_POD, pod=pod, signal="TERM")
-        return with_pod_functions(sh(template, pod=pod, terminate=terminate))
+        return with_pod_functions(
+            sh(template, pod=pod, terminate=terminate, address=self.endpoint.address)
+        )
 
 
 class ExternalBalancer(LoadBalancer):
@@ -13684,6 +13939,9 @@ class Bridge(PodNetwork):
     @property
     def tunnel_port(self) -> int:
         return VXLAN_PORT if self.mode == "vxlan" else 0
+
+    def ports(self) -> list[Port]:
+        return [Port(self.tunnel_port, protocol="udp")] if self.tunnel_port else []
 
     def advice(self) -> str:
         if self.tunnel_port:
@@ -13897,6 +14155,12 @@ class Calico(ManifestNetwork):
     def data_dirs(self) -> list[str]:
         return [*super().data_dirs(), "/var/lib/calico", "/run/calico", "/var/log/calico"]
 
+    def ports(self) -> list[Port]:
+        """Felix answers its probes on 9099. Without VXLAN, the nodes exchange routes by BGP."""
+        if self.spec.network.calico.vxlan_mode == "Never":
+            return [Port(9099), Port(179, [CONTROL_PLANE, WORKER])]
+        return [Port(9099), Port(VXLAN_PORT, protocol="udp")]
+
     def edit(self, documents: Sequence[JsonObject]) -> None:
         calico = self.spec.network.calico
         node = daemon_container(documents, "calico-node", "calico-node")
@@ -13916,8 +14180,10 @@ class Calico(ManifestNetwork):
         if calico.vxlan_mode != "Never":  # no BGP then, and a probe of its daemon would never pass
             overwrite(settings, calico_backend="vxlan")
             for probe in (node["livenessProbe"]["exec"], node["readinessProbe"]["exec"]):
-                words = probe["command"]
-                probe["command"] = [word for word in words if not word.startswith("-bird-")]
+                kept = [word for word in probe["command"] if not re.match("--?bird-", word)]
+                if kept == probe["command"]:
+                    raise KeyError("probe of BIRD")
+                probe["command"] = kept
 
 
 class Flannel(ManifestNetwork):
@@ -13929,6 +14195,10 @@ class Flannel(ManifestNetwork):
 
     def data_dirs(self) -> list[str]:
         return [*super().data_dirs(), "/run/flannel"]
+
+    def ports(self) -> list[Port]:
+        tunnel = {"vxlan": 8472, "wireguard": 51820}.get(self.spec.network.flannel.backend_mode)
+        return [Port(tunnel, protocol="udp")] if tunnel else []
 
     def edit(self, documents: Sequence[JsonObject]) -> None:
         flannel = self.spec.network.flannel
@@ -13944,6 +14214,8 @@ class Flannel(ManifestNetwork):
         host_ip = {"fieldRef": {"fieldPath": "status.hostIP"}}
         daemon["env"].append({"name": "KUBEXM_NODE_IP", "valueFrom": host_ip})
         daemon["args"].append("--iface=$(KUBEXM_NODE_IP)")
+        pod = find_object(documents, "DaemonSet", "kube-flannel-ds")["spec"]["template"]["spec"]
+        pod.setdefault("securityContext", {}).update(UNCONFINED)
 
 
 class ServiceRoute(Component):
@@ -14040,7 +14312,10 @@ class Kubelet(Component):
         return Needs(binaries=["kubelet"])
 
     def ports(self) -> list[Port]:
-        return [Port(self.port, [CONTROL_PLANE])]
+        settings = self.spec.kubernetes.kubelet_configuration
+        others = [settings.get("healthzPort", 10248), settings.get("readOnlyPort")]
+        own = Port(self.port, [CONTROL_PLANE], serves_pods=True)
+        return [own, *(Port(each) for each in others if each and isinstance(each, int))]
 
     def data_dirs(self) -> list[str]:
         logs = ["/var/log/pods", "/var/log/containers"]
@@ -14066,6 +14341,23 @@ class Kubelet(Component):
     def pool_configuration(self, host: Host) -> dict[str, object]:
         own = [pool.kubelet_configuration for pool in self.spec.pools_of(host)]
         return reduce(merged, own, {})
+
+    def eviction_thresholds(self, host: Host) -> Mapping[str, object]:
+        usual = {"nodefs.available": "10%", "imagefs.available": "15%"}
+        settings = merged(self.configuration(), self.pool_configuration(host))
+        own = settings.get("evictionHard")
+        if flag := self.flags(host).get("eviction-hard"):
+            own = dict(re.findall(r"([\w.]+)<([^,]+)", flag))
+        if not isinstance(own, dict):
+            return usual
+        return {**usual, **own} if settings.get("mergeDefaultEvictionSettings") else own
+
+    @property
+    def has_own_resolver(self) -> bool:
+        """Return whether the file, and not kubexm, chooses the resolver file of pods."""
+        kubernetes = self.spec.kubernetes
+        is_flag = "resolv-conf" in kubernetes.kubelet_args
+        return is_flag or "resolvConf" in kubernetes.kubelet_configuration
 
     def pool_settings(self, host: Host, facts: Facts) -> str:
         heading = {"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration"}
@@ -14107,9 +14399,11 @@ class Kubelet(Component):
             "Restart=always",
             "RestartSec=2",
         ]
-        return unit_file(
-            "kubelet", service, "containerd.service swap.target systemd-resolved.service"
-        )
+        folders = [BIN, "/var/lib/kubelet", "/var/log/pods"]
+        if ETCD in host.roles and self.spec.etcd.type == "kubeadm":
+            folders.append(self.spec.etcd.data_dir)
+        after = "containerd.service swap.target systemd-resolved.service"
+        return unit_file("kubelet", service, after, folders)
 
     def unit_file(self) -> HostFile:
         return HostFile(KUBELET_UNIT, self.unit, self.spec.security.unit_mode)
@@ -14123,7 +14417,11 @@ class Kubelet(Component):
         """For a worker's new version, kubeadm must do more than fetch the configuration."""
         is_new = self.model.stages_programs and self.model.changes_version
         is_upgraded = is_new and CONTROL_PLANE not in host.roles
-        fetch = sh(_FETCH_KUBELET_CONFIG, phase=[] if is_upgraded else ["phase", "kubelet-config"])
+        waivers = [
+            f"--ignore-preflight-errors={each}" for each in Kubeadm(self.model).waived_checks()
+        ]
+        phase = waivers if is_upgraded else ["phase", "kubelet-config"]
+        fetch = sh(_FETCH_KUBELET_CONFIG, phase=phase)
         # kubeadm wrote this flag for earlier kubelets, and a later one would refuse to start.
         drops_flag = self.model.minor >= REMOVED_KUBELET_FLAGS["pod-infra-container-image"]
         pools = [self.pool_file()] if self.pool_configuration(host) else []
@@ -14224,10 +14522,11 @@ def _by_key_and_effect(taints: Iterable[Mapping[str, object]]) -> dict[str, Mapp
 # Add-ons: kube-proxy, CoreDNS, and the file's charts and manifests
 # ==================================================================================================
 
-HELM_INSTALL = Script(
-    "HOME=@folder@ helm upgrade --install @name@ @folder@/chart.tgz @namespace@ "
-    "--kubeconfig /etc/kubernetes/admin.conf @options@"
-)
+# A helm that was cut off leaves its revision pending, and refuses to begin another.
+HELM_INSTALL = Script("""\
+@delete_pending@
+HOME=@folder@ helm upgrade --install @name@ @folder@/chart.tgz @namespace@ \\
+  --kubeconfig /etc/kubernetes/admin.conf @options@""")
 # kubectl's -n refuses an object that names another namespace. A context's is only a default.
 _IN_NAMESPACE = Script("""\
 (copy=$(mktemp /var/lib/kubexm/addon-XXXXXX); trap 'rm -f $copy' EXIT
@@ -14254,6 +14553,12 @@ class KubeProxy(Component):
 
     def needs(self) -> Needs:
         return Needs(images=["kube-proxy"])
+
+    def ports(self) -> list[Port]:
+        settings = self.spec.kubernetes.kube_proxy_configuration
+        usual = {"healthzBindAddress": 10256, "metricsBindAddress": 10249}
+        named = {key: re.search(r":(\d+)$", str(settings.get(key))) for key in usual}
+        return [Port(int(found[1]) if found else usual[key]) for key, found in named.items()]
 
     def configuration(self) -> dict[str, object]:
         kubernetes = self.spec.kubernetes
@@ -14333,6 +14638,20 @@ before=/var/lib/kubexm/Corefile.before
 @apply@
 deployment=$(@find@)
 [ -z "$deployment" ] || @restart@""")
+
+
+# A pod copies its node's resolver file as it starts, and of that the first three servers.
+DNS_HAS_THE_RESOLVER = Script("""\
+servers() {
+  sed -nE 's/^nameserver[[:space:]]+([[:alnum:]_.:]+).*/\\1/p' "$1" 2>/dev/null |
+    cat -n | sort -uk 2 | sort -n | cut -f 2 | head -n 3
+}
+for spec in /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json; do
+  grep -qsF '"io.kubernetes.cri.container-name":"coredns"' "$spec" || continue
+  grep -qsF '"io.kubernetes.cri.sandbox-namespace":"kube-system"' "$spec" || continue
+  has=$(servers /proc/"$(cat "${spec%/*}/init.pid")"/root/etc/resolv.conf)
+  [ -z "$has" ] || [ "$has" = "$(servers /etc/kubexm/resolv.conf)" ] || { echo stale; exit 1; }
+done""")
 
 
 def corefile_block(heading: str, *parts: str) -> str:
@@ -14481,6 +14800,23 @@ class CoreDNS(Component):
         delete = partial(self.api.delete_pods, "kube-dns")
         return Call("replace CoreDNS's pods", delete, disrupts=[f"{ROLLS_OUT}CoreDNS"])
 
+    def resolver_step(self) -> Step:
+        """Make the step for each node by which CoreDNS follows a change of the hosts' resolver."""
+
+        def roll_out(c: RunContext) -> None:
+            script = self.api.kubectl("rollout", "restart", "-n", "kube-system", "deploy/coredns")
+            run = partial(c.runner_on(self.model.primary).run, script)
+            c.cache("task").remember("rollout", run)
+
+        name = "give CoreDNS the host's new resolver"
+        return Call(name, roll_out, DNS_HAS_THE_RESOLVER, disrupts=[f"{ROLLS_OUT}CoreDNS"])
+
+
+def release_secrets(name: str, namespace: str, *terms: str) -> list[str]:
+    """Return kubectl's words for the Secrets in which helm keeps a release's revisions."""
+    selector = ",".join(["owner=helm", f"name={name}", *terms])
+    return ["secrets", "-n", namespace or "default", "-l", selector]
+
 
 class Addons(Component):
     """The file's charts and manifests are applied from one control plane."""
@@ -14513,7 +14849,12 @@ class Addons(Component):
             item = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
             lines.append(self.api.apply_script(item, "kubexm-namespaces"))
         for chart in addon.charts:
-            lines.append(self._helm(HELM_INSTALL, addon, options=self._helm_options(chart, folder)))
+            pending = "status in (pending-install,pending-upgrade,pending-rollback)"
+            delete = self.api.kubectl(
+                "delete", *release_secrets(addon.name, addon.chart_namespace, pending)
+            )
+            options = self._helm_options(chart, folder)
+            lines.append(self._helm(HELM_INSTALL, addon, delete_pending=delete, options=options))
         apply = ["apply", "--server-side", "--force-conflicts", "--field-manager", "kubexm"]
         return sh_lines(*lines, *self._for_each_manifest(addon, *apply))
 
@@ -14838,8 +15179,13 @@ class ControlPlane(Component):
         return Needs(binaries=["kubectl"], images=CONTROL_PLANE_IMAGES)
 
     def ports(self) -> list[Port]:
-        # 10257 is the controller manager's, and 10259 the scheduler's.
-        return [Port(self.model.api_port, [CONTROL_PLANE, WORKER]), Port(10257), Port(10259)]
+        api = Port(self.model.api_port, [CONTROL_PLANE, WORKER], serves_pods=True)
+        others = map(self._secure_port, (CONTROLLER_MANAGER, SCHEDULER))
+        return [api, *(Port(int(each)) for each in others if each.isdecimal())]
+
+    def _secure_port(self, program: str) -> str:
+        usual = "10257" if program == CONTROLLER_MANAGER else "10259"
+        return site_flags(self.spec)[program].get("secure-port", usual)
 
     def shared_keys(self) -> Sequence[str]:
         return CLUSTER_KEY_FILES
@@ -15019,6 +15365,7 @@ class ControlPlane(Component):
                 flags=flags,
                 etcd=program == API_SERVER and self.etcd.kubeadm_section().get("external"),
                 clusterName=program == CONTROLLER_MANAGER and self.cluster_name,
+                securityContext=self.model.confines_pods(host) and UNCONFINED,
                 **self._extra_volumes(program),
             )
             for program, flags in self.flags().items()
@@ -15036,23 +15383,28 @@ class ControlPlane(Component):
 
     def pod_daemons(self, host: Host) -> list[Daemon]:
         """Return all that kubeadm writes as static pods on this host."""
-        return [*(self.etcd.daemons(host) if self.etcd.static_pods else ()), *self.daemons(host)]
+        daemons = [*(self.etcd.daemons(host) if self.etcd.static_pods else ()), *self.daemons(host)]
+        leave = self.leave_script(host)
+        return [replace(each, generate=sh_lines(leave, each.generate)) for each in daemons]
+
+    def leave_script(self, host: Host) -> Script:
+        return sh_lines(*(peer.before_api_stops(host) for peer in self.peers))
 
     # Health.
 
     def health(self) -> Script:
-        def healthz(name: str, port: str) -> Script:
+        def healthz(name: str) -> Script:
             flags = self.flags()[name]
             address = flags.get("bind-address", "0.0.0.0").replace("0.0.0.0", "127.0.0.1")
-            server = f"https://{address}:{flags.get('secure-port', port)}"
+            server = f"https://{address}:{self._secure_port(name)}"
             options = ["--server", server, "--insecure-skip-tls-verify"]
             return self.api.kubectl(*options, "get", "--raw", "/healthz", timeout=3)
 
         return sh(
             _CONTROL_PLANE_ANSWERS,
             api_server=self.api.readyz(),
-            controller_manager=healthz("kube-controller-manager", "10257"),
-            scheduler=healthz("kube-scheduler", "10259"),
+            controller_manager=healthz(CONTROLLER_MANAGER),
+            scheduler=healthz(SCHEDULER),
         )
 
     def health_step(self) -> Step:
@@ -15065,22 +15417,12 @@ class ControlPlane(Component):
 
     # Init and join.
 
-    def _waived_checks(self) -> list[str]:
-        old_cgroups = self.spec.kubernetes.kubelet_configuration.get("failCgroupV1") is False
-        old_kernel = any(map(self.refuses_kernel, self.model.states.values()))
-        is_waived = old_cgroups or old_kernel or "cgroups" in self.spec.waive
-        return ["SystemVerification"] if is_waived else []
-
-    def refuses_kernel(self, state: HostState) -> bool:
-        """kubeadm 1.32 and 1.33 refuse RHEL 8's kernel, which earlier and later minors accept."""
-        return self.model.minor in (32, 33) and state.kernel[:2] == (4, 18)
-
     def _check_options(self, is_running: bool, *skipped: str) -> list[str]:
         ignored = [
             *_CHECKED_ALREADY,
             f"Port-{self.model.api_port}",
             "DirAvailable-" + self.spec.etcd.data_dir.replace("/", "-"),
-            *self._waived_checks(),
+            *self.kubeadm.waived_checks(),
         ]
         if is_running:
             ignored.append("ExternalEtcdVersion")  # it fails if one member is down
@@ -15350,7 +15692,8 @@ class ControlPlane(Component):
 
     def stop_pods_script(self, host: Host, pods: Sequence[str]) -> Script:
         terminate = signal_each_pod(host, "TERM")
-        return sh(_STOP_PODS_GRACEFULLY, pods=pods, terminate=terminate, host=host.name)
+        stop = sh(_STOP_PODS_GRACEFULLY, pods=pods, terminate=terminate, host=host.name)
+        return sh_lines(self.leave_script(host), stop)
 
     # Certificates.
 
@@ -15365,7 +15708,7 @@ class ControlPlane(Component):
             terminate=signal_each_pod(host, "TERM"),
             host=host.name,
         )
-        return with_pod_functions(renew)
+        return sh_lines(self.leave_script(host), with_pod_functions(renew))
 
     def renew_step(self) -> Step:
         return watched_command(
@@ -15387,18 +15730,19 @@ class ControlPlane(Component):
         """kubeadm reads the uploaded settings, and a resumed upgrade may have other ones."""
         version = self.model.version
         # Health has been checked already, in a way that lets an upgrade resume.
-        ignored = ["CreateJob", "ControlPlaneNodesReady", *self._waived_checks()]
+        ignored = ["CreateJob", "ControlPlaneNodesReady", *self.kubeadm.waived_checks()]
         if not self.spec.registry.private_registry:
             ignored.append("ImagePull")
         action = ["apply", version, "--yes"] if first else ["node"]
-        if self.etcd.static_pods:
-            action += ["--patches", ETCD_PATCHES]
+        if self.etcd.static_pods or self.model.confines_pods(host):
+            action += ["--patches", PATCHES]
         return sh_lines(
             # kubeadm writes the kubelet's configuration too, which takes effect only in its turn.
             *map(begin_script, [*self.pod_daemons(host), *self.kubelet.daemons(host)]),
             self.etcd.patch_script(),
             sh(_STAND_IN_FOR_CRICTL, folder=f"{scratch}/path") if self.model.minor < 31 else None,
             init_phase("upload-config", "kubeadm"),
+            self.leave_script(host),
             sh_command(
                 "kubeadm", "upgrade", *action, "--ignore-preflight-errors", ",".join(ignored)
             ),
@@ -16500,6 +16844,12 @@ class Installation:
         """Return whether nodes can become Ready. With the plugin none, an addon may see to that."""
         return self.network.carries_traffic or bool(self.spec.addons)
 
+    @property
+    def forwards_to_hosts(self) -> bool:
+        """Return whether CoreDNS asks the servers that kubexm has found on its node."""
+        named = self.spec.dns.coredns.upstream_dns_servers
+        return not self.kubelet.has_own_resolver and (not named or "/etc/resolv.conf" in named)
+
     def record_of(self, host: Host, is_final: bool = False) -> HostRecord:
         """Until an upgrade has ended, each host's record also says what it began with."""
         earlier = self.model.state(host).record
@@ -17083,9 +17433,11 @@ class _Gather(Step):
         return _pull_fragment(c, unique(images))
 
 
-def _programs(release: Release, version: str, arch: str, store: Store) -> dict[str, Source]:
-    url = release.url.format(v=version.lstrip("v"), a=arch)
-    file = store.fetch(url, urljoin(url, release.checksums.format(file=posixpath.basename(url))))
+def _programs(name: str, version: str, arch: str, store: Store) -> dict[str, Source]:
+    release, version = RELEASES[name], version.lstrip("v")
+    url = release.url.format(v=version, a=arch)
+    checksums = urljoin(url, release.checksums.format(file=posixpath.basename(url)))
+    file = store.fetch(url, checksums, PINNED_SHA256.get(f"{name} {version} {arch}", ""))
     found = _unpack(store, file, release) if url.endswith("gz") else {release.programs[0]: file}
     if lacking := [name for name in release.programs if name not in found]:
         raise Refused(f"{url} holds no {name_some(lacking)}; choose another version")
@@ -17132,7 +17484,9 @@ def _pull_fragment(c: StepContext[BundleSpec], images: Sequence[str]) -> Executi
 
 
 def _network_manifest(network: ManifestNetwork, version: str, store: Store) -> dict[str, Source]:
-    source = store.fetch(network.url.format(v=version.lstrip("v")))
+    version = version.lstrip("v")
+    pinned = PINNED_SHA256.get(f"{network.name} {version}", "")
+    source = store.fetch(network.url.format(v=version), pinned=pinned)
     network.documents(read_text(source.path))  # so that it fails on this side
     return {network.manifest: source}
 
@@ -17189,7 +17543,7 @@ def _gather_binaries(wanted: BundleSpec) -> Iterator[Step]:
     yield _Gather("copy kubexm.pyz", itself, "copy-kubexm-pyz")
     for arch in wanted.architectures:
         for name, release in wanted.releases.items():
-            files = partial(_programs, release, wanted.versions[release.component], arch)
+            files = partial(_programs, name, wanted.versions[release.component], arch)
             yield _Gather(f"download {name} for {arch}", files, f"download-{name}-for-{arch}")
     for system, folder in wanted.cluster.artifacts.packages.items():
         if system.partition("/")[0] in wanted.architectures:
@@ -17524,11 +17878,12 @@ nft list tables | grep -vE ' ip6 | ip nat$| kube-proxy$| firewalld$' |
   while read -r _ family name; do nft list table "$family" "$name" || :; done"""),
     "rules": Script("ip -4 rule | grep -vE 'from all lookup (local|main|default) *$'"),
 }
-# For each folder: the mount that will hold it, that mount's options, and its free blocks.
+# For each folder: the mount that will hold it, that mount's type and options, and its blocks.
 _DESCRIBE_FOLDERS = Script("""\
 for folder in @folders@; do
   at=$folder; until [ -e "$at" ]; do at=$(dirname "$at"); done
-  echo "$folder $(findmnt -nr -T "$at" -o TARGET,OPTIONS | tail -n 1) $(stat -fc '%a %S' "$at")"
+  mount=$(findmnt -nr -T "$at" -o TARGET,FSTYPE,OPTIONS | tail -n 1)
+  echo "$folder $mount $(stat -fc '%a %b %S' "$at")"
 done""")
 _IPTABLES_CHAIN = re.compile(r"ip (filter|mangle|raw|security) [A-Z]+")  # as nft shows one
 
@@ -17536,8 +17891,10 @@ _IPTABLES_CHAIN = re.compile(r"ip (filter|mangle|raw|security) [A-Z]+")  # as nf
 @dataclass(frozen=True)
 class Mount:
     point: str
+    type: str
     options: Sequence[str]
     free: int
+    size: int
 
 
 def folders_probe(folders: Iterable[str]) -> Script:
@@ -17546,10 +17903,11 @@ def folders_probe(folders: Iterable[str]) -> Script:
 
 def mounts_of(facts: Facts) -> dict[str, Mount]:
     """Return the mount that holds each probed folder."""
-    rows = re.findall(r"^(\S+) (\S+) (\S+) (\d+) (\d+)$", facts.probes["folders"], re.MULTILINE)
+    pattern = r"^(\S+) (\S+) (\S+) (\S+) (\d+) (\d+) (\d+)$"
+    rows = re.findall(pattern, facts.probes["folders"], re.MULTILINE)
     return {
-        folder: Mount(point, options.split(","), int(blocks) * int(size))
-        for folder, point, options, blocks, size in rows
+        folder: Mount(point, kind, options.split(","), int(free) * int(unit), int(size) * int(unit))
+        for folder, point, kind, options, free, size, unit in rows
     }
 
 
@@ -17753,7 +18111,7 @@ _IN_POD = Script("in_pod")
 _RESOLVE_IN_POD = Script("""\
 ask='mount -t tmpfs etc /etc; printf "%s\\noptions timeout:1 attempts:2\\n" "$0" >/etc/resolv.conf
 getent -s dns ahostsv4 "$1"'
-in_pod unshare -m sh -ec "$ask" "$(grep ^nameserver /proc/"$pid"/root/etc/resolv.conf)" @name@""")
+in_pod unshare -m sh -ec "$ask" "$(cat /proc/"$pid"/root/etc/resolv.conf)" @name@""")
 # A proof holds until the host boots again.
 _READ_MARK = Script("""\
 if [ -e "$STATE/unproved" ]; then cat "$STATE/unproved"
@@ -17764,6 +18122,10 @@ _AWAIT_POD_END = Script("""\
 while grep -qsF -e @pod@ /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json; do
   sleep 0.1
 done""")
+
+
+def echo_script(address: str, port: int, sizes: Sequence[int], enter: Script = _IN_POD) -> Script:
+    return sh(_ECHO_EACH_SIZE, sizes=list(map(str, sizes)), enter=enter, address=address, port=port)
 
 
 class Paths:
@@ -18014,13 +18376,8 @@ class Proof:
         it into packets.
         """
         segment = min(self.listeners[source].mtu, target.mtu) - TCP_HEADERS
-        script = sh(
-            _ECHO_EACH_SIZE,
-            sizes=[str(size) for size in sizes or (1, segment, BULK)],
-            enter=NOTHING if from_host else _IN_POD,
-            address=target.address,
-            port=port,
-        )
+        enter = NOTHING if from_host else _IN_POD
+        script = echo_script(target.address, port, sizes or (1, segment, BULK), enter)
         lost = c.runner_on(self.hosts[source]).run(self._in_pod(source, script)).strip()
         return int(lost) if lost else None
 
@@ -18141,6 +18498,7 @@ class Proof:
             problem = f"its pod gets no answer through the Service at {service.address}"
             wait_up_to(c, problem, SERVICE_PATIENCE)
             fail_with(problem, self._service_causes(c))
+        self._check_from_control_plane(c)
         self.served.add(name)
 
     def _check_dns(self, c: RunContext) -> None:
@@ -18151,6 +18509,7 @@ class Proof:
             self._excuse(c, outage)
         resolve = self._in_pod(name, sh(_RESOLVE_IN_POD, name=f"{self.objects.dns_name}."))
         if self.service_address in c.runner.attempt(resolve).stdout.split():
+            self._check_search_domains(c)
             self.resolving.add(name)
             return
         problem = f"its pod cannot resolve {self.objects.dns_name} through the cluster's DNS"
@@ -18159,6 +18518,29 @@ class Proof:
         if servers and not self.resolving and name not in servers:
             self._excuse(c, f"DNS fails even where CoreDNS runs, on {name_some(sorted(servers))}")
         fail_with(problem, self._service_causes(c))
+
+    def _check_search_domains(self, c: RunContext) -> None:
+        """Without a final dot, a pod first tries the name in each of its host's search domains."""
+        name = self.objects.dns_name
+        resolve = self._in_pod(c.host.name, sh(_RESOLVE_IN_POD, name=name))
+        found = c.runner.attempt(resolve).stdout.split()  # the address, its kind, and its name
+        if found and self.service_address not in found:
+            domain = found[2].replace(f"{name}.", "")
+            fix = (
+                "Take that domain out of the host's search list, or name a resolver file without "
+                "it in kubernetes.kubeletConfiguration.resolvConf"
+            )
+            problem = f"for its pods, a wildcard in {domain} gives Services the address {found[0]}"
+            fail_with(problem, [fix])
+
+    def _check_from_control_plane(self, c: RunContext) -> None:
+        """The API server calls webhooks from its host, which a firewall may tell from a pod."""
+        name, primary = c.host.name, self.primary.name
+        call = echo_script(self.listeners[name].address, PROOF_PORT, [1], NOTHING)
+        if primary not in self.broken and c.runner_on(self.primary).run(call).strip():
+            problem = f"the control plane {primary} cannot reach its pod, so webhooks would fail"
+            wait_up_to(c, problem, PATH_PATIENCE)
+            fail_with(problem, self._causes(c, name) or self._guesses(c, name))
 
     def _service_causes(self, c: RunContext) -> list[str]:
         if proxy := self.install.kube_proxy.problem_on(c.host, self.api.snapshot(c)):
@@ -18618,6 +19000,8 @@ def update_etcd(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBuilder) -> Non
 def configure_kubeadm(c: PlanContext, plan: FragmentBuilder) -> None:
     control_plane = c.config.control_plane
     plan.admit([c.config.model.primary])  # the cluster gets its copy, from which nodes take theirs
+    confining = filter(c.config.model.confines_pods, c.hosts(CONTROL_PLANE))
+    plan.each_host(confining, *control_plane.kubeadm.unconfine_steps())
     plan.each_host(c.hosts(CONTROL_PLANE), *control_plane.steps(), control_plane.validate_step())
 
 
@@ -19002,7 +19386,9 @@ def install_dns(c: PlanContext, plan: FragmentBuilder) -> None:
     install = c.config
     ready = node_ready_step(install, install.network.carries_traffic)  # the addons come later
     up = plan.each_host(node_hosts(c), ready, after=[install_kube_proxy, apply_network])
-    plan.each_host([install.model.primary], *install.dns.steps(), after_settled=up)
+    applied = plan.each_host([install.model.primary], *install.dns.steps(), after_settled=up)
+    if install.is_running and install.forwards_to_hosts:
+        plan.each_host(install.serving_nodes(), install.dns.resolver_step(), after_settled=applied)
 
 
 @task(required=lambda c: c.config.has_network)
@@ -19548,7 +19934,7 @@ def converging(
 _OUR_CHAINS = r"(?:KUBE-|KUBEXM-|CNI-HOSTPORT-|CNI-DN-|CNI-SN-|cali-|FLANNEL-)\S*"
 # What the kubelet mounts from memory or from elsewhere in its own tree. Other mounts hold data.
 _KUBELET_MOUNTS = re.compile(
-    r"/run/containerd/.*|/var/lib/kubelet/pods/[^/]+/(volume-subpaths/.*|"
+    r"/run/containerd/.*|/run/calico/cgroup|/var/lib/kubelet/pods/[^/]+/(volume-subpaths/.*|"
     r"volumes/kubernetes\.io~(secret|projected|configmap|downward-api|empty-dir)/[^/]+)"
 )
 _SYNC_ENABLED_UNITS = Script("sync /etc/systemd/system/*.wants 2>/dev/null || :")
@@ -19571,20 +19957,28 @@ find /proc/[0-9]*/exe -lname "$shim" 2>/dev/null | while read -r process; do
   ! grep -qszx k8s.io "$process/cmdline" || kill -9 "${process#/proc/}" || :
 done
 ! noted 'unit kubelet' || systemctl stop kubepods.slice 2>/dev/null || :""")
+# Felix's routes have protocol 80. flannel's have none of their own, and are known by their range.
 _REMOVE_NETWORK = Script("""\
-ip route flush proto 107 2>/dev/null || :
-! noted 'tree /var/lib/calico' || ip route flush proto bird 2>/dev/null || :
+flush() { ip route flush "$@" 2>/dev/null || :; }
+flush proto 107
+if noted 'tree /var/lib/calico'; then
+  flush proto bird; flush proto 80; ip address flush dev tunl0 to @pods@ 2>/dev/null || :
+fi
+! noted 'tree /run/flannel' || flush root @pods@ proto boot
 for link in @links@; do ip link del "$link" 2>/dev/null || :; done
 for family in ip ip6; do nft delete table $family kube-proxy 2>/dev/null || :; done
 for space in @namespaces@; do ip netns del "$space" 2>/dev/null || :; done""")
 _REAL_FOLDER = Script("[ ! -d @path@ ] || readlink -f @path@")
 _UNMOUNT = Script("umount @path@ || umount -l @path@")
+# It prints what is immutable, which even root may not remove.
 _EMPTY_FOLDER = Script("""\
 ours() {
   find @path@ -mindepth 1 \\( @unentered@ \\) -prune -o ! \\( @spared@ \\) "$@"
 }
-ours ! -type d -exec rm -f {} +
-ours -type d -print0 | sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty""")
+said=$({ ours ! -type d -exec rm -f {} +
+  ours -type d -print0 | sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty; } 2>&1) || :
+! echo "$said" | grep -v 'Operation not permitted' | grep . >&2 || exit 1
+echo "$said\"""")
 # What the timer has written, in whichever folder the file named at the time.
 SNAPSHOT_NAME = "snapshot-????????T??????.*Z.db"
 # On a network volume the list is the other members' too, and the snapshots are not on this host.
@@ -19686,11 +20080,12 @@ def rule_removals(saved: str) -> str:
     return "".join(f"{line}\n" for line in script)
 
 
-def remove_network(links: Sequence[str], c: RunContext) -> None:
+def remove_network(install: Installation, c: RunContext) -> None:
     ledger = Ledger.read(c.runner)
     if "kubelet" not in ledger.subjects("unit"):
         return
-    c.runner.run(sh(_REMOVE_NETWORK, links=links, namespaces=ledger.subjects("netns")))
+    pods, namespaces = str(install.spec.network.kube_pods_cidr), ledger.subjects("netns")
+    c.runner.run(sh(_REMOVE_NETWORK, pods=pods, links=install.links(), namespaces=namespaces))
     for family, backend in itertools.product(("ip", "ip6"), ("", "-nft", "-legacy")):
         tool = f"{family}tables{backend}"
         if removals := rule_removals(c.runner.attempt(sh_command(f"{tool}-save")).stdout):
@@ -19731,7 +20126,9 @@ def empty_tree(c: RunContext, tree: str, theirs: Sequence[str], backup_dir: str)
     others = [backup_dir, *inside([backup_dir, CONTAINERD_DROP_INS])]
     unentered = _any_path([*mounted, f"{real}/lost+found", *others])
     spared = [*_any_path(inside(theirs)), "-o", "-name", SNAPSHOT_NAME]
-    c.runner.run(sh(_EMPTY_FOLDER, path=real, unentered=unentered, spared=spared))
+    said = c.runner.run(sh(_EMPTY_FOLDER, path=real, unentered=unentered, spared=spared))
+    if paths := name_some(re.findall(r"'(/.*)'", said), 3):
+        c.notice(f"{paths}: immutable, and left; after `chattr -R -i {tree}`, it can be removed")
 
 
 def begin_reset(c: RunContext) -> None:
@@ -19771,9 +20168,7 @@ def reset_steps(install: Installation, keeps_snapshots: bool) -> Steps:
     return [
         Call("disable kubexm's units", begin_reset),
         Command("stop the node's containers", _STOP_CONTAINERS, timeout=300),
-        Call(
-            "remove the cluster's links, routes and rules", partial(remove_network, install.links())
-        ),
+        Call("remove the cluster's links, routes and rules", partial(remove_network, install)),
         Call(
             "remove what was added and restore what was replaced",
             partial(undo_ledger, install.spec.etcd, keeps_snapshots),
@@ -19803,8 +20198,10 @@ for unit in containerd etcd kubelet; do
     grep -Hc '^ExecStart=.' $folder/systemd/system/$unit.service.d/*.conf
   done
 done | grep -v /00-kubexm.conf:"""),
-    "listening": Script("grep -h ':0000 0A ' /proc/net/tcp /proc/net/tcp6"),
-    "selinux": Script("cat /sys/fs/selinux/enforce"),
+    # 0A is a TCP socket that listens, and 07 a UDP socket that has no peer.
+    "listening": Script("""\
+grep -h ':0000 0A ' /proc/net/tcp /proc/net/tcp6; grep -h ':0000 07 ' /proc/net/udp /proc/net/udp6
+"""),
     # Of a cluster that another tool made: its name, its API server, and the units that run.
     "other cluster": Script("""\
 sed -n 's/^ *- --cluster-name=/name /p' /etc/kubernetes/manifests/kube-controller-manager.yaml || :
@@ -19824,6 +20221,19 @@ ls -d /etc/kubernetes/*.conf /etc/kubernetes/manifests/* /etc/kubernetes/pki/* @
 for unit in containerd docker crio kubelet etcd; do
   ! systemctl -q is-active $unit || echo $unit.service
 done""")
+# On a new host, this prints why an overlay cannot be mounted where containerd is to keep its data.
+# Its folder goes again, and the mount ends with its namespace.
+_TRY_OVERLAY = Script("""\
+[ ! -e /var/lib/kubexm/cluster.json ] && command -v mount >/dev/null && unshare -m true || exit
+at=@folder@; until [ -e "$at" ]; do at=$(dirname "$at"); done
+trial=$(mktemp -d "$at/.kubexm-XXXXXX") || exit
+cd "$trial" && mkdir lower upper work merged &&
+  unshare -m mount -t overlay -o lowerdir=lower,upperdir=upper,workdir=work overlay merged 2>&1
+rm -rf "$trial\"""")
+_LACKS_ZONE = Script("""\
+zones=/usr/share/zoneinfo
+[ -n @zone@ ] && [ ! -f $zones/@zone@ ] || exit 0
+if [ -d $zones ]; then echo lacks; else echo none; fi""")
 OWN_FOLDERS = (BIN, UNITS, STATE_DIR)
 MAX_CLOCK_SKEW = 30
 CONNECTIONS_AT_ONCE = 50
@@ -19842,6 +20252,8 @@ def preflight_probes(spec: Cluster) -> dict[str, Script]:
         **PREFLIGHT_PROBES,
         "foreign": sh(_LIST_EXISTING_INSTALL, etcd_data=spec.etcd.data_dir),
         "folders": folders_probe(folders),
+        "overlay": sh(_TRY_OVERLAY, folder=spec.registry.containerd_data_dir),
+        "zone": sh(_LACKS_ZONE, zone=spec.system.timezone),
     }
 
 
@@ -19886,27 +20298,69 @@ def space_needed(install: Installation, host: Host, arch: str) -> dict[str, int]
     return needed
 
 
-def check_disks(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
-    found, mounts, state = partial(Finding, host.name), mounts_of(facts), install.model.state(host)
+def check_mounts(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    found, spec, state = (
+        partial(Finding, host.name, "mounts"),
+        install.spec,
+        install.model.state(host),
+    )
     written = [*OWN_FOLDERS, *install.data_dirs(host)]
-    if CONTROL_PLANE not in host.roles:  # only the controller manager cannot do without it
+    # Only the controller manager cannot do without this folder, and only until 1.36.
+    if CONTROL_PLANE not in host.roles or install.model.minor >= 36:
         written = [folder for folder in written if folder != "/usr/libexec/kubernetes"]
     for problem, fix in mount_faults(facts, written):
-        yield found("mounts", problem, fix, not state.in_cluster or install.changes.upgrades)
-    needed = {} if state.record else space_needed(install, host, facts.arch)
+        yield found(problem, fix, not state.in_cluster or install.changes.upgrades)
+    lasting = {STATE_DIR, KUBERNETES_DIR, "/var/lib/kubelet", spec.etcd.data_dir} & set(written)
+    for folder, mount in mounts_of(facts).items():
+        if folder in lasting and mount.type in ("tmpfs", "ramfs"):
+            problem = f"{folder} is on {mount.point}, which is {mount.type} and ends with a reboot"
+            yield found(problem, "put it on a disk", not state.in_cluster)
+    has_other_snapshotter = "snapshotter" in str(install.runtime.settings_of(host).config)
+    if facts.probes["overlay"] and is_node(host) and not has_other_snapshotter:
+        problem = f"{spec.registry.containerd_data_dir} cannot hold the overlays of containers"
+        yield found(problem, "put it on ext4 or XFS, or set registry.containerdDataDir")
+
+
+def eviction_reserve(threshold: object, size: int) -> int:
+    """Return the bytes that a threshold such as 10% or 2Gi has the kubelet keep free."""
+    found = re.fullmatch(r"([0-9]+(?:\.[0-9]+)?)(%|[kKMGT]?)(i?)", str(threshold))
+    if not found or threshold == "100%":  # which turns the threshold off
+        return 0
+    if found[2] == "%":
+        return int(size * float(found[1]) / 100)
+    power = " KMGT".index(found[2].upper() or " ")
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+def check_space(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    """Below its thresholds a kubelet starts no pod. Thresholds in the file replace all defaults."""
+    mounts, thresholds = mounts_of(facts), install.kubelet.eviction_thresholds(host)
+    watched = {
+        install.spec.registry.containerd_data_dir: thresholds.get("imagefs.available"),
+        "/var/lib/kubelet": thresholds.get("nodefs.available"),
+    }
+    needed = {} if install.model.state(host).record else space_needed(install, host, facts.arch)
     probed = [folder for folder in needed if folder in mounts]
     for point, folders in group_by(probed, lambda folder: mounts[folder].point).items():
-        free, total = mounts[folders[0]].free, sum(needed[folder] for folder in folders)
-        if free < total:
-            problem = f"{point} has {size_text(free)} free, for {name_some(folders)}"
-            yield found("disk", problem, f"free {size_text(total)}")
+        mount, total = mounts[folders[0]], sum(needed[folder] for folder in folders)
+        reserve = max(eviction_reserve(watched.get(folder), mount.size) for folder in folders)
+        if mount.free < total + reserve:
+            problem = f"{point} has {size_text(mount.free)} free, for {name_some(folders)}"
+            fix = f"free {size_text(total + reserve)}"
+            if reserve:
+                fix += (
+                    f", of which the kubelet keeps {size_text(reserve)} unused, or lower "
+                    "kubeletConfiguration.evictionHard"
+                )
+            yield Finding(host.name, "disk", problem, fix)
 
 
 def check_programs(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
     found, packages = partial(Finding, host.name), SystemPackages(install.model)
     if not facts.systemd:
         yield found("systemd", "does not run systemd", "use a distribution that does")
-    if missing := [*packages.missing_programs(host, facts), *packages.missing_modules(host, facts)]:
+    kinds = (packages.missing_programs, packages.missing_modules, packages.missing_policy)
+    if missing := [name for missing_of in kinds for name in missing_of(host, facts)]:
         problem = f"lacks {', '.join(missing)}"
         has_source = facts.probes["sources"] or packages.bundled(facts)
         if has_source and not install.spec.system.skip_configure_os:
@@ -19935,12 +20389,13 @@ def check_kernel(install: Installation, host: Host, facts: Facts) -> Iterator[Fi
             yield found("swap", "has swap on", "turn it off, or drop system.skipConfigureOS")
         if facts.probes["forwarding"] != "1":
             yield found("forwarding", "does not forward packets", "set net.ipv4.ip_forward to 1")
-    if install.control_plane.refuses_kernel(model.state(host)):
+    if Kubeadm(model).refuses_kernel(model.state(host)):
         problem = f"has Linux 4.18, which kubeadm {model.version} refuses"
         yield found("kernel", problem, "kubexm has it skip its SystemVerification", False)
-    if facts.probes["selinux"] == "1":
-        problem = "enforces SELinux, which kubexm leaves on and has not been tried with"
-        yield found("selinux", problem, "if pods fail, look for denials in the audit log", False)
+    is_unconfined = facts.probes["selinux"] == "1" and not model.confines_pods(host)
+    if is_unconfined and spec.security.selinux is None:
+        problem = "enforces SELinux, but this cluster's pods get no labels and are not confined"
+        yield found("selinux", problem, "set security.selinux to true, or to false", False)
 
 
 def check_forwarding(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
@@ -20025,9 +20480,42 @@ def check_routes(install: Installation, host: Host, facts: Facts) -> Iterator[Fi
                 yield found("ranges", f"its DNS server {resolver} lies in {wanted}", fix)
 
 
-def ports_in_use(facts: Facts) -> set[int]:
-    ports = re.findall(r":(\w{4}) \w+:0000 0A ", facts.probes["listening"])
-    return {int(port, 16) for port in ports}
+def sockets_of(facts: Facts, protocol: str) -> list[tuple[str, int]]:
+    """List the bound addresses and their ports. An address is in the kernel's reversed hex."""
+    state = "0A" if protocol == "tcp" else "07"
+    found = re.findall(rf"(\w+):(\w{{4}}) \w+:0000 {state} ", facts.probes["listening"])
+    return [(address, int(port, 16)) for address, port in found]
+
+
+def ports_in_use(facts: Facts, protocol: str = "tcp") -> set[int]:
+    return {port for _, port in sockets_of(facts, protocol)}
+
+
+def check_resolver(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    """Where a host has only a resolver of its own, CoreDNS asks that at the host's address."""
+    servers = list(filter(is_ipv4, facts.probes["resolvers"].split()))
+    has_remote = any(not each.startswith("127.") for each in servers)
+    if has_remote or not (is_node(host) and install.forwards_to_hosts):
+        return
+    bound = {address for address, port in sockets_of(facts, "udp") if port == 53}
+
+    def answers_at(address: str) -> bool:
+        return socket.inet_aton(address)[::-1].hex().upper() in bound
+
+    # systemd-resolved's stub has no servers to ask, or they would be among these.
+    local = [each for each in servers if answers_at(each) and each != "127.0.0.53"]
+    if local and not answers_at(host.address):
+        problem = f"its only DNS server listens on {local[0]}, where pods cannot ask it"
+        fix = f"set dns.coredns.upstreamDNSServers, or have it listen on {host.address} too"
+        yield Finding(host.name, "resolver", problem, fix, not install.model.state(host).joined)
+
+
+def check_time_zone(install: Installation, host: Host, facts: Facts) -> Iterator[Finding]:
+    system = install.spec.system
+    will_have_zones = "tzdata" in (*system.debs, *system.rpms) and facts.probes["zone"] == "none"
+    if facts.probes["zone"] and not (will_have_zones or install.changes.upgrades):
+        fix = "correct system.timezone, or install tzdata"
+        yield Finding(host.name, "timezone", f"has no time zone {system.timezone}", fix)
 
 
 def holds_snapshots(path: str, backup_dir: str) -> bool:
@@ -20040,9 +20528,10 @@ def check_existing_install(install: Installation, host: Host, facts: Facts) -> I
     if install.model.state(host).record:
         return
     found = partial(Finding, host.name)
-    if taken := sorted(ports_in_use(facts) & {port.number for port in install.ports(host)}):
-        problem = f"something listens on {name_some(map(str, taken))}"
-        fix = "see `ss -ltnp`, and stop it unless it is a cluster that is in use"
+    ports = sorted(install.ports(host), key=lambda port: port.number)
+    if taken := unique(str(p) for p in ports if p.number in ports_in_use(facts, p.protocol)):
+        problem = f"something listens on {name_some(taken)}"
+        fix = "see `ss -ltunp`, and stop it unless it is a cluster that is in use"
         yield found("ports", problem, fix)
     traces = facts.probes["foreign"].split()
     if traces := [
@@ -20059,9 +20548,21 @@ def describe_other_install(traces: Sequence[str], facts: Facts) -> tuple[str, st
     if not said and all(each in runtimes for each in traces):
         fix = "it may run containers that are in use. If not, uninstall it; else use another host"
         return f"has another runtime: {name_some(traces, 3)}", fix
+    if not said and all(each.startswith("/etc/cni/net.d/") for each in traces):
+        problem = f"has {name_some(traces, 3)}, by which containerd would connect pods"
+        return problem, "no cluster runs here, so move that out of /etc/cni/net.d"
     name = f"the cluster {said['name']}" if "name" in said else "another cluster"
     place = f" at {said['server']}" if "server" in said else ""
-    state = f"is alive, since {said['running']} runs" if "running" in said else "may be alive"
+    if "running" not in said:
+        fix = (
+            "check the host's address. If that cluster is finished, and not just stopped, reset "
+            "the host with the tool that installed it, or move those files away"
+        )
+        return (
+            f"has leftovers of {name}{place}, of which nothing runs ({name_some(traces, 3)})",
+            fix,
+        )
+    state = f"is alive, since {said['running']} runs"
     fix = (
         "check the host's address. Only if that cluster is finished, or has let this host go, "
         "reset the host with the tool that installed it"
@@ -20071,13 +20572,16 @@ def describe_other_install(traces: Sequence[str], facts: Facts) -> tuple[str, st
 
 HOST_CHECKS = (
     check_size,
-    check_disks,
+    check_mounts,
+    check_space,
     check_programs,
     check_kernel,
     check_forwarding,
     check_services,
     check_versions,
     check_addresses,
+    check_resolver,
+    check_time_zone,
     check_routes,
     check_existing_install,
 )
@@ -20347,6 +20851,7 @@ STATUS_PROBES = {
     "certificates": CERTIFICATE_PROBE,
     "routes unit": Script("systemctl is-active kubexm-routes"),
     "resolver": Script("[ -e /etc/kubexm/resolv.conf ] || echo missing"),
+    "CoreDNS": DNS_HAS_THE_RESOLVER,
 }
 
 
@@ -20535,6 +21040,9 @@ def differences(
     if model.upgrading:
         found.append("an upgrade is unfinished; run upgrade again")
     found += daemon_differences(install, facts)
+    stale = name_some(name for name in model.states if facts[name].probes["CoreDNS"])
+    if stale and install.forwards_to_hosts:
+        found.append(f"{stale}: CoreDNS asks the host's earlier resolver; `create` restarts it")
     if model.has_key_change_due:
         found.append("the Secrets' encryption is not yet as the file says; `create` finishes it")
     wanted = install.spec.kubernetes.version
@@ -20593,7 +21101,9 @@ def network_pods(runtime: Runtime[Installation]) -> dict[str, Pod]:
 def node_problems(
     install: Installation, host: Host, facts: Facts, snapshot: ApiSnapshot, pods: Mapping[str, Pod]
 ) -> Iterator[str]:
-    """Yield what keeps a node that is Ready from carrying traffic."""
+    """Yield what keeps a node that is Ready from running pods, or from carrying their traffic."""
+    if pressures := name_some(snapshot.nodes[host.name].pressures):
+        yield f"it is under {pressures}, so its kubelet evicts pods and starts no new ones"
     if fault := forwarding_fault(facts, install.network.bridges):
         yield fault
     if facts.probes["resolver"]:
@@ -21098,6 +21608,18 @@ def stopped_hosts(model: ClusterModel, limit: Collection[str] | None = None) -> 
     return [f"{names}: stopped by `stop`; run `start` first"] if names else []
 
 
+def recorded_sessions(runtime: Runtime[Cluster]) -> list[str]:
+    """Report the hosts whose sudo would write keys to its I/O log, as one problem."""
+    hosts = [name for name, each in runtime.connected.items() if each.facts.probes.get("sudo log")]
+    if not hosts or "sudo-log" in runtime.config.waive:
+        return []
+    return [
+        f"{name_some(hosts)}: sudo records all input or output, so the cluster's keys would lie in "
+        "its log; give this user `Defaults:USER !log_input, !log_output`, or accept that by "
+        "listing sudo-log under preflight.skip"
+    ]
+
+
 def unfinished_work(model: ClusterModel, *allowed: Unfinished) -> list[str]:
     concerned: dict[Unfinished, tuple[list[Host], str]] = {
         "delete": (model.spec.hosts, "delete or remove-node"),
@@ -21162,6 +21684,7 @@ class Operation:
     configures = True  # it applies the whole file, and so needs all of it sound
     shows_impact = True  # False where its own question says what it interrupts
     may_ignore_errors = False  # whether global.ignoreErr applies to it
+    carries_keys = True  # keys or tokens may pass through its connections
     # The roles of which it affects every member, so that none may be missing from the file. A
     # command that changes no host has none, and is also spared the check of who is who.
     affects: ClassVar[Collection[str]] = (CONTROL_PLANE, ETCD)
@@ -21289,6 +21812,8 @@ def prepare_operation(
     as_found = Installation(model)
     if not operation.takes_stopped_hosts:
         refuse(stopped_hosts(model, operation.limit))
+    if operation.carries_keys:
+        refuse(recorded_sessions(runtime))
     operation.validate(as_found, runtime)
     changes = operation.changes(as_found)
     install = Installation(model, changes, operation.options)
@@ -21300,6 +21825,7 @@ def prepare_operation(
         runtime.with_config(install),
         hosts=operation.hosts(model),
         before_change=MARK_UNPROVED if operation.installs or operation.proves else NOTHING,
+        explain_timeout=partial(restarting_programs, model),
         limit=operation.limit,
     )
 
@@ -21317,6 +21843,7 @@ class Chore(Operation):
 
     configures = False
     shows_impact = False
+    carries_keys = False
     affects: ClassVar[Collection[str]] = ALL_ROLES
 
     def affected_roles(self) -> Collection[str]:
@@ -22714,6 +23241,7 @@ def reopen_etcd(c: PlanContext, plan: FragmentBuilder) -> None:
 
 
 class Defragment(Operation):
+    carries_keys = False
     name = "etcd defrag"
     summary = "give etcd its space back, also when it is full and the API is down"
     arguments = RUN_FLAGS
@@ -23857,6 +24385,7 @@ def collect_support(c: PlanContext, plan: FragmentBuilder) -> None:
 
 
 class Support(Inspection):
+    carries_keys = True  # it masks them only here
     name = "support"
     summary = "collect logs, settings and events in one archive, without secrets"
     arguments = (*RUN_FLAGS, LIMIT_FLAG, *output_flags())

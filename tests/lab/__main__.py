@@ -4,10 +4,11 @@
     files V DIR       lay out Kubernetes V and all that it needs as a bundle folder
     up N              boot fresh hosts node1..nodeN at 192.0.2.11 and up
     run CMD...        run CMD on the bastion, 192.0.2.1
-    exec HOST CMD...  run CMD on a host without SSH
+    exec HOST CMD...  run CMD on a host, as root
     install HOST PACKAGE...  put Debian packages on a host
     stop HOST         cut a host's power; its disk stays
-    start HOST [SUITE]  boot a stopped or new host; node200 and up are behind a router
+    start HOST [SUITE]  boot a stopped or new host; node200 and up are behind a router, and
+                      the suites vm and vm-selinux give one host a kernel of its own
     wipe HOST         boot it with a fresh disk and host key
     down              remove every host
 

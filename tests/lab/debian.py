@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import tempfile
 from datetime import date
+from functools import partial
 from pathlib import Path
 
 from .cache import stocked
@@ -63,27 +64,22 @@ def root_key() -> Path:
     return stocked("key", fill) / "id_ed25519"
 
 
+def bootstrap(folder: Path, suite: str, packages: str, customise: str) -> None:
+    """Install a host's system in a folder, with further packages, and run a script there."""
+    included = f"--include={HOST_PACKAGES},{packages}".rstrip(",")
+    # In a mount namespace, so that an interrupted run leaves no /proc or /dev mounted here.
+    call(
+        "unshare", "--mount", "mmdebstrap", "--variant=apt", included, suite, folder, _source(suite)
+    )
+    call("sh", "-ec", CUSTOMISE + customise, "sh", f"{root_key()}.pub", cwd=folder)
+
+
 def rootfs(suite: str = HOST_SUITE) -> Path:
     """The read-only layer under a host. It has no package source, and the usual one no Python."""
-    is_newer = suite == NEWER_SUITE
-    packages = f"{HOST_PACKAGES},{NEWER_PACKAGES}" if is_newer else HOST_PACKAGES
-
-    def fill(folder: Path) -> None:
-        # In a mount namespace, so that an interrupted run leaves no /proc or /dev mounted here.
-        call(
-            "unshare",
-            "--mount",
-            "mmdebstrap",
-            "--variant=apt",
-            f"--include={packages}",
-            suite,
-            folder,
-            _source(suite),
-        )
-        script = CUSTOMISE + (CUSTOMISE_NEWER if is_newer else "")
-        call("sh", "-ec", script, "sh", f"{root_key()}.pub", cwd=folder)
-
-    return stocked(f"rootfs-{suite}" if is_newer else "rootfs", fill)
+    if suite == NEWER_SUITE:
+        fill = partial(bootstrap, suite=suite, packages=NEWER_PACKAGES, customise=CUSTOMISE_NEWER)
+        return stocked(f"rootfs-{suite}", fill)
+    return stocked("rootfs", partial(bootstrap, suite=suite, packages="", customise=""))
 
 
 def unpacked(suite: str, *packages: str) -> Path:

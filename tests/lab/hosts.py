@@ -5,13 +5,14 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import shlex
 import signal
 import subprocess
 import threading
 from pathlib import Path
 from typing import Any
 
-from . import cgroups, debian
+from . import cgroups, debian, virtual
 from .machine import HOME, LabError, Word, call, capture, checked, remove, wait_until
 
 BASTION = "192.0.2.1"
@@ -67,7 +68,10 @@ class Lab:
             self._await_ssh(host)
 
     def start(self, host: str, suite: str = debian.HOST_SUITE) -> None:
-        """Boot a stopped host, or a new one of `suite`, and wait until it takes logins."""
+        """Boot a stopped host, or a new one, and wait until it takes logins.
+
+        `suite` is a Debian suite, or one of virtual.KINDS for a host with a kernel of its own.
+        """
         if not (NAMESPACES / self._net).exists():
             self._make_bridge()
         if not self._disk(host).exists():
@@ -84,7 +88,7 @@ class Lab:
             self._cut_power(host)
 
     def _cut_power(self, host: str) -> None:
-        pid = self._init(host) or self._launcher(host)
+        pid = self._init(host) or self._launcher(host)  # the second is a virtual host's qemu
         if pid:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -122,7 +126,9 @@ class Lab:
         return capture(*self.command(*argv), **options)
 
     def host_command(self, host: str, *argv: Word) -> list[str]:
-        """`argv`, made to run as root on a host, without SSH."""
+        """`argv`, made to run as root on a host. Only a virtual one needs SSH for that."""
+        if self._is_virtual(host):
+            return self._ssh(host, shlex.join(map(str, argv)))
         pid = self._init(host)
         if not pid:
             raise LabError(f"{host} is not running")
@@ -172,6 +178,15 @@ class Lab:
         _last_byte(host)  # refuse a name that could point outside the lab's folder
         return self.folder / host
 
+    def _is_virtual(self, host: str) -> bool:
+        return (self._disk(host) / "disk.qcow2").exists()
+
+    def _ssh(self, host: str, script: str) -> list[str]:
+        options = ["IdentitiesOnly=yes", "BatchMode=yes", f"UserKnownHostsFile={self.known_hosts}"]
+        options += ["ConnectTimeout=30", "ServerAliveInterval=20"]
+        login = ["-F", "none", "-i", str(self.key), *(f"-o{each}" for each in options)]
+        return self.command("ssh", *login, f"root@{self.address(host)}", script)
+
     def _make_bridge(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         # Hosts cannot load modules. This fails harmlessly where they are built in.
@@ -195,17 +210,24 @@ class Lab:
 
     def _make_disk(self, host: str, suite: str = debian.HOST_SUITE) -> None:
         disk = self._disk(host)
+        is_virtual = suite in virtual.KINDS
+        key = virtual.make_disk(disk) if is_virtual else self._make_overlay(host, suite)
+        (disk / "suite").write_text(suite)
+        self._trust(self.address(host), key.read_text())
+
+    def _make_overlay(self, host: str, suite: str) -> Path:
+        """Fill a new host's folder, and return its public host key."""
+        disk = self._disk(host)
         etc = disk / "upper/etc"
         # These become the host's / and /etc, so the caller's umask must not shape them.
         call("install", "-d", disk / "root", disk / "work", etc / "ssh")
         call("cp", "-a", debian.rootfs(suite) / "var", disk / "var")
-        (disk / "suite").write_text(suite)
         for name, text in {"hostname": host, "hosts": "127.0.0.1 localhost"}.items():
             (etc / name).write_text(text + "\n")
             (etc / name).chmod(0o644)
         key = etc / "ssh/ssh_host_ed25519_key"
         call("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-C", host, "-f", key)
-        self._trust(self.address(host), key.with_suffix(".pub").read_text())
+        return key.with_suffix(".pub")
 
     def _trust(self, address: str, key: str) -> None:
         lines = self.known_hosts.read_text().splitlines(True) if self.known_hosts.exists() else []
@@ -232,16 +254,23 @@ class Lab:
         )
         return NAMESPACES / net
 
-    def _boot(self, host: str) -> None:
+    def _in_qemu(self, host: str) -> list[Word]:
+        others = [each.parent.name for each in self.folder.glob("node*/disk.qcow2")]
+        if running := [name for name in others if self._launcher(name)]:
+            raise LabError(f"{running[0]} is emulated already, and only one host may be")
+        _ip(self._net, f"tuntap add {host} mode tap", f"link set {host} master br0 up")
+        disk, mac = self._disk(host), _mac(_last_byte(host))
+        kind = (disk / "suite").read_text()
+        return [*self.command(*virtual.qemu(disk, kind, self.address(host), BASTION, mac))]
+
+    def _in_namespaces(self, host: str) -> list[Word]:
         disk = self._disk(host)
-        if not disk.exists():
-            self._make_disk(host)
         groups = cgroups.paths(f"{self._net}.{host}")
         # Recorded, because whoever stops the host may sit in other cgroups than we do.
         (disk / "cgroups").write_text("\n".join(map(str, groups)))
         for group in groups:
             cgroups.create(group)
-        argv: list[Word] = [
+        return [
             "nsenter",
             f"--net={self._plug_in(host)}",
             "unshare",
@@ -257,6 +286,12 @@ class Lab:
             disk,
             *groups,
         ]
+
+    def _boot(self, host: str) -> None:
+        disk = self._disk(host)
+        if not disk.exists():
+            self._make_disk(host)
+        argv = self._in_qemu(host) if self._is_virtual(host) else self._in_namespaces(host)
         with open(disk / "boot.log", "w") as log:
             child = subprocess.Popen(
                 argv,
@@ -285,25 +320,14 @@ class Lab:
                 log = (self._disk(host) / "boot.log").read_text()
                 raise LabError(f"{host} died while booting:\n{log}")
             # Until systemd removes /run/nologin, only root may log in.
-            return not self.run(
-                "ssh",
-                "-F",
-                "none",
-                "-i",
-                self.key,
-                "-oIdentitiesOnly=yes",
-                "-oBatchMode=yes",
-                "-oConnectTimeout=5",
-                f"-oUserKnownHostsFile={self.known_hosts}",
-                f"root@{self.address(host)}",
-                "test ! -e /run/nologin",
-            ).returncode
+            return not capture(*self._ssh(host, "test ! -e /run/nologin")).returncode
 
-        if not wait_until(answers, 120, pause=0.2):
+        seconds, pause = (600, 2) if self._is_virtual(host) else (120, 0.2)
+        if not wait_until(answers, seconds, pause):
             raise LabError(f"{host} booted, but does not answer on SSH")
 
     def _launcher(self, host: str) -> int | None:
-        """The `unshare` that holds a host, if it lives. Its start time tells a reused PID."""
+        """The `unshare` or qemu that holds a host, if it lives. Its start time tells a reused PID."""
         try:
             pid, started = map(int, (self._disk(host) / "pid").read_text().split())
         except (OSError, ValueError):
