@@ -12,8 +12,9 @@ What the operator brings:
 What a cluster is:
     Cluster state, Backup archive, Kubernetes API, Component, Node maintenance, Converging
 Its parts, a class for each:
-    Host OS, Container runtime, Kubeadm, Static pods, Etcd, Load balancer, Pod network, Kubelet,
-    Add-ons, Control plane, Timers, Hardening, Encryption, Installation
+    Host OS, Host firewalls, Container runtime, Kubeadm, Static pods, Etcd, Load balancer,
+    Pod network, Network policy, Kubelet, Cluster services, Named addons, Addons, Addon objects,
+    Control plane, Timers, Hardening, Encryption, Installation
 The Tasks that commands share:
     Bundle building, Bundle contents, Diagnosis, Proof, Migration, Shared Tasks, Taking backups,
     Key changes, Shared pipeline, Reset
@@ -4204,10 +4205,14 @@ class Call(Step):
         action: Action,
         unless: Condition | None = None,
         changes: bool = True,
+        explain: str = "",
         **options: Unpack[StepOptions],
     ) -> None:
         super().__init__(name, **options)
-        self.action, self.unless, self.changes = action, unless, changes
+        self.action, self.unless, self.changes, self.explain = action, unless, changes, explain
+
+    def describe(self, c: RunContext) -> str:
+        return self.explain
 
     def precheck(self, c: RunContext) -> bool:
         return holds(self.unless, c)
@@ -5432,6 +5437,7 @@ DEFAULT_VERSIONS = {
     "kube-vip": "1.2.3",
     "calico": "3.32.1",
     "flannel": "0.28.9",
+    "kube-router": "2.11.1",
 }
 # The image tags that each minor's kubeadm asks for. A later minor takes the last row. Before
 # each new minor of etcd stands a later patch than kubeadm's, from which etcd may be upgraded.
@@ -5540,6 +5546,45 @@ _PINS = """
     1c06a15a771009c263bdb1f51c928af46f7606fe969f3963652167938d536aaa flannel 0.28.9
 """
 PINNED_SHA256 = {name: sha256 for sha256, name in re.findall(r"(\w{64}) (.*)", _PINS)}
+
+
+@dataclass(frozen=True)
+class NamedAddon:
+    """A NamedAddon is one that a file gets by its name alone. Named addons has what each sets."""
+
+    url: str  # of upstream's manifest, or of its chart
+    sha256: str
+    keys: Sequence[str]  # that the file may give it
+    images: Sequence[str] = ()  # those that no container of a manifest names
+
+
+NAMED_ADDONS = {
+    "local-path": NamedAddon(
+        "https://raw.githubusercontent.com/rancher/local-path-provisioner/v0.0.37/deploy/"
+        "local-path-storage.yaml",
+        "9781b39c24f3f651bd6d6e41b561e04e4904bbdb6d4f8c7a6009df3a702dcd65",
+        ["path", "defaultClass"],
+        ["docker.io/library/busybox:1.37.0"],
+    ),
+    "metrics-server": NamedAddon(
+        "https://github.com/kubernetes-sigs/metrics-server/releases/download/v0.9.0/"
+        "components.yaml",
+        "1cec29a5267809306a2c6ec74a3e449abbb705b4a8beed0c8a1963910f72c79b",
+        ["replicas"],
+    ),
+    "metallb": NamedAddon(
+        "https://raw.githubusercontent.com/metallb/metallb/v0.16.1/config/manifests/"
+        "metallb-native.yaml",
+        "bf25feebb7582ca7df845efd52ffbc2960d6cbf4cfc972f47fded9f788b67f0b",
+        ["addresses"],
+    ),
+    "traefik": NamedAddon(
+        "https://traefik.github.io/charts/traefik/traefik-41.0.2.tgz",
+        "71685966a482dfa2c2b39fedf7ae9b1391251314f87f4d05faa84e4848b8d3c2",
+        ["replicas", "address", "values"],
+        ["docker.io/library/traefik:v3.7.6"],
+    ),
+}
 
 
 def default_versions(kubernetes: str) -> dict[str, str]:
@@ -6234,9 +6279,22 @@ class NetworkSpec:
     kube_service_cidr: ipaddress.IPv4Network = setting(
         as_network, ipaddress.IPv4Network("10.96.0.0/16")
     )
+    policy: str = setting(one_of("enforce", "external", "none", "ignore"), "")  # see default_policy
     bridge: BridgeSpec = section(BridgeSpec)
     calico: CalicoSpec = section(CalicoSpec)
     flannel: FlannelSpec = section(FlannelSpec)
+
+
+def as_mirror(entry: Entry) -> str:
+    if re.search("[@?#]", as_text(entry)):
+        raise Mistake("write the mirror's URL alone, and its login under registry.auths")
+    return as_url(entry).rstrip("/")
+
+
+def as_insecure_registry(entry: Entry) -> str:
+    if re.fullmatch(r"[0-9.]+/[0-9]+", as_text(entry)):
+        raise Mistake("containerd takes no range, as Docker does; list each registry's host[:port]")
+    return as_registry(entry)
 
 
 @dataclass
@@ -6254,8 +6312,8 @@ class RegistrySpec:
         matching(r"\w[\w.-]*(:\d+)?(/[a-z0-9][a-z0-9._-]*)*", "host[:port][/path]"), ""
     )
     namespace_override: str = setting(matching(r"[a-z0-9][a-z0-9._/-]*", "a namespace"), "")
-    registry_mirrors: list[str] = setting(words_of(as_url), list)
-    insecure_registries: list[str] = setting(words_of(as_registry), list)
+    registry_mirrors: list[str] = setting(words_of(as_mirror), list)
+    insecure_registries: list[str] = setting(words_of(as_insecure_registry), list)
     auths: dict[str, RegistryAuth] = setting(
         map_of(as_server, Schema(RegistryAuth, unsupported="certsPath certFile keyFile auth")), dict
     )
@@ -6364,6 +6422,23 @@ class AddonSource:
     namespace: str = setting(matching(_LABEL, "a namespace"), "")  # in place of the addon's
 
 
+AddressRange = Tuple[ipaddress.IPv4Address, ipaddress.IPv4Address]  # both ends belong to it
+
+
+def as_address_range(entry: Entry) -> AddressRange:
+    """Read one address, FIRST-LAST, or a range such as 192.0.2.240/28."""
+    if "/" in as_text(entry):
+        network = as_network(entry)
+        return network[0], network[-1]
+    ends = [each.strip() for each in as_text(entry).split("-")]
+    if ends[2:] or not all(map(is_ipv4, ends)):
+        raise Mistake(f"{as_text(entry)[:80]!r} is not a range such as 192.0.2.240-192.0.2.250")
+    first, last = map(ipaddress.IPv4Address, (ends[0], ends[-1]))
+    if first > last:
+        raise Mistake(f"the range must rise; write {last}-{first}")
+    return first, last
+
+
 @dataclass
 class Addon(Located):
     name: str = setting(matching(rf"(?=.{{1,53}}$){_LABEL}", "a lower-case name"), "")
@@ -6376,6 +6451,18 @@ class Addon(Located):
     sources: list[AddonSource] = setting(
         list_of(Schema(AddonSource, {"yaml.path": "manifests"}, "yaml.values")), list
     )
+    # Each of these is for some of the NAMED_ADDONS.
+    path: str = setting(as_data_dir, "/opt/local-path-provisioner")
+    default_class: bool = setting(as_flag, True)
+    replicas: int = setting(between(1, 1000), 1)
+    addresses: list[AddressRange] = setting(words_of(as_address_range), list)
+    address: str = setting(as_ip, "")
+    values: list[str] = setting(list_of(as_chart_value), list)
+
+    @property
+    def named(self) -> NamedAddon | None:
+        """An addon with sources of its own is the site's, whatever it is called."""
+        return None if self.has("sources") else NAMED_ADDONS.get(self.name)
 
     @property
     def charts(self) -> list[Chart]:
@@ -6393,6 +6480,15 @@ class Addon(Located):
     @property
     def manifest_namespaces(self) -> list[str]:
         return [each.namespace or self.namespace for each in self.sources for _ in each.manifests]
+
+
+_ADDON = Schema(Addon, unsupported="preInstall postInstall")
+
+
+@takes(TEXT, *_ADDON.shapes)
+def as_addon(entry: Entry) -> Addon:
+    is_only_a_name = entry.value.text is not None
+    return _ADDON(entry.holding({"name": entry.value}) if is_only_a_name else entry)
 
 
 def split_image(name: str) -> tuple[str, str]:
@@ -6622,9 +6718,7 @@ class Cluster(Located):
     pools: dict[str, Pool] = setting(map_of(as_word, Schema(Pool)), dict)
     dns: DnsSpec = section(DnsSpec)
     artifacts: Artifacts = section(Artifacts)
-    addons: list[Addon] = setting(
-        list_of(Schema(Addon, unsupported="preInstall postInstall")), list
-    )
+    addons: list[Addon] = setting(list_of(as_addon), list)
     waive: list[str] = setting(words_of(one_of(*CHECKS)), list)
     name: str = ""
     dialect: str = API_VERSION
@@ -6639,6 +6733,9 @@ class Cluster(Located):
 
     def having(self, *roles: str) -> list[Host]:
         return [host for host in self.hosts if not host.roles.isdisjoint(roles)]
+
+    def named_addon(self, name: str) -> Addon | None:
+        return next((each for each in self.addons if each.named and each.name == name), None)
 
     def names_matching(self, limit: str) -> frozenset[str]:
         """Name the hosts that a comma-separated list of hosts, ranges, roles and groups selects."""
@@ -6672,6 +6769,12 @@ class Cluster(Located):
     @property
     def all_containerd(self) -> list[ContainerdSpec]:
         return [self.containerd, *(pool.containerd for pool in self.pools.values())]
+
+    @property
+    def kubelets_have_certificates(self) -> bool:
+        """Return whether the kubelets serve with certificates from the cluster's CA."""
+        asks = self.kubernetes.kubelet_configuration.get("serverTLSBootstrap") is True
+        return asks or bool(self.security.kubelet_serving_certificates)
 
     def read_ca_key(self) -> Secret:
         """Read the key of the site's CA, or raise Mistake. Only a new cluster needs it."""
@@ -7336,13 +7439,75 @@ def _check_hooks(cluster: Cluster) -> None:
 def _check_addons(cluster: Cluster) -> None:
     cluster.addons = [addon for addon in cluster.addons if addon.enabled]
     for name, addons in group_by(cluster.addons, lambda addon: addon.name).items():
-        if not addons[-1].has("name") or (name and len(addons) > 1):
-            addons[-1].at("name").error("each addon needs a name of its own")
-        is_empty = not (addons[-1].charts or addons[-1].manifests)
-        if len(addons[-1].charts) > 1 or (is_empty and not addons[-1].is_mistaken("sources")):
-            addons[-1].at("sources").error("give one chart, or yaml.path, or both")
-        for folder in filter(os.path.isdir, addons[-1].manifests):
-            addons[-1].at("sources").error(f"{folder} is a folder; list its files")
+        addon = addons[-1]
+        if not addon.has("name") or (name and len(addons) > 1):
+            addon.at("name").error("each addon needs a name of its own")
+        _check_addon_keys(addon)
+        is_empty = not (addon.charts or addon.manifests or addon.is_mistaken("sources"))
+        if addon.named:
+            _fill_named_addon(cluster, addon, addon.named)
+        elif name and is_empty and not addon.has("sources"):
+            known = ", ".join(NAMED_ADDONS)
+            problem = f"{name} is not one of {known}, so it needs sources: a chart, or yaml.path"
+            addon.at("sources").error(problem + suggest(name, NAMED_ADDONS))
+        elif len(addon.charts) > 1 or is_empty:
+            addon.at("sources").error("give one chart, or yaml.path, or both")
+
+
+def _check_addon_keys(addon: Addon) -> None:
+    for key in unique(key for each in NAMED_ADDONS.values() for key in each.keys):
+        if not (addon.named and key in addon.named.keys):
+            owners = " and ".join(name for name, each in NAMED_ADDONS.items() if key in each.keys)
+            _ignored(addon, key, "name", f"it is only for {owners}, with no sources; take it out")
+    for key in ("namespace", "findImages") if addon.named else ():
+        _ignored(addon, key, "name", f"kubexm decides that for {addon.name}; take it out")
+
+
+def _fill_named_addon(cluster: Cluster, addon: Addon, named: NamedAddon) -> None:
+    if named.url.endswith(".tgz"):
+        addon.sources = [AddonSource(Chart(path=named.url, values=addon.values), [], addon.name)]
+    else:
+        addon.sources = [AddonSource(manifests=[named.url])]
+    addon.find_images = False
+    cluster.artifacts.images = unique([*cluster.artifacts.images, *named.images])
+
+
+def _check_balancer_addresses(cluster: Cluster) -> None:
+    metallb, traefik = map(cluster.named_addon, ("metallb", "traefik"))
+    if not metallb or metallb.is_mistaken("addresses"):
+        return
+    place, network = metallb.at("addresses"), cluster.network
+    if not metallb.addresses:
+        place.error("is required: free addresses on the nodes' subnet, as FIRST-LAST")
+    owners = {host.name: host.address for host in cluster.hosts}
+    owners["the endpoint"] = cluster.control_plane_endpoint.address
+    taken = {name: ipaddress.IPv4Network(address) for name, address in owners.items() if address}
+    taken.update({"the pods": network.kube_pods_cidr, "the Services": network.kube_service_cidr})
+    for first, last in metallb.addresses:
+        if names := name_some(n for n, net in taken.items() if first <= net[-1] and net[0] <= last):
+            place.error(f"{first}-{last} holds an address of {names}; choose free ones")
+    if traefik and traefik.address and metallb.addresses:
+        address = ipaddress.IPv4Address(traefik.address)
+        if not any(first <= address <= last for first, last in metallb.addresses):
+            traefik.at("address").error(
+                "is not among the addresses of metallb; choose one of those"
+            )
+
+
+def _check_policy(cluster: Cluster) -> None:
+    network, place = cluster.network, cluster.at("network.policy")
+    if network.plugin == "calico" and network.policy not in ("", "enforce"):
+        place.defer("Calico always enforces NetworkPolicies; take this out")
+    if network.plugin == "none" and network.policy == "enforce":
+        place.defer("kubexm enforces policies only on a network of its own; write external")
+
+
+def _check_registries(cluster: Cluster) -> None:
+    """Docker Hub has three names, and containerd looks for its settings under one."""
+    registry = cluster.registry
+    for alias in ("index.docker.io", "registry-1.docker.io"):
+        if alias in registry.auths:
+            registry.auths.setdefault("docker.io", registry.auths.pop(alias))
 
 
 def _check_numbers(cluster: Cluster) -> None:
@@ -7387,7 +7552,7 @@ def _check_program_versions(cluster: Cluster) -> None:
         place = cluster.places.get(f"artifacts.versions/{name}", cluster.at("artifacts.versions"))
         if name == "etcd":  # as its image is tagged
             text = versions[name] = re.sub(r"-[0-9]+$", "", text)
-        is_image = name in ("haproxy", "kube-vip", *KUBEADM_IMAGE_TAGS[29])
+        is_image = name in ("haproxy", "kube-vip", "kube-router", *KUBEADM_IMAGE_TAGS[29])
         if not (is_image or re.match(r"v?[0-9]+\.[0-9]+\.[0-9]+", text)):
             place.defer(f"{name} has no release {text[:40]}; write one in full, such as 1.2.3")
     named = cluster.places.get("artifacts.versions/etcd")
@@ -7614,6 +7779,9 @@ def load_cluster(path: str | Path) -> Cluster:
         _check_unused_parts,
         _check_hooks,
         _check_addons,
+        _check_balancer_addresses,
+        _check_policy,
+        _check_registries,
         _check_numbers,
         _check_kubelet,
         _check_program_versions,
@@ -7772,6 +7940,7 @@ def upstream_images(cluster: Cluster, version: str) -> dict[str, str]:
         "etcd": f"registry.k8s.io/etcd:{tag('etcd-image')}",
         "haproxy": f"docker.io/library/haproxy:{tag('haproxy')}",
         "kube-vip": f"ghcr.io/kube-vip/kube-vip:v{tag('kube-vip').lstrip('v')}",
+        "kube-router": f"docker.io/cloudnativelabs/kube-router:v{tag('kube-router').lstrip('v')}",
     }
 
 
@@ -9101,6 +9270,9 @@ def read_images(path: Path, signers: Path | None, scratch: Path) -> list[StoredI
 # ==================================================================================================
 
 
+_MANIFEST_NAME = r"[^.].*\.(ya?ml|json)"
+
+
 def _is_url(location: str) -> bool:
     return "://" in location
 
@@ -9133,7 +9305,26 @@ def _local_addon_file(addon: Addon, name: str, scratch: Path) -> Source | None:
             return Source.of(path)
         if is_chart and (path / "Chart.yaml").is_file():
             return _pack_chart(path, scratch / f"{addon.name}.tgz")
+        if Path(name).stem.isdigit() and path.is_dir():
+            return _join_manifests(path, scratch / f"{addon.name}-{Path(name).name}")
     return None
+
+
+def _join_manifests(folder: Path, output: Path) -> Source:
+    """Make one file of a folder's manifests, in the order of their names."""
+    paths = [path for path in sorted(folder.iterdir()) if re.fullmatch(_MANIFEST_NAME, path.name)]
+    if not paths:
+        raise InputError(f"{folder} holds no .yaml, .yml or .json file; name another folder")
+    texts = {path: read_text(path) for path in paths}
+    for path, text in texts.items():
+        manifest_documents(text, str(path))  # so that a mistake is named by its own file's line
+    return saved_source(output, "".join(f"---\n{text}\n" for text in texts.values()))
+
+
+def saved_source(path: Path, text: str) -> Source:
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    save_text(path, text)
+    return Source.of(path)
 
 
 def _chart_files(folder: Path, ignored: Sequence[str], below: str = "") -> Iterator[str]:
@@ -9452,6 +9643,9 @@ fi
 grep -qs 'chmod 600' /etc/systemd/system/kubelet.service && echo cis
 grep -qs '^enable_selinux = true' /etc/containerd/config.toml && echo labels-pods
 ls /etc/containerd/conf.d/*.toml >/dev/null && echo containerd-drop-ins
+tasks=/run/containerd/io.containerd.runtime.v2.task/k8s.io
+[ -e $applied/joined ] && iptables -w -S KUBE-ROUTER-FORWARD >/dev/null &&
+  ! grep -qsF 'container-name":"kube-router"' $tasks/*/config.json && echo policy-rules
 routes=/etc/kubexm/routes
 if grep -qs 'type vxlan' $routes; then echo vxlan; elif [ -e $routes ]; then echo routed; fi
 for name in apiserver controller-manager scheduler; do
@@ -9532,6 +9726,7 @@ class HostRecord:
     # What the cluster keeps while its file names neither.
     profile: str = "none"
     renews: bool = False
+    policy: str = ""  # network.policy
 
     @property
     def running(self) -> Installed:
@@ -9543,7 +9738,8 @@ class HostRecord:
         """Read a record, or raise ValueError or TypeError unless it is whole."""
         host = typed_member(document, "host", dict)
         upgrading = "upgradingFrom" in document
-        optional = {"secrets": "", "profile": "none", "autoRenewCerts": False, **document}
+        optional: JsonObject = {"secrets": "", "profile": "none", "autoRenewCerts": False}
+        optional.update({"networkPolicy": "", **document})
         return cls(
             cluster_name=typed_member(document, "name", str),
             cluster_id=typed_member(document, "id", str),
@@ -9556,6 +9752,7 @@ class HostRecord:
             secrets=typed_member(optional, "secrets", str),
             profile=typed_member(optional, "profile", str),
             renews=typed_member(optional, "autoRenewCerts", bool),
+            policy=typed_member(optional, "networkPolicy", str),
         )
 
     def to_json(self) -> dict[str, object]:
@@ -9568,6 +9765,7 @@ class HostRecord:
             "host": {"name": self.name, "address": self.address, "roles": sorted(self.roles)},
             "profile": self.profile,
             "autoRenewCerts": self.renews,
+            "networkPolicy": self.policy,
         }
         if self.upgrading_from:
             document["upgradingFrom"] = self.upgrading_from.to_json()
@@ -9630,6 +9828,7 @@ class HostState:
     daemons: DaemonRecords = DaemonRecords()
     has_approver: bool = False  # of kubelets' certificates
     has_containerd_drop_ins: bool = False
+    has_policy_rules: bool = False  # in iptables, unless a kube-router of the site's keeps them
     path_flags: Sequence[str] = ()  # those of its static pods that name a path, as name=value
     key_names: Sequence[str] = ()  # in its KEYRING
     is_changing_keys: bool = False
@@ -9694,6 +9893,7 @@ class HostState:
             daemons=DaemonRecords.parse(probes.get("daemons", "")),
             has_approver="approver" in marks,
             labels_pods="labels-pods" in marks,
+            has_policy_rules="policy-rules" in marks,
             has_containerd_drop_ins="containerd-drop-ins" in marks,
             path_flags=probes.get("path flags", "").splitlines(),
             is_changing_keys="changing-keys" in marks,
@@ -9717,6 +9917,7 @@ class HostState:
         secrets = ENCRYPTED if spec.security.encrypt_secrets else ""
         renews = bool(spec.kubernetes.auto_renew_certs)
         record = HostRecord(spec.name, "", installed, {}, host.name, host.address, host.roles)
+        record = replace(record, policy=default_policy(spec, None, None))
         return cls(
             replace(record, secrets=secrets, profile=spec.security.profile, renews=renews),
             joined=is_node(host),
@@ -9920,6 +10121,17 @@ def hosts_in_cluster(model: ClusterModel, *roles: str) -> list[Host]:
     return [host for host in model.answering(*roles) if model.state(host).in_cluster]
 
 
+def default_policy(spec: Cluster, known: HostRecord | None, bundle: Bundle | None) -> str:
+    """Choose network.policy. A running cluster never begins to block traffic by itself."""
+    of_the_plugin = {"calico": "enforce", "none": "external"}.get(spec.network.plugin)
+    if chosen := spec.network.policy or of_the_plugin:
+        return chosen
+    if known:
+        return "enforce" if known.policy == "enforce" else "none"
+    images = [image.name for each in bundle.images.values() for image in each] if bundle else []
+    return "enforce" if not bundle or "kube-router" in map(short_name, images) else "none"
+
+
 def make_model(
     spec: Cluster,
     states: Mapping[str, HostState],
@@ -9940,6 +10152,7 @@ def make_model(
     record = next((state.record for state in reversed(ranked) if state.record), None)
     known = record or saved
     spec = with_defaults(spec, known.profile, known.renews) if known else with_defaults(spec)
+    spec = replace(spec, network=replace(spec.network, policy=default_policy(spec, known, bundle)))
     version = (
         version
         or (bundle.version if bundle else "")
@@ -10074,11 +10287,37 @@ said=$(@drain@ 2>&1) || {
   printf '%s\\n' "$said" | grep -iE 'error|cannot' | sort -u | tail -n 10 >&2; exit 1
 }""")
 DESTRUCTIVE_DRAIN = ("--force", "--delete-emptydir-data")
+SAFE_TO_EVICT = "cluster-autoscaler.kubernetes.io/safe-to-evict"  # its emptyDir is only scratch
 DRAIN_HINT = Hint(
     "The pods named above would not leave. Relax their disruption budget, add replicas, or raise "
     "--drain-timeout.",
     when="disruption budget|evicting|waiting for pod",
 )
+
+
+def label_selector(selector: JsonObject) -> str:
+    """Write a LabelSelector as kubectl takes it."""
+    forms = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
+    terms = [f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()]
+    for each in selector.get("matchExpressions", ()):
+        terms.append(forms[each["operator"]].format(each["key"], ",".join(each.get("values", ()))))
+    return ",".join(terms)
+
+
+def api_object(metadata: JsonObject, version: str, kind: str, **body: object) -> JsonObject:
+    return {"apiVersion": version, "kind": kind, "metadata": metadata, **body}
+
+
+def api_list(items: Iterable[JsonObject]) -> JsonObject:
+    return {"apiVersion": "v1", "kind": "List", "items": list(items)}
+
+
+def kind_and_name(item: JsonObject) -> str:
+    return f"{item['kind'].lower()}/{item['metadata']['name']}"
+
+
+def piped(item: Mapping[str, object], command: Script) -> Script:
+    return sh(PIPE, producer=print_script(json.dumps(item)), consumer=command)
 
 
 def why_not_ready(item: JsonObject) -> str:
@@ -10115,7 +10354,8 @@ def loss_by_drain(pod: JsonObject, is_forced: bool = False) -> str:
     losses = (
         [] if controllers_of(pod) or is_forced else ["has no controller, and will not come back"]
     )
-    if scratch := name_some(each["name"] for each in volumes if "emptyDir" in each):
+    scratch = name_some(each["name"] for each in volumes if "emptyDir" in each)
+    if scratch and pod["metadata"].get("annotations", {}).get(SAFE_TO_EVICT) != "true":
         losses.append(f"loses its emptyDir data ({scratch})")
     return "; it ".join(losses)
 
@@ -10325,7 +10565,7 @@ class KubernetesApi:
     def apply_script(self, item: Mapping[str, object], manager: str = "kubexm") -> Script:
         options = ["--server-side", "--force-conflicts", "--validate=false"]
         apply = self.kubectl("apply", *options, "--field-manager", manager, "-f", "-", timeout=120)
-        return sh(PIPE, producer=print_script(json.dumps(item)), consumer=apply)
+        return piped(item, apply)
 
     def drain_script(self, name: str, timeout: float, *options: str) -> Script:
         always = ["--ignore-daemonsets", "--timeout", f"{timeout:.0f}s"]
@@ -10345,6 +10585,10 @@ class KubernetesApi:
             "data": {key: text},
         }
         return self.apply_script(marker, f"kubexm-{key}")
+
+    def unmark_script(self, *keys: str) -> Script:
+        patch = json.dumps({"data": dict.fromkeys(keys)})
+        return self.kubectl("patch", "-n", "kube-system", "cm/kubexm", "--type=merge", "-p", patch)
 
     def apply_on_change(
         self,
@@ -10602,6 +10846,18 @@ def unit_file(
     ]
     install = ["[Install]", "WantedBy=multi-user.target"]
     return "\n".join(["[Unit]", *unit, "", "[Service]", *service, "", *install, ""])
+
+
+def repeating_unit(description: str, script: str, after: str = "") -> str:
+    """Render a unit that runs a script again and again, since others may undo what that sets."""
+    service = [
+        f"ExecStartPre=/bin/sh {script}",
+        f"ExecStart=/bin/sh -c 'while sleep 30; do sh {script}; done'",
+        f"ExecReload=/bin/sh {script}",
+        "Restart=always",
+        "RestartSec=2",
+    ]
+    return unit_file(description, service, after)
 
 
 # systemd hands its DefaultEnvironment to every unit, and the cluster's own traffic needs no proxy.
@@ -10904,7 +11160,11 @@ class Drain:
         return not c.runner_on(c.host).succeeds(self._has_begun())
 
     def _drain_script(self, c: RunContext) -> Script:
+        on_node = f"--field-selector=spec.nodeName={c.host.name}"
+        pods = self.api.items(c.runner, "pods", "-A", on_node)
         options = list(self.options)
+        if not any(loss_by_drain(pod, is_forced=True) for pod in pods):
+            options = unique([*options, "--delete-emptydir-data"])
         if self.api.node(c).problem:  # its pods may never confirm that they have gone
             options += ["--skip-wait-for-delete-timeout", "30"]
         return self.api.drain_script(c.host.name, self.timeout, *options)
@@ -11555,49 +11815,18 @@ class Kernel(Component):
         return Command("load kernel modules", sh_lines(*loads), sh_lines(*tests))
 
 
-# Without a reload, which would drop the rules of others. A range that has a zone keeps it.
-_TRUST_IN_FIREWALLD = Script("""\
-for range in @ranges@; do
-  for store in --permanent ''; do
-    ! firewall-cmd $store --get-zone-of-source="$range" >/dev/null 2>&1 || continue
-    @if_untrusted@
-    [ -z "$store" ] || note "firewalld $range"
-    firewall-cmd -q $store --zone=trusted --add-source="$range"
-  done
-done""")
-_TRUST_IN_UFW = Script("""\
-for range in @ranges@; do
-  ! ufw show added | sed 's/ comment .*//' | grep -qxF "ufw allow from $range" || continue
-  @if_untrusted@
-  note "ufw $range"; ufw allow from "$range"
-done""")
 UNMANAGED_LINKS = "cni0 veth* vxlan.kubexm cali* tunl* vxlan.calico flannel* kube-ipvs0"
 
 
-class NetworkDaemons(Component):
-    """Hosts that run firewalld, ufw or NetworkManager have those told about the pods."""
+class NetworkManager(Component):
+    """NetworkManager would take over the pods' links, and with them their routes."""
 
-    def steps_by_daemon(self) -> dict[str, Steps]:
-        return {
-            "firewalld": [self._trust_step("firewalld", _TRUST_IN_FIREWALLD)],
-            "ufw": [self._trust_step("ufw", _TRUST_IN_UFW)],
-            "NetworkManager": self._unmanage_steps(),
-        }
-
-    def _trust_step(self, daemon: str, template: Script) -> Step:
-        ranges = [str(self.spec.network.kube_pods_cidr), str(self.spec.network.kube_service_cidr)]
-        return Command(
-            f"let pods through {daemon}",
-            sh(template, ranges=ranges, if_untrusted=NOTHING),
-            sh(template, ranges=ranges, if_untrusted=sh_command("exit", "1")),
-        )
-
-    def network_manager_conf(self) -> str:
+    def conf(self) -> str:
         names = ";".join(f"interface-name:{name}" for name in UNMANAGED_LINKS.split())
         return f"[keyfile]\nunmanaged-devices+={names}\n"
 
-    def _unmanage_steps(self) -> Steps:
-        name, text = "keep NetworkManager off the pods' links", self.network_manager_conf()
+    def steps(self) -> Steps:
+        name, text = "keep NetworkManager off the pods' links", self.conf()
         file = File("/etc/NetworkManager/conf.d/kubexm.conf", text, name=name)
         script = sh_command("systemctl", "reload", "NetworkManager")
         return [
@@ -11754,6 +11983,161 @@ def hook_steps(hook: Hook, key: str) -> Steps:
 
 
 # ==================================================================================================
+# Host firewalls: what firewalld and ufw are to let through for pods
+# ==================================================================================================
+
+# Pods may go anywhere beyond their host. To their host they are like any other machine, but for the
+# ports that serve them. Only nodes and pods may call a pod, other than through a Service.
+
+# Only a reload brings a new policy into effect, and that would drop any rule that is not permanent.
+# The trusted zone had the pods' range under earlier releases.
+_OPEN_IN_FIREWALLD = Script("""\
+has_policy() { firewall-cmd $2 --get-policies | grep -qw "$1"; }
+zones() { firewall-cmd "$@" --list-all-zones | grep -E '(services|ports|sources):|rule ' | sort; }
+for policy in kubexm-host:HOST kubexm-pods:ANY; do
+  name=${policy%:*}
+  egress=$(firewall-cmd --permanent --policy $name --list-egress-zones 2>&1) || :
+  [ "$egress" != ${policy#*:} ] || continue
+  @if_different@
+  note "policy $name"
+  has_policy $name --permanent || firewall-cmd -q --permanent --new-policy $name
+  firewall-cmd -q --permanent --policy $name --add-ingress-zone ANY
+  firewall-cmd -q --permanent --policy $name --add-egress-zone ${policy#*:}
+done
+if ! has_policy kubexm-host || ! has_policy kubexm-pods; then
+  @if_different@
+  [ "$(zones)" = "$(zones --permanent)" ] ||
+    { echo 'its running rules are not its permanent ones' >&2; exit 1; }
+  firewall-cmd -q --reload
+fi
+set_rules() {
+  name=$1 wanted=$2
+  for store in --permanent ''; do
+    present=$(firewall-cmd $store --policy "$name" --list-rich-rules)
+    changes=$(echo "$wanted" | grep -vxF -e "$present" | sed 's/^/--add-rich-rule=/'
+      echo "$present" | grep -vxF -e "$wanted" | sed '/./!d; s/^/--remove-rich-rule=/')
+    [ -n "$changes" ] || continue
+    @if_different@
+    echo "$changes" | xargs -d '\\n' firewall-cmd -q $store --policy "$name"
+  done
+}
+set_rules kubexm-host @to_host@
+set_rules kubexm-pods @forwarded@
+for range in $(sed -n 's/^firewalld //p' "$STATE/ledger"); do
+  for store in --permanent ''; do
+    firewall-cmd -q $store --zone=trusted --query-source="$range" || continue
+    @if_different@
+    firewall-cmd -q $store --zone=trusted --remove-source="$range"
+  done
+done""")
+# A rule that the site has made stays the site's. The entry "ufw RANGE" is of earlier releases.
+_OPEN_IN_UFW = Script("""\
+wanted=@rules@
+present=$(ufw show added | sed -n 's/ comment .*//; s/^ufw //p')
+echo "$wanted" | grep -vxF -e "$present" | while read -r rule; do
+  @if_different@
+  note "ufw-rule $rule"; ufw $rule </dev/null
+done
+sed -n 's/^ufw-rule //p; s/^ufw /allow from /p' "$STATE/ledger" | grep -vxF -e "$wanted" |
+  while read -r rule; do
+    echo "$present" | grep -qxF -e "$rule" || continue
+    @if_different@
+    ufw ${rule%%allow*} delete allow ${rule#*allow} </dev/null
+  done""")
+UFW_SCRIPT, UFW_UNIT = f"{KUBEXM_DIR}/repeat-ufw", f"{UNITS}/kubexm-ufw.service"
+REPEAT_UFW = Script("""\
+# A pod network accepts its packets before ufw sees them. So ufw's rules are repeated for those
+# packets in the mangle table, which comes first.
+set -e
+repeat() {
+  hook=$1 chain=KUBEXM-UFW-$1 jump="$1 $2 "@pods@" -j KUBEXM-UFW-$1"
+  echo ":$chain - [0:0]"
+  iptables -w -t mangle -C $jump 2>/dev/null || echo "-A $jump"
+  iptables -w -S "$hook" | grep -qx -e "-P $hook DROP" || return 0
+  for match in "-m conntrack --ctstate RELATED,ESTABLISHED$4" '-p icmp' '-i lo'; do
+    echo "-A $chain $match -j RETURN"
+  done
+  iptables -w -S "ufw-user-$3" | sed -nE -e "s/^-A [^ ]+/-A $chain/" \\
+    -e 's/ -j (ACCEPT|ufw-user-limit-accept)$/ -j RETURN/p' -e 's/ -j (DROP|REJECT).*/ -j DROP/p'
+  echo "-A $chain -j DROP"
+}
+rules=$(repeat INPUT -s input; repeat FORWARD -d forward ,DNAT)
+printf '*mangle\\n%s\\nCOMMIT\\n' "$rules" | iptables-restore -w --noflush
+""")
+
+
+class HostFirewalls(Component):
+    """The ports between the hosts are the site's to open, and the preflight tries those."""
+
+    def __init__(self, model: ClusterModel, ports_of: Callable[[Host], Sequence[Port]]) -> None:
+        super().__init__(model)
+        self.ports_of, network = ports_of, model.spec.network
+        self.pods, self.services = str(network.kube_pods_cidr), str(network.kube_service_cidr)
+
+    def steps_by_daemon(self) -> dict[str, Steps]:
+        hint = Hint(
+            "Run `firewall-cmd --reload` on the host when that suits, and then this again.",
+            when="running rules",
+        )
+        return {
+            "firewalld": [self._open_step("firewalld", self._firewalld_script, hint)],
+            "ufw": [
+                self._open_step("ufw", self._ufw_script),
+                File(UFW_SCRIPT, sh(REPEAT_UFW, pods=self.pods)),
+                File(UFW_UNIT, repeating_unit("ufw's rules for pods", UFW_SCRIPT, "ufw.service")),
+                Service("kubexm-ufw", [UFW_SCRIPT, UFW_UNIT, "/etc/ufw/user.rules"], verb="reload"),
+            ],
+        }
+
+    @staticmethod
+    def _open_step(daemon: str, script: Callable[[Host, Script], Script], hint: str = "") -> Step:
+        return Command(
+            f"let pods through {daemon}",
+            lambda c: script(c.host, NOTHING),
+            lambda c: script(c.host, sh_command("exit", "1")),
+            hint=hint,
+        )
+
+    def _open_ports(self, host: Host) -> list[Port]:
+        """CoreDNS may forward to a DNS server on its host."""
+        own = [port for port in self.ports_of(host) if port.serves_pods]
+        return [*own, Port(53), Port(53, protocol="udp")]
+
+    @cached_property
+    def _nodes(self) -> list[str]:
+        """List the nodes' addresses, with neighbours joined into ranges."""
+        nodes = [host.address for host in self.spec.having(CONTROL_PLANE, WORKER) if host.address]
+        ranges = ipaddress.collapse_addresses(map(ipaddress.IPv4Network, nodes))
+        return [str(each).replace("/32", "") for each in ranges]
+
+    def _firewalld_script(self, host: Host, if_different: Script) -> Script:
+        """In IPVS mode the Services' addresses are the host's own."""
+
+        def rule(source: str, *matches: str) -> str:
+            return " ".join(
+                ['rule family="ipv4"', f'source address="{source}"', *matches, "accept"]
+            )
+
+        to_host = [rule(self.pods, f'destination address="{self.services}"')]
+        for port in self._open_ports(host):
+            to_host.append(rule(self.pods, f'port port="{port.number}" protocol="{port.protocol}"'))
+        forwarded = [rule(node, f'destination address="{self.pods}"') for node in self._nodes]
+        return sh(
+            _OPEN_IN_FIREWALLD,
+            to_host="\n".join(to_host),
+            forwarded="\n".join([rule(self.pods), *forwarded]),
+            if_different=if_different,
+        )
+
+    def _ufw_script(self, host: Host, if_different: Script) -> Script:
+        rules = [f"allow from {self.pods} to {self.services}", f"route allow from {self.pods}"]
+        for port in self._open_ports(host):
+            rules.append(f"allow from {self.pods} to any port {port.number} proto {port.protocol}")
+        rules += [f"route allow from {node} to {self.pods}" for node in self._nodes]
+        return sh(_OPEN_IN_UFW, rules="\n".join(rules), if_different=if_different)
+
+
+# ==================================================================================================
 # Container runtime: containerd, its registries and its images
 # ==================================================================================================
 
@@ -11791,17 +12175,21 @@ grep -sho '"devices":"/[^"]*' /run/containerd/runc/k8s.io/*/state.json | while r
     echo "$pid" >"$cgroups/devices/$group/cgroup.procs" || :
   done <"$cgroups/systemd/$group/cgroup.procs" || :
 done""")
-# Each path gets the label that the host's policy has for the usual place of such a file. Only a
-# runtime with its label may start a container under another.
-_LABEL_FOR_SELINUX = Script("""\
-label() { chcon "$(matchpathcon -n "$1")" "$2"; }
-for name in @programs@; do label /usr/bin/"$name" /usr/local/bin/"$name"; done
-for folder in @folders@ @root@; do mkdir -p "$folder"; done
-restorecon -R @folders@; label /var/lib/containerd @root@""")
-_LABELLED_FOLDERS = (
-    *("/etc/containerd", "/etc/cni/net.d", "/opt/cni/bin", "/var/lib/cni", "/etc/kubernetes"),
-    *("/var/log/pods", "/var/log/containers"),
-)
+LABEL_SCRIPT = f"{KUBEXM_DIR}/label-for-selinux"
+LABEL_FOR_SELINUX = Script("""\
+# Gives the runtime, the kubelet and their folders the labels that the host's policy has for their
+# usual places. Only a runtime with its label may start a container under another.
+label() { [ ! -e "$2" ] || chcon "$(matchpathcon -n "$1")" "$2"; }
+for name in containerd containerd-shim-runc-v2 runc kubelet; do
+  label /usr/bin/$name /usr/local/bin/$name
+done
+settings='/etc/containerd /etc/cni /opt/cni /etc/kubernetes'
+data='/var/lib/cni /var/lib/kubelet /var/lib/kubelet/pods /var/log/pods /var/log/containers'
+mkdir -p /etc/cni/net.d /opt/cni/bin $settings $data @root@
+restorecon -R $settings; restorecon $data; label /var/lib/containerd @root@
+# Without this, Debian's policy allows no read-only hostPath, and so no kube-proxy.
+setsebool container_mounton_non_security on 2>/dev/null || :
+""")
 _IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null")
 _UNPIN_IMAGE = Script(
     "ctr -n k8s.io images label @image@ io.cri-containerd.pinned= >/dev/null 2>&1 || :"
@@ -11894,6 +12282,13 @@ def ctr(*arguments: str) -> Script:
     return sh_command("ctr", "-n", "k8s.io", *arguments)
 
 
+def mirror_urls(mirror: str) -> list[str]:
+    """A bare path may be a project of Harbor's, below /v2, or a prefix that stands before /v2."""
+    scheme, server, path, *_ = urlsplit(mirror)
+    is_plain = not path or "/v2/" in f"{path}/"
+    return [mirror] if is_plain else [f"{scheme}://{server}/v2{path}", mirror]
+
+
 class Containerd(Component):
     """containerd runs on every node, and restarting it leaves its containers running."""
 
@@ -11916,16 +12311,15 @@ class Containerd(Component):
             HostFile(CONTAINERD_CONFIG, self.config, 0o600),
             HostFile(CONTAINERD_UNIT, self.unit),
         ]
+        if self.model.confines_pods(host):
+            root = self.spec.registry.containerd_data_dir
+            files.append(HostFile(LABEL_SCRIPT, sh(LABEL_FOR_SELINUX, root=root)))
         if self.settings_of(host).proxy:
             files.append(HostFile(CONTAINERD_PROXY, self.proxy_environment, 0o600))
         daemon = Daemon(
             "containerd",
             files,
-            restart=sh_lines(
-                self._label_script(host),
-                _REUNITE_CGROUPS,
-                sh(RESTART_UNIT, unit="containerd", options=[]),
-            ),
+            restart=sh_lines(_REUNITE_CGROUPS, sh(RESTART_UNIT, unit="containerd", options=[])),
             unit="containerd",
             programs=CONTAINERD_BINARIES,
             guard=self._guard_config,
@@ -11937,12 +12331,6 @@ class Containerd(Component):
             disrupts=["containerd"],
         )
         return [daemon] if self.runs_on(host) else []
-
-    def _label_script(self, host: Host) -> Script:
-        root = self.spec.registry.containerd_data_dir
-        programs = [name for name in CONTAINERD_BINARIES if name != "ctr"]
-        script = sh(_LABEL_FOR_SELINUX, programs=programs, folders=_LABELLED_FOLDERS, root=root)
-        return script if self.model.confines_pods(host) else NOTHING
 
     def settings_of(self, host: Host) -> ContainerdSpec:
         """Return the cluster's containerd settings, with those of the host's pools over them."""
@@ -12069,6 +12457,7 @@ class Containerd(Component):
             "Type=notify",
             self.proxy_settings(host, facts),
             *([f"EnvironmentFile={CONTAINERD_PROXY}"] if self.settings_of(host).proxy else []),
+            *self.labelling(host),
             f"ExecStart={BIN}/containerd",
             "Delegate=yes",
             "KillMode=process",
@@ -12081,6 +12470,10 @@ class Containerd(Component):
         ]
         folders = [BIN, CNI_BIN, self.spec.registry.containerd_data_dir]
         return unit_file("containerd", service, "local-fs.target", folders)
+
+    def labelling(self, host: Host) -> list[str]:
+        """Labels are set at each start, since a new program or a relabelled disk has lost them."""
+        return [f"ExecStartPre=-/bin/sh {LABEL_SCRIPT}"] if self.model.confines_pods(host) else []
 
     def proxy_settings(self, host: Host, facts: Facts) -> str:
         """containerd keeps the host's proxy, for registries. CNI plugins call the API without."""
@@ -12097,28 +12490,41 @@ class Containerd(Component):
             if ca_file := self._auth(server).ca_file:
                 yield HostFile(f"{REGISTRY_HOSTS}/{server}/ca.crt", local_file(ca_file))
             yield HostFile(f"{REGISTRY_HOSTS}/{server}/hosts.toml", self.hosts_toml(server))
-        if registry.private_registry and not registry.namespace_override:
-            yield HostFile(f"{REGISTRY_HOSTS}/_default/hosts.toml", self.default_hosts_toml())
+        if tables := self._private_hosts():
+            yield HostFile(f"{REGISTRY_HOSTS}/_default/hosts.toml", toml(tables))
 
     def hosts_toml(self, server: str) -> str:
-        served, plain = registry_server(server), self._auth(server).plain_http
-        urls = list(self.spec.registry.registry_mirrors) if server == "docker.io" else []
-        if not plain:
-            urls.append(f"https://{served}")
-        if plain or server in self.spec.registry.insecure_servers:
-            urls.append(f"http://{served}")
-        tables = {"": {"server": urls[-1], **self._trust(server)}}
-        for url in urls:
-            trust = self._trust(server if served in url else url.split("/")[2])
-            tables[f'host."{url}"'] = {"capabilities": ["pull", "resolve"], **trust}
+        """A registry's own file hides the default one, so it names the private registry too."""
+        own = [f"{scheme}://{registry_server(server)}" for scheme in self._schemes(server)]
+        tables = {"": {"server": own[-1], **self._trust(server)}}
+        if server != self.spec.registry.private_registry.partition("/")[0]:
+            tables.update(self._private_hosts())
+        for mirror in self.spec.registry.registry_mirrors if server == "docker.io" else ():
+            for url in mirror_urls(mirror):
+                tables.update(self._host(url, urlsplit(url).netloc))
+        for url in own:
+            tables.update(self._host(url, server))
         return toml(tables)
 
-    def default_hosts_toml(self) -> str:
-        """Render the default mirror, which finds pushed images under their upstream names."""
-        server, slash, path = self.spec.registry.private_registry.partition("/")
-        scheme = "http" if self._auth(server).plain_http else "https"
-        mirror = {"capabilities": ["pull", "resolve"], "override_path": True, **self._trust(server)}
-        return toml({f'host."{scheme}://{server}/v2{slash}{path}"': mirror})
+    def _private_hosts(self) -> dict[str, dict[str, object]]:
+        """The private registry is a mirror of all others, unless images are renamed for it."""
+        registry, tables = self.spec.registry, {}
+        server, slash, path = registry.private_registry.partition("/")
+        for scheme in self._schemes(server) if server and not registry.namespace_override else ():
+            tables.update(self._host(f"{scheme}://{server}/v2{slash}{path}", server))
+        return tables
+
+    def _host(self, url: str, server: str) -> dict[str, dict[str, object]]:
+        """containerd adds /v2 to a URL's path, unless it is told that the path is whole."""
+        is_whole = "/v2/" in f"{urlsplit(url).path}/"
+        table = {"capabilities": ["pull", "resolve"], **given(override_path=is_whole)}
+        return {f'host."{url}"': {**table, **self._trust(server)}}
+
+    def _schemes(self, server: str) -> list[str]:
+        """As in Docker, an insecure registry is tried by HTTPS unverified, and then by HTTP."""
+        if self._auth(server).plain_http:
+            return ["http"]
+        return ["https", "http"] if server in self.spec.registry.insecure_servers else ["https"]
 
     def _auth(self, server: str) -> RegistryAuth:
         return self.spec.registry.auths.get(server, RegistryAuth())
@@ -14008,17 +14414,6 @@ class Bridge(PodNetwork):
         routes = self.routes(peers)
         return sh(ROUTES, pods=pods, set_up_link=link, routes=routes, list_neighbours=neighbours)
 
-    def routes_unit(self) -> str:
-        """The unit sets the routes again and again, since a restart of the network drops them."""
-        service = [
-            f"ExecStartPre=/bin/sh {ROUTES_SCRIPT}",
-            f"ExecStart=/bin/sh -c 'while sleep 30; do sh {ROUTES_SCRIPT}; done'",
-            f"ExecReload=/bin/sh {ROUTES_SCRIPT}",
-            "Restart=always",
-            "RestartSec=2",
-        ]
-        return unit_file("Routes to the pods of other nodes", service)
-
     def _pod_cidr(self, c: RunContext) -> str:
         pod_cidr = self.api.node(c).pod_cidr
         if not pod_cidr:
@@ -14044,7 +14439,7 @@ class Bridge(PodNetwork):
 
         return [
             File(ROUTES_SCRIPT, routes),
-            File(ROUTES_UNIT, self.routes_unit()),
+            File(ROUTES_UNIT, repeating_unit("Routes to the pods of other nodes", ROUTES_SCRIPT)),
             Service("kubexm-routes", [ROUTES_SCRIPT, ROUTES_UNIT], verb="reload"),
         ]
 
@@ -14111,7 +14506,7 @@ class ManifestNetwork(PodNetwork):
 
         def render() -> str:
             items = self.bundled_documents()
-            return to_json({"apiVersion": "v1", "kind": "List", "items": items})
+            return to_json(api_list(items))
 
         def manifest(c: RunContext) -> str:
             return c.cache("task").remember("manifest", render)
@@ -14243,6 +14638,223 @@ class ServiceRoute(Component):
 
     def steps(self) -> Steps:
         return [*super().steps(), Service(self.unit_name, [file.path for file in self.files()])]
+
+
+# ==================================================================================================
+# Network policy: that NetworkPolicies are enforced, or else refused
+# ==================================================================================================
+
+KUBE_ROUTER, POLICY_GUARD = "kubexm-kube-router", "kubexm-no-network-policies"
+POLICY_MARKER = "network-policy"  # holds the value of network.policy that is in effect
+_POLICY_CHAINS = r"KUBE-(?:ROUTER|NWPLCY|POD-FW)-\S*"
+POLICIES_ARE_REFUSED = (
+    "nothing in this cluster enforces NetworkPolicies, so this one would have no effect; in "
+    "kubexm's cluster file set network.policy to enforce, or to ignore to accept it all the same"
+)
+_NO_POD_IS_NAMED = Script("""\
+! grep -qsF '"io.kubernetes.cri.sandbox-name":"'@prefix@ \\
+  /run/containerd/io.containerd.runtime.v2.task/k8s.io/*/config.json""")
+
+
+def rule_removals(saved: str, ours: str) -> str:
+    """Turn iptables-save's output into input for iptables-restore that removes some chains."""
+    # Calico also marks rules in the built-in chains as its own, by a comment.
+    jump_to_ours = re.compile(rf' -[jg] ({ours})( |$)|--comment "(?=cali:)(?:{ours})')
+    script = []
+    for table, body in re.findall(r"^\*(\w+)\n(.*?)^COMMIT", saved, re.MULTILINE | re.DOTALL):
+        chains = re.findall(rf"^:({ours}) ", body, re.MULTILINE)
+        rules = [line for line in body.splitlines() if line.startswith("-A ")]
+        theirs = [rule for rule in rules if rule.split()[1] not in chains]
+        removals = ["-D" + rule[2:] for rule in theirs if jump_to_ours.search(rule)]
+        removals += [f"-F {chain}" for chain in chains]
+        removals += [f"-X {chain}" for chain in chains]
+        if removals:
+            script += [f"*{table}", *removals, "COMMIT"]
+    return "".join(f"{line}\n" for line in script)
+
+
+def remove_chains(runner: Runner, ours: str) -> None:
+    for family, backend in itertools.product(("ip", "ip6"), ("", "-nft", "-legacy")):
+        tool = f"{family}tables{backend}"
+        if removals := rule_removals(runner.attempt(sh_command(f"{tool}-save")).stdout, ours):
+            restore = [f"{tool}-restore", "--noflush"]
+            runner.run(sh(PIPE, producer=print_script(removals), consumer=restore))
+
+
+def policy_effect(policy: JsonObject) -> str:
+    """Say in a line what a NetworkPolicy blocks."""
+    metadata, spec = policy["metadata"], policy["spec"]
+    selector = label_selector(spec.get("podSelector", {}))
+    ways = [
+        f"{kind} but for its {plural(len(spec[kind]), 'rule')}" if spec.get(kind) else kind
+        for kind in map(str.lower, spec["policyTypes"])
+    ]
+    pods = f"the pods with {selector}" if selector else "every pod there"
+    return f"{metadata['namespace']}/{metadata['name']}: all {', and all '.join(ways)}, for {pods}"
+
+
+class NetworkPolicies(Component):
+    """On the bridge and on flannel, kube-router enforces policies and does nothing else."""
+
+    def __init__(self, model: ClusterModel, network: PodNetwork) -> None:
+        super().__init__(model)
+        self.network, self.mode = network, model.spec.network.policy
+
+    @property
+    def uses_kube_router(self) -> bool:
+        return self.mode == "enforce" and self.network.bridges
+
+    def needs(self) -> Needs:
+        return Needs(images=["kube-router"] if self.uses_kube_router else [])
+
+    def ports(self) -> list[Port]:
+        return [Port(20244)] if self.uses_kube_router else []
+
+    def mode_in(self, snapshot: ApiSnapshot) -> str:
+        """Return the mode that is in effect. An earlier release has left no marker."""
+        return snapshot.markers.get(POLICY_MARKER, "ignore" if self.network.bridges else "external")
+
+    def is_enforced(self, snapshot: ApiSnapshot) -> bool:
+        return self.mode_in(snapshot) in ("enforce", "external")
+
+    def unenforced(self, runner: Runner, snapshot: ApiSnapshot) -> list[JsonObject]:
+        if self.is_enforced(snapshot):
+            return []
+        return self.api.items(runner, "networkpolicies", "-A", "-l", "k8s-app!=kubexm-proof")
+
+    def problem_on(self, host: Host, snapshot: ApiSnapshot) -> str:
+        """Say why kube-router does not run on a node that is to have it, or return nothing."""
+        if not (self.network.bridges and self.mode_in(snapshot) == "enforce"):
+            return ""
+        pods = [pod for pod in snapshot.pods_by_node.get(host.name, ()) if pod.app == KUBE_ROUTER]
+        problem = max((pod.problem for pod in pods), default="no pod yet")
+        return problem and f"kube-router: {problem}"
+
+    def _container(self) -> JsonObject:
+        """It calls the API at the endpoint, as kube-proxy does, and so need not wait for that.
+
+        With --netpol-default-deny it would also reject what a host sends from its tunnel's address.
+        """
+        endpoint, kubernetes = self.spec.control_plane_endpoint, self.spec.kubernetes
+        node_ports = kubernetes.apiserver_args.get("service-node-port-range", "30000-32767")
+        health = {"httpGet": {"host": "127.0.0.1", "port": 20244, "path": "/healthz"}}
+        return {
+            "name": "network-policy",
+            "image": self.model.images["kube-router"],
+            "imagePullPolicy": "IfNotPresent",
+            "args": [
+                *("--run-firewall=true", "--run-router=false", "--run-service-proxy=false"),
+                *("--enable-cni=false", "--health-addr=127.0.0.1"),
+                f"--service-cluster-ip-range={self.spec.network.kube_service_cidr}",
+                f"--service-node-port-range={node_ports}",
+            ],
+            "env": [
+                {"name": "NODE_NAME", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+                {"name": "KUBERNETES_SERVICE_HOST", "value": endpoint.domain},
+                {"name": "KUBERNETES_SERVICE_PORT", "value": str(endpoint.port)},
+            ],
+            "securityContext": {"privileged": True},
+            "readinessProbe": {**health, "periodSeconds": 3},
+            "livenessProbe": {**health, "periodSeconds": 30, "failureThreshold": 10},
+            "volumeMounts": [{"name": "lock", "mountPath": "/run/xtables.lock"}],
+        }
+
+    def kube_router_objects(self) -> list[JsonObject]:
+        labels, rbac = {"k8s-app": KUBE_ROUTER}, "rbac.authorization.k8s.io"
+        lock = {"path": "/run/xtables.lock", "type": "FileOrCreate"}
+        pod = {
+            "serviceAccountName": KUBE_ROUTER,
+            "priorityClassName": "system-node-critical",
+            "hostNetwork": True,
+            "tolerations": [{"operator": "Exists"}],
+            "containers": [self._container()],
+            "volumes": [{"name": "lock", "hostPath": lock}],
+        }
+        template = {"metadata": {"labels": labels}, "spec": pod}
+        reads = {
+            "": ["namespaces", "nodes", "pods", "services"],
+            "discovery.k8s.io": ["endpointslices"],
+            "networking.k8s.io": ["networkpolicies"],
+        }
+        rules = [
+            {"apiGroups": [group], "resources": resources, "verbs": ["get", "list", "watch"]}
+            for group, resources in reads.items()
+        ]
+        own = {"name": KUBE_ROUTER, "namespace": "kube-system"}
+        item = partial(api_object, {**own, "labels": labels})
+        return [
+            item("v1", "ServiceAccount"),
+            item(f"{rbac}/v1", "ClusterRole", rules=rules),
+            item(
+                f"{rbac}/v1",
+                "ClusterRoleBinding",
+                roleRef={"apiGroup": rbac, "kind": "ClusterRole", "name": KUBE_ROUTER},
+                subjects=[{"kind": "ServiceAccount", **own}],
+            ),
+            item(
+                "apps/v1",
+                "DaemonSet",
+                spec={"selector": {"matchLabels": labels}, "template": template},
+            ),
+        ]
+
+    def refusing_objects(self) -> list[JsonObject]:
+        """Kubernetes serves admission policies from 1.30 on."""
+        rule = {"apiGroups": ["networking.k8s.io"], "apiVersions": ["*"]}
+        rule.update(operations=["CREATE"], resources=["networkpolicies"])
+        never = {"expression": "false", "reason": "Forbidden", "message": POLICIES_ARE_REFUSED}
+        policy = {"matchConstraints": {"resourceRules": [rule]}, "validations": [never]}
+        binding = {"policyName": POLICY_GUARD, "validationActions": ["Deny"]}
+        item = partial(api_object, {"name": POLICY_GUARD}, "admissionregistration.k8s.io/v1")
+        items = [
+            item("ValidatingAdmissionPolicy", spec=policy),
+            item("ValidatingAdmissionPolicyBinding", spec=binding),
+        ]
+        return items if self.model.minor >= 30 else []
+
+    def apply_step(self) -> Step:
+        """Make the step that applies the mode, to be run on one control plane."""
+        router, refusing = self.kube_router_objects(), self.refusing_objects()
+        wanted = router if self.uses_kube_router else refusing if self.mode == "none" else []
+        unwanted = [kind_and_name(each) for each in [*router, *refusing] if each not in wanted]
+        delete = ["delete", "-n", "kube-system", "--ignore-not-found", *unwanted]
+        script = sh_lines(
+            self.api.apply_script(api_list(wanted)) if wanted else None,
+            self.api.kubectl(*delete) if unwanted else None,
+            self.api.marker_script(POLICY_MARKER, self.mode),
+        )
+        return self.api.apply_on_change(
+            "apply network.policy",
+            "apply-network-policy",
+            to_json([self.mode, wanted]),
+            script,
+            self.api.has_objects(*map(kind_and_name, wanted)) if wanted else lambda _: True,
+            self._explain,
+            guard=mark_all_unproved,
+            disrupts=[f"{ROLLS_OUT}kube-router"] if self.uses_kube_router else [],
+        )
+
+    def _explain(self, c: RunContext) -> str:
+        snapshot = self.api.snapshot(c)
+        if self.mode == "none":
+            return "nothing enforces NetworkPolicies, so the API server is to refuse new ones"
+        if self.mode == "ignore":
+            return "NetworkPolicies are to be accepted, and not enforced"
+        policies = self.unenforced(c.runner, snapshot) if self.uses_kube_router else []
+        heading = "NetworkPolicies are to be enforced" + (
+            ", and begin to block:" if policies else ""
+        )
+        return "\n".join([heading, *map(policy_effect, policies)])
+
+    def clear_step(self) -> Step:
+        """Make the step that removes a node's rules, which would go on blocking as they are."""
+
+        def clear(c: RunContext) -> None:
+            if not c.runner.succeeds(sh(_NO_POD_IS_NAMED, prefix=KUBE_ROUTER)):
+                raise NotYet("kube-router has yet to end")
+            remove_chains(c.runner, _POLICY_CHAINS)
+
+        return Call("remove kube-router's rules", clear, timeout=180)
 
 
 # ==================================================================================================
@@ -14392,6 +15004,7 @@ class Kubelet(Component):
         if not (keeps_swap(self.spec) or self.spec.system.skip_configure_os):
             service.append("ExecStartPre=-/bin/sh -c 'swapoff -a'")
         service += [
+            *Containerd(self.model).labelling(host),
             f"ExecStartPre=-/bin/sh {HOSTS_SCRIPT}",
             f"ExecStartPre=-/bin/sh {RESOLVER_SCRIPT} start",
             *(line for peer in self.peers for line in peer.before_kubelet(host)),
@@ -14519,29 +15132,10 @@ def _by_key_and_effect(taints: Iterable[Mapping[str, object]]) -> dict[str, Mapp
 
 
 # ==================================================================================================
-# Add-ons: kube-proxy, CoreDNS, and the file's charts and manifests
+# Cluster services: kube-proxy and CoreDNS
 # ==================================================================================================
 
-# A helm that was cut off leaves its revision pending, and refuses to begin another.
-HELM_INSTALL = Script("""\
-@delete_pending@
-HOME=@folder@ helm upgrade --install @name@ @folder@/chart.tgz @namespace@ \\
-  --kubeconfig /etc/kubernetes/admin.conf @options@""")
-# kubectl's -n refuses an object that names another namespace. A context's is only a default.
-_IN_NAMESPACE = Script("""\
-(copy=$(mktemp /var/lib/kubexm/addon-XXXXXX); trap 'rm -f $copy' EXIT
-cat /etc/kubernetes/admin.conf >$copy
-kubectl --kubeconfig $copy config set-context --current --namespace @name@ >/dev/null
-@kubectl@ --kubeconfig $copy)""")
 OBJECT_IS_GONE = "an object of it is gone, and is put back"
-# A Job may be deleted once it has ended, and must not run again for that.
-_NONE_IS_MISSING = Script("""\
-! { @get@; } 2>&1 | grep -F '(NotFound)' | grep -qv jobs.batch""")
-_GET_RELEASE = Script("""\
-export HOME=@folder@ KUBECONFIG=/etc/kubernetes/admin.conf
-manifest=$(helm get manifest @name@ @namespace@) || echo '(NotFound)'
-echo "$manifest" | @get@""")
-WORKLOAD_KINDS = ("Pod", "Deployment", "DaemonSet", "StatefulSet", "Job")
 WITH_OUTPUT_AND_ERRORS = Script("@script@ 2>&1")
 
 
@@ -14571,6 +15165,8 @@ class KubeProxy(Component):
         if kubernetes.masquerade_all:
             backend = "nftables" if kubernetes.proxy_mode == "nftables" else "iptables"
             ours[backend] = {"masqueradeAll": True}
+        if kubernetes.proxy_mode == "ipvs" and self.spec.named_addon("metallb"):
+            ours["ipvs"] = {"strictARP": True}  # or every node would answer for every address
         return merged(ours, kubernetes.kube_proxy_configuration)
 
     def flags(self) -> list[str]:
@@ -14591,12 +15187,10 @@ class KubeProxy(Component):
             "metadata": {"annotations": {"kubexm.io/settings": digest_of(self.settings())}},
             "spec": {"containers": [{"name": "kube-proxy", "args": self.flags()}]},
         }
-        patch = sh(
-            PIPE,
-            producer=print_script(json.dumps({"spec": {"template": template}})),
-            consumer=self.api.kubectl("patch", *daemon_set, "--patch-file", "/dev/stdin"),
+        patch = self.api.kubectl("patch", *daemon_set, "--patch-file", "/dev/stdin")
+        return sh_lines(
+            init_phase("addon", "kube-proxy"), piped({"spec": {"template": template}}, patch)
         )
-        return sh_lines(init_phase("addon", "kube-proxy"), patch)
 
     def apply_step(self, is_running: bool) -> Step:
         """The cluster also stores kube-proxy's settings whole, so that a check can show a diff."""
@@ -14812,10 +15406,147 @@ class CoreDNS(Component):
         return Call(name, roll_out, DNS_HAS_THE_RESOLVER, disrupts=[f"{ROLLS_OUT}CoreDNS"])
 
 
+# ==================================================================================================
+# Named addons: the settings that upstream's manifests and charts get
+# ==================================================================================================
+
+
+def edit_local_path(addon: Addon, spec: Cluster, documents: list[JsonObject]) -> None:
+    """Its helper pods make the volumes' folders, through a hostPath."""
+    namespace = find_object(documents, "Namespace", "local-path-storage")
+    namespace["metadata"]["labels"] = {"pod-security.kubernetes.io/enforce": "privileged"}
+    is_default = {"storageclass.kubernetes.io/is-default-class": str(addon.default_class).lower()}
+    find_object(documents, "StorageClass", "local-path")["metadata"]["annotations"] = is_default
+    settings = find_object(documents, "ConfigMap", "local-path-config")["data"]
+    [helper] = manifest_documents(settings["helperPod.yaml"], "helperPod.yaml")
+    image = private_image_name(spec.registry, NAMED_ADDONS[addon.name].images[0])
+    overwrite(helper["spec"]["containers"][0], image=image)
+    helper["spec"]["securityContext"] = UNCONFINED
+    paths = {"nodePathMap": [{"node": "DEFAULT_PATH_FOR_NON_LISTED_NODES", "paths": [addon.path]}]}
+    overwrite(settings, **{"helperPod.yaml": to_json(helper), "config.json": to_json(paths)})
+
+
+def edit_metrics_server(addon: Addon, spec: Cluster, documents: list[JsonObject]) -> None:
+    deployment = find_object(documents, "Deployment", "metrics-server")["spec"]
+    deployment["replicas"] = addon.replicas
+    deployment["template"]["metadata"]["annotations"] = {SAFE_TO_EVICT: "true"}
+
+
+def edit_metallb(addon: Addon, spec: Cluster, documents: list[JsonObject]) -> None:
+    """kubeadm marks control planes as not for balancers, even where they are all that there is."""
+    if all(CONTROL_PLANE in host.roles for host in spec.having(WORKER)):
+        daemon_container(documents, "speaker", "speaker")["args"].append("--ignore-exclude-lb")
+    item = partial(
+        api_object, {"name": "kubexm", "namespace": "metallb-system"}, "metallb.io/v1beta1"
+    )
+    addresses = [f"{first}-{last}" for first, last in addon.addresses]
+    documents.append(item("IPAddressPool", spec={"addresses": addresses}))
+    documents.append(item("L2Advertisement", spec={"ipAddressPools": ["kubexm"]}))
+
+
+def traefik_values(addon: Addon, spec: Cluster) -> JsonObject:
+    repository, tag = split_image(
+        private_image_name(spec.registry, NAMED_ADDONS[addon.name].images[0])
+    )
+    registry, _, path = repository.partition("/")
+    return {
+        "global": {"checkNewVersion": False},
+        "image": {"registry": registry, "repository": path, "tag": tag},
+        "deployment": {"replicas": addon.replicas, "podAnnotations": {SAFE_TO_EVICT: "true"}},
+        "service": {"annotations": given(**{"metallb.io/loadBalancerIPs": addon.address})},
+    }
+
+
+MANIFEST_EDITS = {
+    "local-path": edit_local_path,
+    "metrics-server": edit_metrics_server,
+    "metallb": edit_metallb,
+}
+CHART_VALUES = {"traefik": traefik_values}
+
+
+def named_manifest(addon: Addon, spec: Cluster, published: Source) -> str:
+    """Return upstream's manifest with the file's settings. The bundle has it as published."""
+    label = f"the bundle's manifest of {addon.name}"
+    documents = manifest_documents(text_of(published.read(), label), label)
+    try:
+        MANIFEST_EDITS[addon.name](addon, spec, documents)
+    except (LookupError, TypeError, ValueError):
+        raise InputError(f"{label} is not the one that this kubexm knows; build anew") from None
+    for container in containers_in(documents):
+        container["image"] = private_image_name(spec.registry, container["image"])
+    return "---\n" + yaml_documents(*documents)
+
+
+class MetalLB(Component):
+    """MetalLB's speakers run on the nodes' own network, and agree among themselves on 7946."""
+
+    def ports(self) -> list[Port]:
+        return [
+            Port(7946, [CONTROL_PLANE, WORKER]),
+            Port(7946, protocol="udp"),
+            Port(9120),
+            Port(17472),
+        ]
+
+
+# ==================================================================================================
+# Addons: applying the file's charts and manifests
+# ==================================================================================================
+
+# A helm that was cut off leaves its revision pending, and refuses to begin another.
+HELM_INSTALL = Script("""\
+@delete_pending@
+HOME=@folder@ helm upgrade --install @name@ @folder@/chart.tgz @namespace@ \\
+  --kubeconfig /etc/kubernetes/admin.conf @options@""")
+# kubectl's -n refuses an object that names another namespace. A context's is only a default.
+_IN_NAMESPACE = Script("""\
+(copy=$(mktemp /var/lib/kubexm/addon-XXXXXX); trap 'rm -f $copy' EXIT
+cat /etc/kubernetes/admin.conf >$copy
+kubectl --kubeconfig $copy config set-context --current --namespace @name@ >/dev/null
+@kubectl@ --kubeconfig $copy)""")
+# A Job may be deleted once it has ended, and must not run again for that.
+_NONE_IS_MISSING = Script("""\
+! { @get@; } 2>&1 | grep -F '(NotFound)' | grep -qv jobs.batch""")
+_GET_RELEASE = Script("""\
+export HOME=@folder@ KUBECONFIG=/etc/kubernetes/admin.conf
+manifest=$(helm get manifest @name@ @namespace@) || echo '(NotFound)'
+echo "$manifest" | @get@""")
+ADDON_IS_APPLIED = "apply-the-addon-"  # with its name, the marker of what was last applied
+SERVER_SIDE_APPLY = ("apply", "--server-side", "--force-conflicts", "--field-manager", "kubexm")
+WORKLOAD_KINDS = ("Pod", "Deployment", "DaemonSet", "StatefulSet", "Job")
+# An addon may bring a webhook or a kind together with the objects that need it.
+_APPLY_PATIENTLY = Script("""\
+began=$(date +%s)
+until said=$({ @apply@; } 2>&1); do
+  case $said in
+    *'failed calling webhook'*) patience=150 ;;
+    *'no matches for kind'*) patience=10 ;;
+    *) patience=0 ;;
+  esac
+  [ $(($(date +%s) - began)) -lt $patience ] || { printf '%s\\n' "$said" >&2; exit 1; }
+  sleep 2
+done""")
+
+
 def release_secrets(name: str, namespace: str, *terms: str) -> list[str]:
     """Return kubectl's words for the Secrets in which helm keeps a release's revisions."""
     selector = ",".join(["owner=helm", f"name={name}", *terms])
     return ["secrets", "-n", namespace or "default", "-l", selector]
+
+
+def applied_marker(name: str) -> str:
+    return slug(ADDON_IS_APPLIED + name)
+
+
+def namespaces_of(addon: Addon) -> list[JsonObject]:
+    """List the namespaces that the cluster file names for an addon."""
+    names = [addon.namespace, addon.chart_namespace, *addon.manifest_namespaces]
+    return [api_object({"name": name}, "v1", "Namespace") for name in unique(filter(None, names))]
+
+
+def is_builtin(item: JsonObject, *kinds: str) -> bool:
+    return item.get("apiVersion") in ("v1", "apps/v1", "batch/v1") and item.get("kind") in kinds
 
 
 class Addons(Component):
@@ -14839,24 +15570,57 @@ class Addons(Component):
                     f"{locations[name]} differs from the signed copy in {bundle.path}; move it "
                     "away, or build and sign a bundle with it"
                 )
-        return {**packed, **local}
+        files = {**packed, **local}
+        for name in files if addon.named and addon.manifests else ():
+            text = named_manifest(addon, self.spec, files[name])
+            files[name] = saved_source(self.spec.work_dir / f"{addon.name}-edited.yaml", text)
+        return files
+
+    def problems(self) -> list[str]:
+        if not self.spec.named_addon("metrics-server") or self.spec.kubelets_have_certificates:
+            return []
+        return [
+            "metrics-server cannot verify kubelets that sign their own certificates; set "
+            "security.kubeletServingCertificates to true"
+        ]
+
+    def objects(self, addon: Addon) -> list[JsonObject]:
+        """List the objects of the addon's manifests, each with the namespace that it would get."""
+        manifests = addon_manifests(addon, self.sources(addon)).values()
+        return [
+            merged({"metadata": {"namespace": default or "default"}}, item)
+            for default, documents in zip(addon.manifest_namespaces, manifests)
+            for item in objects_in(documents)
+        ]
 
     def script(self, addon: Addon) -> Script:
         """Namespaces get a field manager of their own, or they would lose the manifests' labels."""
-        folder, lines = f"{STATE_DIR}/addons/{addon.name}", []
-        namespaces = [addon.namespace, addon.chart_namespace, *addon.manifest_namespaces]
-        for name in unique(filter(None, namespaces)):
-            item = {"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}}
-            lines.append(self.api.apply_script(item, "kubexm-namespaces"))
+        folder, applies = f"{STATE_DIR}/addons/{addon.name}", []
         for chart in addon.charts:
             pending = "status in (pending-install,pending-upgrade,pending-rollback)"
-            delete = self.api.kubectl(
-                "delete", *release_secrets(addon.name, addon.chart_namespace, pending)
+            revisions = release_secrets(addon.name, addon.chart_namespace, pending)
+            delete, options = (
+                self.api.kubectl("delete", *revisions),
+                self._helm_options(chart, folder),
             )
-            options = self._helm_options(chart, folder)
-            lines.append(self._helm(HELM_INSTALL, addon, delete_pending=delete, options=options))
-        apply = ["apply", "--server-side", "--force-conflicts", "--field-manager", "kubexm"]
-        return sh_lines(*lines, *self._for_each_manifest(addon, *apply))
+            applies.append(self._helm(HELM_INSTALL, addon, delete_pending=delete, options=options))
+        applies += self._for_each_manifest(addon, *SERVER_SIDE_APPLY)
+        return sh_lines(
+            *(self.api.apply_script(item, "kubexm-namespaces") for item in namespaces_of(addon)),
+            *(sh(_APPLY_PATIENTLY, apply=each) for each in applies),
+        )
+
+    def replace_changed_jobs(self, addon: Addon, c: RunContext) -> None:
+        """A Job cannot be changed, so one that has ended is deleted, to run anew."""
+        for job in (item for item in self.objects(addon) if is_builtin(item, "Job")):
+            trial = self.api.kubectl(*SERVER_SIDE_APPLY, "--dry-run=server", "-f", "-")
+            reply = c.runner.attempt(piped(job, trial), "try the changed Job")
+            if "field is immutable" not in reply.stderr:
+                continue
+            words = ["-n", job["metadata"]["namespace"], kind_and_name(job)]
+            if any(each["status"].get("active") for each in self.api.items(c.runner, *words)):
+                raise NotYet(f"the earlier {words[-1]} is still running; delete it, or let it end")
+            c.runner.run(self.api.kubectl("delete", *words, "--ignore-not-found"))
 
     def is_intact(self, addon: Addon) -> Script:
         """Test that none of the addon's objects has been deleted."""
@@ -14890,13 +15654,9 @@ class Addons(Component):
             options += ["-f", f"{folder}/values.yaml"]
         return [*options, "-f", f"{folder}/set.json"]
 
-    def steps(self) -> Steps:
-        steps: list[Step | None] = []
-        if binaries := self.needs().binaries:
-            steps.append(install_binaries(self.model, "install helm", binaries))
-        for addon in self.spec.addons:
-            steps += self._steps_of(addon)
-        return steps
+    def helm_step(self) -> Step | None:
+        binaries = self.needs().binaries
+        return install_binaries(self.model, "install helm", binaries) if binaries else None
 
     def workloads(self, c: RunContext) -> list[JsonObject]:
         """Read those of the addons' objects that run pods, as the cluster has them now."""
@@ -14914,66 +15674,288 @@ class Addons(Component):
     def _named_workloads(self, addons: Iterable[Addon]) -> dict[str, list[str]]:
         """List the workloads in the addons' manifests as KIND/NAME, by namespace."""
         named = defaultdict(list)
-        for addon in addons:
-            manifests = addon_manifests(addon, self.sources(addon)).values()
-            for default, documents in zip(addon.manifest_namespaces, manifests):
-                for item in objects_in(documents):
-                    is_builtin = item.get("apiVersion") in ("v1", "apps/v1", "batch/v1")
-                    if is_builtin and item.get("kind") in WORKLOAD_KINDS:
-                        metadata = item["metadata"]
-                        namespace = metadata.get("namespace") or default or "default"
-                        named[namespace].append(f"{item['kind']}/{metadata['name']}")
+        for item in (item for addon in addons for item in self.objects(addon)):
+            if is_builtin(item, *WORKLOAD_KINDS):
+                metadata = item["metadata"]
+                named[metadata["namespace"]].append(f"{item['kind']}/{metadata['name']}")
         return named
 
-    def _steps_of(self, addon: Addon) -> Steps:
-        script, folder = self.script(addon), f"{STATE_DIR}/addons/{addon.name}"
+    def _files(self, addon: Addon, c: RunContext) -> dict[str, Source]:
+        found = c.cache("task").remember(addon.name, partial(self.sources, addon))
+        return {f"{STATE_DIR}/{name}": source for name, source in found.items()}
+
+    def _values(self, addon: Addon, c: RunContext) -> str:
+        """Return what the file sets in the addon's chart, over the values of a named one."""
+
+        def values_file() -> str:
+            source = self._files(addon, c).get(f"{STATE_DIR}/addons/{addon.name}/values.yaml")
+            return text_of(source.read(), source.path) if source else ""
+
+        own = chart_values(addon, values_file) if addon.charts else ""
+        if own and addon.named:
+            return to_json(merged(CHART_VALUES[addon.name](addon, self.spec), json.loads(own)))
+        return own
+
+    def _content(self, addon: Addon, c: RunContext) -> str:
+        namespaces = [addon.chart_namespace, *addon.manifest_namespaces]
+        digests = [each.sha256 for each in self._files(addon, c).values()]
+        return to_json([namespaces, self._values(addon, c), digests])
+
+    def _explain(self, addon: Addon, c: RunContext) -> str:
+        diffs = []
+        for path, source in self._files(addon, c).items():
+            if path.endswith(".yaml"):
+                old, new = c.runner.read(path) or "", text_of(source.read(), path)
+                diffs.append(diff_of(path, without_secrets(old), without_secrets(new)))
+        set_json = f"{STATE_DIR}/addons/{addon.name}/set.json"
+        diffs.append(diff_of(set_json, c.runner.read(set_json) or "", self._values(addon, c)))
+        return "\n".join(filter(None, diffs))
+
+    def steps_of(self, addon: Addon) -> Steps:
         if addon.charts:
             chart_assignments(addon)  # so that a mistake is refused before anything changes
-
-        def files(c: RunContext) -> dict[str, Source]:
-            found = c.cache("task").remember(addon.name, partial(self.sources, addon))
-            return {f"{STATE_DIR}/{name}": source for name, source in found.items()}
-
-        def values(c: RunContext) -> str:
-            def values_file() -> str:
-                source = files(c).get(f"{folder}/values.yaml")
-                return text_of(source.read(), source.path) if source else ""
-
-            return chart_values(addon, values_file) if addon.charts else ""
-
-        def content(c: RunContext) -> str:
-            namespaces = [addon.chart_namespace, *addon.manifest_namespaces]
-            return to_json([namespaces, values(c), [each.sha256 for each in files(c).values()]])
-
-        def explain(c: RunContext) -> str:
-            texts = {path: each for path, each in files(c).items() if path.endswith(".yaml")}
-            diffs = [
-                diff_of(
-                    path,
-                    without_secrets(c.runner.read(path) or ""),
-                    without_secrets(text_of(each.read(), path)),
-                )
-                for path, each in texts.items()
-            ]
-            set_json = f"{folder}/set.json"
-            diffs.append(diff_of(set_json, c.runner.read(set_json) or "", values(c)))
-            return "\n".join(filter(None, diffs))
-
-        upload = Upload(f"upload the addon {addon.name}", files, 0o600)
-        set_values = File(f"{folder}/set.json", values, 0o600)
+        upload = Upload(f"upload the addon {addon.name}", partial(self._files, addon), 0o600)
+        set_json = f"{STATE_DIR}/addons/{addon.name}/set.json"
+        set_values = File(set_json, partial(self._values, addon), 0o600)
         apply = self.api.apply_on_change(
             f"apply the addon {addon.name}",
-            slug(f"apply-the-addon-{addon.name}"),
-            content,
-            script,
+            applied_marker(addon.name),
+            partial(self._content, addon),
+            self.script(addon),
             self.is_intact(addon),
-            explain,
+            partial(self._explain, addon),
             detach=True,
+            guard=partial(self.replace_changed_jobs, addon),
             retry=RetryPolicy(addon.retries + 1, addon.delay, 1),
             timeout=900,
             hint=Hint("Delete that object, and `create` makes it anew.", when="field is immutable"),
         )
         return [upload, set_values if addon.charts else None, apply]
+
+
+# ==================================================================================================
+# Addon objects: which ones an addon has made, and removing those that leave the file
+# ==================================================================================================
+
+# Before an addon is applied, a marker gets the list of its objects. Those of a chart are in helm's
+# own record of the release, so only the release's namespace is listed.
+
+INVENTORY, INVENTORY_FORMAT = "objects-of-", 1  # the first is followed by the addon's name
+# These hold data, or take data with them.
+KEPT_KINDS = ("PersistentVolumeClaim", "PersistentVolume", "Namespace", "CustomResourceDefinition")
+# Field managers which show that an object was there before an earlier release applied it.
+_OTHER_MAKERS = "kubeadm|helm|kubectl-(create|client-side-apply|run|expose)"
+_UNKNOWN_KIND = "no matches for kind|ensure CRDs|resource mapping not found|^Warning"
+
+
+@dataclass(frozen=True)
+class ObjectName:
+    version: str
+    kind: str
+    namespace: str  # kubectl passes over it where the kind has none
+    name: str
+
+    @classmethod
+    def of(cls, item: JsonObject, namespace: str = "") -> ObjectName:
+        metadata = item.get("metadata", {})
+        version, name = item.get("apiVersion", ""), metadata.get("name", "")
+        return cls(version, item["kind"], metadata.get("namespace") or namespace, name)
+
+    def stub(self) -> JsonObject:
+        metadata = {"name": self.name, **given(namespace=self.namespace)}
+        return api_object(metadata, self.version, self.kind)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.namespace}/{self.name}".replace(" /", " ")
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """An Inventory has each object of an addon, with whether kubexm made it or only changed it."""
+
+    objects: Mapping[ObjectName, bool] = field(default_factory=dict)
+    releases: Sequence[str] = ()  # by their namespaces
+
+    @classmethod
+    def parse(cls, text: str) -> Inventory:
+        document = json.loads(text)
+        if document["format"] > INVENTORY_FORMAT:
+            raise InputError("the addons are managed by a newer kubexm; use that one")
+        objects = {ObjectName(*words): is_made for *words, is_made in document["objects"]}
+        return cls(objects, document["releases"])
+
+    def text(self) -> str:
+        objects = [[*vars(name).values(), is_made] for name, is_made in self.objects.items()]
+        return json.dumps(
+            {"format": INVENTORY_FORMAT, "objects": objects, "releases": self.releases}
+        )
+
+    def within(self, other: Inventory) -> Inventory:
+        objects = {name: is_made for name, is_made in self.objects.items() if name in other.objects}
+        return Inventory(objects, [each for each in self.releases if each in other.releases])
+
+
+@dataclass(frozen=True)
+class AddonRemoval:
+    """An AddonRemoval is what has left the file: a whole addon, or some of its objects."""
+
+    name: str
+    is_whole: bool
+    deleted: Sequence[ObjectName]
+    kept: Sequence[ObjectName]
+    releases: Sequence[str]
+
+    def __str__(self) -> str:
+        lines = [f"deletes {each}" for each in self.deleted]
+        return "\n".join([*lines, *(f"keeps {each}; --purge deletes it" for each in self.kept)])
+
+
+def was_made_by_kubexm(item: JsonObject) -> bool:
+    managers = [each["manager"] for each in item["metadata"].get("managedFields", ())]
+    is_shared = any(re.fullmatch(_OTHER_MAKERS, name) for name in managers)
+    is_system = item["kind"] == "Namespace" and re.match("default$|kube-", item["metadata"]["name"])
+    return any(name.startswith("kubexm") for name in managers) and not (is_shared or is_system)
+
+
+class AddonObjects:
+    """AddonObjects compares the addons in the cluster with those in the file."""
+
+    def __init__(self, addons: Addons) -> None:
+        self.addons, self.api = addons, addons.api
+
+    @cached_property
+    def wanted(self) -> dict[str, Inventory]:
+        wanted = {}
+        for addon in self.addons.spec.addons:
+            names = map(ObjectName.of, [*namespaces_of(addon), *self.addons.objects(addon)])
+            releases = [addon.chart_namespace or "default"] if addon.charts else []
+            wanted[addon.name] = Inventory(dict.fromkeys(names, True), releases)
+        return wanted
+
+    def live(self, runner: Runner, names: Iterable[ObjectName]) -> list[JsonObject]:
+        """Return those of these objects that exist. None does whose kind is unknown."""
+        if not (stubs := [each.stub() for each in names if each.name]):
+            return []
+        options = ["--ignore-not-found", "--show-managed-fields", "-o", "json", "-f", "-"]
+        get = piped(api_list(stubs), self.api.kubectl("get", *options, timeout=120))
+        reply = runner.attempt(get, "read the addons' objects")
+        errors = [line for line in reply.stderr.splitlines() if not re.search(_UNKNOWN_KIND, line)]
+        if reply.status and (errors or not reply.stderr):
+            raise NotYet(f"the addons' objects cannot be read: {last_lines(reply.stderr, 1)}")
+        return objects_in([json.loads(reply.stdout)]) if reply.stdout.strip() else []
+
+    def _recorded(self, name: str, c: RunContext) -> Inventory:
+        text = self.api.snapshot(c).markers.get(INVENTORY + name)
+        return Inventory.parse(text) if text else Inventory()
+
+    def _store(self, name: str, inventory: Inventory, c: RunContext) -> None:
+        c.runner.run(self.api.marker_script(INVENTORY + name, inventory.text()))
+        c.cache("pipeline").forget(ApiSnapshot)
+
+    def record_step(self, addon: Addon) -> Step:
+        def is_recorded(c: RunContext) -> bool:
+            wanted = self.wanted[addon.name]
+            return wanted.within(self._recorded(addon.name, c)) == wanted
+
+        def record(c: RunContext) -> None:
+            wanted, recorded = self.wanted[addon.name], self._recorded(addon.name, c)
+            new = [name for name in wanted.objects if name not in recorded.objects]
+            theirs = {
+                ObjectName.of(x) for x in self.live(c.runner, new) if not was_made_by_kubexm(x)
+            }
+            made = {name: theirs.isdisjoint([name, replace(name, namespace="")]) for name in new}
+            releases = unique([*recorded.releases, *wanted.releases])
+            self._store(addon.name, Inventory({**recorded.objects, **made}, releases), c)
+
+        return Call(f"list the objects of {addon.name}", record, is_recorded, timeout=180)
+
+    def _in_release(self, runner: Runner, name: str, namespace: str) -> Iterator[ObjectName]:
+        """helm keeps each revision in a Secret, as gzipped JSON in base64."""
+        for secret in self.api.items(
+            runner, *release_secrets(name, namespace, "status!=superseded")
+        ):
+            packed = base64.b64decode(base64.b64decode(secret["data"]["release"]))
+            manifest = json.loads(gzip.decompress(packed))["manifest"]
+            for item in objects_in(manifest_documents(manifest, f"the release {name}")):
+                yield ObjectName.of(item, namespace)
+
+    def _removal(
+        self, runner: Runner, name: str, recorded: Inventory, purges: bool
+    ) -> AddonRemoval:
+        """An object that another addon has taken over stays, under whichever name that has it."""
+        staying = recorded.within(self.wanted.get(name, Inventory()))
+        releases = [each for each in recorded.releases if each not in staying.releases]
+        leaving = [
+            n for n, is_made in recorded.objects.items() if is_made and n not in staying.objects
+        ]
+        leaving += [each for place in releases for each in self._in_release(runner, name, place)]
+        wanted = [each for inventory in self.wanted.values() for each in inventory.objects]
+        taken = {item["metadata"]["uid"] for item in self.live(runner, wanted)}
+        deleted: list[ObjectName] = []
+        kept: list[ObjectName] = []
+        for item in self.live(runner, unique(leaving)):
+            policy = item["metadata"].get("annotations", {}).get("helm.sh/resource-policy")
+            is_kept = (item["kind"] in KEPT_KINDS or policy == "keep") and not purges
+            if item["metadata"]["uid"] not in taken:
+                (kept if is_kept else deleted).append(ObjectName.of(item))
+        return AddonRemoval(name, name not in self.wanted, unique(deleted), unique(kept), releases)
+
+    def removals(
+        self, runner: Runner, markers: Mapping[str, str], purges: bool
+    ) -> list[AddonRemoval]:
+        removals = []
+        for key in sorted(key for key in markers if key.startswith(INVENTORY)):
+            name, recorded = key[len(INVENTORY) :], Inventory.parse(markers[key])
+            if name not in self.wanted or recorded.within(self.wanted[name]) != recorded:
+                removals.append(self._removal(runner, name, recorded, purges))
+        return removals
+
+    def unlisted(self, markers: Mapping[str, str]) -> list[str]:
+        """Name the addons that left the file before kubexm listed their objects."""
+        prefix = ADDON_IS_APPLIED
+        known = {
+            *self.wanted,
+            *(key[len(INVENTORY) :] for key in markers if key.startswith(INVENTORY)),
+        }
+        others = {key for key in markers if key.startswith(prefix)} - set(
+            map(applied_marker, known)
+        )
+        return sorted(key[len(prefix) :] for key in others)
+
+    def _delete(self, removal: AddonRemoval, c: RunContext) -> None:
+        """Custom objects go first, while a controller that has to release them still runs."""
+
+        def is_custom(name: ObjectName) -> bool:
+            return bool(re.search(r"\.(?<!\.k8s\.)\w+/", name.version))
+
+        delete = self.api.kubectl(
+            "delete", "--ignore-not-found", "--timeout=5m", "-f", "-", timeout=0
+        )
+        for customs in (True, False):
+            names = [name for name in reversed(removal.deleted) if is_custom(name) == customs]
+            if present := self.live(c.runner, names):
+                c.runner.run(
+                    piped(api_list(ObjectName.of(each).stub() for each in present), delete)
+                )
+        for namespace in removal.releases:
+            c.runner.run(self.api.kubectl("delete", *release_secrets(removal.name, namespace)))
+
+    def removal_step(self, removal: AddonRemoval) -> Step:
+        """The markers go last, so that a run that was killed finds the rest."""
+        name = removal.name
+
+        def remove(c: RunContext) -> None:
+            self._delete(removal, c)
+            if removal.is_whole:
+                c.runner.run(sh_command("rm", "-rf", f"{STATE_DIR}/addons/{slug(name)}"))
+                c.runner.run(self.api.unmark_script(INVENTORY + name, applied_marker(name)))
+            else:
+                self._store(name, self._recorded(name, c).within(self.wanted[name]), c)
+            if removal.kept:
+                c.notice(f"of the addon {name}, {name_some(map(str, removal.kept), 6)} stayed")
+
+        title = f"remove the addon {name}" if removal.is_whole else f"remove what left {name}"
+        return Call(title, remove, explain=str(removal), timeout=900)
 
 
 # ==================================================================================================
@@ -16706,6 +17688,7 @@ class OperationOptions:
     grace: int = 0  # for containers to end, in place of their pods' own
     words: Sequence[str] = ()  # of a command
     archives: Sequence[Path] = ()  # of images
+    purge: bool = False  # what an addon that leaves the file would leave behind
 
 
 @dataclass(frozen=True)
@@ -16726,6 +17709,7 @@ class Changes:
     unavailable: int = 0  # workers that are out of service, and that the run leaves so
     images: Sequence[StoredImage] = ()  # to load
     losses: Sequence[str] = ()  # by its drains, to which the operator must consent
+    removals: Sequence[AddonRemoval] = ()
 
 
 def hardening(model: ClusterModel) -> list[Component]:
@@ -16758,6 +17742,7 @@ class Installation:
         self.model, self.spec, self.api = model, spec, KubernetesApi(model)
         self.changes, self.options = changes or Changes(), options or OperationOptions()
         self.network = POD_NETWORKS[spec.network.plugin](model)
+        self.policies = NetworkPolicies(model, self.network)
         self.balancer = LOAD_BALANCERS[spec.control_plane_endpoint.balancer](model)
         self.etcd = ETCD_TYPES[spec.etcd.type](model)
         self.approver = KubeletCertificates(model)
@@ -16772,7 +17757,7 @@ class Installation:
             SystemPackages(model),
             Kernel(model, hardened),
             Clock(model),
-            NetworkDaemons(model),
+            NetworkManager(model),
         ]
         peers = [
             Kubeadm(model),
@@ -16784,9 +17769,11 @@ class Installation:
             self.etcd,
             self.runtime,
             self.kubelet,
+            self.policies,
             self.kube_proxy,
             self.dns,
             self.addons,
+            *([MetalLB(model)] if spec.named_addon("metallb") else []),
             ServiceRoute(model),
             RuntimeClasses(model),
             OperatorTools(model),
@@ -16866,6 +17853,7 @@ class Installation:
             self.model.secrets,
             self.spec.security.profile,
             bool(self.spec.kubernetes.auto_renew_certs),
+            self.spec.network.policy,
         )
 
     def record_step(self, name: str, is_final: bool = False) -> Step:
@@ -16880,6 +17868,7 @@ class Installation:
         for host in self.serving_nodes():
             state = self.model.state(host)
             is_absent = {"haproxy": not state.has_haproxy, "kube-vip": not state.has_kube_vip}
+            is_absent["kube-router"] = not state.has_policy_rules
             recorded = state.record.installed.images if state.record else {}
             used = [name for name in self.needs(host).images if not is_absent.get(name)]
             running.update({name: recorded[name] for name in used if name in recorded})
@@ -17498,7 +18487,7 @@ def _addon_file(addon: Addon, name: str, store: Store) -> dict[str, Source]:
         if local := _local_addon_file(addon, name, scratch):
             return {name: store.keep_chunks(local.chunks())}
     if location.startswith(("http://", "https://")):
-        return {name: store.fetch(location)}
+        return {name: store.fetch(location, pinned=addon.named.sha256 if addon.named else "")}
     if chart.oci_reference:
         return {name: pull_chart(store, chart)}
     if chart.repo and not _is_url(location):
@@ -17564,9 +18553,8 @@ def _gather_manifests(wanted: BundleSpec) -> Iterator[Step]:
         for name in addon_locations(addon):
             is_manifest = Path(name).stem.isdigit()
             files = partial(_addon_file, addon, name)
-            yield _Gather(
-                f"get {name}", files, f"get-{name}", is_manifest, f"the addon {addon.name}"
-            )
+            origin = "" if addon.named else f"the addon {addon.name}"
+            yield _Gather(f"get {name}", files, f"get-{name}", is_manifest, origin)
 
 
 def _helm_here(c: StepContext[BundleSpec], scratch: Path) -> str:
@@ -18066,11 +19054,12 @@ def traffic_causes(
 
 # The proof is a smoke test. It starts a pod on each node that is marked UNPROVED, and on up to
 # PROOF_PEERS other nodes as "witnesses". Each pod gets an echo server and calls the next pods in a
-# ring. Then each resolves and calls a Service, and its logs are read through the API server. A node
-# that passes loses its mark.
+# ring. Then each resolves and calls a Service, is called by the control plane, and is shielded by a
+# NetworkPolicy. Its logs are read through the API server. A node that passes loses its mark.
 
 # Each pod runs only the pause image. The host's own tools listen and connect in its namespaces.
 PROOF_APP, PROOF_PORT = "kubexm-proof", 8080
+DENIED_PORT = 8081  # the pods listen here too, and the proof's NetworkPolicy does not allow it
 PROOF_PEERS = 2  # that a node tries at first, and that are taken in beside the changed nodes
 PROOF_MORE_PEERS = 5  # that it tries while no node is known to be good
 PROOF_LIFETIME = 900  # seconds, and one more for each pod; then Kubernetes removes it all
@@ -18079,7 +19068,7 @@ PROOF_LIFETIME = 900  # seconds, and one more for each pod; then Kubernetes remo
 WATCH_BACK_OFF = 120
 # Seconds that each part may take to come right. DNS may have cached a denial for 30.
 START_PATIENCE = SERVICE_PATIENCE = WATCH_BACK_OFF + 30
-PATH_PATIENCE, LOGS_PATIENCE = 20, 15
+PATH_PATIENCE, LOGS_PATIENCE, POLICY_PATIENCE = 20, 15, 60
 # In bytes: the IPv4 and TCP headers with timestamps, and a transfer of many segments.
 TCP_HEADERS, BULK = 52, 65536
 _IN_PROOF_POD = Script("""\
@@ -18094,7 +19083,8 @@ done
 listens() { grep -qs :@hex_port@' [0-9A-F]*:0000 0A ' /proc/"$pid"/net/tcp /proc/"$pid"/net/tcp6; }
 if ! listens; then
   setsid nsenter -t "$pid" -n -p -S 65534 -G 65534 \\
-    systemd-socket-activate -l 0.0.0.0:@port@ -a --inetd "$(command -v cat)" >/dev/null 2>&1 &
+    systemd-socket-activate -l 0.0.0.0:@denied@ -l 0.0.0.0:@port@ -a --inetd "$(command -v cat)" \\
+    >/dev/null 2>&1 &
 fi
 until listens; do kill -0 $!; sleep 0.02; done
 in_pod ip -o link show eth0 | grep -o 'mtu [0-9]*'""")
@@ -18179,6 +19169,7 @@ class ProofObjects:
     def __init__(self, model: ClusterModel) -> None:
         self.name, self.image = f"{PROOF_APP}-{secrets.token_hex(4)}", model.images["pause"]
         self.dns_name = f"{self.name}.kube-system.svc.{model.spec.kubernetes.dns_domain}"
+        self.second_pod = f"{self.name}.second"  # on a lone node, to be denied
 
     def pod_name(self, node: str) -> str:
         return f"{self.name}-{node}"
@@ -18228,28 +19219,34 @@ class ProofObjects:
         }
         return self.item("batch/v1", "Job", self.name, "", spec)
 
-    def owned(self, owner: str, nodes: Iterable[str], has_network: bool) -> JsonObject:
+    def placed_pod(self, name: str, node: str, owner: str, has_network: bool) -> JsonObject:
+        """It is not placed by nodeName, so that the scheduler is tested too."""
+        term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
+        required = {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}
+        spec = {**self.pod_spec(), "affinity": {"nodeAffinity": required}}
+        spec.update(given(hostNetwork=not has_network))
+        return self.item("v1", "Pod", name, owner, spec)
+
+    def owned(
+        self, owner: str, nodes: Sequence[str], has_network: bool, has_policies: bool
+    ) -> JsonObject:
         """The Service has no pod until some are labelled, which those on broken nodes never are."""
         service = {"selector": {PROOF_APP: self.name}, "ports": [{"port": PROOF_PORT}]}
-        policy = {  # against one that denies all
+        policy = {  # it also stands against one that denies all
             "podSelector": {"matchLabels": {"k8s-app": PROOF_APP}},
             "ingress": [{"ports": [{"port": PROOF_PORT}]}],
             "egress": [{}],
         }
-        items = [
-            self.item("v1", "Service", self.name, owner, service),
-            self.item("networking.k8s.io/v1", "NetworkPolicy", self.name, owner, policy),
-        ]
-        for node in nodes:
-            # Not by nodeName, so that the scheduler is tested too.
-            term = {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]}
-            required = {
-                "requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}
-            }
-            spec = {**self.pod_spec(), "affinity": {"nodeAffinity": required}}
-            spec.update(given(hostNetwork=not has_network))
-            items.append(self.item("v1", "Pod", self.pod_name(node), owner, spec))
-        return {"apiVersion": "v1", "kind": "List", "items": items}
+        pods = {self.pod_name(node): node for node in nodes}
+        items = [self.item("v1", "Service", self.name, owner, service)]
+        if has_policies:
+            items.append(
+                self.item("networking.k8s.io/v1", "NetworkPolicy", self.name, owner, policy)
+            )
+        if has_policies and len(nodes) == 1:
+            pods[self.second_pod] = nodes[0]
+        items += [self.placed_pod(name, node, owner, has_network) for name, node in pods.items()]
+        return api_list(items)
 
 
 @dataclass(frozen=True)
@@ -18268,7 +19265,7 @@ class Proof:
         self.marks: dict[Host, str | None] = {}
         self.hosts: dict[str, Host] = {}  # those that take part
         self.marked: set[str] = set()
-        self.has_network = False
+        self.has_network = self.has_policies = False
         self.listeners: dict[str, Listener] = {}
         self.broken: set[str] = set()
         self.service_address = ""
@@ -18319,7 +19316,9 @@ class Proof:
         runner, objects = c.runner_on(self.primary), self.objects
         runner.run(self.api.apply_script(objects.job(len(chosen))))
         owner = self._kubectl(c, "get", "job", objects.name, "-o", "jsonpath={.metadata.uid}")
-        runner.run(self.api.apply_script(objects.owned(owner, chosen, self.has_network)))
+        self.has_policies = self.has_network and self.install.policies.is_enforced(snapshot)
+        owned = objects.owned(owner, chosen, self.has_network, self.has_policies)
+        runner.run(self.api.apply_script(owned))
         self.hosts = {name: ready[name] for name in chosen}
 
     def start_pod(self, c: RunContext) -> None:
@@ -18342,7 +19341,9 @@ class Proof:
             fail_with(problem, start_causes(self.install, c.host, facts, pod_cidr))
         c.runner.run(self._in_pod(name, sh(_WRITE_TO_LOG, text=self.objects.name)))
         if self.has_network:
-            script = sh(_START_ECHO, port=PROOF_PORT, hex_port=f"{PROOF_PORT:04X}")
+            script = sh(
+                _START_ECHO, denied=DENIED_PORT, port=PROOF_PORT, hex_port=f"{PROOF_PORT:04X}"
+            )
             mtu = c.runner.run(self._in_pod(name, script), "listen in the pod").split()[-1]
             self.listeners[name] = Listener(pod.address, int(mtu))
 
@@ -18499,6 +19500,8 @@ class Proof:
             wait_up_to(c, problem, SERVICE_PATIENCE)
             fail_with(problem, self._service_causes(c))
         self._check_from_control_plane(c)
+        if self.has_policies:
+            self._check_denial(c)
         self.served.add(name)
 
     def _check_dns(self, c: RunContext) -> None:
@@ -18541,6 +19544,32 @@ class Proof:
             problem = f"the control plane {primary} cannot reach its pod, so webhooks would fail"
             wait_up_to(c, problem, PATH_PATIENCE)
             fail_with(problem, self._causes(c, name) or self._guesses(c, name))
+
+    def _check_denial(self, c: RunContext) -> None:
+        """A pod that reaches the allowed port must not reach the other. A host always may."""
+        name, address = c.host.name, self.listeners[c.host.name].address
+        peers = [
+            peer for peer in self._following(name, PROOF_MORE_PEERS) if peer not in self.broken
+        ]
+        if not peers and len(self.hosts) > 1:
+            self._excuse(c, "no other node works to test its NetworkPolicy against")
+        pod = self.objects.pod_name(peers[0]) if peers else self.objects.second_pod
+        runner = c.runner_on(self.hosts[peers[0] if peers else name])
+
+        def answers(port: int) -> bool:
+            call = sh(_IN_PROOF_POD, pod=pod, script=echo_script(address, port, [1]))
+            reply = runner.attempt(with_pod_functions(call))
+            return not (reply.status or reply.stdout.strip())
+
+        if not answers(PROOF_PORT):
+            problem = "its pod gets no connection that a NetworkPolicy allows"
+        elif answers(DENIED_PORT):
+            problem = "its pod gets a connection that a NetworkPolicy denies"
+        else:
+            return
+        wait_up_to(c, problem, POLICY_PATIENCE)
+        fix = "If nothing in this cluster enforces policies, set network.policy to none"
+        fail_with(problem, [self.install.policies.problem_on(c.host, self.api.snapshot(c)) or fix])
 
     def _service_causes(self, c: RunContext) -> list[str]:
         if proxy := self.install.kube_proxy.problem_on(c.host, self.api.snapshot(c)):
@@ -18881,15 +19910,18 @@ def configure_time(clock: Clock, c: PlanContext, plan: FragmentBuilder) -> None:
             plan.each_host(hosts, *clock.daemon_steps(daemon))
 
 
-@component_task(NetworkDaemons)
+@component_task(NetworkManager)
 def configure_network_daemons(
-    daemons: NetworkDaemons, c: PlanContext, plan: FragmentBuilder
+    manager: NetworkManager, c: PlanContext, plan: FragmentBuilder
 ) -> None:
-    nodes = node_hosts(c)
-    for daemon, steps in daemons.steps_by_daemon().items():
-        plan.each_host(
-            [host for host in nodes if daemon in active_services(c.facts[host.name])], *steps
-        )
+    """A new node cannot call another's pods before that one's firewall knows it."""
+    firewalls = HostFirewalls(c.config.model, c.config.ports)
+    by_daemon = {**firewalls.steps_by_daemon(), "NetworkManager": manager.steps()}
+    for daemon, steps in by_daemon.items():
+        hosts = [host for host in node_hosts(c) if daemon in active_services(c.facts[host.name])]
+        if daemon != "NetworkManager" and c.config.changes.join:
+            plan.admit(filter(c.config.is_serving, hosts))
+        plan.each_host(hosts, *steps)
 
 
 @component_task(ServiceRoute)
@@ -19201,6 +20233,16 @@ def apply_network(network: ManifestNetwork, c: PlanContext, plan: FragmentBuilde
         plan.each_host([c.config.model.primary], *network.steps())
 
 
+@task(required=lambda c: is_for_all(c) and may_change_settings(c))
+def apply_network_policy(c: PlanContext, plan: FragmentBuilder) -> None:
+    policies, model = c.config.policies, c.config.model
+    step = policies.apply_step()
+    applied = plan.each_host([model.primary], step, after_settled=[import_other_images])
+    if not policies.uses_kube_router:
+        stale = [host for host in node_hosts(c) if model.state(host).has_policy_rules]
+        plan.each_host(stale, policies.clear_step(), after=applied)
+
+
 @task(required=is_for_all)
 def install_kube_proxy(c: PlanContext, plan: FragmentBuilder) -> None:
     install = c.config
@@ -19223,8 +20265,18 @@ def apply_runtime_classes(classes: RuntimeClasses, c: PlanContext, plan: Fragmen
 
 @task(required=is_for_all)
 def install_addons(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Apply the addons before the wait for Ready, since one of them may be the pod network."""
-    plan.each_host([c.config.model.primary], *c.config.addons.steps(), after_settled=[label_nodes])
+    """Apply the addons before the wait for Ready, since one of them may be the pod network.
+
+    A whole addon goes first, since its successor may need its names. Single objects go last.
+    """
+    addons, removals = c.config.addons, c.config.changes.removals
+    objects = AddonObjects(addons)
+    steps: list[Step | None] = [objects.removal_step(each) for each in removals if each.is_whole]
+    steps.append(addons.helm_step())
+    for addon in c.config.spec.addons:
+        steps += [objects.record_step(addon), *addons.steps_of(addon)]
+    steps += [objects.removal_step(each) for each in removals if not each.is_whole]
+    plan.each_host([c.config.model.primary], *steps, after_settled=[label_nodes])
 
 
 # The sections of the file that no daemon's record covers, and that only a whole `create` applies.
@@ -19267,6 +20319,8 @@ def node_is_ready(install: Installation, has_network: bool, c: RunContext) -> bo
     snapshot = install.api.snapshot(c)
     if problem := install.kube_proxy.problem_on(c.host, snapshot):
         raise NotYet(f"kube-proxy: {problem}")
+    if problem := install.policies.problem_on(c.host, snapshot):
+        raise NotYet(problem)
     proxies = [pod.name for pod in install.kube_proxy.pods_on(c.host, snapshot)]
     script = sh(_IS_OF_THIS_BOOT, boot=node.boot_id, pods=proxies)
     if stale := c.runner.run(with_pod_functions(script)).strip():
@@ -19297,7 +20351,8 @@ ROLLOUT_PATIENCE = 300  # seconds for each next pod
 
 
 def system_workloads(install: Installation, c: RunContext) -> list[JsonObject]:
-    selectors = [("kube-system", "k8s-app in (kube-proxy,kube-dns)"), install.network.daemon]
+    own = ("kube-system", f"k8s-app in (kube-proxy,kube-dns,{KUBE_ROUTER})")
+    selectors = [own, install.network.daemon]
     return [
         item
         for namespace, label in filter(None, selectors)
@@ -19443,11 +20498,50 @@ def report_unlisted_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
                 f"{name} is in the cluster but not in the file. It was left alone; "
                 f"`remove-node {name}` takes it out"
             )
+        if install.policies.mode == "none" and not install.spec.has("network.policy"):
+            c.notice(
+                "nothing enforces NetworkPolicies here; `network.policy: enforce` does, with a "
+                "bundle that has kube-router"
+            )
         if not install.has_network:
             c.notice("the nodes have registered; they become Ready once you install a network")
 
     name = "look for unlisted nodes"
     plan.each_host([install.model.primary], Call(name, report, changes=False, timeout=180))
+
+
+def loaded_images(listing: str) -> set[str]:
+    """Name the images that `images load` has brought, which alone also go by their digests."""
+    pinned = pinned_images(listing)
+    return {name for name, digest in pinned.items() if f"{split_image(name)[0]}@{digest}" in pinned}
+
+
+@task(required=lambda c: c.config.is_running and not c.config.options.check)
+def report_lacking_images(c: PlanContext, plan: FragmentBuilder) -> None:
+    """An unproved node counts as new, since a killed run may have joined it."""
+    install, state = c.config, c.config.model.state
+    new = [host for host in node_hosts(c) if not state(host).joined or state(host).is_unproved]
+    others = [host for host in install.serving_nodes() if host.name in install.model.states]
+    others = sorted(others, key=lambda host: (host in new, WORKER not in host.roles))[:3]
+
+    def report(c: RunContext) -> None:
+        def listing(host: Host) -> str:
+            return c.cache("task").remember(
+                host, partial(c.runner_on(host).run, ctr("images", "ls"))
+            )
+
+        theirs = {name for host in others for name in loaded_images(listing(host))}
+        lacking = sorted(
+            name for name in theirs - pinned_images(listing(c.host)).keys() if "@" not in name
+        )
+        if lacking:
+            c.notice(
+                f"{c.host.name} lacks {name_some(lacking, 10)}, which other nodes got by `images "
+                f"load`; run that with --limit {c.host.name}"
+            )
+
+    if not install.spec.registry.private_registry:
+        plan.each_host(new, Call("look for images that it lacks", report, changes=False))
 
 
 @task(required=lambda c: not c.config.options.user)
@@ -19872,12 +20966,12 @@ SHARED_MODULES: Sequence[Module[Installation]] = (
     Module("join", join_nodes, needs=["configuration", "images"]),
     Module("network", configure_bridge, install_routes, needs=["join"]),
     Module("balancer", update_kube_vip, update_haproxy, needs=["join"]),
-    Module("services", install_kube_proxy, apply_network, needs=["join"]),
+    Module("services", install_kube_proxy, apply_network, apply_network_policy, needs=["join"]),
     Module("dns", install_dns, needs=["services", "network"]),
     Module("nodes", update_kubelets, remove_unused_balancers, needs=["balancer"]),
     Module("settings", update_control_planes, needs=["nodes"]),
     Module("upkeep", schedule_timers, delete_bootstrap_tokens, needs=["join"]),
-    Module("tools", install_tools, needs=["join"]),
+    Module("tools", install_tools, report_lacking_images, needs=["join"]),
     Module("labels", label_nodes, apply_runtime_classes, needs=["join"]),
     Module(
         "add-ons",
@@ -19931,7 +21025,7 @@ def converging(
 # Reset: undoing, by its ledger, all that kubexm did to a host
 # ==================================================================================================
 
-_OUR_CHAINS = r"(?:KUBE-|KUBEXM-|CNI-HOSTPORT-|CNI-DN-|CNI-SN-|cali-|FLANNEL-)\S*"
+_OUR_CHAINS = r"(?:KUBE-|KUBEXM-|CNI-HOSTPORT-|CNI-DN-|CNI-SN-|cali[-:]|FLANNEL-)\S*"
 # What the kubelet mounts from memory or from elsewhere in its own tree. Other mounts hold data.
 _KUBELET_MOUNTS = re.compile(
     r"/run/containerd/.*|/run/calico/cgroup|/var/lib/kubelet/pods/[^/]+/(volume-subpaths/.*|"
@@ -19940,7 +21034,7 @@ _KUBELET_MOUNTS = re.compile(
 _SYNC_ENABLED_UNITS = Script("sync /etc/systemd/system/*.wants 2>/dev/null || :")
 # Through runc, since containerd may be what is broken.
 _STOP_CONTAINERS = Script("""\
-for unit in kubelet kubexm-routes containerd; do
+for unit in kubelet kubexm-routes kubexm-ufw containerd; do
   ! noted "unit $unit" || systemctl stop $unit 2>/dev/null || :
 done
 { noted 'unit containerd' && [ -x /usr/local/bin/runc ]; } || exit 0
@@ -19968,6 +21062,10 @@ fi
 for link in @links@; do ip link del "$link" 2>/dev/null || :; done
 for family in ip ip6; do nft delete table $family kube-proxy 2>/dev/null || :; done
 for space in @namespaces@; do ip netns del "$space" 2>/dev/null || :; done""")
+# With no rule left they do nothing. On a host that lacks ipset they stay until its next boot.
+_REMOVE_IP_SETS = Script("""\
+ipset list -n 2>/dev/null | grep -E '^(KUBE-|cali)' | xargs -rn 1 ipset destroy || :""")
+
 _REAL_FOLDER = Script("[ ! -d @path@ ] || readlink -f @path@")
 _UNMOUNT = Script("umount @path@ || umount -l @path@")
 # It prints what is immutable, which even root may not remove.
@@ -20017,7 +21115,13 @@ fi"""),
 firewall-cmd -q --zone=trusted --remove-source=@subject@ || :
 firewall-cmd -q --permanent --zone=trusted --remove-source=@subject@ ||
   firewall-offline-cmd -q --zone=trusted --remove-source=@subject@ || :"""),
+    "policy": Script("""\
+firewall-cmd --policy @subject@ --list-rich-rules | sed '/./!d; s/^/--remove-rich-rule=/' |
+  xargs -rd '\\n' firewall-cmd -q --policy @subject@ || :
+firewall-cmd -q --permanent --delete-policy @subject@ || :
+rm -f /etc/firewalld/policies/@subject@.xml /etc/firewalld/policies/@subject@.xml.old"""),
     "ufw": Script("ufw delete allow from @subject@ || :"),
+    "ufw-rule": Script("rule=@subject@; ufw ${rule%%allow*} delete allow ${rule#*allow} || :"),
 }
 _REMOVE_RECORDS = Script("""\
 find /var/lib/kubexm -mindepth 1 -maxdepth 1 ! -name applied ! -name cluster.json -exec rm -rf {} +
@@ -20064,33 +21168,14 @@ class Ledger:
         return sh_lines(*lines)
 
 
-def rule_removals(saved: str) -> str:
-    """Turn iptables-save's output into input for iptables-restore that removes only our chains."""
-    jump_to_ours = re.compile(rf' -[jg] {_OUR_CHAINS}( |$)|--comment "cali:')
-    script = []
-    for table, body in re.findall(r"^\*(\w+)\n(.*?)^COMMIT", saved, re.MULTILINE | re.DOTALL):
-        chains = re.findall(rf"^:({_OUR_CHAINS}) ", body, re.MULTILINE)
-        rules = [line for line in body.splitlines() if line.startswith("-A ")]
-        theirs = [rule for rule in rules if rule.split()[1] not in chains]
-        removals = ["-D" + rule[2:] for rule in theirs if jump_to_ours.search(rule)]
-        removals += [f"-F {chain}" for chain in chains]
-        removals += [f"-X {chain}" for chain in chains]
-        if removals:
-            script += [f"*{table}", *removals, "COMMIT"]
-    return "".join(f"{line}\n" for line in script)
-
-
 def remove_network(install: Installation, c: RunContext) -> None:
     ledger = Ledger.read(c.runner)
     if "kubelet" not in ledger.subjects("unit"):
         return
     pods, namespaces = str(install.spec.network.kube_pods_cidr), ledger.subjects("netns")
     c.runner.run(sh(_REMOVE_NETWORK, pods=pods, links=install.links(), namespaces=namespaces))
-    for family, backend in itertools.product(("ip", "ip6"), ("", "-nft", "-legacy")):
-        tool = f"{family}tables{backend}"
-        if removals := rule_removals(c.runner.attempt(sh_command(f"{tool}-save")).stdout):
-            restore = [f"{tool}-restore", "--noflush"]
-            c.runner.run(sh(PIPE, producer=print_script(removals), consumer=restore))
+    remove_chains(c.runner, _OUR_CHAINS)
+    c.runner.run(_REMOVE_IP_SETS)
 
 
 def mounts_below(runner: Runner, tree: str) -> list[str]:
@@ -20902,6 +21987,7 @@ class ClusterStatus(TypedDict):
     etcd: list[MemberStatus]
     problems: list[str]
     differences: list[str]
+    unenforcedPolicies: list[str]  # NetworkPolicies, as NAMESPACE/NAME
 
 
 def certificate_status(runtime: Runtime[Installation]) -> list[CertificateStatus]:
@@ -21112,6 +22198,8 @@ def node_problems(
         yield "kubexm-routes.service is not running; `create` starts it"
     if problem := install.kube_proxy.problem_on(host, snapshot):
         yield f"kube-proxy: {problem}"
+    if problem := install.policies.problem_on(host, snapshot):
+        yield problem
     if install.network.daemon and (problem := pods.get(host.name, Pod("", problem="none")).problem):
         yield f"the network's pod: {problem}"
 
@@ -21126,6 +22214,12 @@ def traffic_problems(runtime: Runtime[Installation], snapshot: ApiSnapshot) -> l
             found = node_problems(install, host, facts, snapshot, pods)
             problems += [f"{host.name}: {redact(problem)}" for problem in found]
     return problems
+
+
+def unenforced_policies(runtime: Runtime[Installation], snapshot: ApiSnapshot) -> list[str]:
+    install = runtime.config
+    found = install.policies.unenforced(runtime.runner(install.model.primary), snapshot)
+    return [f"{each['metadata']['namespace']}/{each['metadata']['name']}" for each in found]
 
 
 def host_problems(runtime: Runtime[Installation]) -> Iterator[str]:
@@ -21172,6 +22266,7 @@ def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
         etcd=etcd,
         problems=problems,
         differences=differences(runtime, snapshot, etcd),
+        unenforcedPolicies=unenforced_policies(runtime, snapshot) if snapshot else [],
     )
 
 
@@ -21506,15 +22601,6 @@ class Impact(TypedDict):
     apiAway: bool
 
 
-def label_selector(selector: JsonObject) -> str:
-    """Write a LabelSelector as kubectl takes it."""
-    forms = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
-    terms = [f"{key}={value}" for key, value in selector.get("matchLabels", {}).items()]
-    for each in selector.get("matchExpressions", ()):
-        terms.append(forms[each["operator"]].format(each["key"], ",".join(each.get("values", ()))))
-    return ",".join(terms)
-
-
 def blocking_pods(install: Installation, runner: Runner, nodes: Collection[str]) -> Iterator[str]:
     """Describe the pods on these nodes whose disruption budgets allow no eviction just now."""
     for budget in install.api.items(runner, "poddisruptionbudgets", "-A"):
@@ -21748,6 +22834,9 @@ class Operation:
         """Name the nodes that the command will drain."""
         return []
 
+    def removals(self, install: Installation, runtime: Runtime[Cluster]) -> list[AddonRemoval]:
+        return []
+
     def question(self, install: Installation) -> Question | None:
         return None
 
@@ -21820,7 +22909,8 @@ def prepare_operation(
     refuse(operation.disagreements(install, runtime))
     if runtime.connected:
         losses = drain_losses(install, runtime, operation.drained(install, runtime))
-        install = Installation(model, replace(changes, losses=losses), operation.options)
+        changes = replace(changes, losses=losses, removals=operation.removals(install, runtime))
+        install = Installation(model, changes, operation.options)
     return replace(
         runtime.with_config(install),
         hosts=operation.hosts(model),
@@ -21896,7 +22986,14 @@ class Inspection(Chore):
 class Create(Operation):
     name = "create"
     summary = "build the cluster, or bring it in line with the file"
-    arguments = (*CHANGE_FLAGS, NO_VERIFY_FLAG, LIMIT_FLAG)
+    arguments = (
+        *CHANGE_FLAGS,
+        NO_VERIFY_FLAG,
+        LIMIT_FLAG,
+        switch(
+            "--purge", "with an addon that leaves, delete its volume claims, namespaces and CRDs"
+        ),
+    )
     assumes = "fresh hosts"
     installs = True
     may_ignore_errors = True
@@ -21936,6 +23033,10 @@ class Create(Operation):
             yield "the Secrets' encryption"
         if install.approver.begins_to_verify():
             yield "verifying the kubelets' certificates"
+        recorded = {state.record.policy for state in others if state.record}
+        enforced = {each == "enforce" for each in recorded}
+        if install.network.bridges and enforced - {install.policies.uses_kube_router}:
+            yield "network.policy"
         bridge = install.find(Bridge)
         if bridge and any(state.bridge_mode not in ("", bridge.mode) for state in others):
             yield "the bridge's mode"
@@ -21974,6 +23075,31 @@ class Create(Operation):
         ]
         members = [host for host in model.answering(ETCD) if not install.etcd.has_member_on(host)]
         return Changes(init, [host for host in new if host not in init], members)
+
+    def removals(self, install: Installation, runtime: Runtime[Cluster]) -> list[AddonRemoval]:
+        """An addon whose files are missing would seem to have lost its objects."""
+        model, objects = install.model, AddonObjects(install.addons)
+        is_known = model.bundle and model.state(model.primary).api_ready
+        if not is_known or self.limit is not None or missing_manifests(install):
+            return []
+        runner = runtime.runner(model.primary)
+        found = install.api.items(runner, "-n", "kube-system", "configmap/kubexm")
+        markers = found[0].get("data", {}) if found else {}
+        if names := name_some(objects.unlisted(markers)):
+            notice = f"{names} left the file under an earlier release, and stays in the cluster"
+            runtime.recorder.emit(
+                "notice", f"{notice}; list it for one run, and the next removes it"
+            )
+        return objects.removals(runner, markers, self.options.purge)
+
+    def question(self, install: Installation) -> Question | None:
+        lines = [
+            f"{each.name}: {name_some(map(str, each.deleted), MISTAKES_SHOWN)}"
+            for each in install.changes.removals
+            if each.deleted
+        ]
+        warning = "\n  ".join(["This deletes what has left the file's addons:", *lines])
+        return Question(warning, self.spec.name) if lines else None
 
     def closing_words(self, install: Installation) -> list[str]:
         lines = super().closing_words(install)
@@ -24128,7 +25254,7 @@ class LoadImages(Chore):
         lines = [f"{private_image_name(registry, i.name)} ({i.arch})" for i in self.images]
         if not registry.private_registry:
             lines = [f"{line}: {image.digest}" for line, image in zip(lines, self.images)]
-            lines.append("A node that joins later needs the same command.")
+            lines.append("A node that joins later needs the same command, and `create` says so.")
         return lines
 
 
@@ -25342,6 +26468,7 @@ def _members_table(members: Sequence[MemberStatus]) -> str:
 
 
 def status_text(status: ClusterStatus) -> str:
+    unenforced = name_some(status["unenforcedPolicies"], 20)
     verdict = _yes_or_no(status["healthy"], "healthy", "NOT healthy")
     verdict = "stopped" if status["stopped"] else verdict
     errors = [f"{node['name']}: {node['error']}" for node in status["nodes"] if node["error"]]
@@ -25350,6 +26477,7 @@ def status_text(status: ClusterStatus) -> str:
         _nodes_table(status["nodes"]),
         _members_table(status["etcd"]),
         "\n".join([*errors, *status["problems"], *status["differences"]]),
+        unenforced and f"Nothing enforces the NetworkPolicies {unenforced}; see network.policy",
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -25413,6 +26541,11 @@ spec:
     # Neither range can change later, and neither may overlap your own networks.
     kubePodsCIDR: {pods}
     kubeServiceCIDR: {services}
+  addons:
+    - local-path  # volumes in a folder on the pod's node
+    - metrics-server  # for kubectl top and autoscaling
+    # - {{name: metallb, addresses: [192.0.2.240-192.0.2.250]}}  # LoadBalancer Services
+    # - traefik  # Ingress
 """
 
 

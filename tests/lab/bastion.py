@@ -66,6 +66,7 @@ class Operator:
     def __init__(self, lab: Lab, folder: Path, pyz: Path) -> None:
         self.lab, self.folder = lab, folder
         self.file = "cluster.json"
+        self.patience = 900  # seconds for one command
         self.cache = folder / "cache"
         self.environment = {
             **os.environ,
@@ -127,7 +128,7 @@ class Operator:
         began = time.monotonic()
         with self.start(*arguments, file=file, stderr=stderr) as process:
             try:
-                output, errors = process.communicate(timeout=900)
+                output, errors = process.communicate(timeout=self.patience)
             finally:
                 process.kill()
         print(
@@ -161,7 +162,7 @@ class Operator:
                 raise LabError(f"the run ended before {step!r}:\n" + "".join(seen[-40:]))
             time.sleep(delay)
             (action or process.kill)()
-            process.communicate(timeout=900)
+            process.communicate(timeout=self.patience)
 
     def kill_when(self, command: Sequence[str], host: str, condition: str) -> None:
         """Run until a script succeeds on `host`; then kill -9."""

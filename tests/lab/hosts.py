@@ -327,7 +327,7 @@ class Lab:
             raise LabError(f"{host} booted, but does not answer on SSH")
 
     def _launcher(self, host: str) -> int | None:
-        """The `unshare` or qemu that holds a host, if it lives. Its start time tells a reused PID."""
+        """The process that holds a host, if it lives. Its start time tells a reused PID."""
         try:
             pid, started = map(int, (self._disk(host) / "pid").read_text().split())
         except (OSError, ValueError):

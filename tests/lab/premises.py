@@ -86,6 +86,20 @@ def name_server(
     return _running(lab, folder / "dns.log", coredns, "-conf", corefile)
 
 
+def registry(
+    lab: Lab, folder: Path, port: int, **http: object
+) -> contextlib.AbstractContextManager[Path]:
+    """It serves what is in the folder's `storage`, with these further settings for HTTP."""
+    settings = {
+        "version": 0.1,
+        "storage": {"filesystem": {"rootdirectory": str(folder / "storage")}},
+        "http": {"addr": f"{BASTION}:{port}", **http},
+    }
+    config = folder / f"registry-{port}.yaml"
+    config.write_text(json.dumps(settings))
+    return _running(lab, folder / f"registry-{port}.log", "docker-registry", "serve", config)
+
+
 class _Handler(BaseHTTPRequestHandler):
     document = b""
 
