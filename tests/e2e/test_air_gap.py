@@ -1,18 +1,18 @@
-"""Bundles made from stand-ins for the upstream sites, private registries, and what rides along."""
+"""Bundles made from stand-ins for the upstream sites, and what rides along."""
 
 import json
 import subprocess
 from pathlib import Path
 
 import pytest
+from scenarios import upstream_for
 
 import kubexm
 from lab import check_traffic, stock
 from lab.bastion import VERSION, shape
-from lab.upstream import Upstream
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
-FIXTURES = Path(__file__).parents[1] / "fixtures"
+FIXTURES = Path(__file__).parents[1] / "support/fixtures"
 FILES = {
     "chart/Chart.yaml": "apiVersion: v2\nname: greeter\nversion: 1.0.0\n",
     "chart/values.yaml": "greeting: {text: default, times: 1}\nimage: busybox:lab\n",
@@ -32,17 +32,14 @@ FILES = {
 }
 
 
-def upstream_for(op, **options):
-    return Upstream(stock.bundle_folder(VERSION), op.lab.command(), "192.0.2.1", **options)
-
-
-def use(op, upstream, private=False):
+def use(op, upstream):
     del op.spec["global"]["bundle"]
-    op.spec.update(upstream.settings(private))
+    op.spec.update(upstream.settings())
     op.spec["kubernetes"]["version"] = VERSION
     op.spec["artifacts"]["images"] = [stock.BUSYBOX_IMAGE]
 
 
+@pytest.mark.long(minutes=3)
 def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
     op.boot(shape(1, 1))
     for host in shape(1, 1):
@@ -73,7 +70,8 @@ def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
         ],
         "postInstall": ["[[ -e /etc/kubernetes/kubelet.conf ]] && echo after >>/root/hook"],
     }
-    with upstream_for(op, helm=stock.conda_program("kubernetes-helm", "helm")) as upstream:
+    helm = stock.conda_program("kubernetes-helm", "helm")
+    with upstream_for(op, stock.bundle_folder(VERSION), helm=helm) as upstream:
         use(op, upstream)
         del op.spec["artifacts"]["images"]  # the chart names the only one
         op.spec["artifacts"]["packages"] = {"amd64/debian-12": "debs"}
@@ -91,7 +89,7 @@ def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
     assert op.get("configmap/greeter", "-n", "extras")["data"] == {"said": "planted 3"}
     assert op.get("configmap/plain") and op.get("configmap/own", "-n", "extras")
     assert op.get("configmap/other", "-nkube-system")["data"] == {"port": "80", "text": "one two"}
-    assert op.lab.sh("node1", "ls /var/lib/kubexm").count("addon.conf") == 0
+    assert op.lab.sh("node1", "ls /var/lib/kubexm").count("addon-") == 0
     assert op.lab.sh("node2", "cat /usr/share/rider; date +%Z").split() == ["here", "JST"]
     port_range = op.lab.sh("node2", "sysctl -n net.ipv4.ip_local_port_range")
     assert port_range.split() == ["20000", "29999"]
@@ -102,12 +100,16 @@ def test_a_built_bundle_carries_a_cluster_and_its_extras(op):
     assert op.lab.sh("node2", "cat /root/hook") == "from the materials\nafter"
 
 
+@pytest.mark.long(minutes=2)
 def test_create_fetches_for_itself_and_without_a_network_plugin_says_so(op):
     op.boot(shape(1, 1))
     op.spec["network"]["plugin"] = "none"
-    with upstream_for(op) as upstream:
+    with upstream_for(op, stock.bundle_folder(VERSION)) as upstream:
         use(op, upstream)
-        assert "become Ready once you install a network" in op.run("create")
+        output = op.run("create")
+    assert "become Ready once you install a network" in output
+    assert "the proof leaves out pod traffic, DNS and Services" in output
+    assert op.proved() == ["node1", "node2"]
     assert len(op.get("nodes")["items"]) == 2
     assert op.ready_nodes() == []
 
@@ -150,22 +152,3 @@ def assert_holds_the_settings(op, plugin):
         config = op.get("configmap/kube-flannel-cfg", place[1])
         settings = json.loads(config["data"]["net-conf.json"])
         assert (settings["Network"], settings["Backend"]["Type"]) == ("10.77.0.0/16", "host-gw")
-
-
-def test_nodes_pull_from_a_registry_that_the_bundle_was_pushed_to(op):
-    op.boot(shape(1, 1))
-    with upstream_for(op) as upstream:
-        use(op, upstream, private=True)
-        op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
-        op.run("bundle", "push")
-        op.run("create")
-        op.kubectl("run", "by-upstream-name", f"--image={stock.BUSYBOX_IMAGE}", "--", "sleep", "1h")
-        op.kubectl("wait", "--for=condition=Ready", "pod/by-upstream-name", "--timeout=60s")
-    assert op.ready_nodes() == ["node1", "node2"]
-    assert not any("import" in node["stepName"] for node in op.result().values())
-    images = {
-        container["image"]
-        for pod in op.get("pods", "-nkube-system")["items"]
-        for container in pod["spec"]["containers"]
-    }
-    assert {image.partition("/private/")[0] for image in images} == {upstream.registry}

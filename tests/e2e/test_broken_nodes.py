@@ -1,6 +1,7 @@
 """The proof, on hosts and networks that are broken in ways that leave every node Ready."""
 
 import pytest
+from scenarios import impatient
 
 from lab import check_traffic
 from lab.bastion import PLANE, WORKER, eventually, shape
@@ -42,6 +43,7 @@ def leftovers(op, *hosts):
     return [*op.get(*OBJECTS)["items"], *listeners]
 
 
+@pytest.mark.long(minutes=12)
 class TestSixHosts:
     def test_the_preflight_names_what_it_can_before_anything_changes(self, shared):
         shared.boot(shape(1, 5))
@@ -54,7 +56,8 @@ class TestSixHosts:
 
     def test_the_proof_names_each_broken_node_and_not_the_healthy_one(self, shared):
         shared.spec["preflight"] = {"skip": ["forwarding", "mounts"]}
-        shared.run("create", status=1)
+        with impatient(shared, START_PATIENCE=60):
+            shared.run("create", status=1)
         failed = shared.outcomes("Failed")
         print(*failed.values(), sep="\n\n")
         assert sorted(failed) == list(BREAKS)
@@ -91,7 +94,8 @@ class TestSixHosts:
         shared.lab.sh(
             "node4", "iptables -t raw -A PREROUTING -d 10.96.0.0/16 -p tcp --dport 8080 -j DROP"
         )
-        status = shared.status(1, deep=True)
+        with impatient(shared, SERVICE_PATIENCE=45):
+            status = shared.status(1, deep=True)
         print(*status["problems"], sep="\n\n")
         assert [node["proved"] for node in status["nodes"]] == [
             True,
@@ -143,6 +147,7 @@ def fetched_by_name(op, server, client):
     return int(op.kubectl("exec", f"client-{client}", "--", "sh", "-c", fetch))
 
 
+@pytest.mark.long(minutes=3.5)
 def test_nodes_behind_a_router_get_a_tunnel_that_survives_a_power_cut(op):
     op.boot(shape(1, 0))
     op.lab.start("node200")
@@ -164,6 +169,7 @@ def test_nodes_behind_a_router_get_a_tunnel_that_survives_a_power_cut(op):
     assert op.footprint("node200") == before
 
 
+@pytest.mark.long(minutes=2.5)
 def test_a_network_that_drops_pods_packets_is_told_the_key(op):
     op.boot(shape(1, 1))
     assert not op.lab.run("sysctl", "-qw", "net.bridge.bridge-nf-call-iptables=1").returncode
@@ -180,10 +186,3 @@ def test_a_network_that_drops_pods_packets_is_told_the_key(op):
     assert fetched_by_name(op, "node2", "node1") == 3000000
     del op.spec["network"]["bridge"]
     assert "Nothing would change" in op.run("create", "--check")
-
-
-def test_with_no_network_it_says_what_it_left_out(op):
-    op.boot(shape(1, 0))
-    op.spec["network"]["plugin"] = "none"
-    assert "the proof leaves out pod traffic, DNS and Services" in op.run("create")
-    assert op.proved() == ["node1"]

@@ -22,6 +22,7 @@ def begun_on(op, step):
     return [host for node in nodes for host, job in node["hostResults"].items() if job["startTime"]]
 
 
+@pytest.mark.long(minutes=16)
 class TestOneControlPlane:
     def test_it_is_created(self, shared):
         shared.boot(shape(1, 2))
@@ -86,6 +87,23 @@ class TestOneControlPlane:
         shared.run("create")
         assert shared.get("configmap/a")
         assert check_traffic(shared.kubectl, "node2", "node3") == "hello from node2"
+
+    def test_a_kube_proxy_setting_has_reached_every_node_when_create_ends(self, shared):
+        op = shared
+        op.spec["kubernetes"]["kubeProxyArgs"] = ["v=1"]
+        op.kill_at(["create"], "apply kube-proxy", changed=True)
+        op.run("create")
+        assert all("--v=1" in op.lab.sh(host, "ps -ww -o args= -C kube-proxy") for host in HOSTS)
+        assert op.status()["healthy"]
+
+        op.spec["kubernetes"]["kubeProxyArgs"] = ["no-such-flag=1"]
+        output = op.run("create", status=1)
+        assert "CrashLoopBackOff" in output or "ContainersNotReady" in output
+
+        op.spec["kubernetes"]["kubeProxyArgs"] = ["v=2"]
+        op.run("create")
+        assert all("--v=2" in op.lab.sh(host, "ps -ww -o args= -C kube-proxy") for host in HOSTS)
+        assert op.status()["healthy"]
 
     def test_keys_that_are_taken_out_leave_nothing(self, shared):
         look = "sysctl -n net.ipv4.tcp_keepalive_time; find /etc/containerd | sort"

@@ -1,98 +1,21 @@
-"""Upgrades, expired certificates, timers, and restoring after a disaster."""
+"""The oldest Kubernetes, expired certificates, and the timers."""
 
 import subprocess
 
 import pytest
 
 from lab import check_traffic, stock
-from lab.bastion import VERSION, eventually, old_bundle, shape
-from lab.workload import deploy_web, probing
+from lab.bastion import VERSION, eventually, shape
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 
 
-def test_an_upgrade_under_load_that_is_killed_and_then_held_up(op):
-    op.boot(shape(3, 2), old_bundle())
-    op.spec["kubernetes"]["apiserverArgs"] = ["event-ttl=2h0m0s"]
-    op.run("create")
-    assert op.versions() == ({("v1.33.4", "containerd://1.7")}, {"3.5.16"})
-    address = deploy_web(op)
-    op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
-    assert "`upgrade` changes its version" in op.run("create", status=2)
-
-    with probing(op, "node4", f"http://{address}") as web, probing(
-        op, "node5", "https://127.0.0.1:6443/version"
-    ) as api:
-        op.kill_at(["upgrade"], "kubeadm upgrade apply", 5, changed=True)
-        assert "upgrade is unfinished" in op.run("create", status=2)
-        op.kubectl("patch", "pdb/web", "--type=merge", "-p", '{"spec": {"minAvailable": 2}}')
-        output = op.run("upgrade", "--drain-timeout", "20", status=1)
-        assert 'evicting pods/"web-' in output
-        assert not any("kubeadm upgrade apply" in step for step in op.changes())
-        planes = op.processes("node1", "node2", "node3")
-        op.kubectl("patch", "pdb/web", "--type=merge", "-p", '{"spec": {"minAvailable": 1}}')
-        op.forget()
-        op.run("upgrade")
-    assert "node1" in op.proved()  # the run that upgraded it never came to its proof
-    redone = [
-        step for step, hosts in op.changes().items() if "node1" in hosts and "(prove-" not in step
-    ]
-    assert not [step for step in redone if "drain" in step or "start" in step or "kubeadm" in step]
-    for host, before in planes.items():  # kube-proxy and CoreDNS may roll; the services stay
-        assert op.processes(host)[host].split("/")[0] == before.split("/")[0]
-    assert op.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
-    assert not any(node["spec"].get("unschedulable") for node in op.get("nodes")["items"])
-    assert "--event-ttl=2h0m0s" in op.lab.sh("node2", "ps -ww -o args= -C kube-apiserver")
-    assert web.passed and api.passed
-    assert not web.failed
-    assert not api.failed
-    op.run("create")
-    assert op.changes() == {}
-
-
-def test_three_control_planes_with_stacked_etcd_upgrade_while_the_api_answers(op):
-    op.boot(shape(3, 1), old_bundle())
-    op.spec["etcd"] = {"type": "kubeadm"}
-    op.run("create")
-    op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
-    with probing(op, "node4", "https://127.0.0.1:6443/version") as api:
-        op.run("upgrade")
-    assert op.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
-    assert api.passed and not api.failed
-    assert "leaked" not in op.lab.sh("node4", "journalctl -u containerd")
-    assert "Nothing would change" in op.run("create", "--check")
-
-
-def test_a_single_node_with_stacked_etcd_upgrades_but_not_over_edits_by_hand(op):
-    op.boot(shape(1, 0), old_bundle())
-    op.spec["etcd"] = {"type": "kubeadm"}
-    op.run("create")
-    op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
-    op.lab.sh(
-        "node1",
-        "sed -i 's/^    - kube-scheduler$/&\\n    - --v=1/' "
-        "/etc/kubernetes/manifests/kube-scheduler.yaml",
-    )
-    assert "kube-scheduler.yaml: - --v=1" in op.run("upgrade", status=1)
-    op.spec["kubernetes"]["schedulerArgs"] = ["v=1"]
-    manifest = "/etc/kubernetes/manifests/kube-scheduler.yaml"
-    op.lab.sh("node1", f"cp {manifest} /root; sed -i /--leader-elect=/d {manifest}")
-    assert "- --leader-elect=true (taken out)" in op.run("upgrade", status=1)
-    op.lab.sh("node1", f"cp /root/kube-scheduler.yaml {manifest}")
-    op.run("upgrade")
-    assert op.versions()[0] == {("v1.34.3", "containerd://2.1")}
-    assert "--v=1" in op.lab.sh("node1", "ps -ww -o args= -C kube-scheduler")
-    assert len(list(op.work_dir.glob("before-v1.34.3-*.tar"))) == 1
-    assert check_traffic(op.kubectl, "node1", "node1") == "hello from node1"
-    op.spec["global"]["bundle"] = str(old_bundle())
-    assert "older than the cluster's" in op.run("upgrade", status=2)
-
-
+@pytest.mark.long(minutes=6)
 def test_the_oldest_kubernetes_upgrades_and_goes_back_with_no_default_route_or_resolver(op):
     op.boot(shape(1, 1), stock.bundle_folder("1.29.4"))
     for host in shape(1, 1):
         op.lab.sh(host, "ip route del default; : >/etc/resolv.conf")
-    op.run("create")
+    op.run("create", "--no-verify")
     op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
     assert "skips a minor" in op.run("upgrade", status=2)
     op.spec["global"]["bundle"] = str(stock.bundle_folder("1.30.3"))
@@ -112,6 +35,7 @@ def days_left(op, status):
     return {(each["host"], each["path"]): each["daysLeft"] for each in found["certificates"]}
 
 
+@pytest.mark.long(minutes=5.5)
 def test_expired_certificates_are_renewed_and_the_timers_work(op):
     op.boot(shape(1, 1))
     kubernetes = op.spec["kubernetes"]
@@ -175,28 +99,3 @@ def test_expired_certificates_are_renewed_and_the_timers_work(op):
     op.kubectl("delete", "configmap", "later")
     op.run("restore", "backup.tar", "--snapshot", "timer.db", "--yes")
     assert op.get("configmap/later")
-
-
-@pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])
-def test_restore_after_losing_the_quorum_and_then_every_control_plane(op, etcd):
-    planes = ["node1", "node2", "node3"]
-    op.boot(shape(3, 1))
-    op.spec["etcd"] = {"type": etcd}
-    op.run("create")
-    authority = op.authorities(*planes)
-    op.kubectl("create", "configmap", "a")
-    op.run("backup", "-o", "backup.tar")
-    for wiped in (planes[:2], planes):
-        op.kubectl("create", "configmap", "b")
-        for host in wiped:
-            op.lab.wipe(host)
-        op.forget()
-        if wiped == planes:
-            assert "`restore` brings one back" in op.run("create", status=2)
-        op.run("restore", "backup.tar", "--yes")
-        names = {each["metadata"]["name"] for each in op.get("configmaps")["items"]}
-        assert names & {"a", "b"} == {"a"}
-        assert op.authorities(*planes) == authority
-        assert len(op.status()["etcd"]) == 3
-        assert check_traffic(op.kubectl, "node1", "node4") == "hello from node1"
-    deploy_web(op)

@@ -15,7 +15,13 @@ PLANTED = "/etc/kubernetes/planted"
 
 
 @pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])
-@pytest.mark.parametrize("planes", [1, 3])
+@pytest.mark.parametrize(
+    "planes",
+    [
+        pytest.param(1, marks=pytest.mark.long(minutes=13)),
+        pytest.param(3, marks=pytest.mark.long(minutes=24)),
+    ],
+)
 def test_each_command_carries_on_after_a_fault(op, planes, etcd):
     everyone = shape(planes, 1)
     worker = f"node{planes + 1}"
@@ -43,12 +49,12 @@ def test_each_command_carries_on_after_a_fault(op, planes, etcd):
     untouched = op.footprint(worker)
 
     op.list_hosts(shape(max(planes - 1, 1), 0))
-    survive("create", "create")
+    survive("create", "create", "--no-verify")  # the changed flags end with a proof of all
     op.kubectl("create", "configmap", "planted", "--from-literal=is=intact")
     assert_whole()
 
     op.list_hosts(everyone)
-    survive("grow", "add-nodes")
+    survive("grow", "add-nodes", "--no-verify")
     assert_whole()
 
     op.spec["kubernetes"].update(schedulerArgs=["v=1"], maxPods=100)
@@ -83,6 +89,7 @@ def test_each_command_carries_on_after_a_fault(op, planes, etcd):
         assert op.lab.sh(host, "find /etc/kubernetes /usr/local/bin -mindepth 1") == PLANTED
 
 
+@pytest.mark.long(minutes=1.5)
 def test_a_host_that_boots_during_delete_starts_nothing_again(op):
     op.boot(shape(1, 0))
     untouched = op.footprint("node1")

@@ -11,7 +11,7 @@ import pytest
 
 import kubexm
 from lab import check_traffic, stock
-from lab.bastion import PLANE, VERSION, eventually, old_bundle, shape
+from lab.bastion import PLANE, VERSION, WORKER, eventually, old_bundle, shape
 from lab.cis import failed_checks, flags_of
 from lab.workload import deploy_web, probing
 
@@ -79,11 +79,14 @@ def logs_and_exec_work(op):
     return bool(logs) and op.kubectl("exec", pod, "--", "echo", "in") == "in"
 
 
+@pytest.mark.long(minutes=28)
 class TestTheExample:
     def test_the_profile_is_turned_on_under_traffic(self, shared):
         op = shared
         op.boot(shape(3, 1), old_bundle())
+        op.spec["kubernetes"]["apiserverArgs"] = {"event-ttl": "2h0m0s"}
         op.run("create")
+        assert op.versions() == ({("v1.33.4", "containerd://1.7")}, {"3.5.16"})
         assert failed_checks(op) == UNHARDENED
         address = deploy_web(op)
         plant(op, "early")
@@ -122,6 +125,7 @@ class TestTheExample:
             op.kubectl(*privileged)
         op.run("backup", "-o", "first.tar")
         assert backup_format(op, "first.tar") == 2
+        assert kubexm.Backup.open(op.folder / "first.tar").keyring
 
     def test_a_control_plane_is_replaced(self, shared):
         op = shared
@@ -129,7 +133,8 @@ class TestTheExample:
         assert "cannot use 1 host" in op.run("secrets", "rotate-key", status=1)
         op.run("remove-node", "node1", "--yes")
         op.lab.start("node5")
-        op.list_hosts({**shape(3, 1), "node5": PLANE})
+        op.lab.start("node6")  # only with a second worker does an upgrade drain
+        op.list_hosts({**shape(3, 1), "node5": PLANE, "node6": WORKER})
         del op.spec["hosts"][0]
         op.run("create")
         direct = ["--context", "lab@node5", "get", "secret/early", "-o", "name"]
@@ -150,10 +155,47 @@ class TestTheExample:
         assert stored_in(op, "node2") == {2}
         assert {keys_loaded(op, host) for host in ("node2", "node3", "node5")} == {"1"}
 
-    def test_it_is_upgraded(self, shared):
+    def test_an_upgrade_under_load_is_killed_and_then_held_up(self, shared):
         op = shared
+        address = op.get("service/web")["spec"]["clusterIP"]
         op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
-        op.run("upgrade")
+        assert "`upgrade` changes its version" in op.run("create", status=2)
+
+        with probing(op, "node4", f"http://{address}") as web, probing(
+            op, "node6", "https://127.0.0.1:6443/version"
+        ) as api:
+            op.kill_at(["upgrade"], "kubeadm upgrade apply", 5, changed=True)
+            assert "upgrade is unfinished" in op.run("create", status=2)
+            op.kubectl("patch", "pdb/web", "--type=merge", "-p", '{"spec": {"minAvailable": 2}}')
+            output = op.run("upgrade", "--drain-timeout", "20", status=1)
+            assert 'evicting pods/"web-' in output
+            assert not any("kubeadm upgrade apply" in step for step in op.changes())
+            planes = op.processes("node2", "node3", "node5")
+            op.kubectl("patch", "pdb/web", "--type=merge", "-p", '{"spec": {"minAvailable": 1}}')
+            op.forget()
+            op.run("upgrade")
+        assert "node2" in op.proved()  # the run that upgraded it never came to its proof
+        redone = [
+            step
+            for step, hosts in op.changes().items()
+            if "node2" in hosts and "(prove-" not in step
+        ]
+        assert not [
+            step for step in redone if "drain" in step or "start" in step or "kubeadm" in step
+        ]
+        for host, before in planes.items():  # kube-proxy and CoreDNS may roll; the services stay
+            assert op.processes(host)[host].split("/")[0] == before.split("/")[0]
+        assert op.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
+        assert not any(node["spec"].get("unschedulable") for node in op.get("nodes")["items"])
+        assert "--event-ttl=2h0m0s" in op.lab.sh("node3", "ps -ww -o args= -C kube-apiserver")
+        assert web.passed and api.passed
+        assert not web.failed
+        assert not api.failed
+        op.run("create")
+        assert op.changes() == {}
+
+    def test_it_is_still_hardened(self, shared):
+        op = shared
         assert secrets(op) == {"early", "late", "midway"}
         assert failed_checks(op) == set()
         assert logs_and_exec_work(op)
@@ -172,16 +214,17 @@ class TestTheExample:
         assert "Nothing would change" in op.run("create", "--check")
 
 
+@pytest.mark.long(minutes=13.5)
 class TestOneControlPlaneWithStackedEtcd:
-    def test_a_backup_of_format_1_restores_and_is_then_encrypted(self, shared):
+    def test_a_backup_without_keys_restores_and_is_then_encrypted(self, shared):
         op = shared
         op.boot(shape(1, 1))
         op.before = op.footprint("node1")
         op.spec["etcd"] = {"type": "kubeadm"}
-        op.run("create")
+        op.run("create", "--no-verify")
         plant(op, "a")
         op.run("backup", "-o", "plain.tar")
-        assert backup_format(op, "plain.tar") == 1
+        assert not kubexm.Backup.open(op.folder / "plain.tar").keyring
         op.spec["security"] = {"profile": "cis"}
         assert "run `create` first" in op.run("upgrade", status=2)
         op.run("restore", "plain.tar", "--yes")

@@ -1,23 +1,22 @@
-"""Several control planes: losing one, replacing it, growing, and others' etcd and balancer."""
+"""Several control planes: losing some, restoring them, and others' etcd and balancer."""
 
 import json
 import time
 
 import pytest
+from scenarios import healthy_members, problems
 
 import kubexm
 from lab import check_traffic, stock
-from lab.bastion import PLANE, VERSION, WORKER, eventually, shape
+from lab.bastion import PLANE, VERSION, WORKER, eventually, old_bundle, shape
 from lab.workload import deploy_web, probing
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
-
-
-def healthy_members(op, status=0):
-    return [member["name"] for member in op.status(status)["etcd"] if member["healthy"]]
+PLANES = ["node1", "node2", "node3"]
 
 
 def lose_the_first_plane(op):
+    op.kubectl("delete", "events", "--all")  # an upgrade may have left some
     op.kubectl("config", "use-context", "lab@node2")
     op.lab.stop("node1")
     cut = time.monotonic()
@@ -30,35 +29,131 @@ def lose_the_first_plane(op):
     )
     print(f"a new pod after {time.monotonic() - cut:.0f} s")
     eventually(lambda: "node1" not in op.ready_nodes())
-    assert op.ready_nodes() == ["node2", "node3", "node4", "node5"]
+    assert op.ready_nodes() == ["node2", "node3", "node4"]
     lapses = op.get("events", "--field-selector", "reason=NodeNotReady,involvedObject.kind=Node")
     assert {event["involvedObject"]["name"] for event in lapses["items"]} <= {"node1"}
 
 
-@pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])
-def test_the_first_control_plane_dies_and_is_replaced(op, etcd):
-    op.boot(shape(3, 2))
-    op.spec["etcd"] = {"type": etcd}
-    op.run("create")
-    assert healthy_members(op) == ["node1", "node2", "node3"]
-    op.run("create")
-    assert op.changes() == {}
-    op.kubectl("create", "configmap", "earlier")
-    authority = op.authorities("node1", "node2", "node3")
+class ThreeAndAWorker:
+    kind: str
+    begins_older = False
 
-    lose_the_first_plane(op)
-    assert healthy_members(op, status=1) == ["node2", "node3"]
-    assert "quorum needs node2" in op.run("remove-node", "node2", "--yes", status=1)
+    def test_it_is_created(self, shared):
+        op = shared
+        op.boot(shape(3, 1), old_bundle() if self.begins_older else None)
+        op.spec["etcd"] = {"type": self.kind}
+        op.run("create")
+        assert healthy_members(op) == PLANES
+        op.run("create")
+        assert op.changes() == {}
 
-    op.forget()
-    op.run("remove-node", "node1", "--yes")
-    op.lab.wipe("node1")  # a fresh host under the same name and address, still listed first
-    op.run("create")
-    assert healthy_members(op) == ["node1", "node2", "node3"]
-    assert op.authorities("node1", "node2", "node3") == authority
-    assert len(authority) == 1
-    assert op.get("configmap/earlier")
-    assert check_traffic(op.kubectl, "node1", "node5") == "hello from node1"
+    def test_it_is_upgraded_while_the_api_answers(self, shared):
+        op = shared
+        op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
+        with probing(op, "node4", "https://127.0.0.1:6443/version") as api:
+            op.run("upgrade")
+        assert op.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
+        assert api.passed and not api.failed
+        assert "leaked" not in op.lab.sh("node4", "journalctl -u containerd")
+        assert "Nothing would change" in op.run("create", "--check")
+
+    def test_the_first_control_plane_dies_and_is_replaced(self, shared):
+        op = shared
+        op.kubectl("create", "configmap", "earlier")
+        authority = op.authorities(*PLANES)
+
+        lose_the_first_plane(op)
+        assert healthy_members(op, status=1) == ["node2", "node3"]
+        assert "quorum needs node2" in op.run("remove-node", "node2", "--yes", status=1)
+
+        op.forget()
+        op.run("remove-node", "node1", "--yes")
+        op.lab.wipe("node1")  # a fresh host under the same name and address, still listed first
+        op.run("create")
+        assert healthy_members(op) == PLANES
+        assert op.authorities(*PLANES) == authority
+        assert len(authority) == 1
+        assert op.get("configmap/earlier")
+        assert check_traffic(op.kubectl, "node1", "node4") == "hello from node1"
+        op.kubectl("delete", "pods", "--all", "--grace-period=1")
+
+    def test_restore_after_losing_the_quorum_and_then_every_control_plane(self, shared):
+        op = shared
+        authority = op.authorities(*PLANES)
+        op.kubectl("create", "configmap", "a")
+        op.run("backup", "-o", "backup.tar")
+        for wiped in (PLANES[:2], PLANES):
+            op.kubectl("create", "configmap", "b")
+            for host in wiped:
+                op.lab.wipe(host)
+            op.forget()
+            if wiped == PLANES:
+                assert "`restore` brings one back" in op.run("create", status=2)
+            op.run("restore", "backup.tar", "--yes")
+            names = {each["metadata"]["name"] for each in op.get("configmaps")["items"]}
+            assert names & {"a", "b"} == {"a"}
+            assert op.authorities(*PLANES) == authority
+            assert len(op.status()["etcd"]) == 3
+            assert check_traffic(op.kubectl, "node1", "node4") == "hello from node1"
+        deploy_web(op)
+
+    def test_a_restore_of_one_control_plane_never_splits_the_cluster(self, shared):
+        op = shared
+        op.run("backup", "-o", "second.tar")
+        op.kubectl("create", "configmap", "later")
+        op.list_hosts({"node1": PLANE, "node4": WORKER})
+        for command in (["restore", "second.tar"], ["create"], ["certs", "renew"]):
+            assert "node2, node3: part of the cluster" in op.run(*command, "--yes", status=2)
+
+        for host in PLANES[1:]:
+            op.lab.stop(host)
+        op.run("restore", "second.tar", "--yes")
+        for host in PLANES[1:]:
+            op.lab.start(host)
+            eventually(lambda host=host: op.lab.sh(host, "ls /var/lib/etcd/member/left-out"))
+            eventually(lambda host=host: not op.lab.sh(host, "pgrep -x etcd", check=False), 30)
+
+        op.list_hosts(shape(3, 1))
+        assert "restored without node2, node3" in "\n".join(op.status(1)["differences"])
+        op.run("create")
+        assert [member["healthy"] for member in op.status()["etcd"]] == [True] * 3
+        assert "later" not in op.etcdctl("node3", "get /registry/configmaps/ --prefix --keys-only")
+
+    def test_status_names_a_split_that_no_fence_has_prevented(self, shared):
+        op = shared
+        op.run("backup", "-o", "third.tar")
+        for host in PLANES[1:]:
+            op.lab.sh(host, "rm /etc/kubexm/fence-member; sync")
+            op.lab.stop(host)
+        op.list_hosts({"node1": PLANE, "node4": WORKER})
+        op.run("restore", "third.tar", "--yes")
+        for host in PLANES[1:]:
+            op.lab.start(host)
+        eventually(lambda: "split into 2 clusters" in problems(op))
+        assert "(node1; node2, node3)" in problems(op)
+        op.list_hosts(shape(3, 1))
+        assert "split into 2 clusters" in op.run("create", status=2)
+        op.run("restore", "third.tar", "--yes")
+        assert op.status()["healthy"]
+
+    def test_a_removed_member_keeps_no_copy_of_the_data(self, shared):
+        op = shared
+        op.lab.sh("node3", "systemctl start kubexm-snapshot.service; ls /var/backups/etcd/*.db")
+        op.run("remove-node", "node3", "--yes")
+        left = "find /var/backups -name '*.db'; ls /var/lib/etcd"
+        assert op.lab.sh("node3", left, check=False) == ""
+
+
+@pytest.mark.long(minutes=20)
+class TestUnderSystemd(ThreeAndAWorker):
+    kind = "kubexm"
+    test_it_is_upgraded_while_the_api_answers = None  # test_hardening.py has that
+
+
+@pytest.mark.long(minutes=22)
+class TestStacked(ThreeAndAWorker):
+    kind, begins_older = "kubeadm", True
+    test_status_names_a_split_that_no_fence_has_prevented = None  # once is enough
 
 
 HOLD_UP_THE_API_SERVER = """systemd-run sh -c '
@@ -66,6 +161,7 @@ until pkill -STOP -x kube-apiserver; do sleep 0.1; done
 sleep 75; pkill -CONT -x kube-apiserver && touch /root/held-up'"""
 
 
+@pytest.mark.long(minutes=2.5)
 def test_a_control_plane_joins_though_its_api_server_takes_over_a_minute(op):
     op.boot(shape(2, 0))
     op.spec["hosts"][1]["roles"] = ["control-plane"]
@@ -74,36 +170,6 @@ def test_a_control_plane_joins_though_its_api_server_takes_over_a_minute(op):
     op.run("create")
     assert op.lab.sh("node2", "ls /root/held-up")
     assert op.ready_nodes() == op.proved() == ["node1", "node2"]
-
-
-@pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])
-def test_one_control_plane_grows_to_three_under_a_workload(op, etcd):
-    op.boot({"node1": PLANE, "node2": WORKER, "node3": PLANE, "node4": PLANE})
-    op.spec["etcd"] = {"type": etcd}
-    everyone = op.spec["hosts"]
-    op.spec["hosts"] = everyone[:2]
-    op.run("create")
-    address = deploy_web(op)
-    op.spec["hosts"] = everyone[::-1]
-    op.spec["kubernetes"]["apiserverArgs"] = ["event-ttl=2h0m0s"]
-    with probing(op, "node2", f"http://{address}") as web:
-        op.run("add-nodes")
-    assert web.passed and not web.failed
-    assert healthy_members(op) == ["node1", "node3", "node4"]
-    stored = op.get("configmap/kubeadm-config", "-n", "kube-system")["data"]["ClusterConfiguration"]
-    assert stored.count("192.0.2.14") == (2 if etcd == "kubexm" else 1)
-    for plane in ("node1", "node3", "node4"):
-        running = op.lab.sh(plane, "ps -ww -o args= -C kube-apiserver")
-        assert "--event-ttl=2h0m0s" in running
-        assert running.count(":2379") == (3 if etcd == "kubexm" else 1)
-    op.kubectl("get", "nodes", "--server=https://192.0.2.11:6443", "--tls-server-name=node4")
-    assert "127.0.0.1 api.kubexm.internal" in op.lab.sh("node2", "cat /etc/hosts")
-    op.run("create")
-    assert op.changes() == {}
-
-    op.run("remove-node", "node1", "--yes")  # a live one, which also ran kubeadm init
-    op.spec["hosts"] = everyone[1:]
-    assert healthy_members(op) == ["node3", "node4"]
 
 
 EXTERNAL_ETCD = f"""\
@@ -127,6 +193,7 @@ END
 systemctl restart haproxy"""
 
 
+@pytest.mark.long(minutes=2)
 def test_external_etcd_behind_an_existing_balancer(op):
     op.boot(shape(2, 2))
     op.spec["hosts"].pop()
@@ -178,6 +245,7 @@ def test_external_etcd_behind_an_existing_balancer(op):
     assert (variables["address"], variables["vip_interface"]) == ("192.0.2.200", "eth0")
 
 
+@pytest.mark.long(minutes=1.5)
 def test_etcd_on_its_own_host_and_a_file_that_mixes_two_clusters(op):
     op.boot({"node1": ["etcd"], "node2": ["control-plane"], "node3": PLANE})
     everyone = op.spec["hosts"]

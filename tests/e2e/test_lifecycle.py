@@ -147,7 +147,7 @@ class TestLifecycle:
         assert done.stdout.split() == ["status", "1", "b.tar"]
         assert "No space left" in done.stderr
 
-    @pytest.mark.long
+    @pytest.mark.long(minutes=1.5)
     def test_the_cluster_returns_unaided_after_a_power_cut(self, shared):
         # As cloud-init would at boot.
         shared.lab.sh("node2", "sed -i '/BEGIN kubexm/,$d' /etc/hosts")
@@ -176,7 +176,7 @@ class TestLifecycle:
         for host in THREE:
             assert shared.footprint(host) == shared.before[host]
 
-    @pytest.mark.long
+    @pytest.mark.long(minutes=1.5)
     def test_create_works_on_those_hosts_again(self, shared):
         shared.run("create")
         assert shared.ready_nodes() == THREE

@@ -10,6 +10,7 @@ THEIRS = "/etc/kubernetes/audit/a [b].yaml"
 SNAPSHOTS = "/var/lib/etcd/backups"
 
 
+@pytest.mark.long(minutes=4.5)
 class TestCarelessUse:
     def test_hooks_that_share_a_script_each_get_their_own_materials(self, shared):
         shared.boot(shape(1, 3))
@@ -77,11 +78,12 @@ class TestCarelessUse:
         assert "passed every check" in shared.run("preflight")
 
 
+@pytest.mark.long(minutes=3.5)
 def test_a_restored_member_that_loses_its_data_does_not_start_empty(op):
     env, journal = "/etc/kubexm/etcd-bootstrap.env", "journalctl -b -u etcd -o cat"
     op.boot(shape(1, 0))
     op.spec["etcd"] = {"backupDir": SNAPSHOTS}
-    op.run("create")
+    op.run("create", "--no-verify")
     op.run("backup", "-o", "backup.tar")
     op.lab.sh("node1", "systemctl start kubexm-snapshot.service")
     op.run("restore", "backup.tar", "--yes")

@@ -24,6 +24,7 @@ for store in '' --permanent; do
 done"""
 
 
+@pytest.mark.long(minutes=0.5)
 def test_the_preflight_names_the_place(op):
     op.boot(shape(1, 2))
     op.spec["etcd"] = {"dataDir": "/srv/small/etcd"}
@@ -47,6 +48,7 @@ def test_the_preflight_names_the_place(op):
     said = {(each["host"], each["check"]): f"{each['problem']} {each['fix']}" for each in found}
     wanted = {
         ("node1", "disk"): "/srv/small has 50 MiB free, for /srv/small/etcd",
+        ("node1", "mounts"): "/srv/small/etcd is on /srv/small, which is tmpfs",
         ("node2", "foreign"): "ip link del cni0",
         ("node2", "ranges"): "DNS server 10.96.0.53",
         ("node2", "forwarding"): "/etc/sysctl.conf:1:",
@@ -58,6 +60,7 @@ def test_the_preflight_names_the_place(op):
     assert [text for key, text in wanted.items() if text not in said[key]] == []
 
 
+@pytest.mark.long(minutes=4)
 class TestProxyAndNoDefaultRoute:
     def test_they_become_a_cluster(self, shared):
         shared.boot(shape(3, 0))
@@ -92,7 +95,7 @@ class TestProxyAndNoDefaultRoute:
         status = shared.lab.folder / "node1/var/lib/dpkg/status"
         for deb in debian.debs_for(status, "chrony"):
             shared.lab.put("node1", deb, f"/srv/debs/{deb.name}")
-        script = kubexm.sh(kubexm._INSTALL_BUNDLED_PACKAGES["apt-get"], folder="/srv/debs")
+        script = kubexm.install_files_script("apt-get", "/srv/debs")
         shared.lab.sh("node1", f"export LC_ALL=C\n{script}")
         assert shared.lab.sh("node1", "command -v chronyd")
 
@@ -102,6 +105,7 @@ class TestProxyAndNoDefaultRoute:
         assert "10.244" not in shared.lab.sh("node3", "ufw status")
 
 
+@pytest.mark.long(minutes=10)
 class TestMixedCluster:
     """node1 and node3 have sudo-rs, the Rust coreutils, firewalld and NetworkManager."""
 
@@ -159,8 +163,9 @@ class TestMixedCluster:
             assert shared.lab.sh(host, left) == ""
 
 
+@pytest.mark.long(minutes=3)
 def test_a_contributors_trial_asks_and_prints_a_row(op):
-    op.boot(shape(1, 1))
+    op.boot(shape(1, 0))
     op.run("validate")
 
     def trial(typed):

@@ -28,6 +28,7 @@ def containers(op):
     return [pod["status"]["containerStatuses"] for pod in op.get("pods")["items"]]
 
 
+@pytest.mark.long(minutes=8.5)
 @pytest.mark.parametrize("release", [LATEST, FIRST])
 def test_its_cluster_converges_without_an_outage(op, pyz, release, tmp_path_factory):
     op.boot(HOSTS)
@@ -74,6 +75,7 @@ def test_its_cluster_converges_without_an_outage(op, pyz, release, tmp_path_fact
         assert op.lab.sh(host, "ls /etc/systemd/system | grep -E 'kube|etcd'", check=False) == ""
 
 
+@pytest.mark.long(minutes=8.5)
 def test_an_upgrade_that_it_began_is_finished(op, pyz, tmp_path_factory):
     op.boot(HOSTS, old_bundle())
     op.spec["etcd"] = {"type": "kubeadm"}

@@ -54,6 +54,7 @@ mount -t tmpfs -o noexec tmpfs /tmp
 sed -i /Subsystem/d /etc/ssh/sshd_config; systemctl restart ssh"""
 
 
+@pytest.mark.long(minutes=2)
 def test_a_kubekey_file_through_a_jump_host_by_password(op):
     op.lab.up(4)
     op.lab.install("node3", "fish", "locales")
@@ -107,6 +108,7 @@ def test_a_kubekey_file_through_a_jump_host_by_password(op):
         assert not [secret for secret in ("planted", "lab-password", key) if secret in text]
 
 
+@pytest.mark.long(minutes=1.5)
 def test_one_host_installs_itself(op):
     op.boot(shape(1, 0))
     op.lab.install("node1", "python3")
@@ -123,6 +125,7 @@ def test_one_host_installs_itself(op):
     assert "taints" not in op.get("node/solo")["spec"]
 
 
+@pytest.mark.long(minutes=0.5)
 def test_the_preflight_names_each_problem_and_changes_nothing(op):
     op.boot(shape(1, 3))
     op.lab.sh("node1", "iptables -A INPUT -p tcp -s 192.0.2.12 --dport 6443 -j REJECT")
@@ -168,6 +171,7 @@ KILL_POINTS = [
 ]
 
 
+@pytest.mark.long(minutes=4)
 def test_a_create_killed_at_each_stage_carries_on(op):
     """Each run is killed a little further on, and the hosts are listed in another order."""
     op.boot(shape(3, 1))
@@ -178,6 +182,7 @@ def test_a_create_killed_at_each_stage_carries_on(op):
     assert_healthy(op, ["node1", "node2", "node3"], ["node1", "node2", "node3", "node4"])
 
 
+@pytest.mark.long(minutes=3)
 def test_a_cut_connection_a_power_cut_and_a_full_disk(op):
     op.boot(shape(1, 2))
     op.lab.sh("node3", "mount -t tmpfs -o size=100m tmpfs /usr/local/bin")
@@ -212,6 +217,7 @@ def test_a_cut_connection_a_power_cut_and_a_full_disk(op):
     assert_healthy(op, ["node1"], ["node1", "node2", "node3"])
 
 
+@pytest.mark.long(minutes=3.5)
 def test_a_control_plane_that_keeps_crashing_is_explained_and_can_be_mended(op):
     op.boot(shape(1, 0))
     op.spec["kubernetes"]["apiserverArgs"] = ["no-such-flag=1"]
@@ -230,23 +236,3 @@ def test_a_control_plane_that_keeps_crashing_is_explained_and_can_be_mended(op):
     assert "no-such-flag" not in op.lab.sh("node1", "cat /etc/kubernetes/manifests/*")
     del op.spec["kubernetes"]["schedulerArgs"]
     assert_healthy(op, ["node1"], ["node1"])
-
-
-def test_a_kube_proxy_setting_has_reached_every_node_when_create_ends(op):
-    hosts = shape(1, 2)
-    op.boot(hosts)
-    op.run("create")
-    op.spec["kubernetes"]["kubeProxyArgs"] = ["v=1"]
-    op.kill_at(["create"], "apply kube-proxy", changed=True)
-    op.run("create")
-    assert all("--v=1" in op.lab.sh(host, "ps -ww -o args= -C kube-proxy") for host in hosts)
-    assert op.status()["healthy"]
-
-    op.spec["kubernetes"]["kubeProxyArgs"] = ["no-such-flag=1"]
-    output = op.run("create", status=1)
-    assert "CrashLoopBackOff" in output or "ContainersNotReady" in output
-
-    op.spec["kubernetes"]["kubeProxyArgs"] = ["v=2"]
-    op.run("create")
-    assert all("--v=2" in op.lab.sh(host, "ps -ww -o args= -C kube-proxy") for host in hosts)
-    assert op.status()["healthy"]

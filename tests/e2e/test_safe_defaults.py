@@ -7,13 +7,13 @@ import subprocess
 import tarfile
 
 import pytest
+from scenarios import impatient, problems
 
 from lab import await_answer, check_traffic, stock
-from lab.bastion import PLANE, VERSION, WORKER, eventually, shape
+from lab.bastion import VERSION, eventually, shape
 from lab.traffic import pod
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
-PLANES = ["node1", "node2", "node3"]
 SCHEDULER = "/etc/kubernetes/manifests/kube-scheduler.yaml"
 
 
@@ -28,10 +28,7 @@ def edited(op):
         op.spec.update(json.loads(before))
 
 
-def problems(op, **options):
-    return "\n".join(op.status(1, **options)["problems"])
-
-
+@pytest.mark.long(minutes=14.5)
 class TestOneControlPlane:
     def test_it_is_created_on_a_port_of_its_own(self, shared):
         shared.boot(shape(1, 2))
@@ -108,7 +105,8 @@ class TestOneControlPlane:
         assert shared.status()["healthy"]
         shared.lab.sh("node1", f"rm {SCHEDULER}")
         eventually(lambda: not shared.lab.sh("node1", "pgrep kube-scheduler", check=False))
-        found = problems(shared, deep=True)
+        with impatient(shared, START_PATIENCE=15):
+            found = problems(shared, deep=True)
         assert "kube-scheduler has no manifest" in found
         assert "the scheduler has not placed its pod" in found
         shared.run("create")
@@ -154,7 +152,8 @@ class TestOneControlPlane:
         (shared.folder / "crash.json").write_text(json.dumps(crashing))
         with edited(shared) as spec:
             spec["addons"] = [{"name": "crash", "sources": {"yaml": {"path": "crash.json"}}}]
-            assert "crash on node2" in shared.run("create", status=1)
+            with impatient(shared, ROLLOUT_PATIENCE=45):
+                assert "crash on node2" in shared.run("create", status=1)
             spec["addons"][0]["wait"] = False
             shared.run("create")
         shared.kubectl("delete", "pod", "crash")
@@ -187,52 +186,3 @@ class TestOneControlPlane:
         shared.run(*restore)
         assert shared.get("secret/kept")["data"] == {"a": "Yg=="}
         assert await_answer(shared.kubectl, "node2", "node3") == "hello from node2"
-
-
-@pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])
-def test_a_restore_of_one_control_plane_never_splits_the_cluster(op, etcd):
-    op.boot(shape(3, 1))
-    op.spec["etcd"] = {"type": etcd}
-    op.run("create")
-    op.run("backup", "-o", "backup.tar")
-    op.kubectl("create", "configmap", "later")
-    op.list_hosts({"node1": PLANE, "node4": WORKER})
-    for command in (["restore", "backup.tar"], ["create"], ["certs", "renew"]):
-        assert "node2, node3: part of the cluster" in op.run(*command, "--yes", status=2)
-
-    for host in PLANES[1:]:
-        op.lab.stop(host)
-    op.run("restore", "backup.tar", "--yes")
-    for host in PLANES[1:]:
-        op.lab.start(host)
-        eventually(lambda host=host: op.lab.sh(host, "ls /var/lib/etcd/member/left-out"))
-        eventually(lambda host=host: not op.lab.sh(host, "pgrep -x etcd", check=False), 30)
-
-    op.list_hosts(shape(3, 1))
-    assert "restored without node2, node3" in "\n".join(op.status(1)["differences"])
-    op.run("create")
-    assert [member["healthy"] for member in op.status()["etcd"]] == [True] * 3
-    assert "later" not in op.etcdctl("node3", "get /registry/configmaps/ --prefix --keys-only")
-
-    op.lab.sh("node3", "systemctl start kubexm-snapshot.service; ls /var/backups/etcd/*.db")
-    op.run("remove-node", "node3", "--yes")
-    assert op.lab.sh("node3", "find /var/backups -name '*.db'; ls /var/lib/etcd", check=False) == ""
-
-
-def test_status_names_a_split_that_no_fence_has_prevented(op):
-    op.boot(shape(3, 0))
-    op.run("create")
-    op.run("backup", "-o", "backup.tar")
-    for host in PLANES[1:]:
-        op.lab.sh(host, "rm /etc/kubexm/fence-member; sync")
-        op.lab.stop(host)
-    op.list_hosts(shape(1, 0))
-    op.run("restore", "backup.tar", "--yes")
-    for host in PLANES[1:]:
-        op.lab.start(host)
-    eventually(lambda: "split into 2 clusters" in problems(op))
-    assert "(node1; node2, node3)" in problems(op)
-    op.list_hosts(shape(3, 0))
-    assert "split into 2 clusters" in op.run("create", status=2)
-    op.run("restore", "backup.tar", "--yes")
-    assert op.status()["healthy"]

@@ -73,6 +73,7 @@ def asks_for_certificate(op, node, name, names):
     op.kubectl(*identity, "create", "--validate=false", "-f", "-", input=item)
 
 
+@pytest.mark.long(minutes=15)
 class TestASite:
     def test_the_cluster_is_made_under_an_intermediate_ca(self, shared):
         op = shared
@@ -133,7 +134,7 @@ class TestASite:
         [provider] = example["files"][0]["content"]["jwt"]
         provider["issuer"].update(url=premises.ISSUER, certificateAuthority=op.root)
         with premises.identity_provider(op.lab, op.folder):
-            op.run("create")
+            op.run("create", "--no-verify")
             token = premises.id_token(op.folder, "bob", ["ops"])
             server = ["--server=https://192.0.2.11:6443", "--kubeconfig=/dev/null"]
             login = [*server, f"--certificate-authority={op.folder}/pods.pem", f"--token={token}"]
@@ -210,7 +211,7 @@ class TestASite:
         op.lab.sh("node2", f"sed -i 's/version = 2/version = 3/' {DROP_IN}")
         assert "would replace all settings" in op.run("create", status=1)
         op.lab.sh("node2", f"sed -i 's/version = 3/version = 2/' {DROP_IN}")
-        op.run("create")
+        op.run("create", "--no-verify")
         merged = op.lab.sh("node2", "containerd config dump")
         assert "runtimes.vendor]" in merged and "max_concurrent_downloads = 7" in merged
         with premises.proxy(op.lab, op.folder) as log:
@@ -233,7 +234,7 @@ class TestASite:
         drift = "echo 'maxPods: 9' >>/var/lib/kubelet/config.yaml; systemctl restart kubelet"
         op.lab.sh("node2", drift)
         assert "config.yaml was changed by hand" in op.run("create", "--check", status=3)
-        op.run("create")
+        op.run("create", "--no-verify")
         assert kubelet_of(op, "node2")["maxPods"] == 110
 
     def test_all_of_it_is_restored_on_fresh_hosts_and_can_be_taken_out(self, shared):

@@ -3,9 +3,11 @@
 import time
 
 import pytest
+from scenarios import healthy_members
 
 from lab import check_traffic, stock
-from lab.bastion import ETCDCTL, VERSION, eventually, old_bundle, shape
+from lab.bastion import ETCDCTL, PLANE, VERSION, WORKER, eventually, old_bundle, shape
+from lab.workload import deploy_web, probing
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 MANIFESTS = "/etc/kubernetes/manifests"
@@ -30,6 +32,7 @@ def make_leader(op, host):
         op.etcdctl(leader, f"move-leader {members[host]['id']}")
 
 
+@pytest.mark.long(minutes=7.5)
 def test_a_worker_that_has_backed_off_from_the_api_is_not_blamed(op):
     def take_the_api_away():
         op.spec["kubernetes"]["apiserverArgs"] = ["no-such-flag=1"]
@@ -56,11 +59,12 @@ def test_a_worker_that_has_backed_off_from_the_api_is_not_blamed(op):
     op.status(deep=True)
 
 
+@pytest.mark.long(minutes=10)
 class TestTheOnlyControlPlane:
     def test_a_bad_flag_whose_run_was_killed_is_repaired(self, shared):
         shared.boot(shape(1, 0), old_bundle())
         shared.spec["etcd"] = {"type": "kubeadm"}
-        shared.run("create")
+        shared.run("create", "--no-verify")
         shared.kubectl("create", "configmap", "planted")
         shared.spec["kubernetes"]["apiserverArgs"] = ["no-such-flag=1"]
         shared.kill_when(["create"], "node1", HAS_BAD_FLAG)
@@ -84,6 +88,21 @@ class TestTheOnlyControlPlane:
         shared.lab.sh("node1", "grep -q no-such-flag /var/lib/kubexm/edited-*/kube-apiserver.yaml")
         assert shared.status()["healthy"]
 
+    def test_an_upgrade_does_not_go_over_edits_by_hand(self, shared):
+        op = shared
+        op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
+        op.lab.sh(
+            "node1",
+            f"sed -i 's/^    - kube-scheduler$/&\\n    - --v=1/' {MANIFESTS}/kube-scheduler.yaml",
+        )
+        assert "kube-scheduler.yaml: - --v=1" in op.run("upgrade", status=1)
+        op.spec["kubernetes"]["schedulerArgs"] = ["v=1"]
+        manifest = f"{MANIFESTS}/kube-scheduler.yaml"
+        op.lab.sh("node1", f"cp {manifest} /root; sed -i /--leader-elect=/d {manifest}")
+        assert "- --leader-elect=true (taken out)" in op.run("upgrade", status=1)
+        op.lab.sh("node1", f"cp /root/kube-scheduler.yaml {manifest}")
+        op.spec["global"]["bundle"] = str(old_bundle())
+
     def cut_an_upgrade_off_with_the_api_down(self, op):
         op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
         op.spec["kubernetes"]["apiserverArgs"] = ["no-such-flag=1"]
@@ -95,6 +114,7 @@ class TestTheOnlyControlPlane:
     def test_restore_goes_back_from_an_upgrade_that_left_the_api_down(self, shared):
         shared.run("backup", "-o", "backup.tar")
         self.cut_an_upgrade_off_with_the_api_down(shared)
+        assert len(list(shared.work_dir.glob("before-v1.34.3-*.tar"))) == 1
         shared.spec["global"]["bundle"] = str(old_bundle())
         shared.run("restore", "backup.tar", "--yes")
         assert "v1.33.4" in shared.kubectl("get", "--raw=/version")
@@ -107,6 +127,10 @@ class TestTheOnlyControlPlane:
         assert shared.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
         assert shared.get("configmap/planted")
         assert check_traffic(shared.kubectl, "node1", "node1") == "hello from node1"
+        assert "--v=1" in shared.lab.sh("node1", "ps -ww -o args= -C kube-scheduler")
+        assert "older than the cluster's" in shared.run(
+            "upgrade", "--bundle", old_bundle(), status=2
+        )
 
     def test_its_stacked_member_does_not_start_empty(self, shared):
         lose_etcd_data(shared, "node1")
@@ -119,17 +143,36 @@ class TestTheOnlyControlPlane:
 class ThreeMembers:
     kind: str
 
-    def test_a_learner_that_was_left_does_not_block_growth(self, shared):
-        shared.boot(shape(3, 0))
-        shared.spec["etcd"] = {"type": self.kind, "quotaBackendBytes": 32 * MIB}
-        shared.list_hosts(shape(1, 0))
-        shared.run("create")
-        shared.kubectl("create", "configmap", "planted")
-        shared.etcdctl("node1", "member add node3 --learner --peer-urls https://192.0.2.13:2380")
-        shared.list_hosts(shape(3, 0))
-        shared.run("create")
-        members = [(each["name"], each["learner"]) for each in shared.status()["etcd"]]
+    def test_one_grows_to_three_under_a_workload_though_a_learner_was_left(self, shared):
+        op = shared
+        op.boot(shape(3, 1))
+        op.spec["etcd"] = {"type": self.kind, "quotaBackendBytes": 32 * MIB}
+        everyone = op.spec["hosts"]
+        op.list_hosts({"node1": PLANE, "node4": WORKER})
+        op.run("create", "--no-verify")
+        op.kubectl("create", "configmap", "planted")
+        address = deploy_web(op)
+        op.etcdctl("node1", "member add node3 --learner --peer-urls https://192.0.2.13:2380")
+        op.spec["hosts"] = everyone[::-1]
+        op.spec["kubernetes"]["apiserverArgs"] = ["event-ttl=2h0m0s"]
+        with probing(op, "node4", f"http://{address}") as web:
+            op.run("add-nodes")
+        assert web.passed and not web.failed
+        assert healthy_members(op) == PLANES
+        members = [(each["name"], each["learner"]) for each in op.status()["etcd"]]
         assert members == [(name, False) for name in PLANES]
+        config = op.get("configmap/kubeadm-config", "-n", "kube-system")
+        stored = config["data"]["ClusterConfiguration"]
+        assert stored.count("192.0.2.13") == (2 if self.kind == "kubexm" else 1)
+        for plane in PLANES:
+            running = op.lab.sh(plane, "ps -ww -o args= -C kube-apiserver")
+            assert "--event-ttl=2h0m0s" in running
+            assert running.count(":2379") == (3 if self.kind == "kubexm" else 1)
+        op.kubectl("get", "nodes", "--server=https://192.0.2.11:6443", "--tls-server-name=node3")
+        assert "127.0.0.1 api.kubexm.internal" in op.lab.sh("node4", "cat /etc/hosts")
+        op.run("create")
+        assert op.changes() == {}
+        op.spec["hosts"] = everyone
 
     @pytest.mark.parametrize("host", ["node1", "node3"])
     def test_a_member_that_lost_its_data_is_added_back(self, shared, host):
@@ -181,10 +224,17 @@ class ThreeMembers:
         assert shared.status()["healthy"]
         assert shared.get("configmap/planted")
 
+    def test_the_live_member_that_ran_kubeadm_init_is_removed(self, shared):
+        shared.run("remove-node", "node1", "--yes")
+        del shared.spec["hosts"][0]
+        assert healthy_members(shared) == ["node2", "node3"]
 
+
+@pytest.mark.long(minutes=12)
 class TestThreeUnderSystemd(ThreeMembers):
     kind = "kubexm"
 
 
+@pytest.mark.long(minutes=12)
 class TestThreeStacked(ThreeMembers):
     kind = "kubeadm"

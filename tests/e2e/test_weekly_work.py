@@ -7,12 +7,11 @@ import subprocess
 import tarfile
 
 import pytest
+from scenarios import upstream_for
 
 import kubexm
 from lab import check_traffic, images, stock
 from lab.bastion import VERSION, eventually, old_bundle, shape
-from lab.hosts import BASTION
-from lab.upstream import Upstream
 from lab.workload import deploy_web, probing
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
@@ -77,6 +76,7 @@ def start_balancer(op):
     op.lab.sh(OUTSIDER, "systemctl restart haproxy")
 
 
+@pytest.mark.long(minutes=22)
 class TestAClosedSite:
     def test_a_signed_bundle_makes_a_cluster_a_few_hosts_at_a_time(self, shared):
         op = shared
@@ -88,7 +88,7 @@ class TestAClosedSite:
             app_archive(published / "amd64/images", tag)
         del op.spec["global"]["bundle"]
         op.spec["kubernetes"]["version"] = VERSION
-        with Upstream(published, op.lab.command(), BASTION) as upstream:
+        with upstream_for(op, published) as upstream:
             op.spec.update(upstream.settings())
             op.spec["artifacts"]["images"] = [stock.BUSYBOX_IMAGE, f"{APP}:1.0"]
             op.run("bundle", "build", "-o", "bundle.tar")
@@ -121,12 +121,12 @@ class TestAClosedSite:
         op.run("create")
         others = op.processes(*HOSTS[:4])
         op.spec["kubernetes"].update(maxPods=77, masqueradeAll=True)
-        op.run("create", "--limit", "node5")
+        op.run("create", "--limit", "node5", "--no-verify")
         most = [node["status"]["capacity"]["pods"] for node in op.get("nodes")["items"]]
         assert most == ["110"] * 4 + ["77"]
         assert op.processes(*HOSTS[:4]) == others
         del op.spec["kubernetes"]["maxPods"], op.spec["kubernetes"]["masqueradeAll"]
-        assert "changed by hand" not in op.run("create")
+        assert "changed by hand" not in op.run("create", "--no-verify")
         assert "Nothing would change" in op.run("create", "--check")
 
     def test_a_command_runs_everywhere_with_its_words_as_given(self, shared):
@@ -293,11 +293,12 @@ class TestAClosedSite:
         shutil.rmtree(op.folder / "published")
 
 
+@pytest.mark.long(minutes=6)
 def test_a_small_cluster_with_stacked_etcd_and_an_older_containerd(op):
     op.boot(shape(1, 1), old_bundle())
     shorten_shutdowns(op, HOSTS[:2])
     op.spec["etcd"] = {"type": "kubeadm"}
-    op.run("create")
+    op.run("create", "--no-verify")
     archives = [app_archive(op.folder, "1.0"), as_docker_saves_it(op, "2.0"), old_bundle()]
     op.run("images", "load", *archives)
     assert version_run_from(op, f"{APP}:2.0", "node2") == "2.0"
@@ -321,12 +322,26 @@ def test_a_small_cluster_with_stacked_etcd_and_an_older_containerd(op):
     assert op.footprint("node1") == fresh
 
 
-def test_images_go_to_the_private_registry(op):
+@pytest.mark.long(minutes=2.5)
+def test_the_bundle_and_later_images_go_to_the_private_registry(op):
     op.boot(shape(1, 1))
-    with Upstream(stock.bundle_folder(VERSION), op.lab.command(), BASTION) as upstream:
+    with upstream_for(op, stock.bundle_folder(VERSION)) as upstream:
         op.spec.update(upstream.settings(private=True))
+        op.spec["kubernetes"]["version"] = VERSION
+        op.spec["artifacts"]["images"] = [stock.BUSYBOX_IMAGE]
         op.run("bundle", "push")
         op.run("create")
+        op.kubectl("run", "by-upstream-name", f"--image={stock.BUSYBOX_IMAGE}", "--", "sleep", "1h")
+        op.kubectl("wait", "--for=condition=Ready", "pod/by-upstream-name", "--timeout=60s")
+        assert op.ready_nodes() == ["node1", "node2"]
+        assert not any("import" in node["stepName"] for node in op.result().values())
+        pulled = {
+            container["image"]
+            for pod in op.get("pods", "-nkube-system")["items"]
+            for container in pod["spec"]["containers"]
+        }
+        assert {image.partition("/private/")[0] for image in pulled} == {upstream.registry}
+
         archives = [app_archive(op.folder, "1.0"), as_docker_saves_it(op, "2.0")]
         op.run("images", "load", *archives)
         assert version_run_from(op, f"{APP}:2.0", "node1", "Always") == "2.0"
