@@ -238,10 +238,11 @@ def test_a_stacked_member_is_only_ever_rewritten_so_that_it_cannot_bootstrap(clu
 
 
 @pytest.mark.parametrize(("alarm", "answers"), [("NOSPACE", True), ("CORRUPT", False)])
-def test_status_shows_size_quota_and_alarms(cluster, alarm, answers):
+@pytest.mark.parametrize("gap", [" ", "  "])  # Go's protobuf prints either, by the build
+def test_status_shows_size_quota_and_alarms(cluster, gap, alarm, answers):
     spec = cluster(etcd={"quotaBackendBytes": 2**25})
     install = prepare("delete", spec, running(spec))
-    c = Etcdctl(spec, None, alarms=f"memberID:{ord('a')} alarm:{alarm}", size=2**25)
+    c = Etcdctl(spec, None, alarms=f"memberID:{ord('a')}{gap}alarm:{alarm}", size=2**25)
     members = k.etcd_status(SimpleNamespace(config=install, runner=c.runner_on))
     a = members[-1]
     assert (a["healthy"], a["alarms"], a["quotaBytes"]) == (False, [alarm], 2**25)
@@ -264,7 +265,7 @@ def test_the_alarm_is_cleared_only_when_it_is_about_space_and_there_is_some(clus
 def test_a_pinned_uid_lasts_until_the_pod_has_to_change(cluster, tmp_path):
     haproxy = prepare("upgrade", cluster(), running(cluster())).balancer
     host = haproxy.spec.hosts[-1]
-    (tmp_path / "haproxy.yaml").write_text(haproxy.pod())
+    (tmp_path / "haproxy.yaml").write_text(haproxy.pod(host))
     (tmp_path / "config.json").write_text('{"io.kubernetes.cri.sandbox-uid":"0a1b"}')
     written = (tmp_path / "haproxy.yaml").stat().st_mtime_ns
     pin = k.sh(k._PIN_HAPROXY_UID, print_uid=k.sh(k.PRINT_POD_UID, pod="haproxy-w"))
@@ -284,11 +285,14 @@ def test_a_pinned_uid_lasts_until_the_pod_has_to_change(cluster, tmp_path):
         signatures = {path: f"644 {k.digest_of(text)}" for path, text in texts.items()}
         return k.difference_of(daemon, host, k.Facts(), k.DaemonRecords("1", signatures))
 
-    assert not difference(haproxy.pod())
-    older = haproxy.pod().replace("haproxy:", "older:")
+    assert not difference(haproxy.pod(host))
+    older = haproxy.pod(host).replace("haproxy:", "older:")
     assert difference(older).has_new_settings
     generate = haproxy.own_daemon(host).generate.replace(k.MANIFESTS, str(tmp_path))
-    for present, wanted in [(pinned, pinned), (pinned.replace("haproxy:", "old:"), haproxy.pod())]:
+    for present, wanted in [
+        (pinned, pinned),
+        (pinned.replace("haproxy:", "old:"), haproxy.pod(host)),
+    ]:
         (tmp_path / "haproxy.yaml").write_text(present)
         subprocess.run(["sh", "-ec", f"own_file() {{ :; }}; {generate}"], check=True)
         assert (tmp_path / "haproxy.yaml").read_text() == wanted

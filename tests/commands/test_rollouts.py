@@ -188,3 +188,13 @@ def test_the_old_balancer_stays_while_a_node_still_needs_it(tmp_path):
     site.do("create", status=1)
     assert "192.0.2.100" in site.world.seen_by("/etc/hosts")["x"]
     assert site.world.is_ready(site["x"])
+
+
+def test_a_wait_on_a_worker_names_the_program_that_keeps_restarting_elsewhere(tmp_path):
+    site = Site.built(tmp_path, SHAPES["three, kubexm"])
+    site["b"].crashed["kube-controller-manager"] = ""
+    site.edit({"hosts": {"y": {"roles": "worker"}}})
+    is_ready = site.world.is_ready
+    site.world.is_ready = lambda machine: machine.name != "y" and is_ready(machine)
+    said = site.do("create", status=1).said
+    assert f"kube-controller-manager on b keeps restarting (5 times): unknown field {BAD}" in said

@@ -164,6 +164,16 @@ def test_every_program_of_a_control_plane_is_checked(tmp_path, absent, failing, 
     assert done.stdout.strip() == said
 
 
+@pytest.mark.parametrize("pressure", ["DiskPressure", "MemoryPressure", "PIDPressure"])
+def test_a_node_under_pressure_is_not_healthy(site, pressure):
+    nodes = site.api_objects()
+    for node, status in zip(nodes["items"], ("False", "True", "Unknown")):
+        node["status"]["conditions"].append({"type": pressure, "status": status})
+    site.replies["get nodes,pods"] = json.dumps(nodes)
+    [problem] = site.problems()
+    assert problem.startswith(f"w: it is under {pressure}, so its kubelet evicts pods")
+
+
 def test_status_names_a_sick_program(site):
     assert site.problems() == []
     site.probes["a"]["control plane"] = "kube-scheduler has no manifest"

@@ -34,16 +34,17 @@ FILE_HOSTS = (
     "files.example",
 )  # the last is for whatever a test publishes
 REGISTRY_HOSTS = ("registry.k8s.io", "docker.io", "ghcr.io", "quay.io")
-# What the folder's programs are published as, whatever they really are.
+# What the folder's programs are published as. None is upstream's own build, so none may have a
+# version whose SHA-256 kubexm pins. The first three are what the lab's programs really are.
 VERSIONS = {
-    "containerd": "2.1.5",
-    "runc": "1.4.3",
-    "cni": "1.9.1",
+    "containerd": "2.1.9",
+    "runc": "1.1.5",
     "etcd": "3.5.30",
-    "crictl": "1.34.0",
-    "helm": "3.19.0",
-    "calico": "3.32.1",
-    "flannel": "0.28.9",
+    "cni": "1.9.0",
+    "crictl": "1.31.1",
+    "helm": "3.19.2",
+    "calico": "3.32.0",
+    "flannel": "0.28.8",
 }
 INDEX = "application/vnd.oci.image.index.v1+json"
 

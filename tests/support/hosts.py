@@ -31,7 +31,8 @@ from .hosts_state import APPLIED, DAEMONS, ENDPOINT, ETCD_DATA, MANIFESTS, PKI, 
 
 VERSION, NEXT_VERSION = "v1.33.4", "v1.34.3"
 ADDRESSES = {name: f"192.0.2.{number}" for number, name in enumerate("abcwxy", 1)}
-ROCKY = "x"  # the others are Debian
+CONTAINERD_CONFIG = "/etc/containerd/config.toml"
+ROCKY = "x"  # it enforces SELinux; the others are Debian
 
 
 def shape(control_planes, etcd):
@@ -56,7 +57,7 @@ _IMAGES = """registry.k8s.io/pause:3.10 registry.k8s.io/coredns/coredns:v1.12.1
 
 def _network_manifest(config_map, data, daemon_set, container):
     names = ("CALICO_IPV4POOL_IPIP", "CALICO_IPV4POOL_VXLAN", "IP")
-    probe = {"exec": {"command": []}}
+    probe = {"exec": {"command": ["-felix-live", "-bird-live"]}}
     pod = {"name": container, "image": "network:v3.31.0", "args": []}
     pod.update(env=[{"name": name, "value": ""} for name in names])
     pod.update(livenessProbe=probe, readinessProbe=probe)
@@ -120,6 +121,7 @@ def marks_of(machine):
         "etcd-member": has(f"{APPLIED}/etcd-member") and has(f"{ETCD_DATA}/wal"),
         "in-maintenance": has(f"{APPLIED}/node-upgrade"),
         "changing-keys": has(kubexm.KEYRING) and not is_settled,
+        "labels-pods": "\nenable_selinux = true" in (machine.read(CONTAINERD_CONFIG) or ""),
         "approver": has(f"{UNITS}/kubexm-approve.timer"),
         "vxlan" if "type vxlan" in (routes or "") else "routed": routes,
         "unsettled": has(f"{DAEMONS}/control-plane.previous")
@@ -144,6 +146,9 @@ def facts_of(machine, probes):
         "programs": " ".join(kubexm.NODE_PACKAGES),
         "timesyncd": "/lib/systemd/systemd-timesyncd",
         "forwarding": "1",
+        "selinux": "1" if machine.has_selinux else "",
+        "container policy": "container_runtime_exec_t" if machine.has_selinux else "",
+        "CoreDNS": "stale" if machine.has_stale_dns else "",
         "routes unit": "active" if "kubexm-routes" in machine.running else "inactive",
     }
     return kubexm.Facts(
@@ -266,6 +271,7 @@ class Site:
     def __init__(self, folder, spec):
         self.folder, self.spec, self.world = folder, spec, World(ADDRESSES)
         self.version, self.containerd = VERSION, "2.1.4"
+        self[ROCKY].has_selinux = True
         self.now, self.runs, self.faults, self.is_killed = 0.0, 0, {}, False
 
     @classmethod

@@ -10,6 +10,7 @@ from . import hosts_programs as programs
 from .hosts_state import (
     API_SERVER,
     APPLIED,
+    BAD,
     DAEMONS,
     ETCD_DATA,
     MANIFESTS,
@@ -30,6 +31,14 @@ class ClusterScripts:
         process = self.m.running.get(name := pod.rpartition("-")[0])
         if process and any(self.m.read(path) != text for path, text in process.loaded.items()):
             self.m.start(name, is_pod=True)
+
+    def hand_over_address(self, address, **_):
+        """Any kube-vip that runs may be the holder."""
+        if "kube-vip" in self.m.running:
+            self.world.note("leave", self.m.name, address)
+
+    def list_restarts(self, pods):
+        return "".join(f"{pod} 5 unknown field {BAD}\n" for pod in pods if pod in self.m.crashed)
 
     def write_haproxy_pod(self, pod):
         self.m.write(f"{MANIFESTS}/haproxy.yaml", pod)
@@ -144,6 +153,9 @@ class ClusterScripts:
         self.run(apply)
         if "deployment/coredns" in self.world.api.objects:
             self.world.note("rollout", "", "CoreDNS")
+
+    def dns_has_the_resolver(self):
+        require(not self.m.has_stale_dns)
 
     def in_namespace(self, kubectl, **_):
         return self.run(kubectl)

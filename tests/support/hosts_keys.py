@@ -246,6 +246,7 @@ CHANGEABLE = [
         **_HARDENING,
     ),
     Key("security.etcdUser", True, "/users/etcd", "etcd", on=ETCD_HOSTS, **lasting("/users/etcd")),
+    Key("security.selinux", False, "containerd", "enable_selinux", removes=True, on="x", off=True),
     *containerd("containerd"),
     *containerd("pools.containerd", on="wx"),
     Key("pools.kubeletConfiguration", {"podsPerCore": 9}, "kubelet", "podsPerCore", on="wx"),

@@ -238,6 +238,8 @@ def kubectl(machine, words, stdin=""):
         patch_node(api.nodes[words[2]], json.loads(words[-1]))
     elif words[:2] == ["patch", "daemonset"]:
         patch_kube_proxy(world, json.loads(stdin)["spec"]["template"])
+    elif words[:2] == ["rollout", "restart"] and words[-1] == "deploy/coredns":
+        world.note("rollout", "", "CoreDNS")
     elif verb == "delete":
         kubectl_delete(world, words)
     elif verb != "annotate":
@@ -288,8 +290,15 @@ def documents_in(text):
     return {each["kind"]: each for each in map(json.loads, text.split("---\n"))}
 
 
-def write_manifests(machine, cluster, pods):
-    """As kubeadm does, give each pod only those parts of the configuration that are its own."""
+def patches_in(configuration):
+    return configuration.get("patches", {}).get("directory")
+
+
+def write_manifests(machine, cluster, pods, patches):
+    """As kubeadm does, give each pod only those parts of the configuration that are its own.
+
+    `patches` is the folder that kubeadm was given, if any.
+    """
     version, etcd = cluster["kubernetesVersion"], cluster["etcd"]
     parts = {
         API_SERVER: [version, {**cluster["apiServer"], "certSANs": None}, etcd.get("external")],
@@ -298,8 +307,10 @@ def write_manifests(machine, cluster, pods):
         "etcd": etcd.get("local"),
     }
     for pod in filter(parts.get, pods):
-        image = [] if pod == "etcd" else [cluster["imageRepository"]]
-        machine.write(f"{MANIFESTS}/{pod}.yaml", json.dumps([parts[pod], *image]), 0o600)
+        more = [] if pod == "etcd" else [cluster["imageRepository"]]
+        if patches and (patch := machine.read(f"{patches}/{pod}+strategic.json")):
+            more.append(json.loads(patch))
+        machine.write(f"{MANIFESTS}/{pod}.yaml", json.dumps([parts[pod], *more]), 0o600)
 
 
 def fetch_kubelet_config(machine):
@@ -327,7 +338,7 @@ def start_node(machine, registration, cluster):
         machine.write(ADMIN_CONF, ADMIN_TEXT)
         issue(machine, "apiserver", "apiserver-kubelet-client", "front-proxy-client")
         issue_serving_certificate(machine, cluster)
-        write_manifests(machine, cluster, [*CONTROL_PLANE, "etcd"])
+        write_manifests(machine, cluster, [*CONTROL_PLANE, "etcd"], patches_in(registration))
         if "local" in cluster["etcd"]:
             world.members[machine.name] = "voter"
     fetch_kubelet_config(machine)
@@ -368,11 +379,11 @@ def apply_addon(world, name, documents):
     return store(world, "daemonset/kube-proxy", {**present, "image": image})
 
 
-def kubeadm_upgrade(machine):
+def kubeadm_upgrade(machine, patches):
     """The last control plane to move also upgrades kube-proxy and CoreDNS."""
     world = machine.world
     cluster = world.api.objects["configmap/kubeadm-config"]
-    write_manifests(machine, cluster, [*CONTROL_PLANE, "etcd"])
+    write_manifests(machine, cluster, [*CONTROL_PLANE, "etcd"], patches)
     fetch_kubelet_config(machine)
     require(not machine.crashed, "a static pod keeps crashing")
     version = cluster["kubernetesVersion"]
@@ -385,7 +396,7 @@ def kubeadm_upgrade(machine):
 
 def kubeadm(machine, *words):
     if words[0] == "upgrade":
-        return kubeadm_upgrade(machine)
+        return kubeadm_upgrade(machine, option(words, "--patches"))
     path = option(words, "--config", KUBEADM_CONFIG)
     documents = documents_in(cat(machine, KUBEADM_CONFIG if "patched" in path else path))
     cluster, objects = documents["ClusterConfiguration"], machine.world.api.objects
@@ -404,7 +415,8 @@ def kubeadm(machine, *words):
     elif phase == "addon":
         apply_addon(machine.world, part, documents)
     elif phase in ("control-plane", "etcd"):
-        write_manifests(machine, cluster, ["etcd"] if phase == "etcd" else CONTROL_PLANE)
+        pods = ["etcd"] if phase == "etcd" else CONTROL_PLANE
+        write_manifests(machine, cluster, pods, patches_in(documents["InitConfiguration"]))
     else:
         unknown("kubeadm", *words)
     return None

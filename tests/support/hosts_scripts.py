@@ -25,9 +25,10 @@ from .hosts_state import (
     require,
 )
 
+# A script in a table has the table's name, unless it has one of its own.
 NAMES = {
     script: name.strip("_").lower()
-    for name, value in vars(kubexm).items()
+    for name, value in sorted(vars(kubexm).items(), key=lambda each: isinstance(each[1], str))
     for script in (value.values() if name.isupper() and isinstance(value, dict) else [value])
     if isinstance(script, kubexm.Script)
 }
@@ -38,7 +39,7 @@ _IDLE = """record_folders swap_is_off with_argument reunite_cgroups forget_other
     state_is_private bridge_fits haproxy_needs_no_pin kube_vip_is_current sync_enabled_units
     stop_containers erase_snapshots erase_earlier_data if_possible list_starts drop_self_signed
     define_connect kube_proxy_logs haproxy_logs etcd_pod_logs with_output_and_errors
-    print_kubelet_client issue_kubeconfigs"""
+    print_kubelet_client issue_kubeconfigs label_for_selinux"""
 IDLE = frozenset(_IDLE.split())
 _made, _sh, _sh_lines = {}, kubexm.sh, kubexm.sh_lines
 

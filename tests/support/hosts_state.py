@@ -44,7 +44,10 @@ def is_below(path, places):
 
 @dataclass(frozen=True)
 class Event:
-    """A change. `kind` is write, start, stop, drain or rollout; `job` is the graph's node."""
+    """A change. `job` is the graph's node.
+
+    `kind` is write, start, stop, drain, rollout, or leave: kube-vip gives up the address.
+    """
 
     kind: str
     host: str
@@ -65,7 +68,8 @@ class Process:
 class Machine:
     def __init__(self, world, name, address):
         self.world, self.name, self.address = world, name, address
-        self.boots = 0
+        self.boots, self.has_selinux = 0, False
+        self.has_stale_dns = False  # its CoreDNS pod began with another resolver file
         self.wipe()
 
     def wipe(self):
@@ -217,6 +221,9 @@ class World:
 
     def note(self, kind, host, what, readers=()):
         self.events.append(Event(kind, host, what, self.job, readers))
+        if (kind, what) == ("rollout", "CoreDNS"):
+            for machine in self.machines.values():
+                machine.has_stale_dns = False
         if self.watcher:
             self.watcher(self)
 

@@ -123,3 +123,12 @@ def test_a_chart_that_can_be_fetched_passes(chart):
 def test_paths_typed_as_one_text_are_noticed(cli):
     cluster_with({"name": "web", "sources": {"yaml": {"path": "a.yaml, b.yaml"}}})
     assert "b.yaml: there is no such file; make each an item" in cli("validate -f c.json")[2]
+
+
+@pytest.mark.parametrize(("more", "namespace"), [({}, "default"), ({"namespace": "shop"}, "shop")])
+def test_a_revision_that_was_left_pending_goes_before_helm_runs(host, more, namespace):
+    calls = applied(host, {"name": "web", "sources": {"chart": CHART}, **more})
+    *_, delete, install = calls.splitlines()
+    pending = "status in (pending-install,pending-upgrade,pending-rollback)"
+    assert f" delete secrets -n {namespace} -l owner=helm,name=web,{pending} " in delete
+    assert install.startswith("upgrade --install web ")

@@ -165,6 +165,46 @@ def test_pods_get_no_loopback_resolver(make, tmp_path, files, is_link, servers):
     assert re.findall(r"nameserver (\S+)", chosen.read_text()) == servers.split()
 
 
+def test_a_resolver_file_that_kubexm_writes_keeps_the_search_list(make, tmp_path):
+    host, own = make().w, tmp_path / "etc/resolv.conf"
+    own.parent.mkdir()
+    for search in ("search corp.example lan", "search new.example"):
+        own.write_text(f"# search old\n{search}\nnameserver 127.0.0.1\noptions timeout:1\n")
+        statuses = [choose_resolver(tmp_path, host, how) for how in ("check", "now", "check")]
+        chosen = (tmp_path / "etc/kubexm/resolv.conf").read_text()
+        assert statuses == [1, 0, 0]
+        assert chosen == f"nameserver 192.0.2.3\n{search}\noptions timeout:1\n"
+
+
+@pytest.mark.parametrize("kind", ["kubexm", "kubeadm"])
+def test_each_daemon_waits_for_the_mounts_of_its_folders(make, kind):
+    etcd, registry = {"type": kind, "dataDir": "/srv/etcd"}, {"containerdDataDir": "/srv/images"}
+    install = make(etcd=etcd, registry=registry)
+
+    def awaited(component, host):
+        (daemon,) = component.daemons(host)
+        (unit,) = (each for each in daemon.files if each.path.endswith(f"{daemon.unit}.service"))
+        section = unit.text(host, ETH0).partition("[Service]")[0]
+        return set(re.findall(r"^RequiresMountsFor=(.*)", section, re.MULTILINE))
+
+    assert awaited(install.runtime, install.w) == {"/usr/local/bin", "/opt/cni/bin", "/srv/images"}
+    usual = {"/usr/local/bin", "/var/lib/kubelet", "/var/log/pods"}
+    assert awaited(install.kubelet, install.w) == usual
+    if kind == "kubeadm":
+        assert awaited(install.kubelet, install.a) == {*usual, "/srv/etcd"}
+    else:
+        assert awaited(install.kubelet, install.a) == usual
+        assert awaited(install.etcd, install.a) == {"/usr/local/bin", "/srv/etcd"}
+
+
+def test_containerd_is_labelled_before_it_starts_and_only_under_selinux(make):
+    states = {"w": k.HostState(has_selinux=True)}
+    install = make(states=states, registry={"containerdDataDir": "/srv/images"})
+    (plain,), (labelled,) = map(install.runtime.daemons, (install.a, install.w))
+    assert "chcon" not in plain.restart and labelled.restart.endswith(plain.restart)
+    assert "label /var/lib/containerd /srv/images" in labelled.restart
+
+
 def test_the_resolver_is_chosen_again_at_a_start_but_waits_for_dhcp(make, tmp_path):
     host, chosen = make().w, tmp_path / "etc/kubexm/resolv.conf"
     list_servers(tmp_path, own="127.0.0.53", resolved="192.0.2.54")
@@ -350,7 +390,8 @@ def test_haproxy_lists_the_control_planes_and_runs_as_root_only_for_a_low_port(m
     servers = [line for line in make().balancer.config().splitlines() if " server " in line]
     assert servers[-2:] == ["  server a 192.0.2.1:6443", "  server b 192.0.2.2:6443"]
     for port, context in ((6443, None), (443, {"runAsUser": 0})):
-        pod = json.loads(make(controlPlaneEndpoint={"port": port}).balancer.pod())
+        install = make(controlPlaneEndpoint={"port": port})
+        pod = json.loads(install.balancer.pod(install.w))
         assert pod["spec"]["containers"][0].get("securityContext") == context
 
 

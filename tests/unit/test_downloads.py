@@ -602,6 +602,39 @@ def test_a_wrong_checksum_is_fatal(site, upstream):
     site.build()
 
 
+def test_the_stand_ins_are_published_under_no_pinned_version(upstream):
+    pinned = {tuple(name.split()[:2]) for name in kubexm.PINNED_SHA256}
+    assert pinned & set(upstream.versions.items()) == set()
+
+
+def test_a_mirror_cannot_supply_both_a_default_file_and_its_checksum(site, upstream):
+    del site.artifacts["versions"]["runc"]
+    version, forged = site.order().versions["runc"], b"not runc"
+    release = f"https://github.com/opencontainers/runc/releases/download/v{version}"
+    upstream.publish(f"{release}/runc.amd64", forged)
+    upstream.publish(f"{release}/runc.sha256sum", f"{sha256(forged)}  runc.amd64\n".encode())
+    refusal = site.refusal()
+    assert "runc.amd64 has the wrong checksum" in refusal
+    assert kubexm.PINNED_SHA256[f"runc {version} amd64"] in refusal
+    assert not (site.order().folder / "amd64/bin/runc").exists()
+
+
+def test_nor_another_manifest_for_a_default_network(site, upstream):
+    del site.artifacts["versions"]["flannel"]
+    site.spec["network"] = {"plugin": "flannel"}
+    version = site.order().versions["flannel"]
+    url = f"https://github.com/flannel-io/flannel/releases/download/v{version}/kube-flannel.yml"
+    upstream.publish(url, SKETCHES["flannel"].encode())
+    assert "kube-flannel.yml has the wrong checksum" in site.refusal()
+
+
+def test_a_file_that_matches_its_pin_needs_no_published_checksum(site, upstream, monkeypatch):
+    content = upstream.path(KUBELET).read_bytes()
+    monkeypatch.setitem(kubexm.PINNED_SHA256, f"kubelet {VERSION[1:]} amd64", sha256(content))
+    assert site.build().files["amd64/bin/kubelet"].read() == content
+    assert asked(upstream, KUBELET + ".sha256") == []
+
+
 @pytest.mark.parametrize(
     "leftover", [lambda whole: whole, lambda whole: b"rubbish", lambda whole: whole + b"more"]
 )

@@ -53,6 +53,9 @@ def as_sent(image):
         ({REF_NAME: APP}, APP),
         ({kubexm.IMAGE_NAME: APP, REF_NAME: "1"}, APP),
         ({REF_NAME: "app:1"}, "docker.io/library/app:1"),
+        ({REF_NAME: "index.docker.io/team/app:1"}, "docker.io/team/app:1"),
+        ({REF_NAME: "index.docker.io/app:1"}, "docker.io/library/app:1"),
+        ({REF_NAME: "index.docker.io.example/app:1"}, "index.docker.io.example/app:1"),
         ({REF_NAME: "localhost:5000/app"}, "localhost:5000/app:latest"),
     ],
 )
@@ -132,6 +135,24 @@ def test_a_docker_layer_may_be_compressed_and_a_link():
     ]
 
 
+def docker_25_files(is_indexed):
+    """What `docker save ID` writes from Docker 25 on: both layouts, and a name in neither.
+
+    Its first releases leave such an image out of the index, whose list is then null.
+    """
+    entry, blobs = fake_image(APP, "amd64", LAYER)
+    manifest = json.loads(blobs[entry["digest"]])
+    (layer,) = manifest["layers"]
+    config, path = (
+        "blobs/" + each["digest"].replace(":", "/") for each in (manifest["config"], layer)
+    )
+    sources = {layer["digest"]: layer}
+    listing = [{"Config": config, "RepoTags": None, "Layers": [path], "LayerSources": sources}]
+    entries = [{**entry, "platform": {"architecture": "amd64", "os": "linux"}}]
+    files = oci_files(entries if is_indexed else None, blobs)
+    return {**files, "manifest.json": json.dumps(listing).encode()}
+
+
 def without(files, content):
     return {name: data for name, data in files.items() if data != content}
 
@@ -148,6 +169,8 @@ REFUSED = {
     "tag alone": (app_files({REF_NAME: "latest"}), "names no image"),
     "bad name": (app_files({REF_NAME: "a b/c:1"}), "names no image"),
     "untagged": (docker_files(None), "names no image"),
+    "untagged, Docker 25.0.0": (docker_25_files(is_indexed=False), "names no image"),
+    "untagged, a later Docker": (docker_25_files(is_indexed=True), "names no image"),
     "foreign": (app_files(arch="s390x"), "names no image for amd64 or arm64"),
     "something else": ({"a": b"", "b": b""}, "is not a bundle"),
 }

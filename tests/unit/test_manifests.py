@@ -120,6 +120,27 @@ def test_calico_with_vxlan_runs_no_bgp(edit, text_of):
     assert daemon["readinessProbe"]["exec"]["command"][1:] == ["-felix-ready"]
 
 
+def test_from_calico_3_33_the_probes_have_two_dashes(edit):
+    text = SKETCHES["calico"].replace(", -felix", ", --felix").replace(", -bird", ", --bird")
+    _, daemon, _ = parts(edit("calico", text, vxlanMode="Always"))
+    assert daemon["livenessProbe"]["exec"]["command"] == ["probe", "--felix-live"]
+    assert daemon["readinessProbe"]["exec"]["command"] == ["probe", "--felix-ready"]
+
+
+@pytest.mark.parametrize("flag", ["-bird-live", "-bird-ready"])
+def test_an_edit_of_a_probe_that_matches_nothing_fails(edit, flag):
+    text = SKETCHES["calico"].replace(flag, "--check=bgp")
+    assert parts(edit("calico", text))[0]["calico_backend"] == "bird"
+    with pytest.raises(InputError, match=r"calico\.yaml has no probe of BIRD"):
+        edit("calico", text, vxlanMode="Always")
+
+
+def test_flannel_may_write_its_hosts_files_under_selinux(edit, text_of):
+    (daemons,) = (d for d in edit("flannel", text_of("flannel")) if d["kind"] == "DaemonSet")
+    context = daemons["spec"]["template"]["spec"]["securityContext"]
+    assert context["seLinuxOptions"] == {"type": "spc_t"}
+
+
 @pytest.mark.parametrize(
     ("options", "backend"),
     [

@@ -29,7 +29,7 @@ AS_WRITTEN = {"format": 3, "profile": "none", "autoRenewCerts": False}  # once i
 PROBES = {
     **dict.fromkeys([*kubexm.PREFLIGHT_PROBES, *kubexm.HOST_PROBES, "foreign"], ""),
     **dict.fromkeys(["record", "marks", "authorities", "serving", "endpoint"], ""),
-    "folders": "",
+    **dict.fromkeys(["folders", "overlay", "zone", "selinux"], ""),
     "forwarding": "1",
     "programs": "\n".join(kubexm.NODE_PACKAGES),
 }
@@ -41,6 +41,7 @@ STALE_BRIDGE = {
     "addresses": {"192.0.2.2/24": "eth0", "10.244.9.1/24": "cni0"},
     "routes": ["10.244.9.0/24 dev cni0 proto kernel"],
 }
+HALF_A_GIB = "/ ext4 rw 2 2 268435456"
 RHEL_10 = {"package_manager": "dnf", "kernel": "6.12.0-55.el10", "modules": "few", "sources": "yes"}
 
 
@@ -88,14 +89,26 @@ def listening(port):
         ({}, {"memory_mb": 1699}, "memory", "1699 MiB", True),
         (
             {},
-            folders(etcd="/mnt rw 100 4096"),
+            folders(etcd="/mnt ext4 rw 100 100 4096"),
             "disk",
             "/mnt has 0 MiB free, for /var/lib/etcd",
             True,
         ),
-        ({}, folders(etcd="/ rw 2 268435456", kubelet="/ rw 2 268435456"), "disk", "/ has", True),
-        ({}, {"folders": "/opt/cni/bin /opt rw,noexec 99 99999999"}, "mounts", "noexec", True),
-        ({}, {"folders": "/usr/local/bin /usr ro 99 99999999"}, "mounts", "/usr, which", True),
+        ({}, folders(etcd=HALF_A_GIB, kubelet=HALF_A_GIB), "disk", "/ has", True),
+        (
+            {},
+            {"folders": "/opt/cni/bin /opt xfs rw,noexec 99 99 99999999"},
+            "mounts",
+            "noexec",
+            True,
+        ),
+        (
+            {},
+            {"folders": "/usr/local/bin /usr xfs ro 99 99 99999999"},
+            "mounts",
+            "/usr, which",
+            True,
+        ),
         (
             {},
             {"iptables": "*filter\n-A FORWARD -j REJECT\nCOMMIT"},
@@ -121,7 +134,7 @@ def listening(port):
         (SKIPS, {"programs": "", "sources": "yes"}, "programs", "iptables", True),
         (SKIPS, {"swap": "/swapfile file 1 0 -2"}, "swap", "swap on", True),
         (SKIPS, {"forwarding": "0"}, "forwarding", "does not forward", True),
-        ({}, {"selinux": "1"}, "selinux", "enforces", False),
+        ({}, {"selinux": "1"}, "programs", "lacks container-selinux", True),
         ({}, {"clock_offset": -31}, "clock", "-31 s", True),
         ({}, {"machine_ids": ["b", "a"]}, "clones", "as a", True),
         ({}, {"addresses": {"192.0.2.99/24": "eth0"}}, "address", "not have 192.0.2.2", True),
@@ -179,7 +192,7 @@ def test_the_paths_that_are_probed_are_those_with_a_new_end(make):
         {"b": {"kernel": "4.18.0-553", "modules": "few"}},
         {"b": {"services": "fapolicyd firewalld", "fapolicyd": "allows"}},
         {"b": {"sysctls": "/etc/sysctl.d/z-cis.conf:1:net.ipv4.ip_forward=0"}},
-        {"b": folders(etcd="/var rw,noexec 99 99999999")},
+        {"b": folders(etcd="/var xfs rw,noexec 99 99 99999999")},
         {"w": {"drop-ins": "/etc/systemd/system/etcd.service.d/a.conf:1"}},
         {"b": {"routes": ["10.0.0.0/8 via 192.0.2.9 dev eth0"]}},
         {name: {"clock_offset": 9000} for name in ROLES},
@@ -199,7 +212,7 @@ def test_cgroup_v1_serves_until_1_35_and_then_if_the_file_says_so(make):
 def test_what_stops_a_new_host_only_warns_of_one_that_serves(make):
     broken = {
         "iptables": "*filter\n-A FORWARD -j DROP\nCOMMIT",
-        "folders": "/usr/local/bin /usr ro 1 1",
+        "folders": "/usr/local/bin /usr xfs ro 1 1 1",
         "drop-ins": f"{DROP_IN}:1",
     }
     found = findings(make(), a={"record": FORMAT_1, "marks": "joined", **broken})
@@ -234,7 +247,7 @@ def test_gaps_in_the_bundle(make, tmp_path):
         ("a", "amd64/bin/etcdutl"),
         ("b", "amd64/bin/etcdutl"),
         ("c", "the folder arm64"),
-        ("w", "the image docker.io/library/haproxy:3.2-alpine for amd64"),
+        ("w", "the image docker.io/library/haproxy:3.2.19-alpine for amd64"),
     ]
     assert "a, b" in kubexm.findings_table(found)
 
@@ -252,7 +265,7 @@ def test_each_mark_becomes_its_field():
     upgrading = {**json.loads(FORMAT_1), "upgradingFrom": {"version": "v1.32.3", "images": {}}}
     marks = (
         "joined founder etcd-ca etcd-member haproxy deleting restoring unsettled vxlan approver "
-        "containerd-drop-ins changing-keys stopped unproved in-maintenance kube-vip"
+        "containerd-drop-ins changing-keys stopped unproved in-maintenance kube-vip labels-pods"
     )
     probes = {**PROBES, "record": json.dumps(upgrading), "marks": marks, "serving": "ok"}
     probes.update(endpoint="127.0.0.1 api.kubexm.internal", etcd="lost", keys="kubexm-0001-0a")
@@ -261,7 +274,7 @@ def test_each_mark_becomes_its_field():
     state = HostState.read("a", probes)
     assert all(
         vars(state)[name]
-        for name in vars(state).keys() - {"damage", "ca_digests", "subnet", "kernel"}
+        for name in vars(state).keys() - {"damage", "ca_digests", "subnet", "kernel", "has_selinux"}
     )
     assert (state.unfinished, state.daemons.format) == ({"delete", "restore", "upgrade"}, "1")
     assert (state.record.running.version, state.record.to_json()) == (

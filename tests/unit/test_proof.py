@@ -334,3 +334,64 @@ def test_status_tells_proved_failed_and_untested_nodes_apart():
     assert [node["proved"] for node in status["nodes"]] == [True, False, None, None]
     assert status["problems"] == ["b: no pod starts", "c was not proved: no other node works"]
     assert not status["healthy"]
+
+
+SERVICE, POD_OF_W = "10.96.0.77", "10.244.3.5"
+
+
+def served(tmp_path, searched=SERVICE, is_reached=True, broken="", memory=None):
+    """Check the Service on w, whose pod gets `searched` for its name without the final dot.
+
+    Return the scripts that the primary control plane ran.
+    """
+    proof = k.Proof(prepare("create", write_cluster(tmp_path), {}))
+    snapshot = ApiSnapshot({}, {"1": Pod("1", "b", "kube-dns")}, {"coredns": 1})
+    proof.api, proof._causes = SimpleNamespace(snapshot=lambda c: snapshot), lambda *_: ["a rule"]
+    proof.service_address, proof.broken = SERVICE, set(broken)
+    proof.listeners, proof.hosts = {"w": k.Listener(POD_OF_W, 1500)}, {"w": k.Host("w")}
+    name, on_primary = proof.objects.dns_name, []
+
+    def getent(script):
+        address = SERVICE if script.endswith(f"{name}.") else searched
+        found = name if address == SERVICE else f"{name}.corp.example"
+        return k.Reply(0, f"{address} STREAM {found}\n{address} DGRAM\n" if address else "", "")
+
+    def from_primary(script):
+        on_primary.append(script)
+        return "" if is_reached else "1\n"
+
+    runners = {
+        "w": SimpleNamespace(attempt=getent, run=lambda _: ""),
+        "a": SimpleNamespace(run=from_primary),
+    }
+    c = SimpleNamespace(host=k.Host("w"), runner=runners["w"], runner_on=lambda h: runners[h.name])
+    c.memory = {"deadline": 0} if memory is None else memory
+    try:
+        proof.check_service(c)
+    except k.KubexmError:
+        assert proof.served == set()
+        raise
+    assert proof.served == {"w"}
+    return on_primary
+
+
+def test_a_wildcard_in_a_search_domain_is_named(tmp_path):
+    with pytest.raises(k.KubexmError, match=r"wildcard in corp\.example .* 203\.0\.113\.9\nTake"):
+        served(tmp_path, searched="203.0.113.9")
+
+
+def test_a_search_domain_that_only_fails_to_answer_is_no_wildcard(tmp_path):
+    assert served(tmp_path, searched="")
+
+
+def test_the_control_plane_calls_each_pod_from_its_host(tmp_path):
+    (script,) = served(tmp_path)
+    assert f" {POD_OF_W} {k.PROOF_PORT} " in script and "in_pod" not in script
+    with pytest.raises(k.NotYet):
+        served(tmp_path, is_reached=False, memory={})
+    with pytest.raises(k.KubexmError, match=r"a cannot reach its pod, so webhooks .*\na rule"):
+        served(tmp_path, is_reached=False)
+
+
+def test_a_broken_control_plane_is_not_the_other_nodes_fault(tmp_path):
+    assert served(tmp_path, is_reached=False, broken="a") == []

@@ -47,7 +47,7 @@ EVERYWHERE = {
 WAIVED = {
     "FACT_PROBES.os": {1091},  # it reads the host's file
     **{name: {2012} for name in ("CONTROL_PLANE_LOGS", "LOGS_OF_STOPPED_PODS")},  # ls sorts by time
-    "LIST_SUPPORT_FILES": {2012},  # likewise
+    **{name: {2012} for name in ("LIST_RESTARTS", "LIST_SUPPORT_FILES")},  # likewise
     "RUN_WORDS": {3028},  # its placeholder, in capitals, reads as the SECONDS of bash
     **{name: {2016, 2154} for name in ("ECHO_EACH_SIZE", "RESOLVE_IN_POD")},  # for an inner shell
     # These set or read a variable for the script that they become a part of.
@@ -58,7 +58,7 @@ WAIVED = {
     **{name: {2154} for name in ("FORGET_RESET", "RESET_SYSCTL")},
     "SET_QUOTA": {2154},  # its placeholder, in capitals, reads as a part of a variable's name
     "BEGIN_CHANGE": {2015},  # `A && B || continue` is meant
-    "RECORD_DAEMON": {2157},  # its placeholder may be empty
+    **{name: {2157} for name in ("LACKS_ZONE", "RECORD_DAEMON")},  # its placeholder may be empty
     "REMOVE_DROPPED_FILES": {2044},  # paths of ours, which hold no space
     "TAKE_BACK": {2030, 2031},  # the restart alone is to see another $before
     "WITH_RECORD": {2034},

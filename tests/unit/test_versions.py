@@ -1,14 +1,17 @@
 """Which versions go together, which have ended, and what a file's version means."""
 
+import itertools
 import json
+import re
 from dataclasses import replace
 from datetime import date
+from functools import partial
 
 import pytest
 from test_bundle import FILES, write_folder
 
 import kubexm as k
-from support.planning import running, write_cluster
+from support.planning import prepare, running, write_cluster
 
 TODAY = date(2026, 12, 26)
 
@@ -138,3 +141,127 @@ def test_a_download_for_a_running_cluster_keeps_its_versions(tmp_path, named, co
     assert wanted.version_of("containerd", "v1.37.0") == containerd
     assert wanted.version_of("etcd-image", "v1.37.0") == "3.6.8-0"
     assert k.with_running_versions(k.make_model(cluster, {}), facts).artifacts.versions == named
+
+
+STACKED = {"etcd": {"type": "kubeadm"}}
+MINORS = list(k.KUBEADM_IMAGE_TAGS)
+
+
+@pytest.mark.parametrize("minor", MINORS[1:])
+def test_the_default_path_obeys_etcds_rule_for_upgrades(tmp_path, minor):
+    """etcd leaves 3.5 only from 3.5.32, and 3.6 only from 3.6.11."""
+    cluster = write_cluster(tmp_path, **STACKED)
+    tags = [cluster.version_of("etcd-image", f"v1.{each}.0") for each in (minor - 1, minor)]
+    old, new = map(k.version_tuple, tags)
+    assert old <= new and new[1] - old[1] <= 1
+    assert old[1] == new[1] or old >= {5: (3, 5, 32), 6: (3, 6, 11)}[old[1]]
+    assert k.etcd_step_problem(old, new) == k.etcd_image_problem(tags[1], f"v1.{minor}.0") == ""
+
+
+@pytest.mark.parametrize(
+    ("version", "tag", "kind", "is_refused"),
+    [
+        ("v1.36", "3.5.32-0", "kubeadm", True),
+        ("v1.37.0", "3.5.32-0", "kubeadm", True),
+        ("v1.35.2", "3.5.32-0", "kubeadm", False),
+        ("v1.36.4", "3.6.5-0", "kubeadm", False),
+        ("v1.36.4", "3.5.32-0", "kubexm", False),
+    ],
+)
+def test_kubeadm_1_36_starts_no_etcd_3_5(tmp_path, version, tag, kind, is_refused):
+    spec = {"kubernetes": {"version": version}, "artifacts": {"versions": {"etcd-image": tag}}}
+    mistakes = write_cluster(tmp_path, etcd={"type": kind}, **spec).at().reading.deferred
+    assert [f"etcd image {tag} does not start" in m.text for m in mistakes] == [True] * is_refused
+
+
+def test_nor_one_that_only_the_bundle_names(tmp_path):
+    model = k.make_model(write_cluster(tmp_path, **STACKED), {}, None, "v1.36.4")
+    assert k.Installation(model).etcd.problems() == []
+    model = replace(model, images={**model.images, "etcd": "registry.k8s.io/etcd:3.5.32-0"})
+    [problem] = k.Installation(model).etcd.problems()
+    assert "3.5.32-0 does not start under v1.36.4" in problem
+
+
+def bundled_versions(cluster, version):
+    return k.BundleSpec(cluster, version, ["amd64"], cluster.path.parent).versions
+
+
+@pytest.mark.parametrize("minor", MINORS)
+def test_a_stacked_etcd_gets_the_tools_of_its_own_minor(tmp_path, minor):
+    cluster, version = write_cluster(tmp_path, **STACKED), f"v1.{minor}.0"
+    tools, image = (
+        bundled_versions(cluster, version)["etcd"],
+        cluster.version_of("etcd-image", version),
+    )
+    assert k.version_tuple(tools)[:2] == k.version_tuple(image)[:2]
+    own = bundled_versions(write_cluster(tmp_path), version)
+    assert own["etcd"] == k.DEFAULT_VERSIONS["etcd"]
+
+
+@pytest.mark.parametrize(
+    ("named", "tools"), [({"etcd-image": "3.5.32-0"}, "3.5.33"), ({"etcd": "3.6.1"}, "3.6.1")]
+)
+def test_the_tools_follow_a_named_image_unless_they_are_named(tmp_path, named, tools):
+    cluster = write_cluster(tmp_path, artifacts={"versions": named}, **STACKED)
+    assert bundled_versions(cluster, "v1.34.3")["etcd"] == tools
+
+
+def test_the_1_37_kubelet_has_none_of_cadvisors_18_flags(tmp_path):
+    flags = """application-metrics-count-limit boot-id-file container-hints containerd
+        containerd-namespace enable-load-reader global-housekeeping-interval log-cadvisor-usage
+        machine-id-file event-storage-age-limit event-storage-event-limit"""
+    drivers = ("buffer-duration", "db", "host", "password", "secure", "table", "user")
+    flags = [*flags.split(), *(f"storage-driver-{each}" for each in drivers)]
+
+    def mistakes(version):
+        arguments = dict.fromkeys([*flags, "housekeeping-interval"], "1")
+        cluster = write_cluster(tmp_path, kubernetes={"version": version, "kubeletArgs": arguments})
+        return " ".join(each.text for each in cluster.at().reading.deferred)
+
+    assert (len(flags), mistakes("v1.36.4")) == (18, "")
+    assert sorted(re.findall(r"no --(\S+) from v1.37", mistakes("v1.37.0"))) == sorted(flags)
+
+
+@pytest.mark.parametrize(
+    ("spec", "kernel", "version", "is_waived"),
+    [
+        ({}, (6, 1), "v1.34.3", False),
+        (
+            {"kubernetes": {"kubeletConfiguration": {"failCgroupV1": False}}},
+            (6, 1),
+            "v1.34.3",
+            True,
+        ),
+        ({"preflight": {"skip": ["cgroups"]}}, (6, 1), "v1.34.3", True),
+        ({}, (4, 18), "v1.33.5", True),
+        ({}, (4, 18), "v1.34.3", False),
+    ],
+)
+def test_a_workers_upgrade_waives_what_a_control_planes_does(
+    tmp_path, spec, kernel, version, is_waived
+):
+    cluster = write_cluster(tmp_path, **spec)
+    install = prepare("upgrade", cluster, running(cluster, w={"kernel": kernel}), version)
+    plane, worker = cluster.hosts[0], cluster.hosts[-1]
+    (kubelet,) = install.kubelet.daemons(worker)
+    options = re.findall(r"kubeadm upgrade node (.*?) ?\|\|", kubelet.generate)
+    assert options == ["--ignore-preflight-errors=SystemVerification" if is_waived else ""]
+    script = install.control_plane.upgrade_script(plane, "/scratch", first=True)
+    assert ("SystemVerification" in script) == is_waived
+
+
+def test_every_default_download_has_a_pin_and_every_pin_is_of_one(tmp_path):
+    """Of Kubernetes, only one patch is a default."""
+    clusters = [write_cluster(tmp_path), write_cluster(tmp_path, **STACKED)]
+    downloads = set()
+    for cluster, minor in itertools.product(clusters, MINORS):
+        versions = partial(cluster.version_of, kubernetes=f"v1.{minor}.0")
+        downloads.update(f"{name} {versions(name)}" for name in ("calico", "flannel"))
+        for (name, release), arch in itertools.product(k.RELEASES.items(), k.ARCHITECTURES):
+            downloads.add(f"{name} {versions(release.component).lstrip('v')} {arch}")
+    # These two, for 1.37, rely on the checksums that are published beside them.
+    lacking = {f"{each} {a}" for each in ("crictl 1.37.0", "etcd 3.7.1") for a in k.ARCHITECTURES}
+    assert set(k.PINNED_SHA256) == downloads - lacking
+    digests = list(k.PINNED_SHA256.values())
+    assert len(set(digests)) == len(digests) == len(k._PINS.strip().splitlines())
+    assert all(re.fullmatch("[0-9a-f]{64}", each) for each in digests)
