@@ -156,7 +156,8 @@ class Hosts(Fleet):
         return {"items": [*nodes, *items]}
 
 
-def made_up_programs(release, version, arch, store):
+def made_up_programs(component, version, arch, store):
+    release = kubexm.RELEASES[component]
     return {
         f"{arch}/{release.folder}/{name}": store.keep_chunks([f"{name} {version}".encode()])
         for name in release.programs
@@ -170,7 +171,7 @@ def made_up_image(repository, store, arch):
     return store.keep(lambda out: kubexm.write_tar(out, [*heading, *members]))
 
 
-def made_up_manifest(store, url):
+def made_up_manifest(store, url, pinned):
     return store.keep_chunks(
         [(ROOT / "tests/support/clusters/inputs" / Path(url).name).read_bytes()]
     )

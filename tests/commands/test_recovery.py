@@ -232,9 +232,7 @@ def test_a_stacked_member_is_only_ever_rewritten_so_that_it_cannot_bootstrap(clu
     ):
         assert k.NO_BOOTSTRAP_FLAG in script
         assert script.count("etcd local") == script.count(f"etcd local --config {k.PATCHED_CONFIG}")
-    assert f"--patches {k.ETCD_PATCHES}" in control_plane.upgrade_script(
-        host, "/scratch", first=False
-    )
+    assert f"--patches {k.PATCHES}" in control_plane.upgrade_script(host, "/scratch", first=False)
 
 
 @pytest.mark.parametrize(("alarm", "answers"), [("NOSPACE", True), ("CORRUPT", False)])

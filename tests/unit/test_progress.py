@@ -156,16 +156,17 @@ def test_the_page_gives_each_stage_a_fill_of_its_own():
         ),
         (
             "server https://k.test",
-            "belongs to another cluster at https://k.test, which may be alive",
+            "has leftovers of another cluster at https://k.test, of which nothing runs",
         ),
-        ("", "belongs to another cluster, which may be alive"),
+        ("", "has leftovers of another cluster, of which nothing runs"),
     ],
 )
 def test_another_cluster_is_named_and_may_be_alive(said, problem):
     facts = Facts(probes={"other cluster": said})
     found, fix = kubexm.describe_other_install(["/etc/kubernetes"], facts)
     assert found == f"{problem} (/etc/kubernetes)"
-    assert fix.startswith("check the host's address. Only if that cluster is finished")
+    condition = "Only if" if "running" in said else "If"
+    assert fix.startswith(f"check the host's address. {condition} that cluster is finished")
 
 
 def test_a_runtime_alone_is_no_cluster():
