@@ -9191,7 +9191,7 @@ def _json_in(source: Source) -> Any:
 
 
 def _oci_images(files: Mapping[str, Source]) -> Iterator[StoredImage]:
-    for entry in _json_in(files["index.json"])["manifests"]:
+    for entry in _json_in(files["index.json"])["manifests"] or ():  # Docker 25.0 may write null
         notes = entry.get("annotations", {})
         name = notes.get(IMAGE_NAME) or notes.get("org.opencontainers.image.ref.name", "")
         if re.search("[:/]", name):  # and not a tag alone
@@ -10066,6 +10066,10 @@ class ClusterModel:
             return False
         return state.record.fixed.get("etcd.dataDir", folder) == folder
 
+    @cached_property
+    def kernels(self) -> set[tuple[int, ...]]:
+        return {state.kernel[:2] for state in self.states.values()}
+
     def confines_pods(self, host: Host) -> bool:
         """Return whether the host's pods get SELinux labels of their own."""
         return self.state(host).has_selinux and is_node(host) and self._wants_labels
@@ -10786,6 +10790,10 @@ class Component:
 
     def before_kubelet(self, host: Host) -> list[str]:
         """Return lines for the kubelet's unit, that run before it starts any static pod."""
+        return []
+
+    def static_pod_dirs(self, host: Host) -> list[str]:
+        """Return the folders that must be mounted before the kubelet starts its static pods."""
         return []
 
     def before_api_stops(self, host: Host) -> Script:
@@ -11530,9 +11538,13 @@ systemctl list-units --plain --no-legend --state active firewalld.service Networ
     "modules": Script("[ -e /proc/sys/net/bridge ] || modinfo br_netfilter >/dev/null || echo few"),
     "container policy": Script("""\
 [ -e /sys/fs/selinux/enforce ] && matchpathcon -n /usr/bin/containerd | grep -v :bin_t:"""),
+    # The listing begins with every default that matches, and the last of each name counts.
     "sudo log": Script("""\
-[ -n "$SUDO_USER" ] && sudo -n -l -U "$SUDO_USER" |
-  grep -oE '(^|[ ,])(log_(input|output|stdin|stdout)|LOG_(INPUT|OUTPUT):)' | head -n 1"""),
+[ -n "$SUDO_USER" ] && said=$(sudo -n -l -U "$SUDO_USER") || exit 0
+for way in input output stdin stdout; do
+  echo "$said" | sed '/^$/q' | grep -oE "(^|[ ,])!?log_$way" | tail -n 1 | grep -v '!' || :
+done
+echo "$said" | grep -oE ' LOG_(INPUT|OUTPUT):' || :"""),
     # A proxy's address may hold a password.
     "proxy": Script("""\
 systemctl show-environment | sed -nE '/^no_proxy=/Ip; s/^(https?|all)_proxy=.+/proxy/Ip'"""),
@@ -12662,14 +12674,14 @@ class Kubeadm(Component):
     def steps(self) -> Steps:
         return [install_binaries(self.model, "install kubeadm", ["kubeadm"])]
 
-    def refuses_kernel(self, state: HostState) -> bool:
+    def refuses_kernel(self, kernel: tuple[int, ...]) -> bool:
         """kubeadm 1.32 and 1.33 refuse RHEL 8's kernel, which earlier and later minors accept."""
-        return self.model.minor in (32, 33) and state.kernel[:2] == (4, 18)
+        return self.model.minor in (32, 33) and kernel[:2] == (4, 18)
 
     def waived_checks(self) -> list[str]:
         """Name the checks to ignore in init, join and upgrade alike, on every node."""
         old_cgroups = self.spec.kubernetes.kubelet_configuration.get("failCgroupV1") is False
-        old_kernel = any(map(self.refuses_kernel, self.model.states.values()))
+        old_kernel = any(map(self.refuses_kernel, self.model.kernels))
         is_waived = old_cgroups or old_kernel or "cgroups" in self.spec.waive
         return ["SystemVerification"] if is_waived else []
 
@@ -12896,9 +12908,12 @@ def restarting_programs(model: ClusterModel, c: RunContext) -> str:
     """Name the control plane programs that keep restarting, which can stall any other wait."""
 
     def look() -> str:
-        lines = []
+        lines, script = [], sh(_LIST_RESTARTS, pods=CONTROL_PLANE_PODS)
         for host in model.answering(CONTROL_PLANE):
-            listing = c.runner_on(host).attempt(sh(_LIST_RESTARTS, pods=CONTROL_PLANE_PODS)).stdout
+            try:
+                listing = c.runner_on(host).attempt(script).stdout
+            except Unreachable:
+                continue
             for name, count, words in re.findall(r"^(\S+) (\d+) (.*)", listing, re.MULTILINE):
                 lines.append(f"{name} on {host.name} keeps restarting ({count} times): {words}")
         return "\n".join(lines)
@@ -13682,6 +13697,9 @@ class StackedEtcd(Etcd):
     def ports(self) -> list[Port]:
         return [*super().ports(), Port(2381)]  # for its probes and metrics
 
+    def static_pod_dirs(self, host: Host) -> list[str]:
+        return [self.spec.etcd.data_dir] if self.runs_on(host) else []
+
     def problems(self) -> list[str]:
         problem = etcd_image_problem(split_image(self.model.images["etcd"])[1], self.model.version)
         fix = "build the bundle without artifacts.versions.etcd-image"
@@ -14151,15 +14169,14 @@ class KubeVip(LoadBalancer):
 
     def before_api_stops(self, host: Host) -> Script:
         """Without its API server, kube-vip would keep the address until its lease has run out."""
-        has_others = len(self.model.control_planes) > 1
-        return self._script(_HAND_OVER_ADDRESS, host) if has_others else NOTHING
+        terminate = sh(SIGNAL_POD, pod=f"kube-vip-{host.name}", signal="TERM")
+        script = sh(_HAND_OVER_ADDRESS, terminate=terminate, address=self.endpoint.address)
+        return script if len(self.model.control_planes) > 1 else NOTHING
 
     def _script(self, template: Script, host: Host) -> Script:
         pod = f"kube-vip-{host.name}"
         terminate = sh(SIGNAL_POD, pod=pod, signal="TERM")
-        return with_pod_functions(
-            sh(template, pod=pod, terminate=terminate, address=self.endpoint.address)
-        )
+        return with_pod_functions(sh(template, pod=pod, terminate=terminate))
 
 
 class ExternalBalancer(LoadBalancer):
@@ -14553,7 +14570,7 @@ class Calico(ManifestNetwork):
     def ports(self) -> list[Port]:
         """Felix answers its probes on 9099. Without VXLAN, the nodes exchange routes by BGP."""
         if self.spec.network.calico.vxlan_mode == "Never":
-            return [Port(9099), Port(179, [CONTROL_PLANE, WORKER])]
+            return [Port(9099), Port(179, [CONTROL_PLANE])]  # all pairs would be too many
         return [Port(9099), Port(VXLAN_PORT, protocol="udp")]
 
     def edit(self, documents: Sequence[JsonObject]) -> None:
@@ -15013,8 +15030,7 @@ class Kubelet(Component):
             "RestartSec=2",
         ]
         folders = [BIN, "/var/lib/kubelet", "/var/log/pods"]
-        if ETCD in host.roles and self.spec.etcd.type == "kubeadm":
-            folders.append(self.spec.etcd.data_dir)
+        folders += [folder for peer in self.peers for folder in peer.static_pod_dirs(host)]
         after = "containerd.service swap.target systemd-resolved.service"
         return unit_file("kubelet", service, after, folders)
 
@@ -15483,7 +15499,7 @@ class MetalLB(Component):
 
     def ports(self) -> list[Port]:
         return [
-            Port(7946, [CONTROL_PLANE, WORKER]),
+            Port(7946, [CONTROL_PLANE]),
             Port(7946, protocol="udp"),
             Port(9120),
             Port(17472),
@@ -16690,7 +16706,7 @@ class ControlPlane(Component):
             terminate=signal_each_pod(host, "TERM"),
             host=host.name,
         )
-        return sh_lines(self.leave_script(host), with_pod_functions(renew))
+        return with_pod_functions(sh_lines(self.leave_script(host), renew))
 
     def renew_step(self) -> Step:
         return watched_command(
@@ -16724,7 +16740,7 @@ class ControlPlane(Component):
             self.etcd.patch_script(),
             sh(_STAND_IN_FOR_CRICTL, folder=f"{scratch}/path") if self.model.minor < 31 else None,
             init_phase("upload-config", "kubeadm"),
-            self.leave_script(host),
+            with_pod_functions(self.leave_script(host)),
             sh_command(
                 "kubeadm", "upgrade", *action, "--ignore-preflight-errors", ",".join(ignored)
             ),
@@ -19528,7 +19544,7 @@ class Proof:
         resolve = self._in_pod(c.host.name, sh(_RESOLVE_IN_POD, name=name))
         found = c.runner.attempt(resolve).stdout.split()  # the address, its kind, and its name
         if found and self.service_address not in found:
-            domain = found[2].replace(f"{name}.", "")
+            domain = found[2].partition(f"{name}.")[2] or f"the domain that leads to {found[2]}"
             fix = (
                 "Take that domain out of the host's search list, or name a resolver file without "
                 "it in kubernetes.kubeletConfiguration.resolvConf"
@@ -21073,7 +21089,7 @@ _EMPTY_FOLDER = Script("""\
 ours() {
   find @path@ -mindepth 1 \\( @unentered@ \\) -prune -o ! \\( @spared@ \\) "$@"
 }
-said=$({ ours ! -type d -exec rm -f {} +
+said=$({ ours ! -type d -exec rm -f {} + || :
   ours -type d -print0 | sort -rz | xargs -0r rmdir --ignore-fail-on-non-empty; } 2>&1) || :
 ! echo "$said" | grep -v 'Operation not permitted' | grep . >&2 || exit 1
 echo "$said\"""")
@@ -21474,7 +21490,7 @@ def check_kernel(install: Installation, host: Host, facts: Facts) -> Iterator[Fi
             yield found("swap", "has swap on", "turn it off, or drop system.skipConfigureOS")
         if facts.probes["forwarding"] != "1":
             yield found("forwarding", "does not forward packets", "set net.ipv4.ip_forward to 1")
-    if Kubeadm(model).refuses_kernel(model.state(host)):
+    if Kubeadm(model).refuses_kernel(model.state(host).kernel):
         problem = f"has Linux 4.18, which kubeadm {model.version} refuses"
         yield found("kernel", problem, "kubexm has it skip its SystemVerification", False)
     is_unconfined = facts.probes["selinux"] == "1" and not model.confines_pods(host)
@@ -21630,10 +21646,11 @@ def describe_other_install(traces: Sequence[str], facts: Facts) -> tuple[str, st
     rows = (line.partition(" ") for line in facts.probes.get("other cluster", "").splitlines())
     said = {key: value[:100] for key, _, value in reversed(list(rows))}
     runtimes = ("containerd.service", "docker.service", "crio.service")
-    if not said and all(each in runtimes for each in traces):
+    others = [each for each in traces if not each.startswith("/etc/cni/net.d/")]
+    if not said and others and all(each in runtimes for each in others):
         fix = "it may run containers that are in use. If not, uninstall it; else use another host"
         return f"has another runtime: {name_some(traces, 3)}", fix
-    if not said and all(each.startswith("/etc/cni/net.d/") for each in traces):
+    if not said and not others:
         problem = f"has {name_some(traces, 3)}, by which containerd would connect pods"
         return problem, "no cluster runs here, so move that out of /etc/cni/net.d"
     name = f"the cluster {said['name']}" if "name" in said else "another cluster"
