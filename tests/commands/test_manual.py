@@ -156,7 +156,8 @@ class Hosts(Fleet):
         return {"items": [*nodes, *items]}
 
 
-def made_up_programs(release, version, arch, store):
+def made_up_programs(component, version, arch, store):
+    release = kubexm.RELEASES[component]
     return {
         f"{arch}/{release.folder}/{name}": store.keep_chunks([f"{name} {version}".encode()])
         for name in release.programs
@@ -170,10 +171,47 @@ def made_up_image(repository, store, arch):
     return store.keep(lambda out: kubexm.write_tar(out, [*heading, *members]))
 
 
-def made_up_manifest(store, url):
+def made_up_manifest(store, url, pinned):
     return store.keep_chunks(
         [(ROOT / "tests/support/clusters/inputs" / Path(url).name).read_bytes()]
     )
+
+
+# Of each named addon, only the parts that kubexm edits.
+NAMED_ADDONS = {
+    "local-path": """\
+{apiVersion: v1, kind: Namespace, metadata: {name: local-path-storage}}
+---
+{apiVersion: storage.k8s.io/v1, kind: StorageClass, metadata: {name: local-path}}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {name: local-path-config, namespace: local-path-storage}
+data:
+  config.json: "{}"
+  helperPod.yaml: "{apiVersion: v1, kind: Pod, spec: {containers: [{name: a, image: busybox}]}}"
+""",
+    "metrics-server": """\
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: metrics-server, namespace: kube-system}
+spec: {template: {metadata: {}, spec: {containers: [{name: a, image: "example.com/metrics:1"}]}}}
+""",
+    "metallb": """\
+apiVersion: apps/v1
+kind: DaemonSet
+metadata: {name: speaker, namespace: metallb-system}
+spec: {template: {spec: {containers: [{name: speaker, image: "example.com/speaker:1", args: []}]}}}
+""",
+    "traefik": "a chart",
+}
+
+
+def made_up_download(store, url, pinned):
+    for name, addon in kubexm.NAMED_ADDONS.items():
+        if url == addon.url:
+            return store.keep_chunks([NAMED_ADDONS[name].encode()])
+    return made_up_manifest(store, url, pinned)
 
 
 def contact(*arguments, **_):
@@ -188,7 +226,7 @@ def closed_world():
         patch.setattr(kubexm.SSHConnector, "_spawn", contact)
         patch.setattr(kubexm, "_programs", made_up_programs)
         patch.setattr(kubexm.Repository, "pull", made_up_image)
-        patch.setattr(kubexm.Store, "fetch", made_up_manifest)
+        patch.setattr(kubexm.Store, "fetch", made_up_download)
         patch.setenv("SSL_CERT_FILE", os.devnull)  # reading the system's CAs is slow
         yield
 
@@ -338,6 +376,16 @@ class Reader:
         names = [each["name"] for each in config["contexts"]]
         assert (context or config["current-context"]) in names, f"the contexts are {names}"
 
+    def deploy(self, name):
+        """Not run. The page must be about a file of the example."""
+        assert (ROOT / "examples/first-app" / name).is_file()
+        self.kubectl("")
+
+    def call_ingress(self, name, address):
+        """Not run. The example's Ingress must have that name, and traefik that address."""
+        assert f"host: {name}\n" in (ROOT / "examples/first-app/app.yaml").read_text()
+        assert self.cluster.named_addon("traefik").address == address
+
     def host_at(self, address):
         hosts = [host for host in self.cluster.hosts if host.address == address]
         assert hosts, f"the cluster has no {address}"
@@ -370,6 +418,9 @@ PROGRAMS = [
     (r"export KUBECONFIG=\$PWD/(\S+)", Reader.export),
     (r"kubectl(?: --context (\S+))? get nodes", Reader.kubectl),
     (r"kubectl() create rolebinding \w+ --clusterrole edit --group \w+ -n \w+", Reader.kubectl),
+    (r"kubectl() (?:top nodes|-n \w+ rollout status \S+|run \w+ --rm .+)", Reader.kubectl),
+    (rf"kubectl apply -f ({NAME})", Reader.deploy),
+    (r"curl -H 'Host: (\S+)' http://([\d.]+)", Reader.call_ingress),
     (rf"scp root@([\d.]+):(\S+)/({NAME}) ({NAME})", Reader.fetch_snapshot),
     (rf"(tar -xOf {NAME} \S+) \| ssh root@([\d.]+) 'umask 077; cat >(\S+)'", Reader.send_keys),
 ]
@@ -400,6 +451,7 @@ FOLLOWS = {
     "first-cluster": None,
     "from-kubekey": None,
     "air-gap": "first-cluster",
+    "first-app": "first-cluster",
     "hardening": "first-cluster, with no profile",
     "high-availability": "first-cluster",
     "troubleshooting": "first-cluster",
@@ -407,7 +459,7 @@ FOLLOWS = {
     "patching": "high-availability",
     "recovery": "high-availability",
 }
-NO_PROFILE = "```yaml\nspec: {security: {profile: none}}\n```\n"
+NO_PROFILE = "```yaml\nspec: {security: {profile: none}, addons: [local-path]}\n```\n"
 VARIANTS = {
     "a minor ago": ("v1.34.3", "v1.33.4"),
     "with no profile": ("2. Download", f"{NO_PROFILE}2. Download"),
