@@ -11998,50 +11998,56 @@ def hook_steps(hook: Hook, key: str) -> Steps:
 # Host firewalls: what firewalld and ufw are to let through for pods
 # ==================================================================================================
 
-# Pods may go anywhere beyond their host. To their host they are like any other machine, but for the
-# ports that serve them. Only nodes and pods may call a pod, other than through a Service.
+# Pods may go anywhere beyond their host, and on their host to the ports that serve them. Only nodes
+# and pods may call a pod, other than through a Service.
 
-# Only a reload brings a new policy into effect, and that would drop any rule that is not permanent.
-# The trusted zone had the pods' range under earlier releases.
+# The pods need a zone, since no policy applies within one. A range that the site has given a zone
+# keeps it. Earlier releases put the ranges in the zone trusted.
+_MAKE_FIREWALLD_ZONE = Script("""\
+save() { firewall-cmd -q --permanent "$@"; }
+last=$(firewall-cmd --permanent --policy=kubexm-to-pods --list-egress-zones 2>&1) || :
+if [ "$last" != kubexm-pods ]; then
+  @if_different@
+  note 'zone kubexm-pods'; note 'policy kubexm-from-pods'; note 'policy kubexm-to-pods'
+  for new in zone=kubexm-pods policy=kubexm-from-pods policy=kubexm-to-pods; do
+    save --new-$new 2>/dev/null || save --info-$new
+  done
+  for range in $(sed -n 's/^firewalld //p' "$STATE/ledger"); do
+    save --zone=trusted --remove-source="$range"
+  done
+  save --get-zone-of-source=@pods@ 2>/dev/null || save --zone=kubexm-pods --add-source=@pods@
+  save --zone=kubexm-pods --add-forward
+  for setting in set-target=ACCEPT add-ingress-zone=kubexm-pods add-egress-zone=ANY; do
+    save --policy=kubexm-from-pods --$setting
+  done
+  save --policy=kubexm-to-pods --add-ingress-zone=ANY
+  save --policy=kubexm-to-pods --add-egress-zone=kubexm-pods
+fi""")
+# Only a reload brings a new zone into effect, and that would drop any rule that is not permanent.
 _OPEN_IN_FIREWALLD = Script("""\
-has_policy() { firewall-cmd $2 --get-policies | grep -qw "$1"; }
-zones() { firewall-cmd "$@" --list-all-zones | grep -E '(services|ports|sources):|rule ' | sort; }
-for policy in kubexm-host:HOST kubexm-pods:ANY; do
-  name=${policy%:*}
-  egress=$(firewall-cmd --permanent --policy $name --list-egress-zones 2>&1) || :
-  [ "$egress" != ${policy#*:} ] || continue
+@make_zone@
+set_rules() {
+  present=$(firewall-cmd $store "$1" --list-rich-rules)
+  changes=$(echo "$2" | grep -vxF -e "$present" | sed 's/^/--add-rich-rule=/'
+    echo "$present" | grep -vxF -e "$2" | sed '/./!d; s/^/--remove-rich-rule=/')
+  [ -n "$changes" ] || return 0
   @if_different@
-  note "policy $name"
-  has_policy $name --permanent || firewall-cmd -q --permanent --new-policy $name
-  firewall-cmd -q --permanent --policy $name --add-ingress-zone ANY
-  firewall-cmd -q --permanent --policy $name --add-egress-zone ${policy#*:}
-done
-if ! has_policy kubexm-host || ! has_policy kubexm-pods; then
+  echo "$changes" | xargs -d '\\n' firewall-cmd -q $store "$1"
+}
+set_all() { set_rules --zone=kubexm-pods @to_host@; set_rules --policy=kubexm-to-pods @to_pods@; }
+zone() { firewall-cmd "$@" --get-zone-of-source=@pods@ 2>&1; }
+words() {
+  firewall-cmd "$@" --list-all-zones | grep -E '(services|ports|sources):|rule ' | tr -s ' \\t' '\\n'
+}
+store=--permanent; set_all
+if [ "$(zone)" != "$(zone --permanent)" ] || ! firewall-cmd -q --info-policy=kubexm-to-pods; then
   @if_different@
-  [ "$(zones)" = "$(zones --permanent)" ] ||
-    { echo 'its running rules are not its permanent ones' >&2; exit 1; }
+  if words | grep -vxF -e "$(words --permanent)" -e @services@; then
+    echo 'a reload would drop running rules that are not permanent' >&2; exit 1
+  fi
   firewall-cmd -q --reload
 fi
-set_rules() {
-  name=$1 wanted=$2
-  for store in --permanent ''; do
-    present=$(firewall-cmd $store --policy "$name" --list-rich-rules)
-    changes=$(echo "$wanted" | grep -vxF -e "$present" | sed 's/^/--add-rich-rule=/'
-      echo "$present" | grep -vxF -e "$wanted" | sed '/./!d; s/^/--remove-rich-rule=/')
-    [ -n "$changes" ] || continue
-    @if_different@
-    echo "$changes" | xargs -d '\\n' firewall-cmd -q $store --policy "$name"
-  done
-}
-set_rules kubexm-host @to_host@
-set_rules kubexm-pods @forwarded@
-for range in $(sed -n 's/^firewalld //p' "$STATE/ledger"); do
-  for store in --permanent ''; do
-    firewall-cmd -q $store --zone=trusted --query-source="$range" || continue
-    @if_different@
-    firewall-cmd -q $store --zone=trusted --remove-source="$range"
-  done
-done""")
+store=''; set_all""")
 # A rule that the site has made stays the site's. The entry "ufw RANGE" is of earlier releases.
 _OPEN_IN_UFW = Script("""\
 wanted=@rules@
@@ -12133,11 +12139,13 @@ class HostFirewalls(Component):
         to_host = [rule(self.pods, f'destination address="{self.services}"')]
         for port in self._open_ports(host):
             to_host.append(rule(self.pods, f'port port="{port.number}" protocol="{port.protocol}"'))
-        forwarded = [rule(node, f'destination address="{self.pods}"') for node in self._nodes]
         return sh(
             _OPEN_IN_FIREWALLD,
+            make_zone=sh(_MAKE_FIREWALLD_ZONE, pods=self.pods, if_different=if_different),
+            pods=self.pods,
+            services=self.services,
             to_host="\n".join(to_host),
-            forwarded="\n".join([rule(self.pods), *forwarded]),
+            to_pods="\n".join(map(rule, self._nodes)),
             if_different=if_different,
         )
 
@@ -12199,6 +12207,7 @@ settings='/etc/containerd /etc/cni /opt/cni /etc/kubernetes'
 data='/var/lib/cni /var/lib/kubelet /var/lib/kubelet/pods /var/log/pods /var/log/containers'
 mkdir -p /etc/cni/net.d /opt/cni/bin $settings $data @root@
 restorecon -R $settings; restorecon $data; label /var/lib/containerd @root@
+for volumes in @volumes@; do mkdir -p "$volumes"; chcon -t container_file_t "$volumes"; done
 # Without this, Debian's policy allows no read-only hostPath, and so no kube-proxy.
 setsebool container_mounton_non_security on 2>/dev/null || :
 """)
@@ -12324,8 +12333,7 @@ class Containerd(Component):
             HostFile(CONTAINERD_UNIT, self.unit),
         ]
         if self.model.confines_pods(host):
-            root = self.spec.registry.containerd_data_dir
-            files.append(HostFile(LABEL_SCRIPT, sh(LABEL_FOR_SELINUX, root=root)))
+            files.append(HostFile(LABEL_SCRIPT, self._label_script()))
         if self.settings_of(host).proxy:
             files.append(HostFile(CONTAINERD_PROXY, self.proxy_environment, 0o600))
         daemon = Daemon(
@@ -12482,6 +12490,10 @@ class Containerd(Component):
         ]
         folders = [BIN, CNI_BIN, self.spec.registry.containerd_data_dir]
         return unit_file("containerd", service, "local-fs.target", folders)
+
+    def _label_script(self) -> Script:
+        root, storage = self.spec.registry.containerd_data_dir, self.spec.named_addon("local-path")
+        return sh(LABEL_FOR_SELINUX, root=root, volumes=[storage.path] if storage else [])
 
     def labelling(self, host: Host) -> list[str]:
         """Labels are set at each start, since a new program or a relabelled disk has lost them."""
@@ -13715,7 +13727,7 @@ class StackedEtcd(Etcd):
         problems = [etcd_step_problem(old, new) for old in olds if len(old) == len(new) == 3]
         fix = (
             "; first upgrade with a bundle whose artifacts.versions.etcd-image is such a version, "
-            "with -0 added"
+            "with -0 added, and then take that key out"
         )
         return [problem + fix for problem in problems if problem]
 
@@ -14853,9 +14865,9 @@ class NetworkPolicies(Component):
 
     def _explain(self, c: RunContext) -> str:
         snapshot = self.api.snapshot(c)
-        if self.mode == "none":
+        if self.mode == "none" and self.refusing_objects():
             return "nothing enforces NetworkPolicies, so the API server is to refuse new ones"
-        if self.mode == "ignore":
+        if self.mode in ("none", "ignore"):
             return "NetworkPolicies are to be accepted, and not enforced"
         policies = self.unenforced(c.runner, snapshot) if self.uses_kube_router else []
         heading = "NetworkPolicies are to be enforced" + (
@@ -15823,7 +15835,9 @@ class AddonRemoval:
 
     def __str__(self) -> str:
         lines = [f"deletes {each}" for each in self.deleted]
-        return "\n".join([*lines, *(f"keeps {each}; --purge deletes it" for each in self.kept)])
+        return "\n".join(
+            [*lines, *(f"keeps {each}, unless this run has --purge" for each in self.kept)]
+        )
 
 
 def was_made_by_kubexm(item: JsonObject) -> bool:
@@ -20249,7 +20263,7 @@ def apply_network(network: ManifestNetwork, c: PlanContext, plan: FragmentBuilde
         plan.each_host([c.config.model.primary], *network.steps())
 
 
-@task(required=lambda c: is_for_all(c) and may_change_settings(c))
+@task(required=is_for_all)
 def apply_network_policy(c: PlanContext, plan: FragmentBuilder) -> None:
     policies, model = c.config.policies, c.config.model
     step = policies.apply_step()
@@ -21132,10 +21146,15 @@ firewall-cmd -q --zone=trusted --remove-source=@subject@ || :
 firewall-cmd -q --permanent --zone=trusted --remove-source=@subject@ ||
   firewall-offline-cmd -q --zone=trusted --remove-source=@subject@ || :"""),
     "policy": Script("""\
-firewall-cmd --policy @subject@ --list-rich-rules | sed '/./!d; s/^/--remove-rich-rule=/' |
-  xargs -rd '\\n' firewall-cmd -q --policy @subject@ || :
-firewall-cmd -q --permanent --delete-policy @subject@ || :
+firewall-cmd -q --permanent --delete-policy=@subject@ || :
 rm -f /etc/firewalld/policies/@subject@.xml /etc/firewalld/policies/@subject@.xml.old"""),
+    # Without its range the running zone does nothing, and nor do its policies.
+    "zone": Script("""\
+for range in $(firewall-cmd --zone=@subject@ --list-sources); do
+  firewall-cmd -q --zone=@subject@ --remove-source="$range"
+done
+firewall-cmd -q --permanent --delete-zone=@subject@ || :
+rm -f /etc/firewalld/zones/@subject@.xml /etc/firewalld/zones/@subject@.xml.old"""),
     "ufw": Script("ufw delete allow from @subject@ || :"),
     "ufw-rule": Script("rule=@subject@; ufw ${rule%%allow*} delete allow ${rule#*allow} || :"),
 }
@@ -21287,6 +21306,7 @@ PREFLIGHT_PROBES = {
     **FORWARDING_PROBES,
     **FIREWALL_PROBES,
     "swap": Script("grep '^/' /proc/swaps"),
+    "old firewalld": Script("[ -d /usr/lib/firewalld/policies ] || echo yes"),
     "resolvers": Script("grep -h '^nameserver' /etc/resolv.conf /run/systemd/resolve/resolv.conf"),
     "containerd": Script("/usr/local/bin/containerd --version"),
     "fapolicyd": Script("""\
@@ -21338,6 +21358,8 @@ if [ -d $zones ]; then echo lacks; else echo none; fi""")
 OWN_FOLDERS = (BIN, UNITS, STATE_DIR)
 MAX_CLOCK_SKEW = 30
 CONNECTIONS_AT_ONCE = 50
+SUDO_RECORDS = "sudo records all input or output, so the cluster's keys would lie in its log"
+STOP_SUDO_RECORDING = "give this user `Defaults:USER !log_input, !log_output`"
 # A port that nothing listens on looks blocked, so systemd's own tool listens for a moment.
 _LISTEN = Script("""\
 setsid timeout @seconds@ systemd-socket-activate -a @sockets@ true >/dev/null 2>&1 &
@@ -21518,6 +21540,10 @@ def check_services(install: Installation, host: Host, facts: Facts) -> Iterator[
         problem = "runs fapolicyd, which denies programs that no RPM installed"
         fix = f"stop it, or allow {BIN}, /opt/cni and containers in /etc/fapolicyd/rules.d"
         yield found("fapolicyd", problem, fix, is_new)
+    if facts.probes["sudo log"]:
+        yield found("sudo-log", SUDO_RECORDS, STOP_SUDO_RECORDING)
+    if "firewalld" in services and facts.probes["old firewalld"] and is_node(host):
+        yield found("firewall", "runs a firewalld that has no policies", "upgrade it to 0.9")
     if "nm-cloud-setup" in services and is_node(host):
         problem = "runs nm-cloud-setup, whose routing table cuts pods off"
         yield found("forwarding", problem, "disable its service and its timer, and reboot", is_new)
@@ -22716,11 +22742,8 @@ def recorded_sessions(runtime: Runtime[Cluster]) -> list[str]:
     hosts = [name for name, each in runtime.connected.items() if each.facts.probes.get("sudo log")]
     if not hosts or "sudo-log" in runtime.config.waive:
         return []
-    return [
-        f"{name_some(hosts)}: sudo records all input or output, so the cluster's keys would lie in "
-        "its log; give this user `Defaults:USER !log_input, !log_output`, or accept that by "
-        "listing sudo-log under preflight.skip"
-    ]
+    waiver = "or accept that by listing sudo-log under preflight.skip"
+    return [f"{name_some(hosts)}: {SUDO_RECORDS}; {STOP_SUDO_RECORDING}, {waiver}"]
 
 
 def unfinished_work(model: ClusterModel, *allowed: Unfinished) -> list[str]:
@@ -23097,7 +23120,8 @@ class Create(Operation):
         """An addon whose files are missing would seem to have lost its objects."""
         model, objects = install.model, AddonObjects(install.addons)
         is_known = model.bundle and model.state(model.primary).api_ready
-        if not is_known or self.limit is not None or missing_manifests(install):
+        names_all = is_within_limit(self.limit, *model.answering())
+        if not (is_known and names_all) or missing_manifests(install):
             return []
         runner = runtime.runner(model.primary)
         found = install.api.items(runner, "-n", "kube-system", "configmap/kubexm")
@@ -23418,7 +23442,8 @@ class RemoveNode(Operation):
             *(check_containerd_file, run_pre_install_hooks, install_packages, configure_time),
             *(install_containerd, import_first_images, import_other_images, install_tools),
             *(add_etcd_members, repair_control_planes, replace_lost_members),
-            *(install_kube_proxy, apply_network, install_dns, apply_runtime_classes),
+            *(install_kube_proxy, apply_network, apply_network_policy),
+            *(install_dns, apply_runtime_classes),
             *(report_unlisted_nodes, wait_for_nodes, wait_for_rollouts, wait_for_dns),
             *(prove_pods, prove_services, back_up_last),
         ),
@@ -24384,7 +24409,6 @@ def reopen_etcd(c: PlanContext, plan: FragmentBuilder) -> None:
 
 
 class Defragment(Operation):
-    carries_keys = False
     name = "etcd defrag"
     summary = "give etcd its space back, also when it is full and the API is down"
     arguments = RUN_FLAGS
@@ -24944,6 +24968,7 @@ def stop_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
 
 
 class Stop(Chore):
+    carries_keys = True  # in its backup
     name = "stop"
     summary = "stop the workloads and then the cluster, until start"
     arguments = (
@@ -26560,7 +26585,7 @@ spec:
     kubeServiceCIDR: {services}
   addons:
     - local-path  # volumes in a folder on the pod's node
-    - metrics-server  # for kubectl top and autoscaling
+    - metrics-server  # for kubectl top and autoscaling; it needs verified kubelets
     # - {{name: metallb, addresses: [192.0.2.240-192.0.2.250]}}  # LoadBalancer Services
     # - traefik  # Ingress
 """
@@ -26728,7 +26753,8 @@ def with_running_versions(model: ClusterModel, facts: Facts) -> Cluster:
     cluster, images = model.spec, Installation(model).running_images()
     versions = {
         "etcd-image" if name == "etcd" else name: split_image(images[name])[1]
-        for name in images.keys() & {"etcd", "pause", "coredns", "haproxy", "kube-vip"}
+        for name in images.keys()
+        & {"etcd", "pause", "coredns", "haproxy", "kube-vip", "kube-router"}
     }
     if model.initialized and (found := re.search(r" v?([\d.]+) ", facts.probes["containerd"])):
         versions["containerd"] = found[1]

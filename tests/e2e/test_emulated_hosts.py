@@ -41,7 +41,7 @@ class TestAnEmulatedWorker:
         shared.list_hosts(shape(1, 1))
         shared.spec["security"] = {"profile": "cis"}
         shared.lab.sh("node2", "date -s '+10 min'")
-        assert "its clock is +" in shared.run("create", "--check", status=2)
+        assert "its clock is +" in shared.run("create", "--check", status=1)
         shared.lab.sh("node2", "date -s '-10 min'")
         assert shared.lab.sh("node2", SWAP).split() == ["/dev/zram0", "/swapfile"]
         assert "br_netfilter" not in shared.lab.sh("node2", "lsmod")

@@ -49,14 +49,14 @@ class TestOddSetUps:
     def test_a_time_zone_that_a_host_lacks_is_named(self, shared):
         shared.boot(shape(1, 1))
         shared.spec["system"] = {"timezone": "Mars/Olympus"}
-        assert "has no time zone Mars/Olympus" in shared.run("create", status=2)
+        assert "has no time zone Mars/Olympus" in shared.run("create", status=1)
         del shared.spec["system"]
 
     @pytest.mark.parametrize("case", REFUSED)
     def test_the_preflight_refuses(self, shared, case):
         do, undo, words = REFUSED[case]
         shared.lab.sh("node2", do)
-        said = shared.run("create", status=2)
+        said = shared.run("create", status=1)
         shared.lab.sh("node2", undo)
         assert words in said
 
@@ -115,7 +115,7 @@ class TestOddSetUps:
     def test_a_disk_below_the_kubelet_s_threshold_is_refused(self, shared):
         thresholds = shared.spec["kubernetes"]["kubeletConfiguration"]["evictionHard"]
         thresholds["imagefs.available"] = "99%"
-        said = shared.run("create", status=2)
+        said = shared.run("create", status=1)
         del thresholds["imagefs.available"]
         assert "the kubelet keeps" in said
 
@@ -142,14 +142,18 @@ def test_firewalls_open_to_pods_only_what_the_cluster_needs(op):
     op.lab.sh(
         "node2",
         "systemctl is-system-running --wait || :\n"
-        "firewall-cmd --add-port=10250/tcp --add-port=7001/tcp\n"
+        "firewall-cmd --add-port=10250/tcp\n"
         "firewall-cmd --runtime-to-permanent",
     )
     for host in shape(1, 1):
         op.lab.sh(host, LISTEN.format(unit="site", options="-a --inetd -l 7001 -l 7002"))
-    rules = "ufw show added", "firewall-cmd --list-all-policies --permanent"
+    rules = (
+        "ufw show added",
+        "for what in zones policies; do firewall-cmd --permanent --get-$what; done",
+    )
     before = [op.lab.sh(host, rule) for host, rule in zip(shape(1, 1), rules)]
     op.run("create")
+    op.lab.sh("node2", "firewall-cmd --zone=kubexm-pods --add-port=7001/tcp")
 
     for host, other in (("node1", "node2"), ("node2", "node1")):
         assert check_traffic(op.kubectl, host, other) == f"hello from {host}"
