@@ -12037,7 +12037,7 @@ set_rules() {
 set_all() { set_rules --zone=kubexm-pods @to_host@; set_rules --policy=kubexm-to-pods @to_pods@; }
 zone() { firewall-cmd "$@" --get-zone-of-source=@pods@ 2>&1; }
 words() {
-  firewall-cmd "$@" --list-all-zones | grep -E '(services|ports|sources):|rule ' | tr -s ' \\t' '\\n'
+  firewall-cmd "$@" --list-all-zones | grep -E '(services|ports|sources):|rule ' | xargs -n 1
 }
 store=--permanent; set_all
 if [ "$(zone)" != "$(zone --permanent)" ] || ! firewall-cmd -q --info-policy=kubexm-to-pods; then
