@@ -80,6 +80,34 @@ def test_a_pod_that_was_not_listed_is_never_destroyed(site, answer):
     assert leave(site) == set()
 
 
+def evictable(name, value="true", **more):
+    found = pod(name, volumes=SCRATCH, **more)
+    found["metadata"]["annotations"] = {"cluster-autoscaler.kubernetes.io/safe-to-evict": value}
+    return found
+
+
+def test_scratch_that_is_safe_to_evict_goes_without_a_question(site):
+    site.pods = [evictable("metrics")]
+    assert "Draining" not in site.do(f"upgrade --bundle {site.bundle}")
+    assert leave(site) == {"--delete-emptydir-data"}
+
+
+def test_safe_to_evict_excuses_nothing_else(site):
+    site.pods = [evictable("db", "false"), evictable("bare", owner="")]
+    assert (
+        "  shop/db on w loses its emptyDir data (cache)\n"
+        "  shop/bare on w has no controller, and will not come back\n"
+    ) in site.refused(f"upgrade --bundle {site.bundle}")
+
+
+def test_safe_scratch_gives_no_leave_for_a_pod_that_came_after_the_question(site):
+    site.pods = [evictable("metrics")]
+    on_the_node = json.dumps({"items": [*site.pods, pod("db", volumes=SCRATCH)]})
+    site.replies["get pods -A --field-selector"] = on_the_node
+    assert "Draining" not in site.do(f"upgrade --bundle {site.bundle}")
+    assert leave(site) == set()
+
+
 def test_reboot_asks_even_with_nothing_to_lose(site):
     assert "This reboots a, w, x, in turn." in site.refused("reboot")
     site.do("reboot", typed="demo\n")

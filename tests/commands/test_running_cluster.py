@@ -266,7 +266,7 @@ def test_an_upgrade_begins_only_once_every_host_has_its_programs_and_images(tmp_
 
 def test_the_proofs_pods_are_placed_by_the_scheduler(tmp_path):
     proof = k.Proof(prepare("create", write_cluster(tmp_path), {}))
-    listing = proof.objects.owned("uid", ["w"], True)
+    listing = proof.objects.owned("uid", ["w"], True, False)
     [spec] = [item["spec"] for item in listing["items"] if item["kind"] == "Pod"]
     assert "nodeName" not in spec and '"values": ["w"]' in json.dumps(spec["affinity"])
 

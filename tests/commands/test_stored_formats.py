@@ -32,7 +32,8 @@ def state_of(format, marks=""):
 def test_a_record_loses_nothing_and_gains_what_its_host_shows(format, marks, added):
     stored = json.loads((DATA / f"record-{format}.json").read_text())
     assert stored["format"] == format
-    assert state_of(format, marks).record.to_json() == {**stored, **added, "format": 3}
+    written = {**stored, **added, "networkPolicy": "", "format": 3}
+    assert state_of(format, marks).record.to_json() == written
 
 
 @pytest.mark.parametrize(("format", "marks", "profile"), [(1, "", "none"), (2, "cis", "cis")])

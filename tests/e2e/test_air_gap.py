@@ -36,6 +36,7 @@ def use(op, upstream):
     del op.spec["global"]["bundle"]
     op.spec.update(upstream.settings())
     op.spec["kubernetes"]["version"] = VERSION
+    op.spec["network"]["policy"] = "none"  # the lab has no kube-router to publish
     op.spec["artifacts"]["images"] = [stock.BUSYBOX_IMAGE]
 
 

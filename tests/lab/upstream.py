@@ -4,6 +4,7 @@
         document["spec"].update(upstream.settings(private=True))
 
 The URLs are spelt out here, not taken from kubexm, so that a slip in its table shows.
+Where the folder has no image of kube-router, a build needs `network.policy: none`.
 """
 
 from __future__ import annotations
@@ -31,6 +32,7 @@ FILE_HOSTS = (
     "github.com",
     "raw.githubusercontent.com",
     "get.helm.sh",
+    "traefik.github.io",
     "files.example",
 )  # the last is for whatever a test publishes
 REGISTRY_HOSTS = ("registry.k8s.io", "docker.io", "ghcr.io", "quay.io")

@@ -17,7 +17,8 @@ BINARIES = """kubeadm kubelet kubectl containerd containerd-shim-runc-v2 ctr run
 KUBERNETES = ("kube-apiserver", "kube-controller-manager", "kube-scheduler", "kube-proxy")
 OTHER_IMAGES = """registry.k8s.io/pause:3.10 registry.k8s.io/coredns/coredns:v1.12.1
     registry.k8s.io/etcd:3.5.30-0 docker.io/library/haproxy:3.2 ghcr.io/kube-vip/kube-vip:v1.2.3
-    quay.io/calico/cni:v1 quay.io/calico/node:v1 ghcr.io/flannel-io/flannel:v1"""
+    quay.io/calico/cni:v1 quay.io/calico/node:v1 ghcr.io/flannel-io/flannel:v1
+    docker.io/cloudnativelabs/kube-router:v2.11.1"""
 
 
 def write_bundle(module, folder, version):

@@ -53,6 +53,7 @@ SHAPES = {
 _IMAGES = """registry.k8s.io/pause:3.10 registry.k8s.io/coredns/coredns:v1.12.1
     registry.k8s.io/etcd:3.6.5-0 docker.io/library/haproxy:3.2 ghcr.io/kube-vip/kube-vip:v1.2.3
     docker.io/library/network:v3.31.0 docker.io/library/extra:1"""
+KUBE_ROUTER_IMAGE = "docker.io/cloudnativelabs/kube-router:v2.11.1"
 
 
 def _network_manifest(config_map, data, daemon_set, container):
@@ -70,11 +71,12 @@ def _network_manifest(config_map, data, daemon_set, container):
     return "\n---\n".join(map(json.dumps, documents))
 
 
-def write_bundle(folder, version, containerd="2.1.4"):
+def write_bundle(folder, version, containerd="2.1.4", has_kube_router=True):
     """Each program is a text that has its name and its version."""
     versions = dict.fromkeys(("kubeadm", "kubelet", "kubectl"), version)
     versions.update(dict.fromkeys(kubexm.CONTAINERD_BINARIES, containerd))
     versions.update(dict.fromkeys(("etcd", "etcdctl", "etcdutl"), f"3.6.{version[3:5]}"))
+    versions["helm"] = "3.19.2"
     files = {f"amd64/bin/{name}": f"{name} {each}" for name, each in versions.items()}
     files.update({f"amd64/cni/{name}": name for name in kubexm.BRIDGE_PLUGINS})
     files["manifests/calico.yaml"] = _network_manifest(
@@ -90,6 +92,7 @@ def write_bundle(folder, version, containerd="2.1.4"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(text)
     own = [f"registry.k8s.io/{n}:{version}" for n in (*kubexm.CONTROL_PLANE_IMAGES, "kube-proxy")]
+    own += [KUBE_ROUTER_IMAGE] if has_kube_router else []
     manifests = [
         {"digest": "sha256:0", "annotations": {kubexm.IMAGE_NAME: image}}
         for image in [*own, *_IMAGES.split()]
@@ -122,6 +125,7 @@ def marks_of(machine):
         "in-maintenance": has(f"{APPLIED}/node-upgrade"),
         "changing-keys": has(kubexm.KEYRING) and not is_settled,
         "labels-pods": "\nenable_selinux = true" in (machine.read(CONTAINERD_CONFIG) or ""),
+        "policy-rules": machine.has_policy_rules,
         "approver": has(f"{UNITS}/kubexm-approve.timer"),
         "vxlan" if "type vxlan" in (routes or "") else "routed": routes,
         "unsettled": has(f"{DAEMONS}/control-plane.previous")
@@ -169,7 +173,7 @@ class Runner(kubexm.Runner):
         try:
             return kubexm.Reply(0, Shell(self.connector.machine).run(script), "")
         except Failed as error:
-            return kubexm.Reply(1, "", str(error))
+            return kubexm.Reply(1, error.stdout, str(error))
 
     def attempt(self, script, shown="", feed=None, sink=None):
         self._reach("run")
@@ -271,6 +275,8 @@ class Site:
     def __init__(self, folder, spec):
         self.folder, self.spec, self.world = folder, spec, World(ADDRESSES)
         self.version, self.containerd = VERSION, "2.1.4"
+        self.has_kube_router = True  # in its bundle
+        self.answer = "demo\n"  # that the operator types to any question
         self[ROCKY].has_selinux = True
         self.now, self.runs, self.faults, self.is_killed = 0.0, 0, {}, False
 
@@ -357,9 +363,9 @@ class Site:
         words = command.format(here=self.folder).split()
         words += ["--json", "-f", str(self.folder / "cluster.json")]
         if words[0] in ("create", "upgrade", "restore"):
-            bundle = self.folder / f"bundle-{self.version}-{self.containerd}"
+            bundle = self.folder / f"bundle-{self.version}-{self.containerd}-{self.has_kube_router}"
             if not bundle.exists():
-                write_bundle(bundle, self.version, self.containerd)
+                write_bundle(bundle, self.version, self.containerd, self.has_kube_router)
             words += ["--bundle", str(bundle)]
         if words[0] in ("create", "upgrade", "restore", "reboot", "start"):
             words.append("--no-verify")
@@ -378,6 +384,7 @@ class Site:
             stack.enter_context(_without_slow_work())
             stack.enter_context(contextlib.redirect_stdout(out))
             stack.enter_context(contextlib.redirect_stderr(err))
+            stack.enter_context(mock.patch("sys.stdin", io.StringIO(self.answer)))
             found = kubexm.main(self._arguments(command))
         run = Run(found, err.getvalue(), json.loads(out.getvalue() or "{}"), world.events, serving)
         world.events, world.job = [], None

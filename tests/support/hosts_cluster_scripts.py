@@ -6,6 +6,7 @@ import re
 
 import kubexm
 
+from . import hosts_objects
 from . import hosts_programs as programs
 from .hosts_state import (
     API_SERVER,
@@ -13,6 +14,7 @@ from .hosts_state import (
     BAD,
     DAEMONS,
     ETCD_DATA,
+    KUBE_ROUTER,
     MANIFESTS,
     PKI,
     STATE,
@@ -157,8 +159,27 @@ class ClusterScripts:
     def dns_has_the_resolver(self):
         require(not self.m.has_stale_dns)
 
-    def in_namespace(self, kubectl, **_):
-        return self.run(kubectl)
+    def in_namespace(self, kubectl, name):
+        self.namespace = name
+        try:
+            return self.run(kubectl)
+        finally:
+            self.namespace = ""
+
+    def apply_patiently(self, apply):
+        self.run(apply)
+
+    def helm_install(self, name, folder, namespace, **_):
+        chart = self.m.read(f"{folder}/chart.tgz")
+        hosts_objects.install_release(self.world, name, ["default", *namespace][-1], chart)
+
+    def get_release(self, name, namespace, get, **_):
+        place = ["default", *namespace][-1]
+        self.stdin = hosts_objects.release_manifest(self.world.api, name, place)
+        return self.run(get)
+
+    def no_pod_is_named(self, prefix):
+        require(KUBE_ROUTER not in self.world.api.objects)
 
     def none_is_missing(self, get):
         self.run(get)

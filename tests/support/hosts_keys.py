@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from .hosts import merged
+from .hosts_state import KUBE_ROUTER
 
 API, MANAGER, SCHEDULER = "kube-apiserver", "kube-controller-manager", "kube-scheduler"
 PROXY, COREFILE = "daemonset/kube-proxy", "configmap/coredns"
@@ -186,6 +187,15 @@ CHANGEABLE = [
         off="routed",
         is_for_all=True,
     ),
+    Key(
+        "network.policy",
+        "enforce",
+        KUBE_ROUTER,
+        "--run-firewall=true",
+        {"network.policy": "none"},
+        off="none",
+        is_for_all=True,
+    ),
     network("calico.ipipMode", "CrossSubnet", CALICO, "CrossSubnet"),
     network("calico.vxlanMode", "CrossSubnet", CALICO, "CrossSubnet"),
     network("calico.vethMTU", 1380, "configmap/calico-config", "1380"),
@@ -263,13 +273,11 @@ CHANGEABLE = [
     ),
     corefile("coredns.rewriteBlock", "rewrite name old.example new.example", "old.example"),
     corefile("coredns.additionalConfigs", "whoami", "whoami"),
-    # docs/bundles.md: an addon dropped from the file stays in the cluster.
     Key(
         "addons",
         [{"name": "extra", "sources": [{"yaml": {"path": ["addon.yaml"]}}]}],
         "configmap/extra",
         "extra",
-        **lasting("configmap/extra|/addons/"),
     ),
 ]
 KEYS = {key.name: key for key in CHANGEABLE}

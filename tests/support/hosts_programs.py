@@ -4,11 +4,14 @@ import fnmatch
 import json
 import re
 
+from . import hosts_objects
+from .hosts_objects import key_of, objects_in, store
 from .hosts_state import (
     API_SERVER,
     BIN,
     CONTROL_PLANE,
     ETCD_DATA,
+    KUBE_ROUTER,
     KUBELET_CONF,
     KUBELET_CONFIG,
     MANIFESTS,
@@ -20,13 +23,6 @@ KUBEADM_CONFIG, ADMIN_CONF = "/etc/kubexm/kubeadm.yaml", "/etc/kubernetes/admin.
 ADMIN_TEXT = (
     "{clusters: [{cluster: {certificate-authority-data: Q0E=}}], users: [{user: {a: b}}]}\n"
 )
-# The names by which a check announces that a workload's pods are replaced.
-WORKLOADS = {
-    "daemonset/kube-proxy": "kube-proxy",
-    "deployment/coredns": "CoreDNS",
-    "daemonset/calico-node": "calico",
-    "daemonset/kube-flannel-ds": "flannel",
-}
 READY = {"conditions": [{"type": "Ready", "status": "True"}]}
 
 
@@ -76,11 +72,16 @@ def cat(machine, path):
 
 
 def ctr(machine, *words):
+    require("containerd" in machine.running, "ctr: cannot access socket")
     if "ls" in words:
         rows = machine.images.items()
         return "".join(f"{name} - sha256:0 {label}\n" for name, label in rows)
     machine.images[words[-2]] = words[-1]
     return ""
+
+
+def iptables_save(machine):
+    return "*filter\n:KUBE-ROUTER-FORWARD - [0:0]\nCOMMIT\n" if machine.has_policy_rules else ""
 
 
 def run_script(machine, path, *arguments):
@@ -137,19 +138,6 @@ def etcdctl(machine, endpoints, *words):
     return ""
 
 
-def store(world, name, content):
-    """Keep an object. A workload whose pods' template changes rolls out."""
-    if name in WORKLOADS and world.api.objects.get(name, content) != content:
-        world.note("rollout", "", WORKLOADS[name])
-    world.api.objects[name] = content
-
-
-def objects_in(text):
-    document = json.loads(text)
-    items = document.get("items", [document])
-    return {f"{item['kind'].lower()}/{item['metadata']['name']}": item for item in items}
-
-
 def node_items(world):
     for name, node in world.api.nodes.items():
         machine = world.machines[name]
@@ -176,6 +164,16 @@ def pod_item(app, node):
     return {"kind": "Pod", "metadata": metadata, "spec": {"nodeName": node}, "status": READY}
 
 
+def kube_router_pod(machine):
+    """Only a private registry is in reach, so any other image must be on the host."""
+    pod = machine.world.api.objects[KUBE_ROUTER]["spec"]["template"]["spec"]
+    image, item = pod["containers"][0]["image"], pod_item("kubexm-kube-router", machine.name)
+    if image.startswith("docker.io/") and image not in machine.images:
+        waiting = {"name": "network-policy", "state": {"waiting": {"reason": "ImagePullBackOff"}}}
+        item["status"] = {"containerStatuses": [waiting]}
+    return item
+
+
 def system_items(world):
     api = world.api
     yield {"kind": "ConfigMap", "metadata": {"name": "kubexm"}, "data": api.markers}
@@ -192,20 +190,27 @@ def system_items(world):
         apps += ["kube-proxy"] if "daemonset/kube-proxy" in api.objects else []
         apps += ["kube-dns"] if "deployment/coredns" in api.objects else []
         yield from (pod_item(app, node) for app in apps)
+        if KUBE_ROUTER in api.objects:
+            yield kube_router_pod(world.machines[node])
 
 
-def kubectl_get(machine, words):
-    world = machine.world
+def kubectl_get(machine, words, given):
+    world, api = machine.world, machine.world.api
     if "--raw" in words:
         pods = [each for each in system_items(world) if each["kind"] == "Pod"]
         return json.dumps({"items": pods}) if "proxy" in words[-1] else "ok"
     if option(words, "-o") == "name":
-        path = option(words, "-f")
-        names = objects_in(cat(machine, path)) if path else [each for each in words if "/" in each]
-        missing = [name for name in names if name not in world.api.objects]
+        names = given or [each for each in words if "/" in each]
+        missing = [name for name in names if name not in api.objects and name[:4] != "job/"]
         return require(not missing, f"Error from server (NotFound): {missing}")
-    if words[1] == "secrets":
+    if given:
+        return hosts_objects.get(api, given)
+    if "configmap/kubexm" in words:
+        return json.dumps(next(system_items(world)))
+    if words[1] == "secrets" and "-l" not in words:
         return ""
+    if keys := named_objects(api, words):
+        return json.dumps({"items": [hosts_objects.as_read(api, key) for key in keys]})
     items = list(node_items(world)) if "nodes" in words[1].split(",") else []
     if "configmaps" in words[1]:
         items += system_items(world)
@@ -214,21 +219,31 @@ def kubectl_get(machine, words):
     return json.dumps({"items": items})
 
 
-def kubectl(machine, words, stdin=""):
+def named_objects(api, words):
+    """List the keys of the objects that exist, of those that kubectl's words name or select."""
+    if words[1] == "networkpolicies":
+        return list(hosts_objects.having_kind(api, "networkpolicy"))
+    if words[1] == "secrets":
+        return hosts_objects.selected_releases(api, option(words, "-n"), option(words, "-l", ""))
+    keys = [key_of(word, option(words, "-n")) for word in words if "/" in word]
+    return [key for key in keys if key in api.objects]
+
+
+def kubectl(machine, words, stdin="", namespace=""):
+    """`namespace` is that of the context."""
     world, api = machine.world, machine.world.api
     address, _, port = option(words, "--server", "https://127.0.0.1:6443")[8:].partition(":")
     if "/healthz" in words:
         return require(CONTROL_PLANE[1 if port == "10257" else 2] in machine.running)
     require(world.answers_at(address, machine), "connection refused")
     verb = "get" if "get" in words else words[0]
+    path = option(words, "-f")
+    given = objects_in(stdin if path == "-" else cat(machine, path), namespace) if path else {}
     if verb == "get":
-        return kubectl_get(machine, words)
+        return kubectl_get(machine, words, given)
     if verb == "apply":
-        for name, item in objects_in(stdin or cat(machine, option(words, "-f"))).items():
-            if name == "configmap/kubexm":
-                api.markers.update(item["data"])
-            else:
-                store(world, name, {"data": item["data"]} if name == "configmap/coredns" else item)
+        manager = option(words, "--field-manager", "kubectl-client-side-apply")
+        hosts_objects.apply(world, given, manager, "--dry-run=server" in words)
     elif verb == "drain":
         api.nodes[words[1]]["cordoned"] = True
         world.note("drain", words[1], "")
@@ -236,12 +251,15 @@ def kubectl(machine, words, stdin=""):
         api.nodes[words[1]]["cordoned"] = False
     elif words[:2] == ["patch", "node"]:
         patch_node(api.nodes[words[2]], json.loads(words[-1]))
+    elif verb == "patch" and "cm/kubexm" in words:
+        patched = {**api.markers, **json.loads(words[-1])["data"]}
+        api.markers = {key: text for key, text in patched.items() if text is not None}
     elif words[:2] == ["patch", "daemonset"]:
         patch_kube_proxy(world, json.loads(stdin)["spec"]["template"])
     elif words[:2] == ["rollout", "restart"] and words[-1] == "deploy/coredns":
         world.note("rollout", "", "CoreDNS")
     elif verb == "delete":
-        kubectl_delete(world, words)
+        kubectl_delete(world, words, given)
     elif verb != "annotate":
         unknown("kubectl", *words)
     return ""
@@ -267,7 +285,7 @@ def patch_kube_proxy(world, template):
         world.note("rollout", "", "kube-proxy")
 
 
-def kubectl_delete(world, words):
+def kubectl_delete(world, words, given):
     objects = world.api.objects
     if words[1] == "node":
         world.api.nodes.pop(words[2], None)
@@ -282,6 +300,8 @@ def kubectl_delete(world, words):
         for name in fnmatch.filter(objects, "runtimeclass/*"):
             if name.partition("/")[2] not in kept:
                 del objects[name]
+    elif keys := given or named_objects(world.api, words):
+        hosts_objects.delete(world, *keys)
     else:
         objects.pop(f"{words[1]}/{words[2]}", None)
 
@@ -422,6 +442,13 @@ def kubeadm(machine, *words):
     return None
 
 
+_OTHER_TABLES = [
+    "iptables-nft-save",
+    "iptables-legacy-save",
+    "ip6tables-save",
+    "ip6tables-nft-save",
+    "ip6tables-legacy-save",
+]
 PROGRAMS = {
     "systemctl": systemctl,
     "rm": rm,
@@ -429,6 +456,9 @@ PROGRAMS = {
     "cat": cat,
     "ctr": ctr,
     "sh": run_script,
+    "iptables-save": iptables_save,
+    "iptables-restore": lambda machine, _: setattr(machine, "has_stale_rules", False),
+    **dict.fromkeys(_OTHER_TABLES, lambda _: ""),
     "kubeadm": kubeadm,
     "grep": lambda machine, _, text, path: require(text in (machine.read(path) or "")),
     "false": lambda machine: require(False),

@@ -39,7 +39,7 @@ _IDLE = """record_folders swap_is_off with_argument reunite_cgroups forget_other
     state_is_private bridge_fits haproxy_needs_no_pin kube_vip_is_current sync_enabled_units
     stop_containers erase_snapshots erase_earlier_data if_possible list_starts drop_self_signed
     define_connect kube_proxy_logs haproxy_logs etcd_pod_logs with_output_and_errors
-    print_kubelet_client issue_kubeconfigs label_for_selinux"""
+    print_kubelet_client issue_kubeconfigs"""
 IDLE = frozenset(_IDLE.split())
 _made, _sh, _sh_lines = {}, kubexm.sh, kubexm.sh_lines
 
@@ -90,7 +90,7 @@ class Shell(ClusterScripts):
 
     def __init__(self, machine):
         self.m, self.world = machine, machine.world
-        self.record = self.before = self.stdin = self.joining = ""
+        self.record = self.before = self.stdin = self.joining = self.namespace = ""
 
     def run(self, script):
         if not script:
@@ -132,12 +132,12 @@ class Shell(ClusterScripts):
     def pipe(self, producer, consumer):
         self.stdin = self.run(producer)
         try:
-            return self.run(consumer)
+            return self.words(consumer) if isinstance(consumer, list) else self.run(consumer)
         finally:
             self.stdin = ""
 
     def kubectl(self, arguments, **_):
-        return programs.kubectl(self.m, list(arguments), self.stdin)
+        return programs.kubectl(self.m, list(arguments), self.stdin, self.namespace)
 
     def etcdctl(self, endpoints, arguments, **_):
         return programs.etcdctl(self.m, endpoints, *arguments)

@@ -17,6 +17,7 @@ ENDPOINT, REGISTRIES = "/etc/kubexm/endpoint", "/etc/containerd/certs.d"
 ETCD_DATA = "/var/lib/etcd/member"
 API_SERVER = "kube-apiserver"
 CONTROL_PLANE = (API_SERVER, "kube-controller-manager", "kube-scheduler")
+KUBE_ROUTER = "daemonset/kubexm-kube-router"
 # A daemon that reads this word refuses to start.
 BAD = "NoSuchSetting"
 # What a daemon reads though its unit does not name it.
@@ -32,10 +33,14 @@ _NO_SETTING = re.compile(r"/etc/kubernetes/(pki/|[\w-]+\.conf$)|/var/lib/etcd|.*
 class Failed(Exception):
     """A script ends with a status other than 0."""
 
+    def __init__(self, stderr="", stdout=""):
+        super().__init__(stderr)
+        self.stdout = stdout
 
-def require(condition, problem=""):
+
+def require(condition, problem="", stdout=""):
     if not condition:
-        raise Failed(problem)
+        raise Failed(problem, stdout)
 
 
 def is_below(path, places):
@@ -46,7 +51,7 @@ def is_below(path, places):
 class Event:
     """A change. `job` is the graph's node.
 
-    `kind` is write, start, stop, drain, rollout, or leave: kube-vip gives up the address.
+    `kind` is write, start, stop, drain, rollout, delete, or leave: kube-vip gives up the address.
     """
 
     kind: str
@@ -75,6 +80,12 @@ class Machine:
     def wipe(self):
         self.files, self.running, self.enabled, self.crashed = {}, {}, set(), {}
         self.sysctls, self.modules, self.images, self.jobs = {}, set(), {}, {}
+        self.has_stale_rules = False  # of a kube-router that has ended
+
+    @property
+    def has_policy_rules(self):
+        api = self.world.api
+        return self.has_stale_rules or (KUBE_ROUTER in api.objects and self.name in api.nodes)
 
     def copy(self, world):
         twin = copy.copy(self)
@@ -196,10 +207,11 @@ class Machine:
 
 @dataclass
 class Api:
-    """What etcd holds. `objects` are by KIND/NAME, in lower case."""
+    """What etcd holds. `objects` are by KIND/NAME, in lower case; see hosts_objects."""
 
     nodes: dict = field(default_factory=dict)
     objects: dict = field(default_factory=dict)
+    managers: dict = field(default_factory=dict)  # of each object's fields
     markers: dict = field(default_factory=dict)  # the ConfigMap kubexm
     proxy_template: dict = field(default_factory=dict)  # as kube-proxy's pods were last patched
     secrets_key: str = ""  # with which every Secret was last written
@@ -290,4 +302,5 @@ class World:
             found.update({f"{name} enables {each}": True for each in machine.enabled})
             found.update({f"{name} module {each}": True for each in machine.modules})
             found.update({f"{name} {path}": value for path, value in machine.sysctls.items()})
+            found.update({f"{name} blocks by policies": True} if machine.has_policy_rules else {})
         return found

@@ -88,7 +88,8 @@ class Site(Fleet):
 
     def answer(self, connector, script, timeout, feed=None, sink=None, brief=False):
         reply = super().answer(connector, script, timeout, feed, sink, brief)
-        replies = {"get pods -A": json.dumps({"items": self.pods}), **self.replies}
+        replies = dict(self.replies)
+        replies.setdefault("get pods -A", json.dumps({"items": self.pods}))
         for text, said in replies.items():
             if text in script:
                 return said if isinstance(said, kubexm.Reply) else kubexm.Reply(0, said, "")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import test_cli
+import yaml
 from test_converging import Sandbox
 
 import kubexm
@@ -132,3 +133,74 @@ def test_a_revision_that_was_left_pending_goes_before_helm_runs(host, more, name
     pending = "status in (pending-install,pending-upgrade,pending-rollback)"
     assert f" delete secrets -n {namespace} -l owner=helm,name=web,{pending} " in delete
     assert install.startswith("upgrade --install web ")
+
+
+def config_map(name):
+    return {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": name}}
+
+
+def joined(files):
+    """The one manifest that an addon gets from a folder with these files."""
+    Path("folder").mkdir()
+    for name, text in files.items():
+        Path("folder", name).write_text(text)
+    cluster = cluster_with({"name": "web", "sources": {"yaml": {"path": ["folder"]}}})
+    (source,) = kubexm.local_addon_files(cluster.addons[0], cluster.work_dir).values()
+    return Path(source.path)
+
+
+def test_a_folder_gives_its_manifests_in_the_order_of_their_names():
+    one, two, three, four = map(config_map, ("one", "two", "three", "four"))
+    path = joined(
+        {
+            "30.json": json.dumps(four, indent=2),
+            "10.yaml": f"---\n{yaml.safe_dump(one)}---\n{yaml.safe_dump(two)}# no newline",
+            "20.yml": yaml.safe_dump(three).rstrip(),
+            **dict.fromkeys((".hidden.yaml", "README.md", "10.yaml.orig"), "no: [manifest"),
+        }
+    )
+    assert list(filter(None, yaml.safe_load_all(path.read_text()))) == [one, two, three, four]
+    assert path.stat().st_mode & 0o077 == 0, "it may hold Secrets"
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        ({"README.md": "text"}, "folder holds no .yaml, .yml or .json file"),
+        ({"a.yaml": "kind: A\n", "b.yaml": "kind: B\nx: [\n"}, r"folder/b\.yaml: line"),
+        ({"values.yaml": "replicas: 2\n"}, r"values\.yaml is not a Kubernetes manifest"),
+    ],
+)
+def test_a_mistake_in_a_folder_is_named_by_its_file(files, said):
+    with pytest.raises(kubexm.InputError, match=said):
+        joined(files)
+
+
+# Each call fails until `sleep` has moved the clock past the time in the file "ready".
+CLOCK = {
+    "date": 'cat "$ROOT/now"',
+    "sleep": 'echo $(($(cat "$ROOT/now") + 20)) >"$ROOT/now"',
+    "kubectl": '[ "$(date)" -ge "$(cat "$ROOT/ready")" ] || { cat "$ROOT/error" >&2; exit 1; }',
+}
+
+
+@pytest.mark.parametrize(
+    ("error", "ready", "status", "waited"),
+    [
+        ("failed calling webhook", 100, 0, 100),
+        ("failed calling webhook", 900, 1, 160),
+        ("no matches for kind", 5, 0, 20),
+        ("no matches for kind", 100, 1, 20),
+        ("unknown field", 5, 1, 0),
+    ],
+)
+def test_only_a_webhook_or_a_new_kind_is_waited_for(host, error, ready, status, waited):
+    for name, text in CLOCK.items():
+        host.write(f"/stand-ins/{name}", f"#!/bin/sh\n{text}\n", 0o755)
+    for name, text in {"now": 0, "ready": ready, "error": error}.items():
+        host.write(name, f"{text}\n")
+    cluster = cluster_with({"name": "web", "sources": FILE})
+    addons = kubexm.Installation(kubexm.make_model(cluster, {})).addons
+    reply = host.runner.attempt(addons.script(cluster.addons[0]))
+    assert (reply.status, int(host.path("now").read_text())) == (status, waited)
+    assert reply.stderr.strip() == (error if status else "")

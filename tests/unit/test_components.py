@@ -52,11 +52,12 @@ def test_every_component_class_is_listed(make):
 
     tables = (k.ETCD_TYPES, k.LOAD_BALANCERS, k.POD_NETWORKS)
     site_file = {"path": "/etc/site/file", "content": "text"}
-    hardened = make(security={"profile": "cis"}, kubernetes={"files": [site_file]})
+    addons = [{"name": "metallb", "addresses": ["192.0.2.240"]}]
+    hardened = make(security={"profile": "cis"}, kubernetes={"files": [site_file]}, addons=addons)
     hardened.spec.security.ca.cert_file = ["a certificate"]
     components = k.Installation(hardened.model).components
     listed = {*map(type, components), *(kind for each in tables for kind in each.values())}
-    assert leaves(k.Component) <= listed
+    assert leaves(k.Component) - listed == {k.HostFirewalls}  # it is made from the others' ports
 
 
 @pytest.mark.parametrize(
@@ -79,7 +80,8 @@ def test_what_a_host_needs_beyond_any_node(make, spec, host, binaries, images):
     install = make(**spec)
     needs = install.needs(getattr(install, host))
     assert set(needs.binaries) == {"kubeadm", *k.NODE_BINARIES, *binaries.split()}
-    assert set(needs.images) - set(k.CONTROL_PLANE_IMAGES) == {"pause", "coredns", *images.split()}
+    everywhere = {"pause", "coredns", "kube-router"}
+    assert set(needs.images) - set(k.CONTROL_PLANE_IMAGES) == {*everywhere, *images.split()}
 
 
 def test_a_host_that_is_only_an_etcd_member_gets_nothing_of_a_node(make):
@@ -200,9 +202,17 @@ def test_each_daemon_waits_for_the_mounts_of_its_folders(make, kind):
 def test_containerd_is_labelled_before_it_starts_and_only_under_selinux(make):
     states = {"w": k.HostState(has_selinux=True)}
     install = make(states=states, registry={"containerdDataDir": "/srv/images"})
-    (plain,), (labelled,) = map(install.runtime.daemons, (install.a, install.w))
-    assert "chcon" not in plain.restart and labelled.restart.endswith(plain.restart)
-    assert "label /var/lib/containerd /srv/images" in labelled.restart
+
+    def files(host):
+        daemons = [*install.runtime.daemons(host), *install.kubelet.daemons(host)]
+        return {file.path: file.text(host, ETH0) for each in daemons for file in each.files}
+
+    plain, labelled = files(install.a), files(install.w)
+    assert [path for path, text in plain.items() if k.LABEL_SCRIPT in path + text] == []
+    assert "label /var/lib/containerd /srv/images" in labelled[k.LABEL_SCRIPT]
+    for unit in ("containerd", "kubelet"):
+        lines = labelled[f"{k.UNITS}/{unit}.service"].splitlines()
+        assert f"ExecStartPre=-/bin/sh {k.LABEL_SCRIPT}" in lines
 
 
 def test_the_resolver_is_chosen_again_at_a_start_but_waits_for_dhcp(make, tmp_path):
@@ -263,26 +273,6 @@ def test_containerd_holds_the_logins_and_minds_a_missing_capability(make):
     assert "restrict_oom_score_adj = true" in config
     assert "restrict_oom_score_adj = false" in install.runtime.config(install.w, Facts())
     assert "KillMode=process" in install.runtime.unit(install.w, ETH0).splitlines()
-
-
-def test_registry_files(make):
-    runtime = make(
-        registry={
-            "privateRegistry": "hub.example.com:5000/k8s",
-            "registryMirrors": ["https://mirror.example.com"],
-            "insecureRegistries": ["old.example.com"],
-            "auths": {"hub.example.com:5000": {"plainHTTP": True}},
-        }
-    ).runtime
-    assert runtime.hosts_toml("docker.io").splitlines()[::3] == [
-        'server = "https://registry-1.docker.io"',
-        'capabilities = ["pull", "resolve"]',
-        'capabilities = ["pull", "resolve"]',
-    ]
-    assert runtime.hosts_toml("docker.io").splitlines()[2] == '[host."https://mirror.example.com"]'
-    assert runtime.hosts_toml("old.example.com").count("skip_verify = true") == 3
-    assert "https" not in runtime.hosts_toml("hub.example.com:5000")
-    assert runtime.default_hosts_toml().startswith('[host."http://hub.example.com:5000/v2/k8s"]')
 
 
 def test_only_pinned_images_count_as_imported():

@@ -46,7 +46,9 @@ PROGRAMS = [
 ]
 PLUGINS = ["bridge", "host-local", "loopback", "portmap", "vlan"]
 PAUSE, HAPROXY = "registry.k8s.io/pause:3.10.1", "docker.io/library/haproxy:lab"
+KUBE_ROUTER = "docker.io/cloudnativelabs/kube-router:v2.11.1"
 CORE = [
+    KUBE_ROUTER,
     *(
         f"registry.k8s.io/kube-{name}:{VERSION}"
         for name in ("apiserver", "controller-manager", "scheduler", "proxy")
@@ -400,6 +402,19 @@ def test_a_running_zipapp_copies_itself(pyz, tmp_path):
 def test_the_cluster_decides_the_images(site, spec, extra):
     site.spec.update(spec)
     assert sorted(site.order().images) == sorted([*CORE, *extra])
+
+
+@pytest.mark.parametrize(
+    ("network", "is_pulled"),
+    [
+        ({"plugin": "flannel"}, True),
+        *(({"policy": each}, False) for each in ("none", "ignore", "external")),
+        *(({"plugin": each}, False) for each in ("calico", "none")),
+    ],
+)
+def test_kube_router_is_pulled_only_where_it_would_run(site, network, is_pulled):
+    site.spec["network"] = network
+    assert (KUBE_ROUTER in site.order().images) == is_pulled
 
 
 def test_a_dry_run_touches_nothing(site, upstream):
@@ -895,7 +910,7 @@ def test_a_url_may_not_hold_a_login(site):
 def test_push_loads_the_registry_once(site, upstream):
     site.build("amd64", "arm64").pack(site.folder / "bundle.tar")
     bundle, private = Bundle(site.folder / "bundle.tar"), site.registry["privateRegistry"]
-    assert site.push(bundle) == [False] * 7
+    assert site.push(bundle) == [False] * 8
     shutil.copy(upstream.ca_file, write(site.folder / "certs/ca.crt", ""))
     for arch, name in (("amd64", "pause:3.10.1"), ("arm64", "library/haproxy:lab")):
         config = skopeo(
@@ -909,8 +924,8 @@ def test_push_loads_the_registry_once(site, upstream):
             f"docker://{private}/{name}",
         )
         assert json.loads(config)["architecture"] == arch
-    assert site.push(bundle) == [True] * 7
-    assert site.push(site.build("amd64")) == [True] * 7  # and so keeps arm64
+    assert site.push(bundle) == [True] * 8
+    assert site.push(site.build("amd64")) == [True] * 8  # and so keeps arm64
 
 
 def test_images_pinned_by_digest(site):
@@ -957,9 +972,11 @@ print(re.search(r"VmHWM:\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
 """
 
 
-def build_and_push(folder, upstream, python=sys.executable):
+def build_and_push(folder, upstream, python=sys.executable, **spec):
     """In a process of its own. Return its peak memory, in bytes."""
-    Site(folder, upstream).cluster()
+    site = Site(folder, upstream)
+    site.spec.update(spec)
+    site.cluster()
     # Or the compiler's memory would count, where Python is told to write no .pyc.
     subprocess.run([python, "-m", "py_compile", kubexm.__file__], check=True)
     argv = [*upstream.prefix, python, "-c", BUILD_AND_PUSH, folder, upstream.version]
@@ -1000,9 +1017,9 @@ def test_the_real_programs_on_the_oldest_python_in_a_closed_namespace(tmp_path):
         with Upstream(
             folder, ["nsenter", f"--net=/proc/{holder.pid}/ns/net"], "192.0.2.1"
         ) as upstream:
-            assert build_and_push(tmp_path, upstream, python) < 100e6
+            assert build_and_push(tmp_path, upstream, python, network={"policy": "none"}) < 100e6
     bundle = Bundle(tmp_path / "bundle.tar")
-    assert images(bundle) == sorted([*CORE, HAPROXY])
+    assert images(bundle) == sorted({*CORE, HAPROXY} - {KUBE_ROUTER})
     for name in PROGRAMS:
         assert (
             bundle.index["files"][f"amd64/bin/{name}"]["sha256"]

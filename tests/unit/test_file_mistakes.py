@@ -55,7 +55,11 @@ MISTAKES = {
     "network: {calico: {vxlanMode: Always}}": "network.plugin is bridge",
     "system: {debs: {jq: 1}}": "spec.system.debs",
     "artifacts: {architectures: sparc}": "write amd64 or arm64",
-    "addons: [{name: x}]": "give one chart",
+    "addons: [{name: x}]": "so it needs sources",
+    "registry: {registryMirrors: ['https://me:pw@mirror.example']}": "under registry.auths",
+    "registry: {insecureRegistries: [10.0.0.0/8]}": "containerd takes no range",
+    "network: {plugin: calico, policy: none}": "Calico always enforces",
+    "network: {plugin: none, policy: enforce}": "write external",
 }
 
 

@@ -260,7 +260,7 @@ def test_a_mistake_that_once_passed_stops_create_but_not_delete(cli, monkeypatch
     "text",
     [
         spec("system: {ntpServers: [server, pool]}"),
-        spec("registry: {registryMirrors: ['https://me:a,b@mirror.example']}"),
+        spec("registry: {registryMirrors: ['https://mirror.example/a,b']}"),
         spec("  - {name: c, roles: worker, address: 240.0.0.5, internalAddress: 240.0.0.5}"),
     ],
     ids=last_line,

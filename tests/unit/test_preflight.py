@@ -258,14 +258,19 @@ def test_the_host_record_of_format_1_is_read_and_written_in_todays(make):
     model = kubexm.make_model(cluster, states)
     assert (model.id, model.version, model.initialized) == ("0123456789abcdef", "v1.33.4", True)
     install = kubexm.Installation(replace(model, images={"pause": model.images["pause"]}))
-    assert install.record_of(cluster.hosts[0]).to_json() == {**json.loads(FORMAT_1), **AS_WRITTEN}
+    assert install.record_of(cluster.hosts[0]).to_json() == {
+        **json.loads(FORMAT_1),
+        **AS_WRITTEN,
+        "networkPolicy": "none",
+    }
 
 
 def test_each_mark_becomes_its_field():
     upgrading = {**json.loads(FORMAT_1), "upgradingFrom": {"version": "v1.32.3", "images": {}}}
     marks = (
         "joined founder etcd-ca etcd-member haproxy deleting restoring unsettled vxlan approver "
-        "containerd-drop-ins changing-keys stopped unproved in-maintenance kube-vip labels-pods"
+        "containerd-drop-ins changing-keys stopped unproved in-maintenance kube-vip labels-pods "
+        "policy-rules"
     )
     probes = {**PROBES, "record": json.dumps(upgrading), "marks": marks, "serving": "ok"}
     probes.update(endpoint="127.0.0.1 api.kubexm.internal", etcd="lost", keys="kubexm-0001-0a")
@@ -279,7 +284,7 @@ def test_each_mark_becomes_its_field():
     assert (state.unfinished, state.daemons.format) == ({"delete", "restore", "upgrade"}, "1")
     assert (state.record.running.version, state.record.to_json()) == (
         "v1.32.3",
-        {**upgrading, **AS_WRITTEN},
+        {**upgrading, **AS_WRITTEN, "networkPolicy": ""},
     )
     assert HostState.read("a", {**probes, "record": ""}) == HostState()
     with pytest.raises(FrozenInstanceError):
@@ -493,7 +498,7 @@ COMMIT
 -A KUBE-SERVICES -j KUBE-SVC-A
 COMMIT
 """
-    assert kubexm.rule_removals(saved).splitlines() == [
+    assert kubexm.rule_removals(saved, kubexm._OUR_CHAINS).splitlines() == [
         "*nat",
         '-D PREROUTING -m comment --comment "service portals" -j KUBE-SERVICES',
         *("-F KUBE-SERVICES", "-F KUBE-SVC-A", "-X KUBE-SERVICES", "-X KUBE-SVC-A"),

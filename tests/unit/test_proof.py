@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import subprocess
 from dataclasses import replace
 from types import SimpleNamespace
@@ -395,3 +396,67 @@ def test_the_control_plane_calls_each_pod_from_its_host(tmp_path):
 
 def test_a_broken_control_plane_is_not_the_other_nodes_fault(tmp_path):
     assert served(tmp_path, is_reached=False, broken="a") == []
+
+
+@pytest.mark.parametrize(
+    ("nodes", "has_policies", "kinds"),
+    [
+        ("ab", True, ["Service", "NetworkPolicy", "Pod", "Pod"]),
+        ("a", True, ["Service", "NetworkPolicy", "Pod", "Pod"]),  # one to be denied
+        ("a", False, ["Service", "Pod"]),  # the API server may refuse a policy
+    ],
+)
+def test_the_proof_makes_a_policy_only_where_one_is_enforced(tmp_path, nodes, has_policies, kinds):
+    objects = k.ProofObjects(k.make_model(write_cluster(tmp_path), {}))
+    items = objects.owned("uid", nodes, True, has_policies)["items"]
+    assert [item["kind"] for item in items] == kinds
+    assert len({(item["kind"], item["metadata"]["name"]) for item in items}) == len(items)
+    if has_policies:
+        assert items[1]["spec"]["ingress"] == [{"ports": [{"port": k.PROOF_PORT}]}]
+
+
+def denied(tmp_path, open_ports, nodes="abw", broken="", memory=None, snapshot=None):
+    """Check the denial on w, whose pod answers on `open_ports`. Return who called it."""
+    proof = k.Proof(prepare("create", write_cluster(tmp_path), {}))
+    proof.api = SimpleNamespace(snapshot=lambda c: snapshot or ApiSnapshot({}))
+    proof.hosts, proof.ring = {name: k.Host(name) for name in nodes}, list(nodes)
+    proof.listeners, proof.broken = {"w": k.Listener(POD_OF_W, 1500)}, set(broken)
+    callers = set()
+
+    def runner_on(host):
+        def attempt(script):
+            pod = re.search(rf"{proof.objects.name}([-.]\w+)", script)[1]
+            callers.add((host.name, pod))
+            is_open = any(f" {POD_OF_W} {port} " in script for port in open_ports)
+            return k.Reply(0, "" if is_open else "1\n", "")
+
+        return SimpleNamespace(attempt=attempt)
+
+    c = SimpleNamespace(host=k.Host("w"), runner_on=runner_on, notice=print)
+    c.memory = {"deadline": 0} if memory is None else memory
+    proof._check_denial(c)
+    return callers
+
+
+def test_a_denied_connection_is_tried_from_a_pod_that_works(tmp_path):
+    assert denied(tmp_path, [k.PROOF_PORT]) == {("a", "-a")}
+    assert denied(tmp_path, [k.PROOF_PORT], broken="a") == {("b", "-b")}
+    assert denied(tmp_path, [k.PROOF_PORT], nodes="w") == {("w", ".second")}
+    with pytest.raises(k.Blocked, match="no other node works"):
+        denied(tmp_path, [k.PROOF_PORT], broken="ab")
+
+
+def test_a_connection_that_should_be_denied_fails_the_proof_after_a_wait(tmp_path):
+    both = [k.PROOF_PORT, k.DENIED_PORT]
+    with pytest.raises(k.NotYet):
+        denied(tmp_path, both, memory={})
+    with pytest.raises(k.KubexmError, match=r"NetworkPolicy denies\n.*set network.policy to none"):
+        denied(tmp_path, both)
+    enforcing = ApiSnapshot({}, markers={"network-policy": "enforce"})
+    with pytest.raises(k.KubexmError, match="NetworkPolicy denies\nkube-router: no pod yet"):
+        denied(tmp_path, both, snapshot=enforcing)
+
+
+def test_a_pod_that_answers_nobody_proves_no_denial(tmp_path):
+    with pytest.raises(k.KubexmError, match="no connection that a NetworkPolicy allows"):
+        denied(tmp_path, [])

@@ -18,7 +18,11 @@ HOSTILE = "a b'$(x)$leaked"
 WITH_PLAIN_WORDS = {
     "EACH_DROPPED_SYSCTL",
     "IN_NAMESPACE",
+    "LABEL_FOR_SELINUX",
     "LIST_DAEMONS",
+    "OPEN_IN_FIREWALLD",
+    "OPEN_IN_UFW",
+    "REPEAT_UFW",
     "SET_QUOTA",
     "FENCE_MEMBER",
     "ERASE_SNAPSHOTS",
@@ -57,6 +61,7 @@ WAIVED = {
     **{name: {2154} for name in ("DISABLE_UNIT", "ENABLE_UNIT", "URL_OF_LOOP")},
     **{name: {2154} for name in ("FORGET_RESET", "RESET_SYSCTL")},
     "SET_QUOTA": {2154},  # its placeholder, in capitals, reads as a part of a variable's name
+    "UNDO.ufw-rule": {2086},  # a rule is several words
     "BEGIN_CHANGE": {2015},  # `A && B || continue` is meant
     **{name: {2157} for name in ("LACKS_ZONE", "RECORD_DAEMON")},  # its placeholder may be empty
     "REMOVE_DROPPED_FILES": {2044},  # paths of ours, which hold no space
