@@ -4651,7 +4651,7 @@ _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 # A mistake below these keys stops only the commands that apply the file. No chore reads them.
 _APPLIED_KEYS = re.compile(
     r"spec\.(containerd|dns|pools|security|system|addons|artifacts"
-    r"|kubernetes\.(files|(apiserver\.)?audit))\b",
+    r"|registry\.(registryMirrors|insecureRegistries)|kubernetes\.(files|(apiserver\.)?audit))\b",
     re.IGNORECASE,
 )
 
@@ -6283,6 +6283,11 @@ class NetworkSpec:
     bridge: BridgeSpec = section(BridgeSpec)
     calico: CalicoSpec = section(CalicoSpec)
     flannel: FlannelSpec = section(FlannelSpec)
+
+    @property
+    def chosen_policy(self) -> str:
+        """Return what the file or its plugin has decided, if anything."""
+        return self.policy or {"calico": "enforce", "none": "external"}.get(self.plugin, "")
 
 
 def as_mirror(entry: Entry) -> str:
@@ -10127,8 +10132,7 @@ def hosts_in_cluster(model: ClusterModel, *roles: str) -> list[Host]:
 
 def default_policy(spec: Cluster, known: HostRecord | None, bundle: Bundle | None) -> str:
     """Choose network.policy. A running cluster never begins to block traffic by itself."""
-    of_the_plugin = {"calico": "enforce", "none": "external"}.get(spec.network.plugin)
-    if chosen := spec.network.policy or of_the_plugin:
+    if chosen := spec.network.chosen_policy:
         return chosen
     if known:
         return "enforce" if known.policy == "enforce" else "none"
@@ -11167,11 +11171,19 @@ class Drain:
     def _is_in_service(self, c: RunContext) -> bool:
         return not c.runner_on(c.host).succeeds(self._has_begun())
 
-    def _drain_script(self, c: RunContext) -> Script:
+    def _has_only_safe_scratch(self, c: RunContext) -> bool:
+        """kubectl's leave to delete emptyDirs covers all pods, so it is given only where needed."""
         on_node = f"--field-selector=spec.nodeName={c.host.name}"
-        pods = self.api.items(c.runner, "pods", "-A", on_node)
+        try:
+            pods = list(filter(is_evicted, self.api.items(c.runner, "pods", "-A", on_node)))
+        except NotYet:
+            return False
+        is_needed = any("emptyDir" in v for pod in pods for v in pod["spec"].get("volumes", ()))
+        return is_needed and not any(loss_by_drain(pod, is_forced=True) for pod in pods)
+
+    def _drain_script(self, c: RunContext) -> Script:
         options = list(self.options)
-        if not any(loss_by_drain(pod, is_forced=True) for pod in pods):
+        if self._has_only_safe_scratch(c):
             options = unique([*options, "--delete-emptydir-data"])
         if self.api.node(c).problem:  # its pods may never confirm that they have gone
             options += ["--skip-wait-for-delete-timeout", "30"]
@@ -15614,12 +15626,16 @@ class Addons(Component):
 
     def objects(self, addon: Addon) -> list[JsonObject]:
         """List the objects of the addon's manifests, each with the namespace that it would get."""
-        manifests = addon_manifests(addon, self.sources(addon)).values()
-        return [
-            merged({"metadata": {"namespace": default or "default"}}, item)
-            for default, documents in zip(addon.manifest_namespaces, manifests)
-            for item in objects_in(documents)
-        ]
+        files, found = self.sources(addon), []
+        for number, default in enumerate(addon.manifest_namespaces):
+            name = f"addons/{addon.name}/{number}.yaml"
+            own = {name: files[name]} if name in files else {}
+            for documents in addon_manifests(addon, own).values():
+                for item in objects_in(documents):
+                    metadata = item.get("metadata") or {}
+                    namespace = metadata.get("namespace") or default or "default"
+                    found.append({**item, "metadata": {**metadata, "namespace": namespace}})
+        return found
 
     def script(self, addon: Addon) -> Script:
         """Namespaces get a field manager of their own, or they would lose the manifests' labels."""
@@ -15789,6 +15805,11 @@ class ObjectName:
         version, name = item.get("apiVersion", ""), metadata.get("name", "")
         return cls(version, item["kind"], metadata.get("namespace") or namespace, name)
 
+    @property
+    def identity(self) -> tuple[str, str, str, str]:
+        """An object is the same one in every version of its API group."""
+        return self.version.rpartition("/")[0], self.kind, self.namespace, self.name
+
     def stub(self) -> JsonObject:
         metadata = {"name": self.name, **given(namespace=self.namespace)}
         return api_object(metadata, self.version, self.kind)
@@ -15909,6 +15930,26 @@ class AddonObjects:
             for item in objects_in(manifest_documents(manifest, f"the release {name}")):
                 yield ObjectName.of(item, namespace)
 
+    @cached_property
+    def _identities(self) -> set[tuple[str, str, str, str]]:
+        """Each wanted object is here without its namespace too, since its kind may have none."""
+        names = [name for inventory in self.wanted.values() for name in inventory.objects]
+        return {each.identity for name in names for each in (name, replace(name, namespace=""))}
+
+    def _is_needed(self, item: JsonObject) -> bool:
+        """Return whether an addon of the file has this object, or one that would go with it."""
+        name, notes = ObjectName.of(item), item["metadata"].get("annotations", {})
+        chart = self.wanted.get(notes.get("meta.helm.sh/release-name", ""), Inventory())
+        if notes.get("meta.helm.sh/release-namespace") in chart.releases:
+            return True
+        if name.kind == "Namespace" and any(each[2] == name.name for each in self._identities):
+            return True
+        if name.kind == "CustomResourceDefinition":
+            defined = (item["spec"]["group"], item["spec"]["names"]["kind"])
+            if any(each[:2] == defined for each in self._identities):
+                return True
+        return name.identity in self._identities
+
     def _removal(
         self, runner: Runner, name: str, recorded: Inventory, purges: bool
     ) -> AddonRemoval:
@@ -15919,14 +15960,12 @@ class AddonObjects:
             n for n, is_made in recorded.objects.items() if is_made and n not in staying.objects
         ]
         leaving += [each for place in releases for each in self._in_release(runner, name, place)]
-        wanted = [each for inventory in self.wanted.values() for each in inventory.objects]
-        taken = {item["metadata"]["uid"] for item in self.live(runner, wanted)}
         deleted: list[ObjectName] = []
         kept: list[ObjectName] = []
         for item in self.live(runner, unique(leaving)):
             policy = item["metadata"].get("annotations", {}).get("helm.sh/resource-policy")
             is_kept = (item["kind"] in KEPT_KINDS or policy == "keep") and not purges
-            if item["metadata"]["uid"] not in taken:
+            if not self._is_needed(item):
                 (kept if is_kept else deleted).append(ObjectName.of(item))
         return AddonRemoval(name, name not in self.wanted, unique(deleted), unique(kept), releases)
 
@@ -19257,22 +19296,26 @@ class ProofObjects:
         spec.update(given(hostNetwork=not has_network))
         return self.item("v1", "Pod", name, owner, spec)
 
+    def _policies(self, owner: str) -> list[JsonObject]:
+        """These also stand against a policy that denies all.
+
+        They are two, since kube-router lets a policy's egress rules overrule its ingress rules.
+        """
+        selector, policies = {"matchLabels": {"k8s-app": PROOF_APP}}, []
+        for way, rule in (("ingress", {"ports": [{"port": PROOF_PORT}]}), ("egress", {})):
+            spec = {"podSelector": selector, "policyTypes": [way.title()], way: [rule]}
+            name = f"{self.name}-{way}"
+            policies.append(self.item("networking.k8s.io/v1", "NetworkPolicy", name, owner, spec))
+        return policies
+
     def owned(
         self, owner: str, nodes: Sequence[str], has_network: bool, has_policies: bool
     ) -> JsonObject:
         """The Service has no pod until some are labelled, which those on broken nodes never are."""
         service = {"selector": {PROOF_APP: self.name}, "ports": [{"port": PROOF_PORT}]}
-        policy = {  # it also stands against one that denies all
-            "podSelector": {"matchLabels": {"k8s-app": PROOF_APP}},
-            "ingress": [{"ports": [{"port": PROOF_PORT}]}],
-            "egress": [{}],
-        }
         pods = {self.pod_name(node): node for node in nodes}
         items = [self.item("v1", "Service", self.name, owner, service)]
-        if has_policies:
-            items.append(
-                self.item("networking.k8s.io/v1", "NetworkPolicy", self.name, owner, policy)
-            )
+        items += self._policies(owner) if has_policies else []
         if has_policies and len(nodes) == 1:
             pods[self.second_pod] = nodes[0]
         items += [self.placed_pod(name, node, owner, has_network) for name, node in pods.items()]
@@ -20552,13 +20595,17 @@ def report_lacking_images(c: PlanContext, plan: FragmentBuilder) -> None:
     install, state = c.config, c.config.model.state
     new = [host for host in node_hosts(c) if not state(host).joined or state(host).is_unproved]
     others = [host for host in install.serving_nodes() if host.name in install.model.states]
-    others = sorted(others, key=lambda host: (host in new, WORKER not in host.roles))[:3]
+    names = {host.name for host in new}
+    others = sorted(others, key=lambda host: (host.name in names, WORKER not in host.roles))[:3]
 
     def report(c: RunContext) -> None:
         def listing(host: Host) -> str:
-            return c.cache("task").remember(
-                host, partial(c.runner_on(host).run, ctr("images", "ls"))
-            )
+            """Another node's trouble is not this one's."""
+            look = partial(c.runner_on(host).attempt, ctr("images", "ls"))
+            try:
+                return c.cache("task").remember(host, look).stdout
+            except Unreachable:
+                return ""
 
         theirs = {name for host in others for name in loaded_images(listing(host))}
         lacking = sorted(

@@ -46,3 +46,10 @@ def impatient(op, **seconds):
         yield
     finally:
         aside.replace(archive)
+
+
+def shorten_shutdowns(op, hosts):
+    """The lab's pause image ignores SIGTERM, and systemd would give it 90 s."""
+    for host in hosts:
+        setting = "echo DefaultTimeoutStopSec=5s >>/etc/systemd/system.conf"
+        op.lab.sh(host, f"{setting}; systemctl daemon-reexec")

@@ -1,8 +1,9 @@
 """What only a host with a kernel of its own can show."""
 
 import pytest
+from scenarios import shorten_shutdowns
 
-from lab import await_answer, check_traffic, stock
+from lab import check_traffic, stock
 from lab.bastion import VERSION, eventually, old_bundle, shape
 from lab.traffic import pod
 
@@ -47,7 +48,6 @@ class TestAnEmulatedWorker:
         assert "br_netfilter" not in shared.lab.sh("node2", "lsmod")
 
     def test_create_converges_after_a_power_cut(self, shared):
-        shared.spec["global"]["bundle"] = str(old_bundle())
         importing = "ls /var/lib/containerd/*overlayfs/snapshots/1 2>/dev/null"
         cut_power_during(shared, ["create"], importing)
         shared.run("create")
@@ -72,6 +72,7 @@ class TestAnEmulatedWorker:
         assert shared.kubectl("logs", "greedy") == "50000 100000"
 
     def test_a_reboot_keeps_swap_off_and_the_kernel_s_settings(self, shared):
+        shorten_shutdowns(shared, ["node2"])
         shared.run("reboot", "--limit", "node2", "--yes")
         assert shared.lab.sh("node2", SWAP) == ""
         settings = "kernel.panic vm.overcommit_memory net.bridge.bridge-nf-call-iptables"
@@ -89,7 +90,7 @@ class TestAnEmulatedWorker:
         shared.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
         shared.run("upgrade")
         assert shared.versions()[0] == {("v1.34.3", "containerd://2.1")}
-        assert await_answer(shared.kubectl, "node1", "node2") == "hello from node1"
+        assert check_traffic(shared.kubectl, "node1", "node2") == "hello from node1"
 
     def test_delete_turns_swap_on_again(self, shared):
         shared.run("delete", "--yes")

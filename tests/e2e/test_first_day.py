@@ -1,15 +1,17 @@
 """examples/first-app, with upstream's own programs for storage, Ingress, metrics and policy."""
 
+import re
 from pathlib import Path
 
 import pytest
+from scenarios import shorten_shutdowns
 
 import kubexm
 from lab import programs, stock
 from lab.bastion import PLANE, VERSION, WORKER, eventually
 from lab.traffic import pod
 
-pytestmark = [pytest.mark.lab, pytest.mark.long(minutes=13)]
+pytestmark = [pytest.mark.lab, pytest.mark.long(minutes=7)]
 EXAMPLE = Path(__file__).parents[2] / "examples/first-app"
 FILES = [
     *programs.binaries("helm"),
@@ -39,6 +41,7 @@ class TestTheFirstApplication:
         for name, version in (("old", "1.33.4"), ("new", VERSION)):
             programs.lay_over(stock.bundle_folder(version), shared.folder / name, *FILES)
         shared.boot(HOSTS, shared.folder / "old")
+        shorten_shutdowns(shared, HOSTS)
         [example] = kubexm.parse_yaml((EXAMPLE / "cluster.yaml").read_text())
         shared.spec.update(addons=example["spec"]["addons"], security={})
         shared.kill_at(["create"], "upload the addon metallb", 3)
@@ -100,8 +103,11 @@ class TestTheFirstApplication:
     def test_the_addons_leave_and_the_data_stays(self, shared):
         shared.spec["addons"] = []
         shared.run("create", "--yes")
-        left = shared.kubectl("get", "deployments,clusterrolebindings,apiservices,secrets", "-A")
-        assert not any(name in left for name in ("traefik", "metrics-server", "local-path-prov"))
+        kinds = "deployments,daemonsets,clusterrolebindings,services,secrets"
+        left = shared.kubectl("get", kinds, "-A", "-o", "name").split()
+        assert [
+            name for name in left if re.search("traefik|metrics|local-path|metallb", name)
+        ] == []
         assert shared.get("crd/ipaddresspools.metallb.io")
         kept = shared.kubectl("exec", "-n", "notes", "notes-0", "--", "cat", "/data/index.html")
         assert kept == shared.page.strip()

@@ -7,7 +7,7 @@ import subprocess
 import tarfile
 
 import pytest
-from scenarios import upstream_for
+from scenarios import shorten_shutdowns, upstream_for
 
 import kubexm
 from lab import check_traffic, images, stock
@@ -52,13 +52,6 @@ def boots(op, hosts=HOSTS):
     return {host: op.lab.sh(host, "cat /proc/sys/kernel/random/boot_id") for host in hosts}
 
 
-def shorten_shutdowns(op, hosts):
-    """The lab's pause image ignores SIGTERM, and systemd would give it 90 s."""
-    for host in hosts:
-        setting = "echo DefaultTimeoutStopSec=5s >>/etc/systemd/system.conf"
-        op.lab.sh(host, f"{setting}; systemctl daemon-reexec")
-
-
 def cordoned(op):
     nodes = op.get("nodes")["items"]
     return [node["metadata"]["name"] for node in nodes if node["spec"].get("unschedulable")]
@@ -88,6 +81,7 @@ class TestAClosedSite:
             app_archive(published / "amd64/images", tag)
         del op.spec["global"]["bundle"]
         op.spec["kubernetes"]["version"] = VERSION
+        op.spec["network"]["policy"] = "none"  # the lab's upstream has no kube-router
         with upstream_for(op, published) as upstream:
             op.spec.update(upstream.settings())
             op.spec["artifacts"]["images"] = [stock.BUSYBOX_IMAGE, f"{APP}:1.0"]
