@@ -25,6 +25,8 @@ def failed_checks(op, host):
     report = op.lab.sh(
         host,
         "mkdir /var/tmp/bench; cd /var/tmp/bench; tar xf ../bench.tar\n"
+        # It looks for etcd's unit only where a package would put it.
+        "sed -i 's|/usr/lib\\(/systemd/system/etcd.service\\)|/etc\\1|' cfg/config.yaml\n"
         f"./kube-bench run -D cfg --benchmark cis-1.12 --targets {targets} --json\n"
         "rm -r /var/tmp/bench*",
     )
