@@ -137,7 +137,8 @@ def test_firewalls_open_to_pods_only_what_the_cluster_needs(op):
     op.list_hosts(shape(1, 1))
     op.lab.install("node1", "ufw")
     op.lab.sh(
-        "node1", "ufw allow 22; ufw allow from 192.0.2.12; ufw allow 7001; ufw --force enable"
+        "node1",
+        "ufw allow 22,6443/tcp; ufw allow from 192.0.2.12; ufw allow 7001; ufw --force enable",
     )
     op.lab.sh(
         "node2",
