@@ -12024,7 +12024,7 @@ if [ "$last" != kubexm-pods ]; then
   for new in zone=kubexm-pods policy=kubexm-from-pods policy=kubexm-to-pods; do
     save --new-$new 2>/dev/null || save --info-$new
   done
-  for range in $(sed -n 's/^firewalld //p' "$STATE/ledger"); do
+  sed -n 's/^firewalld //p' "$STATE/ledger" | while read -r range; do
     save --zone=trusted --remove-source="$range"
   done
   save --get-zone-of-source=@pods@ 2>/dev/null || save --zone=kubexm-pods --add-source=@pods@

@@ -94,7 +94,7 @@ def test_a_check_shows_what_goes_and_what_stays(site):
     assert not run.events
     for line in ("deletes ClusterRoleBinding admin", "deletes Secret shop/login"):
         assert line in run.said
-    assert "keeps PersistentVolumeClaim shop/data; --purge deletes it" in run.said
+    assert "keeps PersistentVolumeClaim shop/data, unless this run has --purge" in run.said
     assert PASSWORD not in run.said + json.dumps(run.json)
 
 

@@ -56,7 +56,14 @@ def site(tmp_path):
 
 @pytest.mark.parametrize(
     "command",
-    ["create --bundle {0}/bundle", "backup -o {0}/b.tar", "kubeconfig", "support -o {0}/s.tar"],
+    [
+        "create --bundle {0}/bundle",
+        "backup -o {0}/b.tar",
+        "kubeconfig",
+        "support -o {0}/s.tar",
+        "etcd defrag",  # it begins with a backup, as does the next
+        "stop --yes",
+    ],
 )
 def test_a_command_that_carries_keys_stops(site, command):
     said = site.refused(command.format(site.folder))
@@ -70,6 +77,5 @@ def test_the_file_may_accept_it(site):
     assert (site.folder / "b.tar").exists()
 
 
-@pytest.mark.parametrize("command", ["etcd defrag", "reboot --yes"])
-def test_a_command_that_carries_none_goes_ahead(site, command):
-    assert "sudo records" not in site.do(command)
+def test_a_command_that_carries_none_goes_ahead(site):
+    assert "sudo records" not in site.do("reboot --yes")

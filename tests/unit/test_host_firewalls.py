@@ -17,28 +17,27 @@ case $* in
   *delete*) grep -vxF "$(echo "$*" | sed 's/delete //')" rules >rest; mv rest rules ;;
   *) echo "$*" >>rules ;;
 esac"""
-# Each store is a folder, with a file of rules for each policy.
+# Each store is a folder, with a file of rules for each zone and policy, and one of a zone's ranges.
 FIREWALL_CMD = """\
 store=running
 mkdir -p running permanent
 for word; do
-  case $last in --policy | --new-policy) name=$word ;; esac
-  case $last in
-    --new-policy) : >$store/$name ;;
-    --add-egress-zone) echo "$word" >egress-$name ;;
-  esac
-  last=$word value=${word#*=}
+  value=${word#*=}
   case $word in
     --permanent) store=permanent ;;
-    --get-policies) ls $store ;;
+    --zone=* | --policy=*) name=$value ;;
+    --new-*) : >$store/$value ;;
+    --info-*) [ -e $store/$value ] || exit 1 ;;
+    --add-egress-zone=*) echo "$value" >egress-$name ;;
     --list-egress-zones) cat egress-$name || exit 1 ;;
     --list-all-zones) cat zones-$store 2>/dev/null ;;
     --reload) cp permanent/* running; echo >>reloads ;;
     --list-rich-rules) cat $store/$name ;;
     --add-rich-rule=*) echo "$value" >>$store/$name ;;
     --remove-rich-rule=*) grep -vxF "$value" $store/$name >rest; mv rest $store/$name ;;
-    --query-source=*) grep -qsxF "$value" trusted-$store || exit 1 ;;
-    --remove-source=*) grep -vxF "$value" trusted-$store >rest; mv rest trusted-$store ;;
+    --get-zone-of-source=*) (cd $store; grep -lsxF "$value" *.ranges) || exit 1 ;;
+    --add-source=*) echo "$value" >>$store/$name.ranges ;;
+    --remove-source=*) grep -vxF "$value" $store/$name.ranges >rest; mv rest $store/$name.ranges ;;
   esac
 done
 exit 0"""
@@ -122,29 +121,30 @@ def rich(source, match=""):
 def test_firewalld_opens_only_the_ports_that_serve_pods(tmp_path):
     put(tmp_path, "ledger", f"firewalld {PODS}\n")  # as an earlier release left it
     for store in ("running", "permanent"):
-        put(tmp_path, f"trusted-{store}", f"{PODS}\n198.51.100.0/24\n")
+        put(tmp_path, f"{store}/trusted.ranges", f"{PODS}\n198.51.100.0/24\n")
     assert opened(tmp_path, "firewalld").returncode == 0
     ports = [(53, "tcp"), (53, "udp"), (10250, "tcp")]
     to_host = [rich(PODS, f'port port="{number}" protocol="{kind}" ') for number, kind in ports]
     to_host.append(rich(PODS, f'destination address="{SERVICES}" '))
-    to_pods = [rich(n, f'destination address="{PODS}" ') for n in ("192.0.2.1", "192.0.2.2/31")]
+    to_pods = [rich("192.0.2.1"), rich("192.0.2.2/31")]
     for store in ("running", "permanent"):
-        assert lines(tmp_path / store / "kubexm-host") == sorted(to_host)
-        assert lines(tmp_path / store / "kubexm-pods") == sorted([rich(PODS), *to_pods])
-        assert lines(tmp_path / f"trusted-{store}") == ["198.51.100.0/24"]
+        assert lines(tmp_path / store / "kubexm-pods") == sorted(to_host)
+        assert lines(tmp_path / store / "kubexm-to-pods") == to_pods
+        assert lines(tmp_path / store / "kubexm-pods.ranges") == [PODS]
+        assert lines(tmp_path / store / "trusted.ranges") == ["198.51.100.0/24"]
     assert opened(tmp_path, "firewalld") is None
 
 
 def test_firewalld_follows_the_nodes_without_another_reload(tmp_path):
     opened(tmp_path, "firewalld")
     opened(tmp_path, "firewalld", roles={"a": "master", "w": "worker"})
-    to_pods = [rich(n, f'destination address="{PODS}" ') for n in ("192.0.2.1", "192.0.2.2")]
-    assert lines(tmp_path / "running/kubexm-pods") == sorted([rich(PODS), *to_pods])
+    assert lines(tmp_path / "running/kubexm-to-pods") == [rich("192.0.2.1"), rich("192.0.2.2")]
     assert len(lines(tmp_path / "reloads")) == 1
 
 
 def test_firewalld_is_not_reloaded_over_a_rule_that_is_not_permanent(tmp_path):
     put(tmp_path, "zones-running", "  ports: 2222/tcp\n")
     done = opened(tmp_path, "firewalld")
-    assert (done.returncode, done.stderr) == (1, "its running rules are not its permanent ones\n")
+    assert done.returncode == 1
+    assert done.stderr == "a reload would drop running rules that are not permanent\n"
     assert not (tmp_path / "reloads").exists()

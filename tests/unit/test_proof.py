@@ -401,8 +401,8 @@ def test_a_broken_control_plane_is_not_the_other_nodes_fault(tmp_path):
 @pytest.mark.parametrize(
     ("nodes", "has_policies", "kinds"),
     [
-        ("ab", True, ["Service", "NetworkPolicy", "Pod", "Pod"]),
-        ("a", True, ["Service", "NetworkPolicy", "Pod", "Pod"]),  # one to be denied
+        ("ab", True, ["Service", *2 * ["NetworkPolicy"], "Pod", "Pod"]),
+        ("a", True, ["Service", *2 * ["NetworkPolicy"], "Pod", "Pod"]),  # one to be denied
         ("a", False, ["Service", "Pod"]),  # the API server may refuse a policy
     ],
 )
