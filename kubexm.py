@@ -12016,7 +12016,7 @@ def hook_steps(hook: Hook, key: str) -> Steps:
 # The pods need a zone, since no policy applies within one. A range that the site has given a zone
 # keeps it. Earlier releases put the ranges in the zone trusted.
 _MAKE_FIREWALLD_ZONE = Script("""\
-save() { firewall-cmd -q --permanent "$@"; }
+save() { firewall-cmd --permanent "$@" >/dev/null; }
 last=$(firewall-cmd --permanent --policy=kubexm-to-pods --list-egress-zones 2>&1) || :
 if [ "$last" != kubexm-pods ]; then
   @if_different@
@@ -12052,7 +12052,8 @@ words() {
   firewall-cmd "$@" --list-all-zones | grep -E '(services|ports|sources):|rule ' | xargs -n 1
 }
 store=--permanent; set_all
-if [ "$(zone)" != "$(zone --permanent)" ] || ! firewall-cmd -q --info-policy=kubexm-to-pods; then
+has_policy() { firewall-cmd --info-policy=kubexm-to-pods >/dev/null 2>&1; }
+if [ "$(zone)" != "$(zone --permanent)" ] || ! has_policy; then
   @if_different@
   if words | grep -vxF -e "$(words --permanent)" -e @services@; then
     echo 'a reload would drop running rules that are not permanent' >&2; exit 1

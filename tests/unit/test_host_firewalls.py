@@ -21,6 +21,7 @@ esac"""
 FIREWALL_CMD = """\
 store=running
 mkdir -p running permanent
+case $* in -q*--get-* | -q*--info-* | -q*--list-*) echo 'no -q with a question' >&2; exit 2 ;; esac
 for word; do
   value=${word#*=}
   case $word in
@@ -140,6 +141,14 @@ def test_firewalld_follows_the_nodes_without_another_reload(tmp_path):
     opened(tmp_path, "firewalld", roles={"a": "master", "w": "worker"})
     assert lines(tmp_path / "running/kubexm-to-pods") == [rich("192.0.2.1"), rich("192.0.2.2")]
     assert len(lines(tmp_path / "reloads")) == 1
+
+
+def test_firewalld_leaves_the_pod_range_in_a_zone_that_the_site_gave_it(tmp_path):
+    for store in ("running", "permanent"):
+        put(tmp_path, f"{store}/site.ranges", f"{PODS}\n")
+    assert opened(tmp_path, "firewalld").returncode == 0
+    assert not (tmp_path / "permanent/kubexm-pods.ranges").exists()
+    assert opened(tmp_path, "firewalld") is None
 
 
 def test_firewalld_is_not_reloaded_over_a_rule_that_is_not_permanent(tmp_path):
