@@ -19101,6 +19101,15 @@ def start_causes(install: Installation, host: Host, facts: Facts, pod_cidr: str)
         yield "fapolicyd runs, and may deny the programs"
 
 
+def network_pods(install: Installation, runner: Runner) -> dict[str, Pod]:
+    """Return the network plugin's own pods, by node."""
+    if not install.network.daemon:
+        return {}
+    namespace, label = install.network.daemon
+    pods = map(Pod.from_json, install.api.items(runner, "pods", "-n", namespace, "-l", label))
+    return {pod.node: pod for pod in pods}
+
+
 def traffic_causes(
     install: Installation, host: Host, facts: Facts, peers: Iterable[Node]
 ) -> Iterator[str]:
@@ -19502,7 +19511,11 @@ class Proof:
     def _causes(self, c: RunContext, name: str) -> list[str]:
         nodes = self.api.snapshot(c).nodes
         peers = [node for node in nodes.values() if node.name != name]
-        return list(traffic_causes(self.install, self.hosts[name], self._facts(c, name), peers))
+        causes = list(traffic_causes(self.install, self.hosts[name], self._facts(c, name), peers))
+        pod = network_pods(self.install, c.runner_on(self.primary)).get(name)
+        if pod and pod.problem:
+            causes.append(f"the network's pod {pod.name} is not Ready: {pod.problem}")
+        return causes
 
     def _guesses(self, c: RunContext, name: str, to_host: bool = False) -> list[str]:
         """Name firewall rules that drop packets. Most hosts have some, so this proves little."""
@@ -22266,15 +22279,6 @@ def is_healthy(node: NodeStatus) -> bool:
     return answers and not has_expired and not node["error"]
 
 
-def network_pods(runtime: Runtime[Installation]) -> dict[str, Pod]:
-    """Return the network plugin's own pods, by node."""
-    install = runtime.config
-    namespace, label = install.network.daemon
-    runner = runtime.runner(install.model.primary)
-    pods = map(Pod.from_json, install.api.items(runner, "pods", "-n", namespace, "-l", label))
-    return {pod.node: pod for pod in pods}
-
-
 def node_problems(
     install: Installation, host: Host, facts: Facts, snapshot: ApiSnapshot, pods: Mapping[str, Pod]
 ) -> Iterator[str]:
@@ -22298,7 +22302,7 @@ def node_problems(
 def traffic_problems(runtime: Runtime[Installation], snapshot: ApiSnapshot) -> list[str]:
     install = runtime.config
     problems = [*filter(None, [install.dns.outage(snapshot)])]
-    pods = network_pods(runtime) if install.network.daemon else {}
+    pods = network_pods(install, runtime.runner(install.model.primary))
     for host in install.model.answering(CONTROL_PLANE, WORKER):
         if host.name in snapshot.nodes and host.name not in snapshot.nodes_not_ready:
             facts = runtime.connected[host.name].facts

@@ -415,6 +415,19 @@ def test_the_proof_makes_a_policy_only_where_one_is_enforced(tmp_path, nodes, ha
         assert items[1]["spec"]["ingress"] == [{"ports": [{"port": k.PROOF_PORT}]}]
 
 
+def test_a_network_s_pod_that_is_not_ready_is_a_cause_on_its_node(tmp_path, monkeypatch):
+    proof = k.Proof(prepare("create", write_cluster(tmp_path), {}))
+    pods = {"a": k.Pod("calico-node-a"), "w": k.Pod("calico-node-w", problem="CrashLoopBackOff")}
+    monkeypatch.setattr(k, "network_pods", lambda install, runner: pods)
+    monkeypatch.setattr(k, "traffic_causes", lambda *given: [])
+    proof.api = SimpleNamespace(snapshot=lambda c: ApiSnapshot({}))
+    proof.hosts, proof._facts = {name: k.Host(name) for name in pods}, lambda c, name: None
+    c = SimpleNamespace(runner_on=lambda host: None)
+    assert proof._causes(c, "a") == []
+    [cause] = proof._causes(c, "w")
+    assert cause == "the network's pod calico-node-w is not Ready: CrashLoopBackOff"
+
+
 def denied(tmp_path, open_ports, nodes="abw", broken="", memory=None, snapshot=None):
     """Check the denial on w, whose pod answers on `open_ports`. Return who called it."""
     proof = k.Proof(prepare("create", write_cluster(tmp_path), {}))
