@@ -126,7 +126,7 @@ class TestOddSetUps:
         assert "node2 lacks registry.example/team/app:1" in shared.run("create")
 
 
-@pytest.mark.long(minutes=5)
+@pytest.mark.long(minutes=2.5)
 def test_firewalls_open_to_pods_only_what_the_cluster_needs(op):
     """kube-router takes part where it is at hand, since it accepts packets ahead of ufw."""
     bundle = stock.bundle_folder(VERSION)

@@ -110,7 +110,7 @@ class TestFlannelWithNewerPrograms:
         assert shared.footprint("node2") == shared.untouched
 
 
-@pytest.mark.long(minutes=5)
+@pytest.mark.long(minutes=3.5)
 def test_calico_carries_traffic_by_vxlan_and_is_deleted_and_created_again(op):
     base = stock.bundle_folder(VERSION)
     op.boot(shape(1, 1), programs.lay_over(base, op.folder / "b", "manifests/calico.yaml", *CALICO))
