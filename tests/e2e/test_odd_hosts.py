@@ -157,8 +157,9 @@ class TestMixedCluster:
         shared.run("remove-node", "node3", "--yes")
         shared.run("delete", "--yes")
         for host in ("node1", "node3"):
-            left = """firewall-cmd --zone=trusted --list-sources; ls -A /usr/local/bin
-                firewall-cmd --permanent --zone=trusted --list-sources
+            left = """ls -A /usr/local/bin
+                firewall-cmd --list-all-zones | grep 'sources:.*10.244' || :
+                firewall-cmd --permanent --get-zones | grep kubexm || :
                 ls /etc/NetworkManager/conf.d /var/lib /etc/systemd/system | grep kube || :"""
             assert shared.lab.sh(host, left) == ""
 
