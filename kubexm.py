@@ -13944,9 +13944,13 @@ _RESTART_KUBE_VIP = Script("""\
 @terminate@
 until started_since @pod@ /etc/kubernetes/admin.conf; do sleep 0.5; done""")
 # It gives up its lease as it ends. Should it come back first and win again, it is asked once more.
+# The lease counts too: a kube-vip that is just restarting has no address yet, and will take it.
 _HAND_OVER_ADDRESS = Script("""\
 for _ in 1 2 3; do
-  ip -o -4 address show to @address@ | grep -q . || break
+  case $(@print_holder@ 2>/dev/null || echo '?') in
+    '' | @host@) ;;
+    *) ip -o -4 address show to @address@ | grep -q . || break ;;
+  esac
   @terminate@ || :
   sleep 4
 done""")
@@ -14195,7 +14199,15 @@ class KubeVip(LoadBalancer):
     def before_api_stops(self, host: Host) -> Script:
         """Without its API server, kube-vip would keep the address until its lease has run out."""
         terminate = sh(SIGNAL_POD, pod=f"kube-vip-{host.name}", signal="TERM")
-        script = sh(_HAND_OVER_ADDRESS, terminate=terminate, address=self.endpoint.address)
+        lease = ["lease", "plndr-cp-lock", "-n", "kube-system"]
+        holder = self.api.kubectl("get", *lease, "-o", "jsonpath={.spec.holderIdentity}", timeout=2)
+        script = sh(
+            _HAND_OVER_ADDRESS,
+            print_holder=holder,
+            host=host.name,
+            terminate=terminate,
+            address=self.endpoint.address,
+        )
         return script if len(self.model.control_planes) > 1 else NOTHING
 
     def _script(self, template: Script, host: Host) -> Script:

@@ -82,11 +82,24 @@ def test_with_nobody_to_take_it_nothing_is_handed_over(tmp_path, shape, change):
 
 
 @pytest.mark.parametrize(("wins", "signals"), [(0, 0), (1, 1), (2, 2), (9, 3)])
-def test_only_the_holder_is_ended_and_again_if_it_wins_again(tmp_path, wins, signals):
+@pytest.mark.parametrize(
+    ("address", "lease", "lease_after"),
+    [
+        ("echo '2: eth0 inet 192.0.2.100/32'", "printf a", "printf b"),
+        ("echo '2: eth0 inet 192.0.2.100/32'", "exit 1", "exit 1"),  # its API server is down
+        (":", "printf a", "printf b"),  # kube-vip is restarting
+        (":", ":", "printf b"),  # and has given up the lease, which nobody has taken yet
+    ],
+)
+def test_only_the_holder_is_ended_and_again_if_it_wins_again(
+    tmp_path, wins, signals, address, lease, lease_after
+):
     install = prepare("create", write_cluster(tmp_path, **VIP), {})
     host = Sandbox(tmp_path / "host")
+    has_lost = f'[ "$(wc -l <"$ROOT/calls")" -ge {wins} ]'
     programs = {
-        "ip": f'[ "$(wc -l <"$ROOT/calls")" -ge {wins} ] || echo "2: eth0 inet 192.0.2.100/32"',
+        "ip": f"{has_lost} || {address}",
+        "kubectl": f"if {has_lost}; then {lease_after}; else {lease}; fi",
         "runc": 'shift 2; echo "$*" >>"$ROOT/calls"',
         "sleep": ":",
     }
