@@ -125,7 +125,7 @@ def test_calico_carries_traffic_by_vxlan_and_is_deleted_and_created_again(op):
     assert op.proved() == ["node1", "node2"]
 
 
-@pytest.mark.long(minutes=13)
+@pytest.mark.long(minutes=11)
 class TestKubeVip:
     """Three control planes, and a worker from which the address is probed."""
 
