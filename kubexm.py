@@ -12224,6 +12224,17 @@ for volumes in @volumes@; do mkdir -p "$volumes"; chcon -t container_file_t "$vo
 # Without this, Debian's policy allows no read-only hostPath, and so no kube-proxy.
 setsebool container_mounton_non_security on 2>/dev/null || :
 """)
+# Debian's policy, named "default", lets no runtime label a pod's Secrets and tokens.
+_ADD_POLICY_MODULE = Script("""\
+note 'selinux-module kubexm'; trap 'rm -f "$STATE/kubexm.cil"' EXIT
+echo '(optional kubexm
+  (allow dockerd_t kubernetes_tmpfs_t (dir (getattr open read search relabelfrom)))
+  (allow dockerd_t kubernetes_tmpfs_t (file (getattr relabelfrom)))
+  (allow dockerd_t kubernetes_tmpfs_t (lnk_file (getattr read relabelfrom))))' >"$STATE/kubexm.cil"
+semodule -i "$STATE/kubexm.cil" </dev/null""")
+_NEEDS_NO_POLICY_MODULE = Script("""\
+! grep -qsx SELINUXTYPE=default /etc/selinux/config ||
+  [ -d /var/lib/selinux/default/active/modules/400/kubexm ]""")
 _IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null")
 _UNPIN_IMAGE = Script(
     "ctr -n k8s.io images label @image@ io.cri-containerd.pinned= >/dev/null 2>&1 || :"
@@ -12507,6 +12518,11 @@ class Containerd(Component):
     def _label_script(self) -> Script:
         root, storage = self.spec.registry.containerd_data_dir, self.spec.named_addon("local-path")
         return sh(LABEL_FOR_SELINUX, root=root, volumes=[storage.path] if storage else [])
+
+    @staticmethod
+    def policy_module_step() -> Step:
+        name = "let containerd label pods' volumes"
+        return Command(name, _ADD_POLICY_MODULE, _NEEDS_NO_POLICY_MODULE, timeout=900)
 
     def labelling(self, host: Host) -> list[str]:
         """Labels are set at each start, since a new program or a relabelled disk has lost them."""
@@ -20039,6 +20055,8 @@ def configure_names(c: PlanContext, plan: FragmentBuilder) -> None:
 @task()
 def install_containerd(c: PlanContext, plan: FragmentBuilder) -> None:
     runtime, serving = c.config.runtime, c.config.serving_nodes()
+    confining = [host for host in node_hosts(c) if c.config.model.confines_pods(host)]
+    plan.each_host(confining, runtime.policy_module_step())
     plan.each_host(node_hosts(c), runtime.install_step())
     converge(c, plan, runtime.daemons, c.config.new_nodes())
     converge(c, plan, runtime.daemons, serving, slots=a_tenth_of(serving))
@@ -21228,6 +21246,7 @@ for range in $(firewall-cmd --zone=@subject@ --list-sources); do
 done
 firewall-cmd -q --permanent --delete-zone=@subject@ || :
 rm -f /etc/firewalld/zones/@subject@.xml /etc/firewalld/zones/@subject@.xml.old"""),
+    "selinux-module": Script("semodule -r @subject@ || :"),
     "ufw": Script("ufw delete allow from @subject@ || :"),
     "ufw-rule": Script("rule=@subject@; ufw ${rule%%allow*} delete allow ${rule#*allow} || :"),
 }
