@@ -12225,13 +12225,15 @@ for volumes in @volumes@; do mkdir -p "$volumes"; chcon -t container_file_t "$vo
 setsebool container_mounton_non_security on 2>/dev/null || :
 """)
 # Debian's policy, named "default", lets no runtime label a pod's Secrets and tokens.
+# semodule is confined too: it may read from /tmp, but not from kubexm's own folder.
 _ADD_POLICY_MODULE = Script("""\
-note 'selinux-module kubexm'; trap 'rm -f "$STATE/kubexm.cil"' EXIT
+note 'selinux-module kubexm'
+folder=$(mktemp -d /tmp/kubexm-XXXXXX); trap 'rm -rf "$folder"' EXIT
 echo '(optional kubexm
   (allow dockerd_t kubernetes_tmpfs_t (dir (getattr open read search relabelfrom)))
   (allow dockerd_t kubernetes_tmpfs_t (file (getattr relabelfrom)))
-  (allow dockerd_t kubernetes_tmpfs_t (lnk_file (getattr read relabelfrom))))' >"$STATE/kubexm.cil"
-semodule -i "$STATE/kubexm.cil" </dev/null""")
+  (allow dockerd_t kubernetes_tmpfs_t (lnk_file (getattr read relabelfrom))))' >"$folder/kubexm.cil"
+semodule -i "$folder/kubexm.cil" </dev/null""")
 _NEEDS_NO_POLICY_MODULE = Script("""\
 ! grep -qsx SELINUXTYPE=default /etc/selinux/config ||
   [ -d /var/lib/selinux/default/active/modules/400/kubexm ]""")
