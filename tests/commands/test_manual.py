@@ -454,6 +454,7 @@ FOLLOWS = {
     "first-app": "first-cluster",
     "hardening": "first-cluster, with no profile",
     "high-availability": "first-cluster",
+    "production": "first-cluster",
     "troubleshooting": "first-cluster",
     "upgrading": "first-cluster, a minor ago",
     "patching": "high-availability",
