@@ -10,21 +10,22 @@ What the operator brings:
     Bundle, Partial bundles, Manifests, Downloads, Registries, Image archives, Addon files,
     Chart values
 What a cluster is:
-    Cluster state, Backup archive, Kubernetes API, Component, Node maintenance, Converging
+    Cluster state, Backup archive, Snapshot contents, Kubernetes API, Component, Node maintenance,
+    Converging
 Its parts, a class for each:
     Host OS, Host firewalls, Container runtime, Kubeadm, Static pods, Etcd, Load balancer,
     Pod network, Network policy, Kubelet, Cluster services, Named addons, Addons, Addon objects,
     Control plane, Timers, Hardening, Encryption, Installation
 The Tasks that commands share:
-    Bundle building, Bundle contents, Diagnosis, Proof, Migration, Shared Tasks, Taking backups,
-    Key changes, Shared pipeline, Reset
+    Bundle building, Bundle contents, Diagnosis, Proof, Migration, Trust, Shared Tasks,
+    Taking backups, Key changes, Shared pipeline, Reset
 What comes before a run:
-    Preflight, Status, Arguments, Connecting, Membership, Impact, Operations
+    Preflight, Upkeep status, Status, Arguments, Connecting, Membership, Impact, Operations
 The commands, none of which names another:
-    Create, Kubeconfig, Delete, Remove node, Upgrade, Renew certificates, Backup, Restore,
-    Defragment, Rotate key, Reboot, Stop, Start, Load images, Exec, Support
+    Create, Kubeconfig, Delete, Remove node, Upgrade, Renew certificates, Rotate CAs, Backup,
+    Restore, Change address, Defragment, Rotate key, Reboot, Stop, Start, Load images, Exec, Support
 What prints or exits:
-    Reports, CLI
+    Reports, Metrics, CLI
 
 The module's own terms:
 
@@ -84,6 +85,7 @@ import socket
 import ssl
 import stat
 import statistics
+import struct
 import subprocess
 import sys
 import tarfile
@@ -484,6 +486,13 @@ def save_text(path: Path, text: str) -> None:
         out.write(to_bytes(text))
 
 
+def memory_file() -> Path:
+    """Make a file that no disk holds. It ends with this process, even one that is killed."""
+    if not hasattr(os, "memfd_create"):
+        raise InputError("an encrypted backup is kept in memory, which takes a Python for Linux")
+    return Path(f"/proc/self/fd/{os.memfd_create('kubexm')}")
+
+
 def is_standard_output(path: Path) -> bool:
     with contextlib.suppress(OSError):
         return str(path) == "-" or os.path.samestat(path.stat(), os.fstat(1))
@@ -563,11 +572,13 @@ class Source:
         """Return a stretch of this Source. `offset` counts from the start of this Source."""
         return Source(self.path, self.offset + offset, size)
 
+    def mapped(self) -> mmap.mmap:
+        """Map the whole file that holds this Source, so that it need not be read into memory."""
+        with open(self.path, "rb") as file:
+            return mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+
     def find_all(self, pattern: bytes) -> list[bytes]:
-        """List what the pattern matches, without holding the file in memory."""
-        with open(self.path, "rb") as file, mmap.mmap(
-            file.fileno(), 0, prot=mmap.PROT_READ
-        ) as data:
+        with self.mapped() as data:
             return re.compile(pattern, re.DOTALL).findall(
                 data, self.offset, self.offset + self.size
             )
@@ -1934,7 +1945,7 @@ class Connector:
             raise Locked(f"it is locked by another run: {said.strip()}. Wait for that run to end")
 
 
-def _local_user() -> str:
+def local_user() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):
@@ -2082,7 +2093,7 @@ class ConnectionPool:
     ) -> None:
         self.known_hosts, self.lock = known_hosts, lock
         process = f"pid {os.getpid()}, since {time.ctime()}"
-        self.holder = f"{_local_user()}@{socket.gethostname()} ({process})"
+        self.holder = f"{local_user()}@{socket.gethostname()} ({process})"
         self.lost_lock: Locked | None = None  # on any host, which ends the work on all
         self.closed = threading.Event()
         self._mutex = threading.Lock()
@@ -2229,15 +2240,15 @@ class ConnectionPool:
         shutil.rmtree(self._directory, ignore_errors=True)
 
 
-def run_program(argv: Sequence[str], stdin: bytes = b"") -> Reply:
+def run_program(argv: Sequence[str], stdin: bytes = b"", out: IO[bytes] | None = None) -> Reply:
     """Run a local program. Unlike a Shell it keeps the terminal, on which it may ask for a PIN."""
     try:
-        done = subprocess.run(argv, input=stdin, capture_output=True)
+        pipe = subprocess.PIPE
+        done = subprocess.run(argv, input=stdin, stdout=out or pipe, stderr=pipe)
     except OSError as error:
         raise InputError(f"cannot start {argv[0]} here: {error.strerror}") from None
-    return Reply(
-        done.returncode, *(each.decode(errors="replace") for each in (done.stdout, done.stderr))
-    )
+    streams = (done.stdout or b"", done.stderr)
+    return Reply(done.returncode, *(each.decode(errors="replace") for each in streams))
 
 
 def _private_directory() -> Path:
@@ -2368,6 +2379,10 @@ def gather_facts(connector: Connector, probes: Mapping[str, str]) -> Facts:
     return _parse_facts({name: text.strip() for name, text in zip(wanted, answers)})
 
 
+def architecture_of(machine: str) -> str:
+    return {"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine)
+
+
 def _parse_facts(said: Mapping[str, str]) -> Facts:
     def number(name: str) -> float:
         found = re.search(r"\d+(\.\d+)?", said[name])
@@ -2380,7 +2395,7 @@ def _parse_facts(said: Mapping[str, str]) -> Facts:
         os=system,
         os_version=version,
         kernel=kernel,
-        arch={"x86_64": "amd64", "aarch64": "arm64"}.get(machine, machine),
+        arch=architecture_of(machine),
         cpus=int(number("cpus")),
         memory_mb=int(number("memory")) // 1024,
         addresses={address + (prefix or "/32"): link for link, address, prefix in addresses},
@@ -4650,7 +4665,7 @@ _CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]")
 _WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 # A mistake below these keys stops only the commands that apply the file. No chore reads them.
 _APPLIED_KEYS = re.compile(
-    r"spec\.(containerd|dns|pools|security|system|addons|artifacts"
+    r"spec\.(containerd|dns|pools|security|system|addons|artifacts|backup"
     r"|registry\.(registryMirrors|insecureRegistries)|kubernetes\.(files|(apiserver\.)?audit))\b",
     re.IGNORECASE,
 )
@@ -4673,6 +4688,7 @@ class Reading:
     prompted: list[Secret] = field(default_factory=list)  # those that are asked on the terminal
     key_files: list[tuple[Entry, Path]] = field(default_factory=list)
     expanded: int = 0
+    sha256: str = ""  # of the file's bytes
 
     def is_misspelt(self, path: str) -> bool:
         """Return whether an unknown key seems meant as `path`, or as a section above it."""
@@ -5438,6 +5454,7 @@ DEFAULT_VERSIONS = {
     "calico": "3.32.1",
     "flannel": "0.28.9",
     "kube-router": "2.11.1",
+    "age": "1.2.1",
 }
 # The image tags that each minor's kubeadm asks for. A later minor takes the last row. Before
 # each new minor of etcd stands a later patch than kubeadm's, from which etcd may be upgraded.
@@ -5499,7 +5516,8 @@ CALICO_NEEDS = {(3, 32): 31, (3, 33): 32}  # from that Calico on, at least this 
 # Besides the next minor, containerd supports a step from one long-term release to the next.
 CONTAINERD_LEAPS = {((1, 7), (2, 0)), ((1, 7), (2, 3))}
 # The SHA-256 of the default downloads, so that a mirror cannot supply both a file and its checksum.
-# The programs' are from Kubespray's list and helm's release notes.
+# The programs' are from Kubespray's list and helm's release notes. age publishes none, so its are
+# those that several other projects pin.
 _PINS = """
     10d054585907f2c8bb823c84f6a66b3bd2a474c3d795475f04e9a44f78650fe6 kubeadm 1.36.4 amd64
     6a849c07d3e1c708f5c40f1ac8be03a56124204dfc7e1931e4113634019c0dad kubeadm 1.36.4 arm64
@@ -5541,6 +5559,8 @@ _PINS = """
     440cf7add0aee27ebc93fada965523c1dc2e0ab340d4348da2215737fc0d76ad helm 3.19.0 arm64
     61f88ab166748cb19604d7884cb100ae9ccb13804ddeb98e08af167eacbb6a14 helm 3.21.4 amd64
     b54c04b4e0b2540bbdc08c17a121dab70e9a2ed0de5705528fec68a5fd3b85a7 helm 3.21.4 arm64
+    7df45a6cc87d4da11cc03a539a7470c15b1041ab2b396af088fe9990f7c79d50 age 1.2.1 amd64
+    57fd79a7ece5fe501f351b9dd51a82fbee1ea8db65a8839db17f5c080245e99f age 1.2.1 arm64
     d6d8a489a4ed8e5b8efd8b339047b496ca657b55ee2e3618e791507b0a853e8d calico 3.31.7
     a1df919d9721cf667accdc3e72848911b0cb25cfab7d2478ad0c996302c95744 calico 3.32.1
     1c06a15a771009c263bdb1f51c928af46f7606fe969f3963652167938d536aaa flannel 0.28.9
@@ -5666,6 +5686,8 @@ _AUDIT_POLICY = {
 }
 _KIND_NAMES = {list: "a list", dict: "a mapping", str: "text", bool: "true or false"}
 _PEM_BLOCK = re.compile(r"-----BEGIN ([A-Z ]+)-----(.*?)-----END \1-----", re.DOTALL)
+# DER for the two times of a certificate's validity, each with a year of two digits or of four.
+_VALIDITY = re.compile(rb"(?:\x17\x0d|\x18\x0f\d\d)\d{12}Z(?:\x17\x0d(\d{12})|\x18\x0f(\d{14}))Z")
 # The identifiers of RSA and of elliptic-curve keys, in DER. kubeadm can sign with no others.
 _KEY_TYPES = (bytes.fromhex("06092a864886f70d010101"), bytes.fromhex("06072a8648ce3d0201"))
 
@@ -5760,6 +5782,50 @@ def pem_blocks(text: str, kind: str) -> list[str]:
                 "\n".join([f"-----BEGIN {label}-----", *lines, f"-----END {label}-----\n"])
             )
     return blocks
+
+
+def first_certificate(text: str) -> str:
+    """Return the CA that signs. While CAs are rotated, their files hold a second one after it."""
+    return next(iter(pem_blocks(text, "CERTIFICATE")), text)
+
+
+def der_members(sequence: bytes) -> list[bytes]:
+    """Split an ASN.1 sequence into its values, each with its own tag and length."""
+
+    def bounds(at: int) -> tuple[int, int]:
+        size, start = sequence[at + 1], at + 2
+        if size >= 128:  # it then says how many bytes the length has
+            start += size - 128
+            size = int.from_bytes(sequence[at + 2 : start], "big")
+        return start, start + size
+
+    members, (at, end) = [], bounds(0)
+    while at < end:
+        members.append(sequence[at : bounds(at)[1]])
+        at += len(members[-1])
+    return members
+
+
+def ca_identity(certificate: str) -> bytes:
+    """Return a CA's subject and public key, which stay the same when it is issued anew."""
+    try:
+        signed = der_members(ssl.PEM_cert_to_DER_cert(certificate))[0]
+        return b"".join(der_members(signed)[5:7])
+    except (ValueError, IndexError):  # a damaged file is like no other
+        return to_bytes(certificate)
+
+
+def ca_identities(text: str) -> set[bytes]:
+    return set(map(ca_identity, pem_blocks(text, "CERTIFICATE") or [text]))
+
+
+def expiry_of(certificate: str) -> datetime | None:
+    """Return when a certificate ends. It is given in PEM, or as the base64 of that alone."""
+    with contextlib.suppress(ValueError):
+        if found := _VALIDITY.search(base64.b64decode(re.sub("-----.*?-----", "", certificate))):
+            digits = (found[2] or b"20" + found[1]).decode()
+            return datetime.strptime(digits + "+0000", "%Y%m%d%H%M%S%z")
+    return None
 
 
 def _describe_authority(certificate: str, place: str) -> Mapping[str, object]:
@@ -6236,6 +6302,47 @@ class EtcdSpec:
     backup_period: int = setting(between(0, 10**6, "minutes"), 1440)  # 0 is never
     backup_period_hours: int = setting(between(1, 10**4, "hours"), 0)
     keep_backup_number: int = setting(between(1, 10**4), 5)
+
+    @property
+    def backup_minutes(self) -> int:
+        return self.backup_period_hours * 60 or self.backup_period
+
+
+_RECIPIENT = re.compile(r"(age1[02-9ac-hj-np-z]{58}|ssh-(?:ed25519|rsa) AAAA[\w+/]+=*)(?: .*)?")
+
+
+def as_recipient(entry: Entry) -> str:
+    """Read a public key, and never repeat the value, which may be a private one."""
+    text = as_lines(entry).strip()
+    if "SECRET-KEY" in text or "PRIVATE KEY" in text:
+        raise Mistake("this is a private key; take it out, and write its public key")
+    if not (found := _RECIPIENT.fullmatch(text)):
+        raise Mistake("expected one public key itself: age1..., ssh-ed25519 ... or ssh-rsa ...")
+    return found[1]
+
+
+@dataclass
+class Destination:
+    folder: str = setting(as_data_dir, "")
+    command: str = setting(as_lines, "")
+
+
+_DESTINATION = Schema(Destination)
+
+
+@takes(TEXT, *_DESTINATION.shapes)
+def as_destination(entry: Entry) -> Destination:
+    if entry.value.text is None:
+        return _DESTINATION(entry)
+    if not entry.value.text.startswith("/"):
+        raise Mistake("expected a mounted folder's path; put a command under destination.command")
+    return Destination(as_data_dir(entry))
+
+
+@dataclass
+class BackupSpec:
+    recipients: list[str] = setting(list_of(as_recipient), list)
+    destination: Destination = setting(as_destination, Destination)
 
 
 @dataclass
@@ -6715,6 +6822,7 @@ class Cluster(Located):
     control_plane_endpoint: EndpointSpec = section(EndpointSpec)
     kubernetes: KubernetesSpec = section(KubernetesSpec)
     etcd: EtcdSpec = section(EtcdSpec)
+    backup: BackupSpec = section(BackupSpec)
     network: NetworkSpec = section(NetworkSpec)
     registry: RegistrySpec = section(RegistrySpec)
     system: SystemSpec = section(SystemSpec)
@@ -7062,7 +7170,7 @@ def _read_as_kubekey(cluster: Cluster) -> None:
             "externalLoadbalancer: external"
         )
         endpoint.address = ""
-    if not (cluster.etcd.backup_period or cluster.etcd.backup_period_hours):
+    if not cluster.etcd.backup_minutes:
         cluster.at("etcd.backupPeriod").warn("0 means daily snapshots, as in KubeKey")
         cluster.etcd.backup_period = EtcdSpec().backup_period
     if cluster.registry.private_registry:
@@ -7654,6 +7762,20 @@ def _check_security(cluster: Cluster) -> None:
         cluster.at("security.ca.certFile").error("is required beside keyFile")
 
 
+def _check_backup(cluster: Cluster) -> None:
+    backup, etcd, place = cluster.backup, cluster.etcd, cluster.at("backup.destination")
+    if etcd.type == "external":
+        _ignored(cluster, "backup", "etcd.type", "etcd is external; take it out")
+    if backup.destination == Destination():
+        return
+    if not (backup.recipients or cluster.is_mistaken("backup.recipients")):
+        place.error("would get the cluster's keys in plain text; add backup.recipients")
+    if not etcd.backup_minutes:
+        place.error("would get nothing, since etcd.backupPeriod is 0; take one of them out")
+    if backup.destination.command and not re.search(r"\$\{?1\b", backup.destination.command):
+        place.error('its command never names the backup; write "$1" for that file')
+
+
 def _check_files(cluster: Cluster) -> None:
     kubeconfigs = [f"/etc/kubernetes/{name}.conf" for name in ("controller-manager", "scheduler")]
     taken = [*KUBEADM_MOUNTS, *kubeconfigs]
@@ -7792,6 +7914,7 @@ def load_cluster(path: str | Path) -> Cluster:
         _check_program_versions,
         _check_audit,
         _check_security,
+        _check_backup,
         _check_files,
         _check_pools,
         _check_runtimes,
@@ -7804,7 +7927,7 @@ def load_cluster(path: str | Path) -> Cluster:
 
 
 def _cluster_document(reading: Reading) -> Entry:
-    entries = [Entry(each, "", reading) for each in _documents_in(reading.path)]
+    entries = [Entry(each, "", reading) for each in _documents_in(reading)]
     clusters = [each for each in entries if _text_under(each.value, "kind") == "Cluster"]
     if not any(_text_under(each.value, "apiVersion") in DIALECTS for each in clusters):
         for each in entries:
@@ -7826,12 +7949,16 @@ def _cluster_document(reading: Reading) -> Entry:
     return clusters[0]
 
 
-def _documents_in(path: Path) -> list[Value]:
+def _documents_in(reading: Reading) -> list[Value]:
+    path = reading.path
     if path is STANDARD_INPUT:
-        text = text_of(read_at_most(sys.stdin.buffer, path) if sys.stdin else b"", path)
-        is_json = bool(re.match(r'\s*(\{\s*["/]|/)', text))
+        data = read_at_most(sys.stdin.buffer, path) if sys.stdin else b""
     else:
-        text, is_json = read_text(path), path.suffix.lower() == ".json"
+        data = read_limited(path)
+    text, reading.sha256 = text_of(data, path), hashlib.sha256(data).hexdigest()
+    is_json = path.suffix.lower() == ".json"
+    if path is STANDARD_INPUT:
+        is_json = bool(re.match(r'\s*(\{\s*["/]|/)', text))
     try:
         return [each for each in read_documents(text, is_json) if each.data is not None]
     except DocumentError as error:
@@ -7910,6 +8037,7 @@ BRIDGE_PLUGINS = ("bridge", "host-local", "loopback", "portmap")
 CONTROL_PLANE_IMAGES = ("kube-apiserver", "kube-controller-manager", "kube-scheduler")
 CONTROL_PLANE_PODS = (*CONTROL_PLANE_IMAGES, "etcd")  # with stacked etcd
 IMAGE_NAME = "io.containerd.image.name"
+MEMO_SIZE = 2000  # digests that are remembered, which may be of several bundles
 _IMAGE_REFERENCE = re.compile(r"[a-z0-9][\w.:/@-]*", re.ASCII)
 _DESKTOP_LITTER = re.compile(r"(^|/)(\._[^/]*|\.DS_Store|Thumbs\.db)$")
 
@@ -8164,7 +8292,8 @@ class Package:
                     f"{self.path}: {name} is corrupt (wrong SHA-256); " + self._remedy()
                 )
         if memo and not known.keys() >= set(keys.values()):
-            save_text(memo, to_json({keys[name]: each.sha256 for name, each in self.files.items()}))
+            found = {keys[name]: each.sha256 for name, each in self.files.items()}
+            save_text(memo, to_json(dict([*known.items(), *found.items()][-MEMO_SIZE:])))
 
     @staticmethod
     def _fingerprint(source: Source) -> str:
@@ -9582,6 +9711,7 @@ MANIFESTS = f"{KUBERNETES_DIR}/manifests"
 ADMIN_CONF = f"{KUBERNETES_DIR}/admin.conf"
 RECORD = f"{STATE_DIR}/cluster.json"
 APPLIED = f"{STATE_DIR}/applied"  # markers: what each setting was when it last took effect here
+MOVING = f"{APPLIED}/moving"  # until a host has wholly taken up its new address
 DAEMONS = f"{STATE_DIR}/daemons"  # see the section Converging
 ENDPOINT_FILE = f"{KUBEXM_DIR}/endpoint"  # its line of /etc/hosts
 LOCK = "/run/kubexm.lock"
@@ -9592,7 +9722,9 @@ CLUSTER_KEY_FILES = tuple(
     for name in ("ca.key", "ca.crt", "sa.key", "sa.pub", "front-proxy-ca.key", "front-proxy-ca.crt")
 )
 ETCD_CA_FILES = (f"{PKI}/etcd/ca.key", f"{PKI}/etcd/ca.crt")
-CA_CERTIFICATES = (f"{PKI}/ca.crt", f"{PKI}/etcd/ca.crt")
+CLUSTER_CA = f"{PKI}/ca.crt"
+CA_CERTIFICATES = (CLUSTER_CA, f"{PKI}/etcd/ca.crt")
+CA_ROTATION = f"{STATE_DIR}/ca-rotation.json"  # on the control planes, while one is under way
 KEYRING = f"{KUBEXM_DIR}/encryption-keys.json"  # every key that Secrets have had
 KEY_NAME = "kubexm-[0-9]{4}-[0-9a-f]{8}"  # with its number, by which the newest sorts last
 ENCRYPTED, PLAIN = "encrypted", "plain"  # how Secrets are stored, once they have been encrypted
@@ -9635,6 +9767,8 @@ applied=/var/lib/kubexm/applied kubernetes=/etc/kubernetes
 [ -e $kubernetes/manifests/kube-vip.yaml ] && echo kube-vip
 [ -e $applied/deleting ] && echo deleting
 [ -e $applied/restoring ] && echo restoring
+[ -e $applied/moving ] && echo moving
+[ -e /var/lib/kubexm/ca-rotation.json ] && echo rotating
 [ -e $applied/stopped ] && echo stopped
 [ -e /var/lib/kubexm/unproved ] && echo unproved
 [ -e $applied/node-upgrade ] && echo in-maintenance
@@ -9645,6 +9779,7 @@ if [ -e /etc/kubexm/encryption-keys.json ]; then
 fi
 [ -e /etc/systemd/system/kubexm-approve.timer ] && echo approver
 [ -e /etc/systemd/system/kubexm-renew.timer ] && echo renews
+systemctl list-units --state=failed 'kubexm-*.service' | grep -oE 'kubexm-[a-z]+'
 grep -qs 'chmod 600' /etc/systemd/system/kubelet.service && echo cis
 grep -qs '^enable_selinux = true' /etc/containerd/config.toml && echo labels-pods
 ls /etc/containerd/conf.d/*.toml >/dev/null && echo containerd-drop-ins
@@ -9669,6 +9804,18 @@ def kubectl(port: int | Script, *arguments: str, timeout: int = 30) -> Script:
     return sh(KUBECTL, port=port, timeout=timeout, arguments=arguments)
 
 
+_PRINT_FILES = Script('for file in @paths@; do echo "==> $file"; cat "$file"; done')
+
+
+def print_files_script(paths: Sequence[str]) -> Script:
+    return sh(_PRINT_FILES, paths=list(paths))
+
+
+def split_files(printed: str) -> dict[str, str]:
+    parts = re.split(r"^==> (\S+)\n", printed, flags=re.MULTILINE)
+    return dict(zip(parts[1::2], parts[2::2]))
+
+
 def state_probes(spec: Cluster) -> dict[str, Script]:
     """Return the probes from whose output a HostState is read."""
     port = sh(
@@ -9681,7 +9828,7 @@ def state_probes(spec: Cluster) -> dict[str, Script]:
         "record": sh_command("cat", RECORD),
         "endpoint": sh_command("cat", ENDPOINT_FILE),
         "marks": sh(_LIST_MARKS, etcd_data=spec.etcd.data_dir),
-        "authorities": sh_command("sha256sum", *CA_CERTIFICATES),
+        "authorities": print_files_script(CA_CERTIFICATES),
         "path flags": _LIST_PATH_FLAGS,
         "selinux": sh_command("cat", "/sys/fs/selinux/enforce"),
         "keys": sh_command("grep", "-oE", KEY_NAME, KEYRING),
@@ -9785,7 +9932,7 @@ def migrated_record(document: JsonObject, marks: Collection[str]) -> JsonObject:
     return {**shown, **document}
 
 
-Unfinished = Literal["delete", "restore", "upgrade"]
+Unfinished = Literal["delete", "restore", "upgrade", "rotation", "move"]
 
 
 @dataclass(frozen=True)
@@ -9832,6 +9979,7 @@ class HostState:
     has_kube_vip: bool = False
     daemons: DaemonRecords = DaemonRecords()
     has_approver: bool = False  # of kubelets' certificates
+    failed_units: Sequence[str] = ()  # of kubexm's own
     has_containerd_drop_ins: bool = False
     has_policy_rules: bool = False  # in iptables, unless a kube-router of the site's keeps them
     path_flags: Sequence[str] = ()  # those of its static pods that name a path, as name=value
@@ -9846,7 +9994,7 @@ class HostState:
     pods_unsettled: bool = False  # a control plane's manifest is gone, or half-way through a change
     endpoint_address: str | None = None  # where the endpoint's name leads; empty if left to DNS
     unfinished: frozenset[Unfinished] = frozenset()
-    ca_digests: Mapping[str, str] = field(default_factory=dict)  # by path
+    authorities: Mapping[str, str] = field(default_factory=dict)  # CA_CERTIFICATES, by path
     subnet: ipaddress.IPv4Network | None = None  # of its address
     kernel: tuple[int, ...] = ()
     has_selinux: bool = False  # enforcing or permissive
@@ -9863,8 +10011,8 @@ class HostState:
 
     @classmethod
     def read(cls, name: str, probes: Mapping[str, str]) -> HostState:
-        sums = map(str.split, probes["authorities"].splitlines())
-        ca_digests = {path: digest for digest, path in sums if digest != digest_of("")}
+        files = split_files(probes["authorities"] + "\n")
+        authorities = {path: text for path, text in files.items() if text.strip()}
         marks = probes["marks"].split()
         try:
             document = json.loads(probes["record"] or "{}")
@@ -9879,11 +10027,13 @@ class HostState:
                 "adds it anew. For the last control plane, copy that file from another host, or "
                 "from `cluster` in a backup's backup.json, and correct its `host` part"
             )
-            return cls(damage=damage, ca_digests=ca_digests)
+            return cls(damage=damage, authorities=authorities)
         under_way: dict[Unfinished, bool] = {
             "delete": "deleting" in marks,
             "restore": "restoring" in marks,
             "upgrade": bool(record.upgrading_from),
+            "rotation": "rotating" in marks,
+            "move": "moving" in marks,
         }
         return cls(
             record,
@@ -9897,6 +10047,7 @@ class HostState:
             has_kube_vip="kube-vip" in marks,
             daemons=DaemonRecords.parse(probes.get("daemons", "")),
             has_approver="approver" in marks,
+            failed_units=[mark for mark in marks if mark.startswith("kubexm-")],
             labels_pods="labels-pods" in marks,
             has_policy_rules="policy-rules" in marks,
             has_containerd_drop_ins="containerd-drop-ins" in marks,
@@ -9912,7 +10063,7 @@ class HostState:
             pods_unsettled="unsettled" in marks,
             endpoint_address=probes["endpoint"].partition(" ")[0],
             unfinished=frozenset(command for command, so in under_way.items() if so),
-            ca_digests=ca_digests,
+            authorities=authorities,
         )
 
     @classmethod
@@ -9968,9 +10119,17 @@ def read_states(runtime: Runtime[Cluster]) -> dict[str, HostState]:
             )
     _require_agreement({name: record.cluster_id for name, record in records.items()})
     for path in CA_CERTIFICATES:
-        holders = [name for name, state in states.items() if path in state.ca_digests]
-        _require_agreement({name: states[name].ca_digests[path] for name in holders})
+        held = {name: s.authorities.get(path) for name, s in states.items() if _vouches_for_ca(s)}
+        trusted = {name: ca_identities(text) for name, text in held.items() if text}
+        if trusted and not set.intersection(*trusted.values()):
+            _require_agreement({name: str(sorted(each)) for name, each in trusted.items()})
     return states
+
+
+def _vouches_for_ca(state: HostState) -> bool:
+    """A restore may bring an earlier CA back, and some hosts then get that later than others."""
+    is_worker = state.record and state.record.roles == {WORKER}
+    return not (is_worker or "restore" in state.unfinished or state.etcd_loss == "left-out")
 
 
 def _require_agreement(identities: Mapping[str, str]) -> None:
@@ -10007,6 +10166,7 @@ class ClusterModel:
     images: Mapping[str, str]  # by short name
     bundle: Bundle | None = None  # a dry run has none, so only code that runs later may use it
     restored_secrets: str = ""  # how a backup that is being restored has them
+    restored_ca: str = ""  # the cluster's CA in that backup
     replaces_programs: bool = False  # as only an upgrade and a restore do
     stages_programs: bool = False  # an upgrade moves a daemon's programs in only in its slot
 
@@ -10090,6 +10250,23 @@ class ClusterModel:
     def upgrading(self) -> bool:
         """Return whether an upgrade was begun and has not finished."""
         return any(record.upgrading_from for record in self.records)
+
+    @cached_property
+    def rotating(self) -> bool:
+        """Return whether a rotation of the CAs was begun and has not finished."""
+        return any("rotation" in state.unfinished for state in self.states.values())
+
+    @cached_property
+    def ca(self) -> str:
+        """Return the certificate of the CA that the cluster has, or gets back; or nothing."""
+        held = self.state(self.primary).authorities.get(CLUSTER_CA, "")
+        return self.restored_ca or first_certificate(held)
+
+    @cached_property
+    def wanted_ca(self) -> str:
+        """Return that certificate, or the file's if that is the same CA issued anew."""
+        site = "".join(self.spec.security.ca.cert_file[:1])
+        return site if ca_identity(site) == ca_identity(self.ca) else self.ca
 
     @cached_property
     def changes_version(self) -> bool:
@@ -10191,6 +10368,8 @@ BACKUP_FORMAT = 2
 BACKUP_INDEX, SNAPSHOT = "backup.json", "snapshot.db"
 BACKUP_CHECKSUM = f"{BACKUP_INDEX}.sha256"  # the first member, where there is one
 BACKUP_KEY_FILES = (*CLUSTER_KEY_FILES, *ETCD_CA_FILES)  # what every backup holds
+_AGE_HEADERS = (b"age-encryption.org/", b"-----BEGIN AGE ENCRYPTED FILE-----")
+_PUBLISHED_CA = rb"-----BEGIN CERTIFICATE-----\n[\w+/=\n]+-----END CERTIFICATE-----"
 
 
 def is_whole_snapshot(snapshot: Source) -> bool:
@@ -10198,6 +10377,40 @@ def is_whole_snapshot(snapshot: Source) -> bool:
     if body <= 0:
         return False
     return snapshot.part(0, body).hashed().sha256 == snapshot.part(body, 32).read().hex()
+
+
+def local_age(bundle: Callable[[], Bundle | None], scratch: Path) -> str:
+    """Return this machine's own age, or else the bundle's."""
+    if installed := shutil.which("age"):
+        return installed
+    name, found = f"{architecture_of(os.uname().machine)}/bin/age", bundle()
+    if not found or name not in found.files:
+        raise InputError(
+            f"the backup is encrypted, and this machine has no age; install it, or name a bundle "
+            f"that has {name} with --bundle"
+        )
+    found.verify()
+    with replacing(scratch / "age", 0o700) as out:
+        out.writelines(found.files[name].chunks())
+    return str(scratch / "age")
+
+
+def decrypted(path: Path, identity: Path | None, bundle: Callable[[], Bundle | None]) -> Path:
+    """Have age open a backup into memory. The identity never leaves this machine."""
+    if not identity:
+        raise InputError(f"{path} is encrypted; name a recipient's private key with --identity")
+    plain = memory_file()
+    with tempfile.TemporaryDirectory() as scratch, open(plain, "wb") as out:
+        files = ["--identity", str(identity.absolute()), str(path.absolute())]
+        reply = run_program([local_age(bundle, Path(scratch)), "--decrypt", *files], out=out)
+    if reply.status:
+        # Of a file that is no identity, age quotes a line, which may be another secret.
+        said = re.sub(r'^age: error: |(?<=: )".*', "", reply.stderr.partition("\n")[0])
+        raise InputError(
+            f"cannot open {path} with {identity} ({said}); name the private key of one of its "
+            "recipients, or use another copy"
+        )
+    return plain
 
 
 @dataclass(frozen=True)
@@ -10209,12 +10422,21 @@ class Backup:
     texts: Mapping[str, str]  # by their paths on a host
     snapshot: Source
     revision: int = 0
+    created: str = ""
 
     @classmethod
-    def open(cls, path: Path) -> Backup:
+    def open(
+        cls,
+        path: Path,
+        identity: Path | None = None,
+        bundle: Callable[[], Bundle | None] = lambda: None,
+    ) -> Backup:
         """Read an archive through, and refuse it unless it is whole."""
         try:
-            return cls._read(path, tar_members(Source.whole(path), str(path)))
+            with open(path, "rb") as file:
+                is_encrypted = file.read(40).startswith(_AGE_HEADERS)
+            plain = decrypted(path, identity, bundle) if is_encrypted else path
+            return cls._read(path, tar_members(Source.whole(plain), str(path)))
         except OSError as error:
             raise InputError(f"cannot read {path}: {error.strerror}") from None
         except (KeyError, TypeError, ValueError, RecursionError):
@@ -10238,12 +10460,20 @@ class Backup:
         names = unique([SNAPSHOT, *(each[1:] for each in BACKUP_KEY_FILES), *index["files"]])
         members = {name: verified(name, index["files"][name]) for name in names}
         snapshot, record = members.pop(SNAPSHOT), HostRecord.from_json(index["cluster"])
-        texts = {f"/{name}": text(name) for name in members}
-        return cls(str(path), record, texts, snapshot, int(index["revision"]))
+        texts, created = {f"/{name}": text(name) for name in members}, str(index.get("created", ""))
+        return cls(str(path), record, texts, snapshot, int(index["revision"]), created)
 
     def keys(self, paths: Iterable[str] = BACKUP_KEY_FILES) -> dict[str, str]:
         """Return those of these files that the backup holds; it may be older than a component."""
-        return {path: self.texts[path] for path in paths if path in self.texts}
+        held = {path: self.texts[path] for path in paths if path in self.texts}
+        return {
+            path: first_certificate(text) if path.endswith(".crt") else text
+            for path, text in held.items()
+        }
+
+    @property
+    def ca(self) -> str:
+        return self.keys()[CLUSTER_CA]
 
     @property
     def keyring(self) -> str:
@@ -10256,6 +10486,9 @@ class Backup:
         pattern = f"k8s:enc:secretbox:v1:({KEY_NAME}):".encode()
         return {name.decode() for name in self.snapshot.find_all(pattern)}
 
+    def lacking_keys(self) -> set[str]:
+        return self.keys_in_use() - set(re.findall(KEY_NAME, self.keyring))
+
     def member_addresses(self) -> set[str]:
         """List the addresses of the etcd members that the snapshot knows."""
         found = self.snapshot.find_all(rb'"peerURLs":\["https://([0-9.]{7,15}):')
@@ -10263,10 +10496,11 @@ class Backup:
 
     def require_own_snapshot(self) -> None:
         """Refuse a snapshot of another cluster, which shows by the CA in it."""
-        ca = to_bytes(self.texts[f"{PKI}/ca.crt"].strip())
-        if not self.snapshot.find_all(re.escape(ca)):
+        published = self.snapshot.find_all(_PUBLISHED_CA)
+        if not any(ca_identity(self.ca) in ca_identities(each.decode()) for each in {*published}):
             raise InputError(
-                f"{self.snapshot.path} is a snapshot of another cluster than that of {self.title}"
+                f"{self.snapshot.path} is a snapshot of another cluster than that of {self.title}, "
+                "or its CAs were rotated in between; name a backup from the snapshot's own time"
             )
 
 
@@ -10282,6 +10516,92 @@ def version_in(snapshot: Source) -> str:
     return max(
         (each.decode() for each in snapshot.find_all(pattern)), key=version_tuple, default=""
     )
+
+
+# ==================================================================================================
+# Snapshot contents: the keys in etcd's database, read without etcd
+# ==================================================================================================
+
+# A snapshot is a bbolt file: pages that form a tree for each bucket. The bucket "key" maps each
+# revision to a record that begins with its key. It is read in place, so nothing is written.
+
+_PAGE_HEADER = struct.Struct("<QHHI")  # its number, kind, elements and further pages
+_META = struct.Struct("<IIIIQQQQQ")  # magic, version, page size, flags, root, ..., transaction
+_BRANCH, _LEAF = struct.Struct("<IIQ"), struct.Struct("<IIII")
+_BOLT_MAGIC, _BRANCH_PAGE, _LEAF_PAGE = 0xED0CDAED, 1, 2
+_BUCKET_HEADER_SIZE = 16
+
+
+class Database:
+    """A Database walks a snapshot's pages. `count_objects` lists what damage may raise."""
+
+    def __init__(self, data: mmap.mmap, start: int) -> None:
+        self.data, self.start = data, start
+        self.seen: set[int] = set()
+        first = _META.unpack_from(data, start + _PAGE_HEADER.size)
+        self.page_size = first[2]
+        second = _META.unpack_from(data, self._offset(1) + _PAGE_HEADER.size)
+        if {first[0], second[0]} != {_BOLT_MAGIC}:
+            raise ValueError("it is no database")
+        self.root = max(first, second, key=lambda meta: meta[-1])[4]
+
+    def _offset(self, page: int) -> int:
+        return int(self.start + page * self.page_size)
+
+    def _elements(self, at: int) -> Iterator[tuple[bytes, int]]:
+        """Yield in order each key below the page at this offset, and where its value begins."""
+        _, kind, count, _ = _PAGE_HEADER.unpack_from(self.data, at)
+        if kind not in (_BRANCH_PAGE, _LEAF_PAGE) or at in self.seen:
+            raise ValueError("a page is damaged")
+        self.seen.add(at)
+        for number in range(count):
+            element = at + _PAGE_HEADER.size + number * _LEAF.size
+            if kind == _BRANCH_PAGE:
+                yield from self._elements(self._offset(_BRANCH.unpack_from(self.data, element)[2]))
+            else:
+                _, distance, size, _ = _LEAF.unpack_from(self.data, element)
+                key = element + distance
+                yield self.data[key : key + size], key + size
+
+    def _key_in(self, record: int) -> bytes:
+        """Read a record's first field: a tag, a length of seven bits to a byte, and the key."""
+        at, size, shift = record + 1, 0, 0
+        while self.data[at] >= 128:
+            size, shift, at = size | (self.data[at] - 128) << shift, shift + 7, at + 1
+        return self.data[at + 1 : at + 1 + (size | self.data[at] << shift)]
+
+    def live_keys(self) -> set[bytes]:
+        """Return the keys that exist at the last revision."""
+        bucket = dict(self._elements(self._offset(self.root)))[b"key"]
+        [root] = struct.unpack_from("<Q", self.data, bucket)
+        page = self._offset(root) if root else bucket + _BUCKET_HEADER_SIZE  # a small one is inline
+        keys: set[bytes] = set()
+        for revision, record in self._elements(page):
+            is_deleted = revision[17:] == b"t"
+            (keys.discard if is_deleted else keys.add)(self._key_in(record))
+        return keys
+
+
+def count_objects(snapshot: Source, title: str) -> dict[str, int]:
+    """Count a snapshot's objects by resource. A custom one is named with its group."""
+    try:
+        with snapshot.mapped() as data:
+            keys = [
+                key.decode(errors="replace") for key in Database(data, snapshot.offset).live_keys()
+            ]
+    except (ValueError, LookupError, struct.error, RecursionError):
+        raise InputError(f"{title}: etcd's database in it is damaged; use another") from None
+    marker = "/configmaps/kube-system/kubeadm-config"
+    prefix = next((key[: -len(marker)] + "/" for key in keys if key.endswith(marker)), "")
+    if not prefix:
+        raise InputError(f"{title}: etcd's database in it holds no cluster; use another")
+    names = {"minions": "nodes", "services/specs": "services", "services/endpoints": "endpoints"}
+    counts: Counter[str] = Counter()
+    for key in keys:
+        if found := re.match(rf"{re.escape(prefix)}((?:services|[^/]+\.[^/]+)/)?[^/]+(?=/)", key):
+            resource_name = found[0][len(prefix) :]
+            counts[names.get(resource_name, resource_name)] += 1
+    return dict(sorted(counts.items()))
 
 
 # ==================================================================================================
@@ -11059,21 +11379,13 @@ def install_binaries(model: ClusterModel, name: str, binaries: Sequence[str]) ->
     return InstallPrograms(model, name, files)
 
 
-_PRINT_FILES = Script('for file in @paths@; do echo "==> $file"; cat "$file"; done')
-
-
-def print_files_script(paths: Sequence[str]) -> Script:
-    return sh(_PRINT_FILES, paths=list(paths))
-
-
-def split_files(printed: str) -> dict[str, str]:
-    parts = re.split(r"^==> (\S+)\n", printed, flags=re.MULTILINE)
-    return dict(zip(parts[1::2], parts[2::2]))
+def key_file_mode(path: str) -> int:
+    return 0o644 if path.endswith((".crt", ".pub", ".pem")) else 0o600
 
 
 def write_keys(runner: Runner, files: Mapping[str, str]) -> None:
     for path, content in files.items():
-        runner.write(path, content, 0o644 if path.endswith((".crt", ".pub")) else 0o600)
+        runner.write(path, content, key_file_mode(path))
 
 
 def copy_keys(
@@ -13065,6 +13377,14 @@ ETCD_CERTIFICATES = {
     "etcd-healthcheck-client": "etcd/healthcheck-client",
 }
 ETCD_CLIENT_CERTIFICATE = {"apiserver-etcd-client": "apiserver-etcd-client"}
+DROP_ETCD_CERTIFICATES = sh_command(
+    *("rm", "-f"),
+    *(
+        f"{PKI}/{file}.{kind}"
+        for file in (*ETCD_CERTIFICATES.values(), *ETCD_CLIENT_CERTIFICATE.values())
+        for kind in ("crt", "key")
+    ),
+)
 ETCD_JOURNAL = sh(JOURNAL, unit="etcd", lines=8)
 ETCD_POD_LOGS = Script("tail -qn 4 /var/log/pods/kube-system_etcd-*/etcd/*.log")
 ETCDCTL = Script(
@@ -14953,7 +15273,8 @@ _DROP_PAUSE_FLAG = Script(
 )
 _USE_KUBELET_CLIENT = Script("""\
 cd /var/lib/kubelet/pki; ln -sf @path@ kubelet-client-current.pem
-rm -f kubelet.crt kubelet.key; systemctl restart kubelet""")
+rm -f kubelet.crt kubelet.key""")
+RESTART_KUBELET = sh_command("systemctl", "restart", "kubelet")
 # The API server may be away for a moment, while a control plane restarts.
 _FETCH_KUBELET_CONFIG = Script("""\
 for tries_left in 4 3 2 1 0; do
@@ -15143,17 +15464,21 @@ class Kubelet(Component):
             hint=KUBELET_HINT,
         )
 
+    def issue_client(self, c: RunContext) -> Script:
+        """Put a new client certificate on the node, and return the script that takes it up."""
+        script = sh(PRINT_KUBELET_CLIENT, node=c.host.name)
+        issued = c.runner_on(self.model.primary).run(script, "issue a kubelet's certificate")
+        path = f"{KUBELET_PKI}/kubelet-client-{time.strftime('%Y-%m-%d-%H-%M-%S')}.pem"
+        c.runner.write(path, issued, 0o600)
+        return sh(_USE_KUBELET_CLIENT, path=path)
+
     def renew_step(self) -> Step:
         """A kubelet renews its own certificate, but not once that has expired."""
-
-        def renew(c: RunContext) -> None:
-            script = sh(PRINT_KUBELET_CLIENT, node=c.host.name)
-            issued = c.runner_on(self.model.primary).run(script, "issue a kubelet's certificate")
-            path = f"{KUBELET_PKI}/kubelet-client-{time.strftime('%Y-%m-%d-%H-%M-%S')}.pem"
-            c.runner.write(path, issued, 0o600)
-            c.runner.run(sh(_USE_KUBELET_CLIENT, path=path))
-
-        return Call("renew the kubelet's certificates", renew, disrupts=["kubelet"])
+        return Command(
+            "renew the kubelet's certificates",
+            lambda c: sh_lines(self.issue_client(c), RESTART_KUBELET),
+            disrupts=["kubelet"],
+        )
 
     def node_patch(self, host: Host, node: Node) -> dict[str, object]:
         """Return the patch that brings the Node in line, and spares what others have put on it."""
@@ -16185,10 +16510,10 @@ sed 's|"kind": "ClusterConfiguration",|& "certificatesDir": "/var/lib/kubexm/pki
   /etc/kubexm/kubeadm.yaml >$aside/config
 kubeadm init phase certs apiserver --config $aside/config; sync $aside/*
 mv $aside/apiserver.* /etc/kubernetes/pki; rm -rf $aside""")
+_IF_SUPER_ADMIN = Script("[ ! -e /etc/kubernetes/super-admin.conf ] || @script@")
 # Restarting the kubelet ends any back-off, and has it sign itself a new server certificate.
 _RENEW_CONTROL_PLANE = Script("""\
 @renew@
-[ ! -e /etc/kubernetes/super-admin.conf ] || @renew_super_admin@
 : >/var/lib/kubexm/renewed; rm -f /var/lib/kubelet/pki/kubelet.crt \
 /var/lib/kubelet/pki/kubelet.key; systemctl restart kubelet
 for pod in @pods@; do
@@ -16640,8 +16965,10 @@ class ControlPlane(Component):
         """
         original, endpoint, name = parse_yaml(issued)[0], self.endpoint, self.spec.name
         trust = original["clusters"][0]["cluster"]
-        if chain := "".join(self.spec.security.ca.cert_file):
-            trust["certificate-authority-data"] = base64.b64encode(chain.encode()).decode()
+        if issuers := self.spec.security.ca.cert_file[1:]:
+            trusted = base64.b64decode(trust["certificate-authority-data"]).decode()
+            chain = to_bytes("".join([trusted, *issuers]))
+            trust["certificate-authority-data"] = base64.b64encode(chain).decode()
 
         def entry(address: str, port: int) -> dict[str, str]:
             server = {"server": f"https://{address}:{port}", "tls-server-name": endpoint.domain}
@@ -16779,14 +17106,25 @@ class ControlPlane(Component):
 
     # Certificates.
 
-    def renew_script(self, host: Host) -> Script:
-        names = ["apiserver", "apiserver-kubelet-client", "front-proxy-client"]
+    @property
+    def pods_with_credentials(self) -> list[str]:
+        return [*CONTROL_PLANE_IMAGES, *(pod for peer in self.peers for pod in peer.admin_pods)]
+
+    def renew_clients_script(self) -> Script:
+        """Renew the certificates with which a control plane's programs and its admin log in."""
+        names = ["apiserver-kubelet-client", "front-proxy-client"]
         names += ["admin.conf", "controller-manager.conf", "scheduler.conf"]
+        super_admin = renew_certs_script(KUBEADM_CONFIG, ["super-admin.conf"])
+        return sh_lines(
+            renew_certs_script(KUBEADM_CONFIG, names), sh(_IF_SUPER_ADMIN, script=super_admin)
+        )
+
+    def renew_script(self, host: Host) -> Script:
+        serving = renew_certs_script(KUBEADM_CONFIG, ["apiserver"])
         renew = sh(
             _RENEW_CONTROL_PLANE,
-            renew=renew_certs_script(KUBEADM_CONFIG, names),
-            renew_super_admin=renew_certs_script(KUBEADM_CONFIG, ["super-admin.conf"]),
-            pods=[*CONTROL_PLANE_IMAGES, *(pod for peer in self.peers for pod in peer.admin_pods)],
+            renew=sh_lines(serving, self.renew_clients_script()),
+            pods=self.pods_with_credentials,
             terminate=signal_each_pod(host, "TERM"),
             host=host.name,
         )
@@ -16907,6 +17245,8 @@ tail -n @keep@ $list >$list.new; mv $list.new $list
 RENEW_CERTIFICATES = Script("""\
 # Renews this host's certificates once any has fewer than 90 days left.
 set -e
+# kubeadm would take the second CA out of the kubeconfigs.
+[ ! -e /var/lib/kubexm/ca-rotation.json ] || exit 0
 table=$(@list_dates@)
 echo "$table" | grep -vE '^(ca|etcd-ca|front-proxy-ca) ' | \
 grep -qE 'UTC +(<invalid>|[0-9]+[hms]|[1-8]?[0-9]d) ' || [ -e /var/lib/kubexm/renewing ] || exit 0
@@ -16923,6 +17263,7 @@ class Timer(Component):
     name: ClassVar[str]
     description: ClassVar[str]
     path: ClassVar[str]
+    disrupts: ClassVar[Sequence[str]] = ()
 
     def is_wanted(self) -> bool:
         raise NotImplementedError
@@ -16959,6 +17300,17 @@ class Timer(Component):
         start = sh_lines(sh(RESTART_UNIT, unit=unit, options=[]), self.on_start())
         return [Daemon(self.name, self.files(), start, unit=unit)]
 
+    def repeat_step(self) -> Step:
+        unit = f"{self.name}.service"
+        return Command(
+            f"run {self.name} again",
+            sh_command("systemctl", "start", unit),
+            sh(NOT, condition=sh_command("systemctl", "-q", "is-failed", unit)),
+            timeout=930,
+            diagnose=sh(JOURNAL, unit=self.name, lines=8),
+            disrupts=self.disrupts,
+        )
+
     def on_start(self) -> Script:
         return NOTHING
 
@@ -16974,13 +17326,14 @@ class SnapshotTimer(Timer):
     def __init__(self, model: ClusterModel, etcd: Etcd) -> None:
         super().__init__(model)
         self.etcd = etcd
-        self.minutes = model.spec.etcd.backup_period_hours * 60 or model.spec.etcd.backup_period
+        self.minutes = model.spec.etcd.backup_minutes
 
     def runs_on(self, host: Host) -> bool:
         return self.etcd.runs_on(host)
 
     def is_wanted(self) -> bool:
-        return bool(self.minutes)
+        """Where backups are to be encrypted, the BackupTimer's take the place of snapshots."""
+        return bool(self.minutes) and not self.spec.backup.recipients
 
     def script(self, host: Host, facts: Facts) -> str:
         return sh(
@@ -16998,6 +17351,142 @@ class SnapshotTimer(Timer):
 
     def on_start(self) -> Script:
         return sh_command("note", f"snapshots {self.spec.etcd.backup_dir}")
+
+
+# Each is touched by a good backup: the first by a command's, and the second by the timer's.
+BACKED_UP, BACKED_UP_BY_TIMER = f"{STATE_DIR}/backed-up", f"{STATE_DIR}/backed-up-by-timer"
+SEND_BACKUP = f"{KUBEXM_DIR}/send-backup"  # the site's command, which may hold a password
+MAKE_BACKUP = Script("""\
+# Makes a whole backup, in the format of `kubexm backup`, and sends it on.
+set -e; umask 077; export HOME=/root
+work=/var/lib/kubexm/backup-draft; rm -rf $work; mkdir $work; trap 'rm -rf $work' EXIT; cd $work
+ask_etcd() {
+  pki=/etc/kubernetes/pki
+  etcdctl --cacert $pki/etcd/ca.crt --cert $pki/apiserver-etcd-client.crt \\
+    --key $pki/apiserver-etcd-client.key --endpoints "$url" "$@"
+}
+servers=$(sed -n 's/^ *- --etcd-servers=//p' /etc/kubernetes/manifests/kube-apiserver.yaml)
+for url in $(echo "$servers" | tr , ' ') ''; do
+  [ -n "$url" ] || { echo 'no etcd member with a quorum holds this cluster' >&2; exit 1; }
+  [ -z "$(ask_etcd get @key@ --keys-only)" ] || break
+done
+ask_etcd snapshot save snapshot.db
+status=$(etcdutl snapshot status snapshot.db)
+cp --parents @paths@ .
+[ ! -e @keyring@ ] || cp --parents @keyring@ .
+files=$(find etc snapshot.db -type f)
+{
+  printf '{"format": %s, "created": "%s", ' @format@ "$(date -u +%Y-%m-%dT%H:%M:%S+00:00)"
+  printf '"revision": %s, "cluster": ' "$(echo "$status" | cut -d, -f2)"
+  cat /var/lib/kubexm/cluster.json; echo ', "files": {'
+  sha256sum $files | sed -E 's/^([^ ]+)  (.*)/"\\2": "\\1",/; $s/,$/}}/'
+} >backup.json
+sha256sum backup.json >backup.json.sha256
+
+# A minimal host has no tar. A header holds a name, mode, owner, group, size, time and checksum.
+field() { printf %s "$2"; head -c $(($1 - ${#2})) /dev/zero; }
+header() {
+  field 100 "$file"; field 8 600; field 8 0; field 8 0; field 12 "$(printf %o "$size")"
+  field 12 "$now"; field 8 "$1"; field 356 0
+}
+now=$(printf %o "$(date +%s)")
+for file in backup.json.sha256 backup.json $files; do
+  size=$(stat -c %s "$file")
+  header "$(printf %o "$(header '        ' | sum -s | cut -d' ' -f1)")"
+  cat "$file"; head -c $((-size & 511)) /dev/zero
+done >archive
+head -c 1024 /dev/zero >>archive; rm snapshot.db
+@encrypt@
+
+name=@prefix@$(date -u +%Y%m%dT%H%M%SZ)@suffix@
+store() {
+  cp archive "$1"/.@prefix@draft; sync "$1"/.@prefix@draft; mv "$1"/.@prefix@draft "$1/$name"
+  ls "$1"/@prefix@????????T??????Z@suffix@ | head -n -@keep@ | xargs -r rm
+}
+mkdir -p @folder@; store @folder@
+@send@
+echo "$name" >/var/lib/kubexm/backed-up-by-timer
+""")
+_ENCRYPT_ARCHIVE = Script("""\
+@age@ --output encrypted archive; mv encrypted archive; rm -rf /var/lib/kubexm/backups""")
+# A share that failed to mount leaves an empty folder on the very disk that a backup should outlive.
+_SEND_TO_FOLDER = Script("""\
+if [ ! -d @folder@ ] || [ "$(findmnt -no TARGET -T @folder@ | tail -n 1)" = / ]; then
+  echo @folder@ 'is no folder on a mounted volume' >&2; exit 1
+fi
+store @folder@""")
+_SEND_BY_COMMAND = Script('sh -e /etc/kubexm/send-backup @folder@/"$name"')
+
+
+def age_command(spec: Cluster) -> Script:
+    return sh_command("age", *(f"--recipient={each}" for each in spec.backup.recipients))
+
+
+class BackupTimer(SnapshotTimer):
+    """Each control plane makes backups that restore by themselves, since only it has the keys.
+
+    One in plain text stays where only root can read it, and goes with the keys on `delete`.
+    """
+
+    name = "kubexm-backup"
+    description = "Make a backup of the cluster"
+    path = f"{KUBEXM_DIR}/make-backup"
+
+    def runs_on(self, host: Host) -> bool:
+        return CONTROL_PLANE in host.roles
+
+    def is_wanted(self) -> bool:
+        return bool(self.minutes) and self.etcd.managed
+
+    def needs(self) -> Needs:
+        age = ["age"] if self.spec.backup.recipients else []
+        return Needs(binaries=[*(ETCD_TOOLS if self.is_wanted() else ()), *age])
+
+    def script(self, host: Host, facts: Facts) -> str:
+        etcd, is_encrypted = self.spec.etcd, bool(self.spec.backup.recipients)
+        folder = etcd.backup_dir if is_encrypted else f"{STATE_DIR}/backups"
+        destination = self.spec.backup.destination
+        return sh(
+            MAKE_BACKUP,
+            key=f"{self.etcd.prefix}configmaps/kube-system/kubeadm-config",
+            paths=[*BACKUP_KEY_FILES, KUBEADM_CONFIG],
+            keyring=KEYRING,
+            format=BACKUP_FORMAT,
+            encrypt=sh(_ENCRYPT_ARCHIVE, age=age_command(self.spec)) if is_encrypted else NOTHING,
+            prefix=f"{self.spec.name}-{self.model.id}-{host.name}-",
+            suffix=".tar.age" if is_encrypted else ".tar",
+            keep=etcd.keep_backup_number if is_encrypted else 1,
+            folder=folder,
+            send=sh_lines(
+                sh(_SEND_TO_FOLDER, folder=destination.folder) if destination.folder else None,
+                sh(_SEND_BY_COMMAND, folder=folder) if destination.command else None,
+            ),
+        )
+
+    def files(self) -> list[HostFile]:
+        command = self.spec.backup.destination.command
+        own = [HostFile(SEND_BACKUP, f"{command}\n", 0o600)] if command else []
+        return [*own, *super().files()]
+
+    def on_start(self) -> Script:
+        return NOTHING
+
+    def tools_step(self, with_etcd: bool) -> Step | None:
+        names = [name for name in self.needs().binaries if with_etcd or name not in ETCD_TOOLS]
+        return install_binaries(self.model, "install the backup's tools", names) if names else None
+
+    def trial_step(self) -> Step | None:
+        """A wrong recipient or destination must show now, and not on the day of a restore."""
+        trial = run_on_change(
+            "try the timer's backup",
+            "backup-trial",
+            repr(self.spec.backup),
+            sh_command("systemctl", "start", f"{self.name}.service"),
+            timeout=930,
+            diagnose=sh(JOURNAL, unit=self.name, lines=8),
+            hint="Correct spec.backup, or what its destination needs on this host.",
+        )
+        return trial if self.is_wanted() and self.spec.backup.recipients else None
 
 
 # Both its files lie in member/, so they go with the data that they are about.
@@ -17046,6 +17535,10 @@ class MemberFence(Timer):
     def is_wanted(self) -> bool:
         return len(self.model.etcd_hosts) > 1
 
+    def service_unit(self) -> str:
+        """To have stopped the member is no failure of the timer's."""
+        return f"{super().service_unit()}SuccessExitStatus=1\n"
+
     def script(self, host: Host, facts: Facts) -> str:
         arguments = ["member", "list", "--command-timeout", "2s"]
         return sh(
@@ -17078,6 +17571,7 @@ class RenewalTimer(Timer):
     name = "kubexm-renew"
     description = "Renew Kubernetes certificates"
     path = f"{KUBEXM_DIR}/renew-certificates"
+    disrupts = (*CONTROL_PLANE_IMAGES, "kubelet")
 
     def __init__(self, model: ClusterModel, control_plane: ControlPlane) -> None:
         super().__init__(model)
@@ -17188,13 +17682,23 @@ class SiteAuthority(ControlPlaneAddition):
         return [chain] if self.chain[1:] else []
 
     def problems(self) -> list[str]:
-        held = [state.ca_digests.get(f"{PKI}/ca.crt") for state in self.model.states.values()]
-        if set(held) <= {None, digest_of(self.chain[0])}:
+        present, wanted = self.model.ca, self.chain[0]
+        if present in ("", wanted) or self.model.rotating:
             return []
-        return [
-            "spec.security.ca is not the CA that the cluster has, and kubexm does not rotate "
-            "CAs; set it back, or delete the cluster first"
-        ]
+        if ca_identity(present) != ca_identity(wanted):
+            if self.model.restored_ca:
+                return ["spec.security.ca is not the CA in the backup; set it back"]
+            return [
+                "spec.security.ca is not the CA that the cluster has; set it back, or move the "
+                "cluster to it with `certs rotate-ca`"
+            ]
+        ends = [expiry_of(present), expiry_of(wanted)]
+        if ends[0] and ends[1] and ends[1] < ends[0]:
+            return [
+                f"spec.security.ca ends on {ends[1]:%Y-%m-%d}, before the certificate that the "
+                "cluster has for that key; name the newer one"
+            ]
+        return []
 
     def steps(self) -> Steps:
         """Place the CA on the control plane that runs init, since kubeadm keeps what it finds."""
@@ -17210,7 +17714,7 @@ APPROVE_KUBELETS = Script("""\
 # Approves a kubelet's request for a serving certificate only if it is, but for its key and its
 # signature, byte for byte one of those in /etc/kubexm/kubelet-requests.
 set -e
-pending=$(@list@)
+pending=$(@list@) || exit 0 # an API server that is away is no failure of this timer's
 approved=$(echo "$pending" | while read -r name user groups usages request; do
   case $name in *[!a-z0-9-]*) continue ;; csr-*) ;; *) continue ;; esac
   expected=$(grep -F -e "$user " /etc/kubexm/kubelet-requests) || continue
@@ -17232,9 +17736,7 @@ _HAS_SERVING_CERTIFICATE = Script("[ -s /var/lib/kubelet/pki/kubelet-server-curr
 _DROP_SELF_SIGNED = Script(
     "rm -f /var/lib/kubelet/pki/kubelet.crt /var/lib/kubelet/pki/kubelet.key"
 )
-_ASK_FOR_SERVING_CERTIFICATE = Script(
-    "rm -f /var/lib/kubelet/pki/kubelet-server-*.pem; systemctl restart kubelet"
-)
+DROP_SERVING_CERTIFICATE = Script("rm -f /var/lib/kubelet/pki/kubelet-server-*.pem")
 
 
 def der(tag: int, *parts: str) -> str:
@@ -17357,7 +17859,9 @@ class KubeletCertificates(Timer):
 
     def renew_steps(self) -> Steps:
         name = "ask for a new serving certificate"
-        ask = Command(name, _ASK_FOR_SERVING_CERTIFICATE, disrupts=["kubelet"])
+        ask = Command(
+            name, sh_lines(DROP_SERVING_CERTIFICATE, RESTART_KUBELET), disrupts=["kubelet"]
+        )
         return [ask, self.approval_step()]
 
 
@@ -17774,6 +18278,9 @@ class OperationOptions:
     max_unavailable: int = 1
     archive: Path | None = None  # the backup to restore
     snapshot: Path | None = None
+    identity: Path | None = None  # that opens an encrypted backup
+    bundle: Path | None = None
+    bundles: Sequence[Path] = ()  # of an upgrade
     no_verify: bool = False
     check: bool = False
     deep: bool = False  # status --deep: the proof is for every node, changed or not
@@ -17789,6 +18296,9 @@ class OperationOptions:
     words: Sequence[str] = ()  # of a command
     archives: Sequence[Path] = ()  # of images
     purge: bool = False  # what an addon that leaves the file would leave behind
+    service_account_key: bool = False  # is rotated with the CAs
+    restart_pods: bool = False  # those that know only the old CA
+    ignore_pods: bool = False
 
 
 @dataclass(frozen=True)
@@ -17801,8 +18311,11 @@ class Changes:
     remove: str = ""  # a node, by the name under which it joined
     remove_address: str = ""  # and by its address, if the file lists it
     leaving: Host | None = None  # that node, if the file lists it
-    restores: bool = False  # the keys and etcd's data come from a backup
+    restores: bool = False  # init runs on keys and data that exist, such as a backup's
     upgrades: bool = False
+    later_upgrades: Sequence[str] = ()  # described
+    removed_apis: Sequence[str] = ()  # that are in use
+    moved: Sequence[Host] = ()  # these have a new address
     rotates_key: bool = False
     backup: Backup | None = None  # that backup, which a dry run does not open
     script: str = ""  # that each host runs before its reboot
@@ -17880,8 +18393,10 @@ class Installation:
             *hardened,
         ]
         self.control_plane = ControlPlane(model, self.etcd, self.kubelet, self.kube_proxy, peers)
+        self.backups = BackupTimer(model, self.etcd)
         self.timers = [
             SnapshotTimer(model, self.etcd),
+            self.backups,
             MemberFence(model, self.etcd),
             RenewalTimer(model, self.control_plane),
         ]
@@ -18001,12 +18516,27 @@ class Installation:
 
     def mistaken_hosts(self) -> list[str]:
         """Name the hosts that are not the ones which the file takes them for."""
+        is_moving = self.can_move and self.has_new_address(self.model.primary)
+        fix = f"set it back. To change it, {_REJOIN}"
         return [
             f"{host.name} ({host.address}) joined as {record.name} ({record.address}); "
-            f"set it back. To change it, {_REJOIN}"
+            + ("set it back, or run `change-address`" if is_moving else fix)
             for host, record in self._members()
             if (record.name, record.address) != (host.name, host.address)
+            and host not in self.changes.moved
         ]
+
+    @property
+    def can_move(self) -> bool:
+        """Return whether the control plane is the only one, and has no fellow in etcd."""
+        planes, members = self.model.control_planes, self.model.etcd_hosts
+        return len(planes) == 1 and (planes[0] not in members or members == planes)
+
+    def has_new_address(self, host: Host) -> bool:
+        state = self.model.state(host)
+        if not (state.record and state.joined and state.record.name == host.name):
+            return False
+        return state.record.address != host.address or "move" in state.unfinished
 
     def unsafe_changes(self) -> list[str]:
         """List the differences between the file and the hosts that no command can apply."""
@@ -18235,7 +18765,7 @@ class Release:
 
     component: str
     url: str
-    checksums: str  # relative to the URL; {file} is the last part of that
+    checksums: str  # relative to the URL, if there are any; {file} is the last part of that
     programs: Sequence[str]
     folder: str = "bin"
 
@@ -18286,6 +18816,7 @@ RELEASES = {
     "helm": Release(
         "helm", "https://get.helm.sh/helm-v{v}-linux-{a}.tar.gz", "{file}.sha256sum", ["helm"]
     ),
+    "age": Release("age", _on_github("FiloSottile/age", "age-v{v}-linux-{a}.tar.gz"), "", ["age"]),
 }
 # Any Python must be able to parse this, to say what is wrong before kubexm.py is a SyntaxError.
 # Bytecode in the archive would suit one Python, and could not be read by an auditor. So its
@@ -18383,8 +18914,8 @@ class BundleSpec:
     @property
     def releases(self) -> dict[str, Release]:
         """Include etcd even where it is external, and the CNI plugins even with no network yet."""
-        needs_helm = "helm" in self.install.needs().binaries
-        return {name: each for name, each in RELEASES.items() if needs_helm or name != "helm"}
+        needless = {"helm", "age"} - set(self.install.needs().binaries)
+        return {name: each for name, each in RELEASES.items() if name not in needless}
 
     @property
     def versions(self) -> dict[str, str]:
@@ -18525,7 +19056,8 @@ class _Gather(Step):
 def _programs(name: str, version: str, arch: str, store: Store) -> dict[str, Source]:
     release, version = RELEASES[name], version.lstrip("v")
     url = release.url.format(v=version, a=arch)
-    checksums = urljoin(url, release.checksums.format(file=posixpath.basename(url)))
+    listing = release.checksums.format(file=posixpath.basename(url))
+    checksums = listing and urljoin(url, listing)
     file = store.fetch(url, checksums, PINNED_SHA256.get(f"{name} {version} {arch}", ""))
     found = _unpack(store, file, release) if url.endswith("gz") else {release.programs[0]: file}
     if lacking := [name for name in release.programs if name not in found]:
@@ -19891,8 +20423,9 @@ def migration_script(etcd: Etcd) -> Script:
 
 
 def may_change_settings(c: PlanContext) -> bool:
-    """During an unfinished upgrade, `remove-node` leaves the file's settings to that upgrade."""
-    return not (c.config.changes.remove and c.config.model.upgrading)
+    """During an unfinished upgrade or rotation, `remove-node` leaves the settings as they are."""
+    model = c.config.model
+    return not (c.config.changes.remove and (model.upgrading or model.rotating))
 
 
 @task(required=may_change_settings)
@@ -19908,6 +20441,96 @@ def migrate_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
     hosts = [host for host in c.hosts() if state(host).is_ours and not state(host).daemons.format]
     plan.admit(host for host in hosts if CONTROL_PLANE in host.roles)  # a new node changes those
     plan.each_host(hosts, step)
+
+
+# ==================================================================================================
+# Trust: giving the hosts of a running cluster other CA certificates
+# ==================================================================================================
+
+# A host's new files are written beside the present ones, as PATH.next. One job on the host then
+# moves them all into place and restarts what reads them, so no key is ever part of a script.
+
+_PLACE_NEXT_FILES = Script('for path in @paths@; do mv "$path".next "$path"; done')
+_EMBED_CA = Script("""\
+data=$(base64 -w0 @path@)
+for file in /etc/kubernetes/*.conf; do
+  cp -p "$file" "$file".next
+  sed "s|certificate-authority-data: .*|certificate-authority-data: $data|" "$file" >"$file".next
+  sync "$file".next; mv "$file".next "$file"
+done""")
+
+
+def write_next_files(runner: Runner, files: Mapping[str, str]) -> Script:
+    """Write files beside their places, and return the script that moves them in."""
+    for path, content in files.items():
+        runner.write(f"{path}.next", content, key_file_mode(path))
+    return sh(_PLACE_NEXT_FILES, paths=list(files))
+
+
+def embed_ca_script(host: Host, path: str = CLUSTER_CA) -> Script:
+    """Give each of a node's kubeconfigs the certificates in this file."""
+    return sh(_EMBED_CA, path=path) if is_node(host) else NOTHING
+
+
+def reload_trust_script(
+    install: Installation, host: Host, with_etcd: bool, meanwhile: Script = NOTHING
+) -> Script:
+    """Restart what reads the CAs on a host. `meanwhile` runs while its control plane is stopped."""
+    control_plane, etcd = install.control_plane, install.etcd
+    units = etcd.daemons(host) if with_etcd and not etcd.static_pods else []
+    scripts = [sh_lines(daemon.restart, daemon.health) for daemon in units]
+    if control_plane.runs_on(host):
+        pods = [*control_plane.pods_with_credentials, *(etcd.static_pods if with_etcd else ())]
+        stop = sh_lines(control_plane.stop_pods_script(host, pods), meanwhile)
+        scripts += [sh(SUBSHELL, script=stop), sh(AWAIT, condition=control_plane.health())]
+    elif is_node(host):
+        scripts += [RESTART_KUBELET, *(each.health for each in install.kubelet.daemons(host))]
+    return with_pod_functions(sh_lines(*scripts))
+
+
+def programs_that_trust(install: Installation, is_worker: bool) -> list[str]:
+    return ["kubelet"] if is_worker else [*install.control_plane.pods_with_credentials, "kubelet"]
+
+
+def publish_ca_step(api: KubernetesApi, certificate: Lazy[str]) -> Step:
+    """A joining node takes its CA from the ConfigMap cluster-info."""
+
+    def is_published(c: RunContext) -> bool:
+        [item] = api.items(c.runner, "-n", "kube-public", "configmap/cluster-info")
+        present, data = item["data"]["kubeconfig"], to_bytes(value_of(certificate, c))
+        line = f"certificate-authority-data: {base64.b64encode(data).decode()}"
+        c.memory["kubeconfig"] = re.sub("certificate-authority-data: .*", line, present)
+        return bool(c.memory["kubeconfig"] == present)
+
+    def script(c: RunContext) -> Script:
+        patch = json.dumps({"data": {"kubeconfig": c.memory["kubeconfig"]}})
+        return api.kubectl("patch", "-n", "kube-public", "configmap/cluster-info", "-p", patch)
+
+    return Command("publish the CA for joining", script, is_published, retry=RetryPolicy(3, 2))
+
+
+def has_other_ca(model: ClusterModel, host: Host) -> bool:
+    held = model.state(host).authorities.get(CLUSTER_CA)
+    return bool(held and model.wanted_ca) and held != model.wanted_ca
+
+
+def take_ca_step(install: Installation, is_worker: bool) -> Step:
+    """Give a node the cluster's CA. Its ca.crt changes last, since that shows the work as done."""
+    model = install.model
+
+    def script(c: RunContext) -> Script:
+        place = write_next_files(c.runner, {CLUSTER_CA: model.wanted_ca})
+        held = model.state(c.host).authorities[CLUSTER_CA]
+        is_same_ca = ca_identities(held) == ca_identities(model.wanted_ca)
+        return sh_lines(
+            *([] if is_same_ca else [install.kubelet.issue_client(c), DROP_SERVING_CERTIFICATE]),
+            embed_ca_script(c.host, f"{CLUSTER_CA}.next"),
+            place,
+            reload_trust_script(install, c.host, with_etcd=False),
+        )
+
+    disrupts = programs_that_trust(install, is_worker)
+    return watched_command("take the CA's certificate", script, timeout=300, disrupts=disrupts)
 
 
 # ==================================================================================================
@@ -20116,7 +20739,10 @@ def issue_etcd_certificates(etcd: SystemdEtcd, c: PlanContext, plan: FragmentBui
 
 @task()
 def install_etcd_client(c: PlanContext, plan: FragmentBuilder) -> None:
-    plan.each_host(c.hosts(CONTROL_PLANE), *c.config.etcd.client_steps())
+    etcd, planes = c.config.etcd, c.hosts(CONTROL_PLANE)
+    plan.each_host(planes, *etcd.client_steps())
+    for is_member, hosts in group_by(planes, etcd.runs_on).items():
+        plan.each_host(hosts, c.config.backups.tools_step(with_etcd=not is_member))
 
 
 @component_task(SystemdEtcd)
@@ -20198,7 +20824,8 @@ def empty_etcd_step(etcd: Etcd) -> Step:
 @task(required=lambda c: c.config.changes.init)
 def init_control_plane(c: PlanContext, plan: FragmentBuilder) -> None:
     install, primary = c.config, c.config.model.primary
-    if install.existing_etcd_members() and not install.model.state(primary).began_init:
+    expects_data = install.changes.restores or install.model.state(primary).began_init
+    if install.existing_etcd_members() and not expects_data:
         plan.each_host([primary], empty_etcd_step(install.etcd))
     plan.each_host(
         install.changes.init,
@@ -20230,6 +20857,28 @@ def replace_lost_members(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilde
     """Re-add members after the repairs, since that takes a quorum. Their Nodes and pods stay."""
     steps, repaired = etcd.add_member_steps(), [repair_control_planes]
     node_maintenance(plan, etcd.lost_hosts(), steps, slots=1, after_settled=repaired)
+
+
+@task(required=may_change_settings)
+def update_ca(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Spread a CA that the site has issued anew, or one that a restore has brought back."""
+    install, model = c.config, c.config.model
+    due = [h for h in node_hosts(c) if install.is_serving(h) and has_other_ca(model, h)]
+    workers = [host for host in due if CONTROL_PLANE not in host.roles]
+    # A control plane with another key was left out of a restore, and can only join anew.
+    planes = [
+        host
+        for host in due
+        if CONTROL_PLANE in host.roles
+        and ca_identities(model.state(host).authorities[CLUSTER_CA]) == {ca_identity(model.ca)}
+    ]
+    if not (planes or workers):
+        return
+    publish = publish_ca_step(install.api, model.wanted_ca)
+    done = plan.each_host(on_primary(c, plan), publish, after=[init_control_plane])
+    done += node_maintenance(plan, planes, [take_ca_step(install, False)], slots=1, after=done)
+    slots = a_tenth_of(workers) if install.is_running else ALL_AT_ONCE
+    node_maintenance(plan, workers, [take_ca_step(install, True)], slots=slots, after=done)
 
 
 @task(required=may_change_settings)
@@ -20565,6 +21214,19 @@ def install_dns(c: PlanContext, plan: FragmentBuilder) -> None:
         plan.each_host(install.serving_nodes(), install.dns.resolver_step(), after_settled=applied)
 
 
+@task()
+def replace_system_pods(c: PlanContext, plan: FragmentBuilder) -> None:
+    """After a new init, kube-proxy and CoreDNS would keep their old view for up to two minutes."""
+    install = c.config
+    primary = [install.model.primary]
+    ready: Sequence[Barrier] = [install_dns]
+    if install.spec.kubernetes.kube_proxy:
+        replaced = plan.each_host(primary, install.kube_proxy.restart_step(), after_settled=ready)
+        wait = node_ready_step(install, install.has_network)
+        ready = plan.each_host(node_hosts(c), wait, after=replaced)
+    plan.each_host(primary, install.dns.restart_step(), after_settled=ready)
+
+
 @task(required=lambda c: c.config.has_network)
 def wait_for_dns(c: PlanContext, plan: FragmentBuilder) -> None:
     """A CoreDNS pod on a broken node never gets Ready, so the proof first finds those nodes.
@@ -20605,6 +21267,18 @@ def schedule_timers(c: PlanContext, plan: FragmentBuilder) -> None:
     members = [add_etcd_members, replace_lost_members, join_nodes]
     steps = [step for timer in install.timers for step in timer.steps()]
     plan.each_host(hosts_of(install.etcd, c), *steps, after_settled=members)
+
+
+@task()
+def run_timers(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Repeat what a timer has failed to do, now that the run may have mended the cause."""
+    install = c.config
+    plan.each_host(c.hosts(CONTROL_PLANE), install.backups.trial_step())
+    for timer in filter(lambda each: each.is_wanted(), [*install.timers, install.approver]):
+        failed = [
+            h for h in hosts_of(timer, c) if timer.name in install.model.state(h).failed_units
+        ]
+        node_maintenance(plan, failed, [timer.repeat_step()], slots=1)
 
 
 @task()
@@ -20724,6 +21398,9 @@ HOST_SNAPSHOT = f"{STATE_DIR}/{SNAPSHOT}"
 BACKUPS_KEPT = 3  # of each kind of automatic backup
 BEFORE_DELETE = "before-delete"
 _SAVE_SNAPSHOT = Script("@save@ >&2\netcdutl snapshot status /var/lib/kubexm/snapshot.db -w json")
+ENCRYPTED_DRAFT = f"{STATE_DIR}/backup.age"
+_ENCRYPT_STREAM = Script("@age@ >/var/lib/kubexm/backup.age; sha256sum /var/lib/kubexm/backup.age")
+_NOTE_BACKUP = Script("printf %s @name@ >/var/lib/kubexm/backed-up")
 
 
 class NothingToBackUp(KubexmError):
@@ -20765,12 +21442,14 @@ def read_keys(install: Installation, runner: Runner) -> dict[str, str]:
     return texts
 
 
-def write_archive(install: Installation, c: RunContext, path: Path) -> None:
-    """Write a backup, with scratch files beside it."""
-    texts, scratch = read_keys(install, c.runner), path.parent
-    with replacing(scratch / SNAPSHOT) as out:
+def backup_members(
+    install: Installation, c: RunContext, scratch: Path
+) -> list[tuple[str, TarContent]]:
+    """Gather what a backup holds. The snapshot is downloaded to the file `scratch`."""
+    texts = read_keys(install, c.runner)
+    with open(scratch, "wb") as out:
         revision = fetch_snapshot(install, c, out)
-    snapshot = Source.of(scratch / SNAPSHOT)
+    snapshot = Source.of(scratch)
     if not is_whole_snapshot(snapshot):
         raise KubexmError("the snapshot arrived damaged; run the command again")
     record = HostRecord.from_json(json.loads(c.runner.read(RECORD) or ""))
@@ -20785,9 +21464,31 @@ def write_archive(install: Installation, c: RunContext, path: Path) -> None:
     listing = to_json(index)
     members = {BACKUP_CHECKSUM: f"{digest_of(listing)}  {BACKUP_INDEX}\n", BACKUP_INDEX: listing}
     members.update((path[1:], text) for path, text in texts.items())
-    files = [(name, to_bytes(text)) for name, text in members.items()]
-    with replacing(path) as out:
-        write_tar(out, [*files, (SNAPSHOT, snapshot)])
+    return [*((name, to_bytes(text)) for name, text in members.items()), (SNAPSHOT, snapshot)]
+
+
+def write_plain(install: Installation, c: RunContext, draft: Path) -> None:
+    members = backup_members(install, c, draft.with_name(SNAPSHOT))
+    with replacing(draft) as out:
+        write_tar(out, members)
+    Backup.open(draft)
+
+
+def write_encrypted(install: Installation, c: RunContext, draft: Path) -> None:
+    """The control plane's age encrypts it, so this machine needs none, and stores no plain text."""
+    if not c.runner.succeeds(sh_command("test", "-x", f"{BIN}/age")):
+        raise KubexmError("it has no age to encrypt with; `create` installs the bundle's")
+    scratch = memory_file()
+    try:
+        archive = tar_chunks(backup_members(install, c, scratch))
+        digest = c.runner.pipe(archive, sh(_ENCRYPT_STREAM, age=age_command(install.spec)))
+        with replacing(draft) as out:
+            c.runner.download(ENCRYPTED_DRAFT, out)
+    finally:
+        os.close(int(scratch.name))
+        c.runner.attempt(sh_command("rm", "-f", ENCRYPTED_DRAFT))
+    if not digest.startswith(Source.of(draft).sha256):
+        raise KubexmError("the backup arrived damaged; run the command again")
 
 
 def write_backup(install: Installation, output: Path, c: RunContext) -> None:
@@ -20797,22 +21498,27 @@ def write_backup(install: Installation, output: Path, c: RunContext) -> None:
         """A backup changes nothing that the host would have to prove again."""
         return replace(c.runner_on(host), is_changing=False)
 
+    install.spec.at().reading.raise_errors_about(r"spec\.backup\b|recipient")
+    is_encrypted = bool(install.spec.backup.recipients)
+    write = write_encrypted if is_encrypted else write_plain
     try:
         with delivering(output) as draft:
-            write_archive(install, replace(c, runner_on=looking), draft)
-            Backup.open(draft)
+            write(install, replace(c, runner_on=looking), draft)
     except OSError as error:
         raise KubexmError(
             f"cannot write {output}: {error.strerror}; any earlier file of that name is untouched"
         ) from None
-    c.notice(f"the backup is {output}; it holds the cluster's keys, so keep it safe")
+    looking(c.host).attempt(sh(_NOTE_BACKUP, name=output.name))
+    care = (
+        "age has encrypted it" if is_encrypted else "it holds the cluster's keys, so keep it safe"
+    )
+    c.notice(f"the backup is {output}; {care}")
 
 
 def automatic_backups(work_dir: Path, occasion: str = r"(before|after)-[\w.-]+") -> list[Path]:
     """List the automatic backups whose names begin with `occasion`, the oldest first."""
-    names = (
-        re.fullmatch(rf"{occasion}-(?P<time>\d{{8}}-\d{{6}})\.tar", n) for n in os.listdir(work_dir)
-    )
+    pattern = re.compile(rf"{occasion}-(?P<time>\d{{8}}-\d{{6}})\.tar(\.age)?")
+    names = map(pattern.fullmatch, os.listdir(work_dir))
     return [work_dir / each[0] for each in sorted(filter(None, names), key=lambda n: n["time"])]
 
 
@@ -20821,13 +21527,17 @@ def back_up_here(install: Installation, occasion: str, c: RunContext) -> None:
     if not install.etcd.managed:
         c.notice("etcd is external, so no backup was taken")
         return
-    path = c.work_dir / f"{occasion}-{time.strftime('%Y%m%d-%H%M%S')}.tar"
+    suffix = ".tar.age" if install.spec.backup.recipients else ".tar"
+    path = c.work_dir / f"{occasion}-{time.strftime('%Y%m%d-%H%M%S')}{suffix}"
     write_backup(install, path, c)
     if occasion != BEFORE_DELETE:  # that one is all that is left of its cluster
         kind = re.sub(r"v[0-9.]+$", "v[0-9.]+", occasion)
         others = [each for each in automatic_backups(c.work_dir, kind) if each != path]
         for old in others[: 1 - BACKUPS_KEPT]:
             old.unlink()
+    plain = [each.name for each in automatic_backups(c.work_dir) if each.suffix == ".tar"]
+    if plain and install.spec.backup.recipients:
+        c.notice(f"{name_some(plain)} in {c.work_dir}: not encrypted; delete or encrypt each")
 
 
 def backup_step(install: Installation, occasion: str, unless: Condition | None = None) -> Step:
@@ -20852,6 +21562,9 @@ def back_up_last(c: PlanContext, plan: FragmentBuilder) -> None:
 
     def is_needless(c: RunContext) -> bool:
         is_unchanged = not install.options.no_verify and Proof.of(c).is_needless()
+        if is_unchanged and install.spec.backup.recipients:  # only the host can say whose it is
+            names = [each.name for each in automatic_backups(c.work_dir, r"after-[\w.]+")]
+            return c.runner.read(BACKED_UP) in names
         backup = newest_backup(install.model) if is_unchanged else None
         return bool(backup and backup.record.running.version == install.model.version)
 
@@ -21085,7 +21798,7 @@ SHARED_MODULES: Sequence[Module[Installation]] = (
         replace_lost_members,
         needs=["etcd", "runtime", "kubelet", "approver"],
     ),
-    Module("configuration", upload_config, prepare_joins, needs=["control plane"]),
+    Module("configuration", update_ca, upload_config, prepare_joins, needs=["control plane"]),
     Module("join", join_nodes, needs=["configuration", "images"]),
     Module("network", configure_bridge, install_routes, needs=["join"]),
     Module("balancer", update_kube_vip, update_haproxy, needs=["join"]),
@@ -21108,7 +21821,7 @@ SHARED_MODULES: Sequence[Module[Installation]] = (
     Module("rollouts", wait_for_rollouts, needs=["verify"]),
     Module("finish", wait_for_dns, run_post_install_hooks, wait_for_addons, needs=["verify"]),
     Module("proof", prove_pods, prove_services, needs=["verify", "upkeep", "tools"]),
-    Module("backup", back_up_last, needs=["secrets"]),
+    Module("backup", back_up_last, run_timers, needs=["secrets", "upkeep"]),
 )
 # What only `create` does once the cluster serves, since it runs the site's own code.
 SITE_TASKS = (
@@ -21117,6 +21830,12 @@ SITE_TASKS = (
     record_sections,
     run_post_install_hooks,
     wait_for_addons,
+)
+# What a command that takes no bundle leaves to `create`.
+BUNDLE_TASKS = (
+    *(check_containerd_file, run_pre_install_hooks, install_packages, configure_time),
+    *(install_containerd, import_first_images, import_other_images, install_tools),
+    *(install_kube_proxy, apply_network, apply_network_policy, apply_runtime_classes),
 )
 
 
@@ -21396,6 +22115,14 @@ def reset_steps(install: Installation, keeps_snapshots: bool) -> Steps:
 # Preflight: what would make a change fail, found before making it
 # ==================================================================================================
 
+# Of a cluster that another tool made: its name, its API server, and the units that run.
+OTHER_CLUSTER_PROBE = Script("""\
+sed -n 's/^ *- --cluster-name=/name /p' /etc/kubernetes/manifests/kube-controller-manager.yaml || :
+sed -n 's/^ *server: /server /p' /etc/kubernetes/kubelet.conf /var/lib/k0s/kubelet.conf \\
+  /var/lib/rancher/*/agent/kubelet.kubeconfig || :
+for unit in kubelet etcd k3s k3s-agent rke2-server rke2-agent k0scontroller k0sworker; do
+  ! systemctl -q is-active $unit || echo "running $unit"
+done""")
 PREFLIGHT_PROBES = {
     **FORWARDING_PROBES,
     **FIREWALL_PROBES,
@@ -21417,14 +22144,7 @@ done | grep -v /00-kubexm.conf:"""),
     "listening": Script("""\
 grep -h ':0000 0A ' /proc/net/tcp /proc/net/tcp6; grep -h ':0000 07 ' /proc/net/udp /proc/net/udp6
 """),
-    # Of a cluster that another tool made: its name, its API server, and the units that run.
-    "other cluster": Script("""\
-sed -n 's/^ *- --cluster-name=/name /p' /etc/kubernetes/manifests/kube-controller-manager.yaml || :
-sed -n 's/^ *server: /server /p' /etc/kubernetes/kubelet.conf /var/lib/k0s/kubelet.conf \\
-  /var/lib/rancher/*/agent/kubelet.kubeconfig || :
-for unit in kubelet etcd k3s k3s-agent rke2-server rke2-agent k0scontroller k0sworker; do
-  ! systemctl -q is-active $unit || echo "running $unit"
-done"""),
+    "other cluster": OTHER_CLUSTER_PROBE,
     "names": Script("sed '/^# BEGIN kubexm$/,/^# END kubexm$/d; s/#.*//' /etc/hosts"),
     "sources": Script("""\
 grep -rqsE '^(deb |URIs:|baseurl|mirrorlist|metalink)' \\
@@ -21761,10 +22481,19 @@ def check_existing_install(install: Installation, host: Host, facts: Facts) -> I
         yield found("foreign", *describe_other_install(traces, facts))
 
 
+def other_cluster(facts: Facts) -> dict[str, str]:
+    rows = (line.partition(" ") for line in facts.probes.get("other cluster", "").splitlines())
+    return {key: value[:100] for key, _, value in reversed(list(rows))}
+
+
+def other_cluster_title(said: Mapping[str, str]) -> str:
+    name = f"the cluster {said['name']}" if "name" in said else "another cluster"
+    return f"{name} at {said['server']}" if "server" in said else name
+
+
 def describe_other_install(traces: Sequence[str], facts: Facts) -> tuple[str, str]:
     """Return the problem and its fix. A mistyped address may well be a host in production."""
-    rows = (line.partition(" ") for line in facts.probes.get("other cluster", "").splitlines())
-    said = {key: value[:100] for key, _, value in reversed(list(rows))}
+    said = other_cluster(facts)
     runtimes = ("containerd.service", "docker.service", "crio.service")
     others = [each for each in traces if not each.startswith("/etc/cni/net.d/")]
     if not said and others and all(each in runtimes for each in others):
@@ -21773,15 +22502,14 @@ def describe_other_install(traces: Sequence[str], facts: Facts) -> tuple[str, st
     if not said and not others:
         problem = f"has {name_some(traces, 3)}, by which containerd would connect pods"
         return problem, "no cluster runs here, so move that out of /etc/cni/net.d"
-    name = f"the cluster {said['name']}" if "name" in said else "another cluster"
-    place = f" at {said['server']}" if "server" in said else ""
+    name = other_cluster_title(said)
     if "running" not in said:
         fix = (
             "check the host's address. If that cluster is finished, and not just stopped, reset "
             "the host with the tool that installed it, or move those files away"
         )
         return (
-            f"has leftovers of {name}{place}, of which nothing runs ({name_some(traces, 3)})",
+            f"has leftovers of {name}, of which nothing runs ({name_some(traces, 3)})",
             fix,
         )
     state = f"is alive, since {said['running']} runs"
@@ -21789,7 +22517,7 @@ def describe_other_install(traces: Sequence[str], facts: Facts) -> tuple[str, st
         "check the host's address. Only if that cluster is finished, or has let this host go, "
         "reset the host with the tool that installed it"
     )
-    return f"belongs to {name}{place}, which {state} ({name_some(traces, 3)})", fix
+    return f"belongs to {name}, which {state} ({name_some(traces, 3)})", fix
 
 
 HOST_CHECKS = (
@@ -22020,7 +22748,7 @@ def preflight(runtime: Runtime[Installation]) -> list[Finding]:
 
 
 # ==================================================================================================
-# Status: the health of a cluster, as far as its hosts answer
+# Upkeep status: certificates, timers and backups, which fail unseen while a cluster serves
 # ==================================================================================================
 
 CERTIFICATE_PROBE = Script("""\
@@ -22035,24 +22763,135 @@ done
 grep -ls client-certificate-data /etc/kubernetes/*.conf | while read -r file; do
   printf '%s ' "$file"; sed -n 's/.*client-certificate-data: //p' "$file" | base64 -d | first
 done""")
-# DER for the two times of a certificate's validity, each with a year of two digits or of four.
-_VALIDITY = re.compile(rb"(?:\x17\x0d|\x18\x0f\d\d)\d{12}Z(?:\x17\x0d(\d{12})|\x18\x0f(\d{14}))Z")
 
 
 def expiry_dates(facts: Facts) -> dict[str, datetime]:
-    dates = {}
-    for line in facts.probes.get("certificates", "").splitlines():
-        path, _, body = line.partition(" ")
-        with contextlib.suppress(ValueError):
-            if found := _VALIDITY.search(base64.b64decode(body)):
-                digits = (found[2] or b"20" + found[1]).decode()
-                dates[path] = datetime.strptime(digits + "+0000", "%Y%m%d%H%M%S%z")
-    return dates
+    rows = (line.partition(" ") for line in facts.probes.get("certificates", "").splitlines())
+    return {path: end for path, _, body in rows if (end := expiry_of(body))}
 
 
 def days_left(end: datetime) -> int:
     return (end - datetime.now(timezone.utc)).days
 
+
+class CertificateStatus(TypedDict):
+    host: str
+    path: str
+    expires: str
+    daysLeft: int
+
+
+def certificate_status(runtime: Runtime[Installation]) -> list[CertificateStatus]:
+    found = []
+    for name in runtime.config.model.states:
+        for path, end in expiry_dates(runtime.connected[name].facts).items():
+            expires = end.strftime("%Y-%m-%dT%H:%M:%SZ")
+            found.append(
+                CertificateStatus(host=name, path=path, expires=expires, daysLeft=days_left(end))
+            )
+    return found
+
+
+def soonest_certificates(runtime: Runtime[Installation]) -> list[CertificateStatus]:
+    """List for each host its CA that ends first, and its other certificate that does."""
+    by_end = sorted(certificate_status(runtime), key=lambda each: each["expires"])
+    groups = group_by(by_end, lambda each: (each["host"], is_authority(each)))
+    return [groups[key][0] for key in sorted(groups)]
+
+
+def is_authority(certificate: CertificateStatus) -> bool:
+    return certificate["path"].endswith("ca.crt")
+
+
+def certificate_problems(certificates: Sequence[CertificateStatus], days: int) -> Iterator[str]:
+    """A CA takes longer to replace, so it is named three times as early."""
+    for is_ca, group in group_by(certificates, is_authority).items():
+        if not (due := [each for each in group if each["daysLeft"] < (3 if is_ca else 1) * days]):
+            continue
+        first = min(due, key=lambda each: each["expires"])
+        left = "has expired" if first["daysLeft"] < 0 else f"ends on {first['expires'][:10]}"
+        fix = "`certs renew` renews it"
+        if is_ca:
+            fix = "`certs rotate-ca` replaces it, and `create` takes a site's CA that is reissued"
+        yield f"{name_some(each['host'] for each in due)}: {first['path']} {left}; {fix}"
+
+
+# A timer whose unit was deleted still has its record.
+TIMERS_PROBE = Script("""\
+for name in $(ls /etc/systemd/system /var/lib/kubexm/daemons |
+  sed -nE 's/^(kubexm-[a-z]+)([.]timer)?$/\\1/p' | sort -u); do
+  echo "$name" $(systemctl show -p UnitFileState -p ActiveState "$name.timer"
+    systemctl show -p Result -p ExecMainStartTimestampMonotonic "$name.service")
+done""")
+BACKUP_PROBE = sh_command("stat", "-c", "%Y", BACKED_UP, BACKED_UP_BY_TIMER)
+
+
+class TimerStatus(TypedDict):
+    host: str
+    name: str
+    enabled: bool  # and active
+    lastResult: str | None  # systemd's word for it; None if it has not run since the boot
+
+
+def timer_status(runtime: Runtime[Installation]) -> list[TimerStatus]:
+    model, found = runtime.config.model, []
+    for host in hosts_in_cluster(model):
+        listing = runtime.connected[host.name].facts.probes["timers"]
+        for line in () if model.state(host).is_stopped else listing.splitlines():
+            said = dict(re.findall(r"(\w+)=(\S*)", line))
+            is_on = (said.get("UnitFileState"), said.get("ActiveState")) == ("enabled", "active")
+            has_run = said.get("ExecMainStartTimestampMonotonic", "0") != "0"
+            name, result = line.partition(" ")[0], said.get("Result") if has_run else None
+            found.append(TimerStatus(host=host.name, name=name, enabled=is_on, lastResult=result))
+    return found
+
+
+def timer_problems(timers: Sequence[TimerStatus]) -> list[str]:
+    def problem(timer: TimerStatus) -> str:
+        name = timer["name"]
+        if not timer["enabled"]:
+            return f"{name}.timer is stopped or disabled; `create` starts it"
+        if timer["lastResult"] not in (None, "success"):
+            fix = f"`journalctl -u {name}` says why, and `create` runs it again"
+            return f"{name}.service failed when it last ran; {fix}"
+        return ""
+
+    groups = group_by(timers, problem).items()
+    return [f"{name_some(t['host'] for t in each)}: {text}" for text, each in groups if text]
+
+
+def backup_age(runtime: Runtime[Installation]) -> int | None:
+    """Return the seconds since the last good backup, each by the clock of the host that made it."""
+    facts = [runtime.connected[name].facts for name in runtime.config.model.states]
+    ages = [
+        max(0, round(time.time() + each.clock_offset - int(moment)))
+        for each in facts
+        for moment in each.probes["backed up"].split()
+    ]
+    return min(ages, default=None)
+
+
+def backup_problems(age: int | None, etcd: EtcdSpec, most: float) -> list[str]:
+    """Unless the operator says otherwise, the timer may miss one turn, with an hour to spare."""
+    limit = most or (etcd.backup_minutes and etcd.backup_minutes * 2 * 60 + 3600)
+    if age is None:
+        return ["no host knows of any backup; run `backup`"] if most else []
+    if limit and age > limit:
+        return [f"the last good backup is {age_text(age)} old; run `backup`, and see to the timer"]
+    return []
+
+
+def age_text(seconds: float) -> str:
+    if seconds >= 2 * 86400:
+        return plural(int(seconds // 86400), "day")
+    if seconds >= 2 * 3600:
+        return plural(int(seconds // 3600), "hour")
+    return plural(int(seconds // 60), "minute")
+
+
+# ==================================================================================================
+# Status: the health of a cluster, as far as its hosts answer
+# ==================================================================================================
 
 # Each program is asked where its manifest has it listen, which may not be as in the file.
 _LIST_SICK_PROGRAMS = Script("""\
@@ -22071,17 +22910,13 @@ STATUS_PROBES = {
     "control plane": sh(_LIST_SICK_PROGRAMS, list_broken=LIST_BROKEN_KUBECONFIGS),
     **FORWARDING_PROBES,
     "certificates": CERTIFICATE_PROBE,
+    "timers": TIMERS_PROBE,
+    "backed up": BACKUP_PROBE,
+    "other cluster": OTHER_CLUSTER_PROBE,
     "routes unit": Script("systemctl is-active kubexm-routes"),
     "resolver": Script("[ -e /etc/kubexm/resolv.conf ] || echo missing"),
     "CoreDNS": DNS_HAS_THE_RESOLVER,
 }
-
-
-class CertificateStatus(TypedDict):
-    host: str
-    path: str
-    expires: str
-    daysLeft: int
 
 
 class MemberStatus(TypedDict):
@@ -22113,6 +22948,8 @@ class NodeStatus(TypedDict):
     certificateDaysLeft: int | None
     proved: bool | None  # by --deep
     stopped: bool | None  # by `stop`
+    cordoned: bool | None
+    pressures: list[str]
 
 
 class ClusterStatus(TypedDict):
@@ -22125,17 +22962,18 @@ class ClusterStatus(TypedDict):
     problems: list[str]
     differences: list[str]
     unenforcedPolicies: list[str]  # NetworkPolicies, as NAMESPACE/NAME
+    backupAgeSeconds: int | None
+    timers: list[TimerStatus]
+    certificates: list[CertificateStatus]  # see soonest_certificates
 
 
-def certificate_status(runtime: Runtime[Installation]) -> list[CertificateStatus]:
-    found = []
-    for name in runtime.config.model.states:
-        for path, end in expiry_dates(runtime.connected[name].facts).items():
-            expires = end.strftime("%Y-%m-%dT%H:%M:%SZ")
-            found.append(
-                CertificateStatus(host=name, path=path, expires=expires, daysLeft=days_left(end))
-            )
-    return found
+@dataclass(frozen=True)
+class Thresholds:
+    """Thresholds say what `status` is to call unhealthy."""
+
+    warn_days: int = 30
+    max_backup_age: float = 0  # seconds
+    strict: bool = False  # pending changes count too, and nodes that an operator has cordoned
 
 
 def member_status(etcd: Etcd, member: Member, said: JsonObject, alarms: list[str]) -> MemberStatus:
@@ -22262,6 +23100,10 @@ def differences(
     found += etcd_problems(install.etcd, etcd)
     if model.upgrading:
         found.append("an upgrade is unfinished; run upgrade again")
+    if model.rotating:
+        found.append("the CAs' rotation is unfinished; run `certs rotate-ca` again")
+    elif names := name_some(host.name for host in model.answering() if has_other_ca(model, host)):
+        found.append(f"{names}: its ca.crt is not the cluster's newest; `create` brings that")
     found += daemon_differences(install, facts)
     stale = name_some(name for name in model.states if facts[name].probes["CoreDNS"])
     if stale and install.forwards_to_hosts:
@@ -22289,20 +23131,26 @@ def node_status(
     """Return the status of a host in the file, a node in the cluster, or one that is both."""
     model, known = runtime.config.model, node or Node(name, problem="not registered")
     state = model.states.get(name, FRESH_HOST)
-    dates = expiry_dates(runtime.connected[name].facts) if name in model.states else {}
+    facts = runtime.connected[name].facts if name in model.states else Facts()
+    dates, said = expiry_dates(facts), {} if state.is_ours else other_cluster(facts)
+    foreign = ""
+    if "running" in said:
+        foreign = f"it belongs to {other_cluster_title(said)}, which kubexm did not make"
     return NodeStatus(
         name=name,
         address=host.address if host else known.address,
         roles=sorted(host.roles) if host else [],
         reachable=name in model.states if host else None,
-        error=redact(str(runtime.failures.get(name, ""))) or state.damage or None,
-        ready=not known.problem if not host or is_node(host) else None,
+        error=redact(str(runtime.failures.get(name, ""))) or state.damage or foreign or None,
+        ready=not known.problem if (not host or is_node(host)) and not foreign else None,
         kubelet=known.kubelet_version or None,
         runtime=known.runtime_version or None,
-        api=state.api_ready if host and CONTROL_PLANE in host.roles else None,
+        api=state.api_ready if host and CONTROL_PLANE in host.roles and not foreign else None,
         certificateDaysLeft=min(map(days_left, dates.values()), default=None),
         proved=None,
         stopped=state.is_stopped if name in model.states else None,
+        cordoned=node.cordoned if node else None,
+        pressures=list(known.pressures),
     )
 
 
@@ -22364,7 +23212,7 @@ def host_problems(runtime: Runtime[Installation]) -> Iterator[str]:
             )
 
 
-def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
+def cluster_status(runtime: Runtime[Installation], limits: Thresholds) -> ClusterStatus:
     install, model, snapshot, problems = runtime.config, runtime.config.model, None, []
     if model.state(model.primary).api_ready:
         with contextlib.suppress(KubexmError):
@@ -22382,19 +23230,32 @@ def cluster_status(runtime: Runtime[Installation]) -> ClusterStatus:
         node_status(runtime, name, listed.get(name), registered.get(name))
         for name in unique([*listed, *registered])
     ]
-    etcd = etcd_status(runtime)
+    etcd = etcd_status(runtime) if model.records else []
+    age, timers, certificates = (
+        backup_age(runtime),
+        timer_status(runtime),
+        soonest_certificates(runtime),
+    )
+    problems += timer_problems(timers)
+    problems += backup_problems(age, model.spec.etcd, limits.max_backup_age)
+    problems += certificate_problems(certificates, limits.warn_days)
+    pending = differences(runtime, snapshot, etcd)
+    is_unsettled = pending or any(node["cordoned"] for node in nodes)
     return ClusterStatus(
         name=install.spec.name,
         version=model.version if model.records else None,
         healthy=all(each["healthy"] for each in etcd)
         and all(map(is_healthy, nodes))
-        and not problems,
+        and not (problems or (limits.strict and is_unsettled)),
         stopped=bool(stopped) and all(model.state(h).is_stopped for h in hosts_in_cluster(model)),
         nodes=nodes,
         etcd=etcd,
         problems=problems,
-        differences=differences(runtime, snapshot, etcd),
+        differences=pending,
         unenforcedPolicies=unenforced_policies(runtime, snapshot) if snapshot else [],
+        backupAgeSeconds=age,
+        timers=timers,
+        certificates=certificates,
     )
 
 
@@ -22488,6 +23349,12 @@ BUNDLE_FLAG = Argument(
     type=Path,
     help="a folder or a tar (default: global.bundle, else bundle.tar beside the file)",
 )
+IDENTITY_FLAG = Argument(
+    "--identity",
+    type=Path,
+    metavar="FILE",
+    help="for an encrypted backup, the private key of one of its recipients",
+)
 JSON_FLAG = switch("--json", "print the result as JSON")
 FORCE_FLAG = switch("--force", "replace the file that -o names, whatever it holds")
 
@@ -22513,12 +23380,8 @@ RUN_FLAGS = (
     switch("-v --verbose", "a line for each step and each host, not only for each stage"),
 )
 YES_FLAG = switch("-y --yes", "do not ask first")
-CHANGE_FLAGS = (
-    *RUN_FLAGS,
-    BUNDLE_FLAG,
-    switch("--check", "connect, change nothing, and list what would change"),
-    YES_FLAG,
-)
+CHECK_FLAG = switch("--check", "connect, change nothing, and list what would change")
+CHANGE_FLAGS = (*RUN_FLAGS, BUNDLE_FLAG, CHECK_FLAG, YES_FLAG)
 FORCE_DRAIN_FLAG = switch("--force-drain", "evict pods that have no controller without asking")
 MAX_UNAVAILABLE_FLAG = Argument(
     "--max-unavailable",
@@ -22727,6 +23590,8 @@ class Impact(TypedDict):
     blockers: list[str]  # pods that a drain would have to wait for
     losses: list[str]
     apiAway: bool
+    laterUpgrades: list[str]  # what each further bundle of the same command changes
+    removedApis: list[str]
 
 
 def blocking_pods(install: Installation, runner: Runner, nodes: Collection[str]) -> Iterator[str]:
@@ -22779,6 +23644,8 @@ def impact_of(runtime: Runtime[Installation], checked: GraphResult) -> Impact:
         blockers=blockers,
         losses=list(install.changes.losses),
         apiAway=takes_api_away(install, everything),
+        laterUpgrades=list(install.changes.later_upgrades),
+        removedApis=list(install.changes.removed_apis),
     )
 
 
@@ -22836,6 +23703,8 @@ def unfinished_work(model: ClusterModel, *allowed: Unfinished) -> list[str]:
         "delete": (model.spec.hosts, "delete or remove-node"),
         "restore": (model.spec.having(CONTROL_PLANE, ETCD), "restore"),
         "upgrade": (model.spec.hosts, "upgrade"),
+        "rotation": (model.spec.hosts, "`certs rotate-ca`"),
+        "move": (model.spec.hosts, "change-address"),
     }
     problems = []
     for command, (hosts, remedy) in concerned.items():
@@ -22903,6 +23772,7 @@ class Operation:
     def __init__(self, spec: Cluster, options: OperationOptions) -> None:
         self.spec, self.options = spec, options
         self.limit = None if options.limit is None else spec.names_matching(options.limit)
+        self.later: Sequence[Bundle] = ()
 
     def named(self, hosts: Iterable[Host]) -> list[Host]:
         return [host for host in hosts if is_within_limit(self.limit, host)]
@@ -22913,6 +23783,16 @@ class Operation:
 
     def open_inputs(self) -> None:
         """Read what the arguments name, before any host is contacted. A dry run does not."""
+
+    def open_bundles(self) -> list[Bundle]:
+        found = find_bundle(self.spec, self.options.bundle) if self.installs else None
+        return [found] if found else []
+
+    def choose_bundle(
+        self, bundles: Sequence[Bundle], states: Mapping[str, HostState]
+    ) -> Bundle | None:
+        """Return the bundle for this run, and set `later` to those for further runs."""
+        return bundles[0] if bundles else None
 
     def secrets(self) -> list[Secret | None]:
         """List the file's secrets that the command needs, besides those of the logins."""
@@ -23067,7 +23947,7 @@ class Chore(Operation):
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
         require_cluster(install.model, runtime)
-        refuse(unfinished_work(install.model, "upgrade"))
+        refuse(unfinished_work(install.model, "upgrade", "rotation"))
         for host in self.named(install.model.answering()):
             if not install.model.state(host).in_cluster:
                 runtime.recorder.emit("notice", f"{host.name} has not joined, and is left out")
@@ -23115,9 +23995,7 @@ class Create(Operation):
         *CHANGE_FLAGS,
         NO_VERIFY_FLAG,
         LIMIT_FLAG,
-        switch(
-            "--purge", "with an addon that leaves, delete its volume claims, namespaces and CRDs"
-        ),
+        switch("--purge", "with an addon that leaves, also delete its data, namespaces and CRDs"),
     )
     assumes = "fresh hosts"
     installs = True
@@ -23294,7 +24172,7 @@ class Kubeconfig(Operation):
         if user := self.options.user:
             lines.append(
                 f"{user} has only the rights that RoleBindings give to that user or to its groups. "
-                "The file cannot be revoked before it expires."
+                "Only `certs rotate-ca` revokes the file before it expires."
             )
         return lines
 
@@ -23378,6 +24256,9 @@ class Delete(Operation):
         members = [host.name for host in recorded_hosts(install.model) if ETCD in host.roles]
         if not members:
             return []
+        if self.spec.backup.recipients:
+            folder = self.spec.etcd.backup_dir
+            return [f"The timer's encrypted backups stay in {folder} on the control planes."]
         backup = newest_backup(install.model)
         keys = f"Their keys are in {backup.title}." if backup else "They need a backup's keys."
         return [
@@ -23524,13 +24405,10 @@ class RemoveNode(Operation):
         # It has no bundle, and must work while other hosts are broken.
         without=(
             *SITE_TASKS,
-            *(check_containerd_file, run_pre_install_hooks, install_packages, configure_time),
-            *(install_containerd, import_first_images, import_other_images, install_tools),
-            *(add_etcd_members, repair_control_planes, replace_lost_members),
-            *(install_kube_proxy, apply_network, apply_network_policy),
-            *(install_dns, apply_runtime_classes),
+            *BUNDLE_TASKS,
+            *(add_etcd_members, repair_control_planes, replace_lost_members, install_dns),
             *(report_unlisted_nodes, wait_for_nodes, wait_for_rollouts, wait_for_dns),
-            *(prove_pods, prove_services, back_up_last),
+            *(prove_pods, prove_services, back_up_last, run_timers),
         ),
     )
 
@@ -23561,7 +24439,7 @@ class RemoveNode(Operation):
                     "another first, or use `delete` to end the whole cluster"
                 )
         problems = [*install.unsafe_changes(), *install.control_plane.new_unmounted_flags()]
-        refuse([*unfinished_work(install.model, "delete", "upgrade"), *problems])
+        refuse([*unfinished_work(install.model, "delete", "upgrade", "rotation"), *problems])
 
     def changes(self, install: Installation) -> Changes:
         """The file may have renamed the host, and the cluster knows it by its record.
@@ -23607,6 +24485,9 @@ class RemoveNode(Operation):
 NODE_BINARIES = ("kubelet", *CONTAINERD_BINARIES)
 _PRINT_VERSION = Script("[ ! -e @path@ ] || @path@ @arguments@")
 _REMOVE_STAGING_DIRS = Script("rm -rf /usr/local/bin/.kubexm-*")
+_LIST_DEPRECATED_APIS = Script("""\
+metrics=$(@metrics@)
+printf '%s\\n' "$metrics" | grep '^apiserver_requested_deprecated_apis{' || :""")
 
 
 def files_to_stage(install: Installation, c: RunContext) -> dict[str, Source]:
@@ -23701,7 +24582,8 @@ def begin_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
         lambda c: install_staged(model, c.facts, names),
         lambda c: not any(posixpath.basename(path) in names for path in files_to_stage(install, c)),
     )
-    saved = plan.each_host([model.primary], backup, after=[stage_binaries])
+    age = install.backups.tools_step(with_etcd=False)
+    saved = plan.each_host([model.primary], age, backup, after=[stage_binaries])
     plan.each_host(c.hosts(), install.record_step("record the upgrade"), tools, after=saved)
 
 
@@ -23835,13 +24717,83 @@ def lacks_a_role(install: Installation, host: Host) -> bool:
     return lacks_member or (is_node(host) and not install.model.state(host).joined)
 
 
+def etcd_version_of(install: Installation) -> tuple[int, ...]:
+    """Return the version of etcd in a bundle, or () if that does not say."""
+    image = split_image(install.model.images["etcd"])[1]
+    program = install.model.versions.get("etcd", "")
+    return version_tuple(image if install.etcd.static_pods else program)
+
+
+def later_problems(
+    earlier: Installation, later: Installation, facts: Mapping[str, Facts]
+) -> Iterator[str]:
+    """Say what would stop an upgrade that is to follow another, so that neither is begun."""
+    was, model = earlier.model, later.model
+    if was.version == model.version:
+        yield f"another bundle holds {was.version} too; name one for each version"
+    elif model.minor > was.minor + 1:
+        yield f"{was.version} to {model.version} skips a minor; add a bundle of v1.{was.minor + 1}"
+    old, new = etcd_version_of(earlier), etcd_version_of(later)
+    if later.etcd.managed and len(old) == len(new) == 3 and etcd_step_problem(old, new):
+        yield f"{etcd_step_problem(old, new)}; build it or the one before with another etcd"
+    findings = list(check_bundle(later, facts))
+    for host in () if model.spec.global_.skip_preflight else model.answering():
+        findings += check_versions(later, host, facts[host.name])
+        findings += check_kernel(later, host, facts[host.name])
+    fatal = [each for each in findings if each.fatal and each.check not in model.spec.waive]
+    for text, same in group_by(fatal, lambda each: f"{each.problem}; {each.fix}").items():
+        yield f"{name_some(each.host for each in same)}: {text}"
+    yield from later.etcd.problems()
+
+
+def describe_later(earlier: ClusterModel, later: ClusterModel) -> str:
+    def parts(model: ClusterModel) -> dict[str, str]:
+        needed = Installation(model).needs().images
+        own = [name for name in needed if not name.startswith("kube-") or name == "kube-router"]
+        images = {name: split_image(model.images[name])[1] for name in own}
+        return {**model.versions, **images, "kubernetes": ""}
+
+    was = parts(earlier)
+    changed = [f"{name} {each}" for name, each in parts(later).items() if was.get(name) != each]
+    with_others = f", with {', '.join(changed)}" if changed else ""
+    return (
+        f"{earlier.version} becomes {later.version}{with_others}: the control planes and the "
+        "kubelets restart again, with the same drains"
+    )
+
+
+def removed_apis(install: Installation, runtime: Runtime[Cluster], target: str) -> list[str]:
+    """Name the APIs that were called since each API server started, and that `target` lacks."""
+    model, found = install.model, set()
+    script = sh(_LIST_DEPRECATED_APIS, metrics=install.api.kubectl("get", "--raw", "/metrics"))
+    for host in model.answering(CONTROL_PLANE):
+        if not (model.state(host).api_ready and host.name in runtime.connected):
+            continue
+        for line in runtime.runner(host).run(script).splitlines():
+            said = defaultdict(str, re.findall(r'(\w+)="([^"]*)"', line))
+            if () < version_tuple(said["removed_release"]) <= version_tuple(target)[:2]:
+                api = f"{said['group']}/{said['version']}".lstrip("/")
+                found.add(f"{api} {said['resource']}, which {said['removed_release']} removes")
+    return sorted(found)
+
+
 class Upgrade(Operation):
     name = "upgrade"
     affects = ALL_ROLES
     summary = "bring the cluster to the file's version"
     upgrades = True
     arguments = (
-        *CHANGE_FLAGS,
+        *RUN_FLAGS,
+        Argument(
+            "--bundle",
+            dest="bundles",
+            type=Path,
+            action="append",
+            metavar="BUNDLE",
+            help=f"{BUNDLE_FLAG.settings['help']}; repeat it to go through several minors",
+        ),
+        CHECK_FLAG,
+        YES_FLAG,
         NO_VERIFY_FLAG,
         DRAIN_FLAG,
         FORCE_DRAIN_FLAG,
@@ -23883,8 +24835,33 @@ class Upgrade(Operation):
         ),
     )
 
+    intended = Changes(upgrades=True)
+
     def assumed_state(self, host: Host, version: str) -> HostState:
         return super().assumed_state(host, f"v1.{version_tuple(version)[1] - 1}.0")
+
+    def open_bundles(self) -> list[Bundle]:
+        """The file's version is that of the last bundle."""
+        paths = sorted(self.options.bundles, key=lambda path: version_tuple(Bundle(path).version))
+        any_version = replace(self.spec, kubernetes=replace(self.spec.kubernetes, version=""))
+        bundles = [find_bundle(any_version, path) for path in paths[:-1]]
+        bundles.append(find_bundle(self.spec, paths[-1] if paths else None))
+        return list(filter(None, bundles))
+
+    def choose_bundle(
+        self, bundles: Sequence[Bundle], states: Mapping[str, HostState]
+    ) -> Bundle | None:
+        """Pass over the bundles that the cluster is done with, so that a rerun carries on."""
+        records = [state.record for state in states.values() if state.record]
+        oldest = min((version_tuple(record.running.version) for record in records), default=())
+        begun = {record.installed.version for record in records if record.upgrading_from}
+        ahead = [b for b in bundles[:-1] if version_tuple(b.version) > oldest or b.version in begun]
+        path = [*ahead, *bundles[-1:]]
+        self.later = path[1:]
+        return path[0] if path else None
+
+    def target_version(self, bundle: Bundle | None, states: Mapping[str, HostState]) -> str:
+        return "" if self.later else super().target_version(bundle, states)
 
     def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
         return replace(model, replaces_programs=True, stages_programs=True)
@@ -23926,9 +24903,36 @@ class Upgrade(Operation):
             )
         problems += [*install.etcd.image_problems(), *install.control_plane.new_unmounted_flags()]
         refuse([*problems, *unfinished_work(model, "upgrade"), *install.unsafe_changes()])
+        self._look_ahead(install, runtime)
+
+    def _look_ahead(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        """Refuse now what would stop a later bundle, and find what the whole path changes."""
+        model, facts = install.model, runtime.task_context().facts
+        path = [
+            install,
+            *(Installation(make_model(self.spec, model.states, b)) for b in self.later),
+        ]
+        steps = list(zip(path, path[1:]))
+        refuse(
+            [
+                f"{later.model.opened_bundle.path}: {problem}"
+                for earlier, later in steps
+                for problem in later_problems(earlier, later, facts)
+            ]
+        )
+        self.intended = Changes(
+            upgrades=True,
+            later_upgrades=[describe_later(earlier.model, later.model) for earlier, later in steps],
+            removed_apis=removed_apis(install, runtime, path[-1].model.version),
+        )
 
     def changes(self, install: Installation) -> Changes:
-        return Changes(upgrades=True)
+        return self.intended
+
+    def question(self, install: Installation) -> Question | None:
+        apis = install.changes.removed_apis
+        warning = "\n  ".join(["Something still calls these APIs, and will fail:", *apis])
+        return Question(warning, self.spec.name) if apis else None
 
     def drained(self, install: Installation, runtime: Runtime[Cluster]) -> list[str]:
         def has_work(host: Host) -> bool:
@@ -24006,6 +25010,7 @@ class RenewCertificates(Operation):
     name = "certs renew"
     affects = ALL_ROLES
     summary = "renew every certificate but the CAs, even after expiry"
+    arguments = (*RUN_FLAGS, BUNDLE_FLAG, CHECK_FLAG, switch("-y --yes", "idle, as it never asks"))
     configures = False
     pipeline = Pipeline(
         "certs-renew",
@@ -24034,6 +25039,479 @@ class RenewCertificates(Operation):
 
     def hosts(self, model: ClusterModel) -> list[Host]:
         return present_hosts(model)
+
+
+# ==================================================================================================
+# Rotate CAs: replacing the authorities, so that all that they have issued is refused
+# ==================================================================================================
+
+# The rotation goes in phases, each on one control plane or etcd member at a time:
+# 1. All programs trust both the old CAs and the new ones.
+# 2. The new CAs sign, and all that logs in gets a certificate from them.
+# 3. Pods restart, since they read the CA only once. Until then servers keep their certificates.
+# 4. The API servers and the kubelets get new serving certificates.
+# 5. The old CAs are dropped.
+# Each host marks each phase with the rotation's own ID, so any run carries on where another ended.
+
+ROTATION_FORMAT = 1
+# The controller manager signs only with a file that holds one CA, and hands the root file to pods.
+SIGNING_CA, ROOT_CA = f"{PKI}/signing-ca.pem", f"{PKI}/root-ca.pem"
+EARLIER_PODS = f"{STATE_DIR}/pods-before-rotation"  # their UIDs
+_PUBLISHED_ROOT = "kube-root-ca.crt"  # a ConfigMap in each namespace
+_CLIENT_CAS = "extension-apiserver-authentication"  # the ConfigMap that aggregated servers read
+_FLAGS_FOR_CAS = re.compile(
+    r"(root|client|requestheader-client)-ca-file|cluster-signing-.*-file|etcd-(ca|cert|key)file"
+    r"|service-account-.*key-file|(kubelet|proxy)-client-(cert|key).*|kubelet-certificate-authority"
+    r"|tls-(cert|private-key)-file"
+)
+_MAKE_CAS = Script("""\
+umask 077; aside=/var/lib/kubexm/pki; rm -rf $aside; mkdir $aside; trap 'rm -rf $aside' EXIT
+make() {
+  sed 's|"kind": "ClusterConfiguration",|& "certificatesDir": "/var/lib/kubexm/pki",|' "$2" \\
+    >$aside/config
+  kubeadm init phase certs "$1" --config $aside/config >&2
+}
+make ca /etc/kubexm/kubeadm.yaml; make front-proxy-ca /etc/kubexm/kubeadm.yaml
+[ -z @etcd_config@ ] || make etcd-ca @etcd_config@
+kubeadm init phase certs sa --cert-dir $aside >&2
+for file in @names@; do echo "==> /etc/kubernetes/pki/$file"; cat "$aside/$file"; done""")
+# The recorded copy is edited too, so that this is no edit by hand.
+_POINT_CONTROLLER_MANAGER = Script("""\
+manifest=/etc/kubernetes/manifests/kube-controller-manager.yaml
+for file in /var/lib/kubexm/daemons/control-plane$manifest $manifest; do
+  draft=${file%/*}/.rotation; cp -p $file $draft
+  sed -e 's|\\(--cluster-signing-cert-file=\\).*|\\1'@signer@'|' \\
+    -e 's|\\(--root-ca-file=\\).*|\\1'@root@'|' $file >$draft
+  sync $draft; mv $draft $file
+done""")
+_LIST_EARLIER_PODS = Script("@list@ >/var/lib/kubexm/pods-before-rotation")
+
+
+@dataclass(frozen=True)
+class Rotation:
+    """A Rotation holds the files of the old CAs and of the new, by their paths on a host."""
+
+    id: str
+    old: Mapping[str, str]  # with no private key
+    new: Mapping[str, str]
+
+    @classmethod
+    def from_json(cls, document: JsonObject) -> Rotation:
+        if document["format"] > ROTATION_FORMAT:
+            raise InputError("the rotation was begun by a newer kubexm; use that one")
+        return cls(document["id"], document["old"], document["new"])
+
+    def text(self) -> str:
+        return to_json({"format": ROTATION_FORMAT, **vars(self)})
+
+    def trusting_both(self) -> dict[str, str]:
+        both = {path: text + self.new[path] for path, text in self.old.items()}
+        return {**both, SIGNING_CA: self.old[CLUSTER_CA]}
+
+    def signing_with_new(self) -> dict[str, str]:
+        """kubeadm signs with the first certificate in a file, so that must be the key's."""
+        both = {path: self.new[path] + text for path, text in self.old.items()}
+        return {**self.new, **both, SIGNING_CA: self.new[CLUSTER_CA]}
+
+    def trusting_new(self) -> dict[str, str]:
+        return {path: self.new[path] for path in self.old}
+
+
+def published_roots(api: KubernetesApi, runner: Runner) -> dict[str, str]:
+    """Return the CAs that pods are given, by namespace."""
+    named = f"--field-selector=metadata.name={_PUBLISHED_ROOT}"
+    items = api.items(runner, "configmaps", "-A", named)
+    return {each["metadata"]["namespace"]: each["data"]["ca.crt"] for each in items}
+
+
+def make_rotation(install: Installation, runner: Runner) -> Rotation:
+    """kubeadm makes the new CAs, but for one that the site brings."""
+    paths, etcd, chain = install.shared_keys(), install.etcd, install.spec.security.ca.cert_file
+    if not install.options.service_account_key:
+        paths = [path for path in paths if not path.startswith(f"{PKI}/sa.")]
+    names = [posixpath.relpath(path, PKI) for path in paths]
+    make = sh(_MAKE_CAS, names=names, etcd_config=etcd.pki_config if etcd.managed else "")
+    new = split_files(runner.run(make, "make the new CAs"))
+    if chain:
+        new.update({CLUSTER_CA: chain[0], f"{PKI}/ca.key": install.spec.ca_key().reveal()})
+    new[ROOT_CA] = "".join(chain) or new[CLUSTER_CA]
+    public = print_files_script([path for path in paths if not path.endswith(".key")])
+    old = split_files(runner.run(public, "read the old CAs"))
+    old[ROOT_CA] = published_roots(install.api, runner)["kube-system"]
+    return Rotation(secrets.token_hex(8), old, new)
+
+
+def begun_rotation(install: Installation, c: RunContext) -> Rotation | None:
+    """Read the rotation that is under way, and refuse a run that asks for another."""
+    texts = (c.runner_on(host).read(CA_ROTATION) for host in install.model.control_planes)
+    if not (text := next(filter(None, texts), "")):
+        return None
+    begun, chain = Rotation.from_json(json.loads(text)), install.spec.security.ca.cert_file
+    if chain and chain[0] != begun.new[CLUSTER_CA]:
+        raise Refused("the rotation was begun with another spec.security.ca; set that back first")
+    if install.options.service_account_key and f"{PKI}/sa.key" not in begun.new:
+        raise Refused("the rotation was begun without --service-account-key; finish it so first")
+    return begun
+
+
+def rotation_of(c: StepContext[Any]) -> Rotation:
+    """Return the run's one Rotation. It reaches every control plane before any uses it."""
+
+    def find() -> Rotation:
+        primary = c.config.model.primary
+        return begun_rotation(c.config, c) or make_rotation(c.config, c.runner_on(primary))
+
+    return c.cache("pipeline").remember(Rotation, find)
+
+
+def phase_step(
+    name: str,
+    marker: str,
+    script: Lazy[Script],
+    guard: Action | None = None,
+    **options: Unpack[StepOptions],
+) -> Step:
+    """Make a step that each host takes once in a rotation."""
+    options.setdefault("timeout", 300)
+    return run_on_change(
+        name, f"ca-{marker}", lambda c: rotation_of(c).id, script, True, guard, **options
+    )
+
+
+def place_files(install: Installation, files: Mapping[str, str], c: RunContext) -> Script:
+    """Write those of a phase's files that the host is to have, and return the placing script."""
+    own = [CLUSTER_CA] if is_node(c.host) else []
+    own += ETCD_CA_FILES if install.etcd.runs_on(c.host) else ()
+    own = list(files) if CONTROL_PLANE in c.host.roles else own
+    return write_next_files(c.runner, {path: files[path] for path in own if path in files})
+
+
+def plan_trust(
+    c: PlanContext,
+    plan: FragmentBuilder,
+    name: str,
+    files: Callable[[Rotation], Mapping[str, str]],
+    point: Callable[[Rotation], Script],
+    after: Sequence[Barrier],
+) -> None:
+    """Change which CAs all programs trust. `point` sets the controller manager's files."""
+    install = c.config
+
+    def script(c: RunContext) -> Script:
+        rotation = rotation_of(c)
+        return sh_lines(
+            place_files(install, files(rotation), c),
+            embed_ca_script(c.host),
+            reload_trust_script(install, c.host, True, point(rotation)),
+        )
+
+    def guard(c: RunContext) -> None:
+        if install.etcd.runs_on(c.host):
+            install.etcd.require_quorum_without(c)
+
+    def step(disrupts: Sequence[str], logs: Script) -> Step:
+        return phase_step(name, slug(name), script, guard, diagnose=logs, disrupts=disrupts)
+
+    etcd = ["etcd"] if install.etcd.managed else []
+    planes, workers = c.hosts(CONTROL_PLANE, ETCD), list(filter(is_only_a_worker, c.hosts()))
+    on_plane = step([*programs_that_trust(install, False), *etcd], CONTROL_PLANE_LOGS)
+    done = node_maintenance(plan, planes, [on_plane], slots=1, after=after)
+    on_worker = step(["kubelet"], KUBELET_ERRORS)
+    node_maintenance(plan, workers, [on_worker], slots=a_tenth_of(workers), after=done)
+
+
+@task()
+def begin_rotation(c: PlanContext, plan: FragmentBuilder) -> None:
+    install = c.config
+    backup = backup_step(install, "before-rotation", lambda _: install.model.rotating)
+    saved = plan.each_host([install.model.primary], backup)
+    record = File(CA_ROTATION, lambda c: rotation_of(c).text(), 0o600, "record the new CAs")
+    plan.each_host(c.hosts(CONTROL_PLANE), record, after=saved)
+
+
+@task()
+def trust_both(c: PlanContext, plan: FragmentBuilder) -> None:
+    point = sh(_POINT_CONTROLLER_MANAGER, signer=SIGNING_CA, root=ROOT_CA)
+    plan_trust(c, plan, "trust both CAs", Rotation.trusting_both, lambda _: point, [begin_rotation])
+
+
+@task()
+def reissue_clients(c: PlanContext, plan: FragmentBuilder) -> None:
+    """etcd needs no restart for this, and nor does a kubelet yet."""
+    install, control_plane = c.config, c.config.control_plane
+
+    def script(c: RunContext) -> Script:
+        place = place_files(install, rotation_of(c).signing_with_new(), c)
+        scripts = [place, install.etcd.renew_script(c.host)]
+        if control_plane.runs_on(c.host):
+            scripts.append(control_plane.renew_clients_script())
+            scripts.append(embed_ca_script(c.host))  # kubeadm has left only the first CA there
+            scripts.append(reload_trust_script(install, c.host, with_etcd=False))
+        return sh_lines(*scripts)
+
+    step = phase_step(
+        "sign with the new CAs",
+        "signing",
+        script,
+        diagnose=CONTROL_PLANE_LOGS,
+        disrupts=programs_that_trust(install, False),
+    )
+    node_maintenance(plan, c.hosts(CONTROL_PLANE, ETCD), [step], slots=1, after=[trust_both])
+
+
+def workload_of(pod: JsonObject) -> str:
+    """Name the workload whose restart replaces a pod, as KIND/NAME, or return nothing."""
+    template = pod["metadata"].get("labels", {}).get("pod-template-hash")
+    for owner in pod["metadata"].get("ownerReferences", ()):
+        if owner["kind"] == "ReplicaSet" and template:
+            return f"deployment/{owner['name'].rpartition('-')[0]}"
+        if owner["kind"] in ("DaemonSet", "StatefulSet"):
+            return f"{owner['kind'].lower()}/{owner['name']}"
+    return ""
+
+
+def outdated_pods(api: KubernetesApi, runner: Runner) -> list[JsonObject]:
+    """List the running pods that were given the cluster's CA before there was a new one."""
+    earlier = set((runner.read(EARLIER_PODS) or "").split())
+    return [
+        pod
+        for pod in api.items(runner, "pods", "-A", "--field-selector=status.phase=Running")
+        if pod["metadata"]["uid"] in earlier
+        and not pod["metadata"].get("deletionTimestamp")
+        and f'"{_PUBLISHED_ROOT}"' in json.dumps(pod["spec"].get("volumes"))
+    ]
+
+
+def restart_workloads(install: Installation, c: RunContext) -> list[tuple[str, str]]:
+    """Restart kubexm's own workloads with outdated pods, or all, and list them by namespace."""
+    own = [(w["metadata"]["namespace"], kind_and_name(w)) for w in system_workloads(install, c)]
+    pods = outdated_pods(install.api, c.runner)
+    due = unique((pod["metadata"]["namespace"], workload_of(pod)) for pod in pods)
+    chosen = [each for each in due if each in own or (each[1] and install.options.restart_pods)]
+    for namespace, name in chosen:
+        c.runner.run(install.api.kubectl("rollout", "restart", "-n", namespace, name))
+    return chosen
+
+
+def replace_outdated_pods(install: Installation, c: RunContext) -> None:
+    if "restarted" not in c.memory:
+        c.memory["restarted"] = restart_workloads(install, c)
+    restarted = c.memory["restarted"]
+
+    def read(c: RunContext) -> list[JsonObject]:
+        items = partial(install.api.items, c.runner, "-n")
+        return [item for namespace, name in restarted for item in items(namespace, name)]
+
+    is_rolled_out(install, read, c)
+    names = [
+        f"{pod['metadata']['namespace']}/{pod['metadata']['name']} {workload_of(pod)}".strip()
+        for pod in outdated_pods(install.api, c.runner)
+    ]
+    if names and not install.options.ignore_pods:
+        fail_with(
+            f"{plural(len(names), 'pod')} may know only the old CA, and would lose the API:",
+            [name_some(names[at : at + 5]) for at in range(0, min(len(names), 75), 5)],
+        )
+    if names:
+        c.notice(f"these pods reach the API again only once they restart: {name_some(names, 75)}")
+
+
+@task()
+def restart_clients(c: PlanContext, plan: FragmentBuilder) -> None:
+    install, api = c.config, c.config.api
+
+    def require_published(c: RunContext) -> None:
+        new, roots = rotation_of(c).new[CLUSTER_CA], published_roots(api, c.runner)
+        if names := name_some(name for name, text in roots.items() if new not in text):
+            raise NotYet(f"the controller manager has not given the new CA to {names}")
+
+    def is_past(c: RunContext) -> Script:
+        return has_marker("ca-clients", rotation_of(c).id)
+
+    uids = api.kubectl("get", "pods", "-A", "-o", "jsonpath={.items[*].metadata.uid}", timeout=120)
+    listing = sh(_LIST_EARLIER_PODS, list=uids)
+    note = phase_step("list the earlier pods", "pods", listing, require_published)
+    replace_pods = Call(
+        "replace the pods that know only the old CA",
+        partial(replace_outdated_pods, install),
+        is_past,
+        timeout=ROLLOUT_PATIENCE * (len(node_hosts(c)) + 2),
+        disrupts=[f"{ROLLS_OUT}kube-proxy", f"{ROLLS_OUT}CoreDNS"],
+        hint=Hint(
+            "Both CAs are trusted meanwhile. Restart those pods, or add --restart-pods to have "
+            "their workloads rolled out, or --ignore-pods if none of them calls the API.",
+            when="only the old CA",
+        ),
+    )
+    planes = c.hosts(CONTROL_PLANE)
+    noted = plan.each_host(planes, note, after=[reissue_clients])
+    replaced = plan.each_host([install.model.primary], replace_pods, after=noted)
+    record = phase_step("record the pods as replaced", "clients", NOTHING)
+    plan.each_host(planes, record, after=replaced)
+
+
+@task()
+def reissue_servers(c: PlanContext, plan: FragmentBuilder) -> None:
+    """An API server takes up its new certificate while it runs."""
+    install, nodes = c.config, node_hosts(c)
+
+    def kubelet_script(c: RunContext) -> Script:
+        return sh_lines(install.kubelet.issue_client(c), DROP_SERVING_CERTIFICATE, RESTART_KUBELET)
+
+    renew = renew_certs_script(KUBEADM_CONFIG, ["apiserver"])
+    served = node_maintenance(
+        plan,
+        c.hosts(CONTROL_PLANE),
+        [phase_step("reissue the API server's certificate", "serving", renew)],
+        health=[install.control_plane.new_certificate_step()],
+        slots=1,
+        after=[restart_clients],
+    )
+    name = "reissue the kubelet's certificates"
+    has_approver = install.model.state(install.model.primary).has_approver
+    node_maintenance(
+        plan,
+        nodes,
+        [phase_step(name, "kubelet", kubelet_script, disrupts=["kubelet"])],
+        health=[
+            install.kubelet.health_step(),
+            install.approver.approval_step() if has_approver else None,
+        ],
+        slots=a_tenth_of(nodes),
+        after=served,
+    )
+
+
+@task()
+def drop_old_cas(c: PlanContext, plan: FragmentBuilder) -> None:
+    def point(rotation: Rotation) -> Script:
+        """A site's chain stays in ROOT_CA until `create` has mounted it."""
+        has_chain = rotation.new[ROOT_CA] != rotation.new[CLUSTER_CA]
+        root = ROOT_CA if has_chain else CLUSTER_CA
+        return sh(_POINT_CONTROLLER_MANAGER, signer=CLUSTER_CA, root=root)
+
+    plan_trust(c, plan, "drop the old CAs", Rotation.trusting_new, point, [reissue_servers])
+
+
+@task()
+def publish_new_cas(c: PlanContext, plan: FragmentBuilder) -> None:
+    """API servers only add to the CAs of aggregated servers, but make that list anew if it goes."""
+    install, api = c.config, c.config.api
+    listed = ["-n", "kube-system", f"configmap/{_CLIENT_CAS}"]
+
+    def lists_only_the_new(c: RunContext) -> bool:
+        new = ca_identities(rotation_of(c).new[CLUSTER_CA])
+        items = api.items(c.runner, *listed)
+        return [ca_identities(each["data"]["client-ca-file"]) for each in items] == [new]
+
+    steps = [
+        publish_ca_step(api, lambda c: rotation_of(c).new[CLUSTER_CA]),
+        Command(
+            "withdraw the old CAs from aggregated servers",
+            api.kubectl("delete", *listed, "--ignore-not-found", "--wait=false"),
+            lists_only_the_new,
+        ),
+        WaitFor("wait for their new list", lists_only_the_new),
+    ]
+    plan.each_host([install.model.primary], *steps, after=[drop_old_cas])
+
+
+@task()
+def end_rotation(c: PlanContext, plan: FragmentBuilder) -> None:
+    """From here on the same command would begin another rotation."""
+    saved = plan.each_host([c.config.model.primary], backup_step(c.config, "after-rotation"))
+    script = sh_command("rm", "-f", SIGNING_CA, EARLIER_PODS, CA_ROTATION)
+    plan.each_host(c.hosts(CONTROL_PLANE), Command("end the rotation", script), after=saved)
+    gate(plan, c.hosts(), "the rotation", saved)
+
+
+class RotateAuthorities(Operation):
+    name = "certs rotate-ca"
+    affects = ALL_ROLES
+    summary = "replace the CAs, which revokes every kubeconfig; or finish doing so"
+    arguments = (
+        *RUN_FLAGS,
+        YES_FLAG,
+        NO_VERIFY_FLAG,
+        switch("--service-account-key", "also replace the key that signs pods' tokens"),
+        switch("--restart-pods", "roll out every workload whose pods know only the old CA"),
+        switch("--ignore-pods", "go on although some pods know only the old CA"),
+    )
+    configures = False
+    shows_impact = False
+    proves = True
+    pipeline = Pipeline(
+        "certs-rotate-ca",
+        Module("begin", begin_rotation),
+        Module("trust both", trust_both, needs=["begin"]),
+        Module("reissue", reissue_clients, needs=["trust both"]),
+        Module("restart pods", restart_clients, needs=["reissue"]),
+        Module("serve", reissue_servers, needs=["restart pods"]),
+        Module("drop the old", drop_old_cas, publish_new_cas, needs=["serve"]),
+        Module("verify", save_kubeconfig, end_rotation, wait_for_nodes, needs=["drop the old"]),
+        Module("proof", prove_pods, prove_services, needs=["verify"]),
+    )
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        """A host that missed a phase would be locked out, so every one must answer."""
+        model = install.model
+        self.spec.at().reading.raise_errors_about(r"security\.ca")
+        refuse(unreadable_files(self.spec, self.spec.at().reading.unreadable))
+        require_cluster(model, runtime)
+        runtime.require(self.spec.hosts)
+        problems = unfinished_work(model, "rotation")
+        if not (problems or model.rotating) and runtime.connected:
+            problems = [*self._site_problems(model), *self._health_problems(install)]
+        refuse(problems)
+
+    def _site_problems(self, model: ClusterModel) -> Iterator[str]:
+        if chain := self.spec.security.ca.cert_file:
+            if ca_identity(chain[0]) == ca_identity(model.ca):
+                yield (
+                    "spec.security.ca is the CA that the cluster has; name one with another key, "
+                    "or take that section out to get a CA of the cluster's own"
+                )
+            else:
+                self.spec.ca_key()
+        flags = [flag for own in site_flags(self.spec).values() for flag in own]
+        if names := name_some(filter(_FLAGS_FOR_CAS.fullmatch, flags)):
+            yield f"the file sets {names}, whose files kubexm cannot rotate; take that out first"
+
+    def _health_problems(self, install: Installation) -> Iterator[str]:
+        model = install.model
+        if install.etcd.lost_hosts():
+            yield install.etcd.loss_report()
+        for host in hosts_in_cluster(model):
+            state = model.state(host)
+            is_down = CONTROL_PLANE in host.roles and (state.pods_unsettled or not state.api_ready)
+            is_behind = not state.daemons.format or state.is_changing_keys
+            held = state.authorities.get(CLUSTER_CA, model.ca)
+            if is_down or is_behind or ca_identities(held) != ca_identities(model.ca):
+                yield f"{host.name} is down or not up to date; run `create` first"
+
+    def hosts(self, model: ClusterModel) -> list[Host]:
+        return present_hosts(model)
+
+    def question(self, install: Installation) -> Question:
+        model = install.model
+        api = "stays available" if len(model.control_planes) > 2 else "will be away at times"
+        return Question(
+            f"This replaces the CAs of {self.spec.name}, and every kubeconfig stops working. The "
+            "control planes, etcd and the kubelets restart several times, in turn, and the API "
+            f"{api}.",
+            self.spec.name,
+        )
+
+    def closing_words(self, install: Installation) -> list[str]:
+        lines = [
+            "Every certificate of the old CAs is now refused. Issue people's kubeconfigs anew. "
+            "Earlier backups hold the old CAs, and restoring one brings them back."
+        ]
+        if self.options.service_account_key:
+            lines.append("Tokens that were stored in Secrets or handed out must be made anew.")
+        if self.spec.security.ca.cert_file[1:]:
+            lines.append("Run `create` once, to record the new CA's chain in the settings.")
+        return [*lines, *super().closing_words(install)]
 
 
 # ==================================================================================================
@@ -24142,8 +25620,10 @@ def unpack_snapshot(c: PlanContext, plan: FragmentBuilder) -> None:
 
 @task()
 def begin_restore(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Record the restore, and drop an upgrade's markers, which no longer hold after it."""
-    script = sh_lines(write_marker("restoring"), _FORGET_UPGRADE)
+    """Record the restore, and forget an upgrade or a rotation, neither of which holds after it."""
+    script = sh_lines(
+        write_marker("restoring"), _FORGET_UPGRADE, sh_command("rm", "-f", CA_ROTATION, MOVING)
+    )
     step = Command("record the restore", script)
     plan.each_host(c.hosts(), step, *record_steps(c.config), after=[unpack_snapshot])
     programs = install_binaries(c.config.model, "install etcd", c.config.etcd.needs().binaries)
@@ -24160,8 +25640,13 @@ def replace_etcd_data(c: PlanContext, plan: FragmentBuilder) -> None:
         return sh(_SWAP_DATA, data=data, aside=aside)
 
     def write_cas(c: RunContext) -> None:
+        """etcd's certificates are issued anew, since another CA may have signed them."""
         holder = install if CONTROL_PLANE in c.host.roles else install.etcd
-        write_keys(c.runner, opened_backup(install).keys(holder.shared_keys()))
+        files = opened_backup(install).keys(holder.shared_keys())
+        if CLUSTER_CA in files:
+            files[CLUSTER_CA] = install.model.wanted_ca
+        c.runner.run(DROP_ETCD_CERTIFICATES)
+        write_keys(c.runner, files)
 
     stop = Command(
         "stop the control plane and etcd",
@@ -24187,8 +25672,7 @@ def restart_kubelets(c: PlanContext, plan: FragmentBuilder) -> None:
             raise KubexmError("etcd is not serving the restored data")
 
     check = Call("check that etcd serves the restored data", check_revision, changes=False)
-    script = sh_command("systemctl", "restart", "kubelet")
-    restart = Command("restart the kubelet", script, disrupts=["kubelet"])
+    restart = Command("restart the kubelet", RESTART_KUBELET, disrupts=["kubelet"])
     plan.each_host(c.hosts(ETCD), check, after=[init_control_plane])
     workers = c.config.serving_nodes(WORKER)
     node_maintenance(plan, workers, [restart], slots=ALL_AT_ONCE, after=[init_control_plane])
@@ -24201,17 +25685,8 @@ def remove_stale_bridge(bridge: Bridge, c: PlanContext, plan: FragmentBuilder) -
 
 @task()
 def finish_restore(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Replace kube-proxy and CoreDNS, which would keep their old view for up to two minutes."""
-    install, script = c.config, sh_command("rm", "-f", f"{APPLIED}/restoring")
-    done = Command("record the restore as done", script)
-    primary = [install.model.primary]
-    ready: Sequence[Barrier] = [install_dns]
-    if install.spec.kubernetes.kube_proxy:
-        replaced = plan.each_host(primary, install.kube_proxy.restart_step(), after_settled=ready)
-        wait = node_ready_step(install, install.has_network)
-        ready = plan.each_host(node_hosts(c), wait, after=replaced)
-    plan.each_host(primary, install.dns.restart_step(), after_settled=ready)
-    plan.each_host(c.hosts(), done)
+    script = sh_command("rm", "-f", f"{APPLIED}/restoring")
+    plan.each_host(c.hosts(), Command("record the restore as done", script))
 
 
 class Restore(Operation):
@@ -24227,6 +25702,7 @@ class Restore(Operation):
         ),
         *CHANGE_FLAGS,
         NO_VERIFY_FLAG,
+        IDENTITY_FLAG,
         Argument(
             "--snapshot",
             type=Path,
@@ -24252,9 +25728,14 @@ class Restore(Operation):
         OwnModule("wake", restart_kubelets, needs=["control plane"], precedes=["configuration"]),
         OwnModule("bridge", remove_stale_bridge, needs=["network"], precedes=["dns"]),
         # Once it has ended, `create` may be used to finish a change of keys.
-        OwnModule("end", finish_restore, needs=["add-ons"], precedes=["secrets"]),
+        OwnModule(
+            "end", replace_system_pods, finish_restore, needs=["add-ons"], precedes=["secrets"]
+        ),
         # The backup has the CA, the network's objects and the addons.
-        without=(*SITE_TASKS, place_site_ca, replace_lost_members, apply_network, back_up_last),
+        without=(
+            *SITE_TASKS,
+            *(place_site_ca, replace_lost_members, apply_network, back_up_last, run_timers),
+        ),
     )
     backup: Backup | None = None
     snapshot: Source | None = None
@@ -24265,7 +25746,9 @@ class Restore(Operation):
         super().__init__(spec, options)
 
     def open_inputs(self) -> None:
-        self.backup = Backup.open(self.options.archive) if self.options.archive else None
+        if archive := self.options.archive:
+            bundle = partial(find_bundle, self.spec, self.options.bundle)
+            self.backup = Backup.open(archive, self.options.identity, bundle)
         self.snapshot = open_snapshot(self.options.snapshot) if self.options.snapshot else None
         if self.backup and self.snapshot:
             self.backup = replace(self.backup, snapshot=self.snapshot)
@@ -24287,7 +25770,8 @@ class Restore(Operation):
             self.backup = self._with_keys_of_a_host(self.snapshot, model, runtime)
         saved = self.backup.record if self.backup else None
         model = make_model(self.spec, model.states, model.bundle, model.version, saved)
-        return replace(model, replaces_programs=True)
+        restored_ca = self.backup.ca if self.backup else ""
+        return replace(model, replaces_programs=True, restored_ca=restored_ca)
 
     def _with_keys_of_a_host(
         self, snapshot: Source, model: ClusterModel, runtime: Runtime[Cluster]
@@ -24313,22 +25797,17 @@ class Restore(Operation):
         if self.backup:
             mismatches = self._mismatches(install, self.backup)
             mismatches = mismatches or list(self._key_problems(install, self.backup))
-            unfinished = unfinished_work(install.model, "restore", "upgrade")
+            unfinished = unfinished_work(install.model, "restore", "upgrade", "rotation", "move")
             refuse([*mismatches, *unfinished, *install.unsafe_changes()])
 
     def _key_problems(self, install: Installation, backup: Backup) -> Iterator[str]:
         """A snapshot may be newer than the backup, and the hosts may still have its keys."""
         held = {name for state in install.model.states.values() for name in state.key_names}
-        if lacking := name_some(sorted(backup.keys_in_use() - held - {*keys_in(backup.keyring)})):
+        if lacking := name_some(sorted(backup.lacking_keys() - held)):
             yield (
                 f"the snapshot has Secrets in the key {lacking}, which neither {backup.title} nor "
                 "a host has; name a backup that was taken after that key was made"
             )
-        if install.spec.security.ca.cert_file[:1] not in (
-            [],
-            [*backup.keys([f"{PKI}/ca.crt"]).values()],
-        ):
-            yield f"spec.security.ca is not the CA in {backup.title}; set it back"
 
     def _version_problems(self, model: ClusterModel, backup: Backup) -> Iterator[str]:
         versions = {model.version}
@@ -24369,7 +25848,154 @@ class Restore(Operation):
 
     def question(self, install: Installation) -> Question:
         name, archive = self.spec.name, self.options.snapshot or self.options.archive
-        return Question(f"This stops {name} and sets all its objects back to {archive}.", name)
+        lines = [f"This stops {name} and sets all its objects back to {archive}."]
+        return Question("\n".join([*lines, *self._credentials(install.model)]), name)
+
+    def _credentials(self, model: ClusterModel) -> list[str]:
+        """Say whose access the backup's keys bring back."""
+        held = model.state(model.primary).authorities.get(CLUSTER_CA)
+        if not self.backup or (held and ca_identities(held) == {ca_identity(self.backup.ca)}):
+            return []
+        lines = [
+            f"It brings back the CAs and the service account key in {self.backup.title}. Every "
+            "kubeconfig and token that was valid then works again, also one that was revoked "
+            "since; `certs rotate-ca --service-account-key` revokes them anew."
+        ]
+        if held:
+            lines.append(
+                "Kubeconfigs from the present CA stop working, and pods that call the API must be "
+                "restarted."
+            )
+        return lines
+
+    def closing_words(self, install: Installation) -> list[str]:
+        return [*self._credentials(install.model), *super().closing_words(install)]
+
+
+# ==================================================================================================
+# Change address: carrying on after the only control plane has got another address
+# ==================================================================================================
+
+# No other control plane could carry the cluster while this one joined anew. So it runs kubeadm init
+# again, on the keys and the data that it has, and keeps its Node. Workers may have moved with it.
+
+
+@task()
+def begin_move(c: PlanContext, plan: FragmentBuilder) -> None:
+    """The marker comes first: once the record has the new address, nothing else shows the move."""
+    install = c.config
+    mark = Command("record the move", write_marker("moving"))
+    drop = Command("drop the kubelet's serving certificate", DROP_SERVING_CERTIFICATE)
+    plan.each_host(install.changes.moved, mark, drop)
+    plan.each_host(c.hosts(), *record_steps(install))
+    stop = Command(
+        "stop the control plane and etcd",
+        lambda c: sh_lines(install.control_plane.kill_script(c.host), DROP_ETCD_CERTIFICATES),
+        disrupts=[*CONTROL_PLANE_PODS, "kubelet"],
+    )
+    plan.each_host(install.changes.init, stop)
+
+
+@task()
+def follow_control_plane(c: PlanContext, plan: FragmentBuilder) -> None:
+    """The workers are cut off already, so all may restart at once."""
+    install, etcd, workers = c.config, c.config.etcd, c.config.serving_nodes()
+
+    def update_member(c: RunContext) -> None:
+        [member] = etcd.members(c.runner)
+        url = f"--peer-urls={etcd.peer_url(c.host)}"
+        etcd.run_etcdctl(c.runner, "member", "update", member.id, url)
+
+    def has_new_address(c: RunContext) -> bool:
+        if (address := install.api.node(c).address) != c.host.address:
+            raise NotYet(f"its Node still has the address {address}")
+        return True
+
+    update = Call("give etcd's member its new address", update_member, timeout=120)
+    plan.each_host(filter(etcd.runs_on, install.changes.init), update)
+    ready, balancer = [init_control_plane], install.balancer
+    proxied = list(filter(balancer.runs_on, workers))
+    converge(c, plan, lambda host: [balancer.own_daemon(host)], proxied, after=ready)
+    converge(c, plan, install.kubelet.daemons, workers, after=ready)
+    wait = WaitFor("wait for the Node's new address", has_new_address, diagnose=KUBELET_ERRORS)
+    known = plan.each_host(install.changes.moved, wait, after=ready)
+    gate(plan, c.hosts(), "the new addresses", known)
+
+
+@task()
+def finish_move(c: PlanContext, plan: FragmentBuilder) -> None:
+    """The control plane's marker goes last, since only with that may the command run again."""
+    done = Command("record the move as done", sh_command("rm", "-f", MOVING))
+    changes = c.config.changes
+    others = plan.each_host([host for host in changes.moved if host not in changes.init], done)
+    plan.each_host(changes.init, done, after=others)
+
+
+class ChangeAddress(Operation):
+    name = "change-address"
+    summary = "carry on after the only control plane has got another address"
+    arguments = (*RUN_FLAGS, YES_FLAG, NO_VERIFY_FLAG)
+    assumes = "that the control plane has moved"
+    shows_impact = False
+    proves = True
+    pipeline = converging(
+        "change-address",
+        OwnModule("begin", begin_move, needs=["record"], precedes=["host", "kubeadm"]),
+        OwnModule(
+            "follow", follow_control_plane, needs=["control plane"], precedes=["configuration"]
+        ),
+        OwnModule("end", replace_system_pods, finish_move, needs=["add-ons"], precedes=["secrets"]),
+        without=(*SITE_TASKS, *BUNDLE_TASKS, place_site_ca, replace_lost_members),
+    )
+
+    def assumed_state(self, host: Host, version: str) -> HostState:
+        state = super().assumed_state(host, version)
+        return replace(state, unfinished=frozenset(["move"] if CONTROL_PLANE in host.roles else []))
+
+    def scope(self, model: ClusterModel, runtime: Runtime[Cluster]) -> ClusterModel:
+        require_cluster(model, runtime)
+        return replace(model, spec=replace(model.spec, hosts=present_hosts(model)))
+
+    def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:
+        model, changes = install.model, self.changes(install)
+        if not install.can_move:
+            raise InputError(
+                f"this is for a control plane that is alone, also in etcd; for any other, {_REJOIN}"
+            )
+        if not install.has_new_address(model.primary):
+            raise InputError(
+                f"{model.primary.name} has the address with which it joined; give the new one in "
+                "the file"
+            )
+        problems = [*unfinished_work(model, "move"), *filter(None, [install.etcd.loss_report()])]
+        for host in changes.moved if runtime.connected else ():
+            if not model.state(host).subnet:
+                problems.append(f"{host.name} does not have {host.address}; give it that first")
+        if model.secrets != model.recorded_secrets:
+            problems.append("the file changes the Secrets' encryption too; set that back for now")
+        refuse([*problems, *Installation(model, changes).unsafe_changes()])
+
+    def changes(self, install: Installation) -> Changes:
+        model, plane = install.model, install.model.primary
+        workers = [host for host in model.answering() if is_only_a_worker(host)]
+        return Changes(
+            init=[plane],
+            new_etcd_members=[plane] if install.etcd.runs_on(plane) else [],
+            restores=True,
+            moved=[plane, *filter(install.has_new_address, workers)],
+        )
+
+    def question(self, install: Installation) -> Question:
+        moves = name_some(f"{host.name} to {host.address}" for host in install.changes.moved)
+        return Question(
+            f"This moves {moves}, and restarts the control plane and the kubelets. The cluster's "
+            "objects and its pods' data stay.",
+            self.spec.name,
+        )
+
+    def closing_words(self, install: Installation) -> list[str]:
+        advice = "Other kubeconfigs need the new address as their server."
+        return [advice, *super().closing_words(install)]
 
 
 # ==================================================================================================
@@ -24510,7 +26136,7 @@ class Defragment(Operation):
         self.spec.at().reading.raise_errors_about("quota")
         require_managed_etcd(install, "defragment it")
         require_cluster(install.model, runtime)
-        refuse(unfinished_work(install.model, "upgrade"))
+        refuse(unfinished_work(install.model, "upgrade", "rotation"))
         install.etcd.refuse_unmendable_loss()
 
     def hosts(self, model: ClusterModel) -> list[Host]:
@@ -25652,7 +27278,7 @@ class Support(Inspection):
             files[f"hosts/{name}/unreachable.txt"] = scrub(f"{error}\n")
             runtime.recorder.emit("notice", f"nothing was collected from {name}: {error}")
         try:
-            files["status.json"] = to_json(scrubbed(cluster_status(runtime)))
+            files["status.json"] = to_json(scrubbed(cluster_status(runtime, Thresholds())))
         except KubexmError as error:  # an API server that keeps crashing may answer only at first
             files["status.txt"] = scrub(f"{error}\n")
 
@@ -26352,6 +27978,7 @@ def impact_text(impact: Impact, with_losses: bool) -> str:
         lines.append(f"  {name_some(group['hosts'])}: {'; '.join(what)}")
     if impact["rollouts"]:
         lines.append(f"  new pods roll out for {', '.join(impact['rollouts'])}")
+    lines += [f"  then {each}" for each in impact["laterUpgrades"]]
     if not lines:
         return ""
     lists = {"would block a drain": impact["blockers"]}
@@ -26360,6 +27987,9 @@ def impact_text(impact: Impact, with_losses: bool) -> str:
     for title, pods in lists.items():
         lines += [f"{plural(len(pods), 'pod')} {title}:"] if pods else []
         lines += [f"  {pod}" for pod in pods[:MISTAKES_SHOWN]]
+    if with_losses and impact["removedApis"]:
+        lines += ["These APIs are in use, and would be gone:"]
+        lines += [f"  {api}" for api in impact["removedApis"]]
     api = "The API will be away for a while." if impact["apiAway"] else "The API stays available."
     return printable("\n".join(["Impact:", *lines, api]))
 
@@ -26562,7 +28192,7 @@ def _nodes_table(nodes: Sequence[NodeStatus]) -> str:
             node["name"],
             ",".join(node["roles"]) or "-",
             _yes_or_no(node["reachable"], "ok", "DOWN"),
-            _yes_or_no(node["ready"], "yes", "NO"),
+            _yes_or_no(node["ready"], "yes", "NO") + (",cordoned" if node["cordoned"] else ""),
             _yes_or_no(node["api"], "ok", "DOWN"),
             node["kubelet"] or "-",
             node["runtime"] or "-",
@@ -26594,19 +28224,125 @@ def _members_table(members: Sequence[MemberStatus]) -> str:
     return table(rows) if members else ""
 
 
+def _upkeep_lines(status: ClusterStatus) -> Iterator[str]:
+    if (age := status["backupAgeSeconds"]) is not None:
+        yield f"The last good backup is {age_text(age)} old."
+    if days := [each["daysLeft"] for each in status["certificates"] if is_authority(each)]:
+        yield f"The CAs have {plural(max(min(days), 0), 'day')} left."
+
+
+def _timers_table(timers: Sequence[TimerStatus]) -> str:
+    rows = [["TIMER", "HOSTS", "ENABLED", "LAST RESULT"]]
+    alike = group_by(
+        timers, lambda each: (each["name"], each["enabled"], each["lastResult"] or "-")
+    )
+    for (name, is_enabled, result), group in sorted(alike.items(), key=lambda each: each[0]):
+        hosts = name_some(each["host"] for each in group)
+        rows.append([name, hosts, _yes_or_no(is_enabled, "yes", "NO"), result])
+    return table(rows) if timers else ""
+
+
 def status_text(status: ClusterStatus) -> str:
     unenforced = name_some(status["unenforcedPolicies"], 20)
     verdict = _yes_or_no(status["healthy"], "healthy", "NOT healthy")
     verdict = "stopped" if status["stopped"] else verdict
+    if not status["version"] and any(node["reachable"] for node in status["nodes"]):
+        verdict = "not on the hosts that answered"
     errors = [f"{node['name']}: {node['error']}" for node in status["nodes"] if node["error"]]
     parts = [
-        f"{status['name']} {status['version'] or ''}: {verdict}",
+        f"{status['name']} {status['version'] or ''}".rstrip() + f": {verdict}",
         _nodes_table(status["nodes"]),
         _members_table(status["etcd"]),
+        _timers_table(status["timers"]),
+        " ".join(_upkeep_lines(status)),
         "\n".join([*errors, *status["problems"], *status["differences"]]),
         unenforced and f"Nothing enforces the NetworkPolicies {unenforced}; see network.policy",
     ]
     return "\n\n".join(filter(None, parts))
+
+
+# ==================================================================================================
+# Metrics: a cluster's status in Prometheus's text format
+# ==================================================================================================
+
+METRICS_HEADING = "# The status of a cluster, by kubexm."
+# A gauge's name and help, and its samples: each has its labels, and a value or else None.
+_Gauge = Tuple[str, str, Sequence[Tuple[Mapping[str, str], Union[float, None]]]]
+
+
+def _cluster_gauges(status: ClusterStatus, now: int) -> Iterator[_Gauge]:
+    age = status["backupAgeSeconds"]
+    yield "healthy", "Whether status found the cluster healthy.", [({}, status["healthy"])]
+    yield "status_timestamp_seconds", "When status looked.", [({}, now)]
+    yield "problems", "How many problems status names.", [({}, len(status["problems"]))]
+    pending = len(status["differences"])
+    yield "pending_changes", "In how many ways the cluster differs from its file.", [({}, pending)]
+    made = None if age is None else now - age
+    yield "backup_timestamp_seconds", "When the last good backup was made.", [({}, made)]
+
+
+def _upkeep_gauges(status: ClusterStatus) -> Iterator[_Gauge]:
+    timers = [({"host": each["host"], "timer": each["name"]}, each) for each in status["timers"]]
+    enabled = [(labels, each["enabled"]) for labels, each in timers]
+    failed = [(labels, each["lastResult"] not in (None, "success")) for labels, each in timers]
+    ends = [
+        (
+            {"host": each["host"], "kind": "ca" if is_authority(each) else "leaf"},
+            datetime.strptime(each["expires"], "%Y-%m-%dT%H:%M:%S%z").timestamp(),
+        )
+        for each in status["certificates"]
+    ]
+    yield "timer_enabled", "Whether the timer is enabled and active.", enabled
+    yield "timer_failed", "Whether the timer's last run failed.", failed
+    yield "certificate_expiry_timestamp_seconds", "When the host's first of this kind ends.", ends
+
+
+def _host_gauges(status: ClusterStatus) -> Iterator[_Gauge]:
+    nodes = [({"host": each["name"]}, each) for each in status["nodes"]]
+    pressures = [(labels, len(each["pressures"])) for labels, each in nodes]
+    yield "host_reachable", "Whether it takes a login.", [(at, n["reachable"]) for at, n in nodes]
+    yield "node_ready", "Whether the node is Ready.", [(at, n["ready"]) for at, n in nodes]
+    yield "node_cordoned", "Whether it is cordoned.", [(at, n["cordoned"]) for at, n in nodes]
+    yield "node_pressures", "Of how many resources the node is short.", pressures
+    yield "apiserver_ready", "Whether its API server is ready.", [(at, n["api"]) for at, n in nodes]
+
+
+def _etcd_gauges(status: ClusterStatus) -> Iterator[_Gauge]:
+    members = [({"host": each["name"]}, each) for each in status["etcd"]]
+    yield (
+        "etcd_healthy",
+        "Whether the member is healthy.",
+        [(at, m["healthy"]) for at, m in members],
+    )
+    yield (
+        "etcd_size_bytes",
+        "The size of its database.",
+        [(at, m["sizeBytes"]) for at, m in members],
+    )
+    yield "etcd_quota_bytes", "The most that may be.", [(at, m["quotaBytes"]) for at, m in members]
+
+
+def _quoted(label: str) -> str:
+    return json.dumps(_one_line(label), ensure_ascii=False)
+
+
+def metrics_text(status: ClusterStatus) -> str:
+    """What is not known has no sample. Ends and backups are moments, so they age in an old file."""
+    lines = [METRICS_HEADING]
+    gauges = [*_cluster_gauges(status, int(time.time())), *_upkeep_gauges(status)]
+    for name, text, samples in [*gauges, *_host_gauges(status), *_etcd_gauges(status)]:
+        lines += [f"# HELP kubexm_{name} {text}", f"# TYPE kubexm_{name} gauge"]
+        for own, value in samples:
+            labels = {"cluster": status["name"], **own}
+            pairs = ",".join(f"{key}={_quoted(each)}" for key, each in labels.items())
+            if value is not None:
+                lines.append(f"kubexm_{name}{{{pairs}}} {int(value)}")
+    return "\n".join(lines)
+
+
+def is_metrics_file(path: Path) -> bool:
+    with open(path, "rb") as file:
+        return file.read(len(METRICS_HEADING)) == METRICS_HEADING.encode()
 
 
 # ==================================================================================================
@@ -26621,8 +28357,10 @@ OPERATIONS: Sequence[type[Operation]] = (
     Delete,
     Upgrade,
     RenewCertificates,
+    RotateAuthorities,
     TakeBackup,
     Restore,
+    ChangeAddress,
     Defragment,
     RotateKey,
     Reboot,
@@ -26701,12 +28439,42 @@ def open_cluster(args: argparse.Namespace, to_apply: bool = False) -> Cluster:
     return cluster
 
 
+# The folder makes the line appear once, whichever of a host's jobs changes it first.
+_WRITE_TO_JOURNAL = Script("""\
+if [ ! -d /run/kubexm-run-@id@ ] && [ -e "$STATE/cluster.json" ] &&
+  mkdir /run/kubexm-run-@id@ 2>/dev/null
+then printf '%s\\n' @line@ | systemd-cat -t kubexm || :; fi""")
+
+
+def own_digest() -> str:
+    """Return the SHA-256 of the archive that is running, or else of the module."""
+    module = Path(__file__)
+    return Source.of(module.parent if module.parent.is_file() else module).sha256
+
+
+def provenance_of(args: argparse.Namespace, cluster: Cluster) -> JsonObject:
+    """Say who has run what, for an auditor. A bundle's digest is added once that is open."""
+    operator = f"{local_user()}@{socket.gethostname()}"
+    if person := os.getenv("SUDO_USER"):
+        operator += f" (by sudo from {person})"
+    return {
+        "id": secrets.token_hex(8),
+        "operator": operator,
+        "command": scrub(shell_words(["kubexm", *args.argv])),
+        "check": args.check,
+        "fileSha256": cluster.at().reading.sha256,
+        "bundleSha256": None,
+        "kubexmSha256": own_digest(),
+    }
+
+
 class Console:
     """A Console holds one command's terminal, log file and saved results."""
 
     def __init__(self, args: argparse.Namespace, cluster: Cluster, name: str) -> None:
         self.args, self.cluster = args, cluster
-        self.stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{slug(name)}"
+        title = slug(f"{name} check" if args.check else name)
+        self.stem = f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}-{title}"
         self.folder = cluster.work_dir / "runs"
         make_work_dir(cluster.work_dir)
         make_folders(self.folder)
@@ -26715,6 +28483,20 @@ class Console:
         self.terminal = Terminal(args.verbose or cluster.global_.verbose, args.check)
         self.log = LogFile(self.folder / f"{self.stem}.log")
         self.recorder = Recorder(self.terminal, self.log)
+        self.provenance = provenance_of(args, cluster)
+        self.log(Event("run", json.dumps(self.provenance)))
+
+    def note_bundle(self, bundle: Bundle) -> None:
+        """A bundle goes by the digest of its index, which holds those of all its files."""
+        index = bundle.listing or bundle.new_listing()
+        self.provenance["bundleSha256"] = hashlib.sha256(index).hexdigest()
+        self.log(Event("run", json.dumps(self.provenance)))
+
+    def journal_script(self) -> Script:
+        return sh(_WRITE_TO_JOURNAL, id=self.provenance["id"], line=json.dumps(self.provenance))
+
+    def result_json(self) -> JsonObject:
+        return {"run": self.provenance, **self.result.to_json()}
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[Console]:
@@ -26729,7 +28511,8 @@ class Console:
             ignore = False
             warn(f"warning: global.ignoreErr does not apply to {graph.name}")
         engine = Engine(fail_fast=self.args.fail_fast, check=self.args.check, ignore_errors=ignore)
-        self.result = result = engine.execute(runtime, graph)
+        before_change = sh_lines(runtime.before_change, self.journal_script())
+        self.result = result = engine.execute(replace(runtime, before_change=before_change), graph)
         self.graph = self.terminal.graph or graph
         self._save()
         if result.interrupted:
@@ -26738,7 +28521,7 @@ class Console:
 
     def _save(self) -> None:
         try:
-            save_text(self.cluster.work_dir / "result.json", to_json(self.result.to_json()))
+            save_text(self.cluster.work_dir / "result.json", to_json(self.result_json()))
             save_text(self.folder / f"{self.stem}.html", html_report(self.graph, self.result))
         except OSError as error:
             warn(f"warning: the result was not saved in {self.folder}: {error.strerror}")
@@ -26767,7 +28550,7 @@ class Console:
         say("\n".join(lines), sys.stderr if is_aside else stream_for_words(self.args))
         if self.args.json:
             members = output.members if output else given(impact=impact)
-            say_json({**self.result.to_json(), **members})
+            say_json({**self.result_json(), **members})
         return status
 
 
@@ -26886,11 +28669,11 @@ def cache_folder(args: argparse.Namespace, cluster: Cluster) -> Path:
 def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Installation]]:
     """Do all that precedes the preflight: open the bundle, connect, read states, and refuse."""
     args, cluster = console.args, console.cluster
-    bundle, probes = None, operation.probes
+    bundles, probes = operation.open_bundles(), operation.probes
+    for each in bundles:
+        each.verify(cluster.work_dir / "verified.json")
     if operation.installs:
-        bundle, probes = find_bundle(cluster, args.bundle), preflight_probes(cluster)
-        if bundle:
-            bundle.verify(cluster.work_dir / "verified.json")
+        probes = preflight_probes(cluster)
         refuse(missing_local_files(cluster))
     cluster.resolve_secrets(*operation.secrets())
     with connect(cluster, console.recorder, probes, operation.locks and not args.check) as runtime:
@@ -26898,6 +28681,7 @@ def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Inst
             runtime, read_states(runtime), operation.tolerates_damaged_record
         )
         runtime.require([] if states else cluster.hosts)
+        bundle = operation.choose_bundle(bundles, states)
         version = operation.target_version(bundle, states)
         model = make_model(cluster, states, bundle, version)
         if operation.installs and not (bundle or version):
@@ -26908,6 +28692,8 @@ def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Inst
             wanted = cluster if operation.upgrades else with_running_versions(model, facts)
             bundle = download_bundle(console, runtime, model, wanted)
             model = make_model(cluster, states, bundle, model.version)
+        if bundle:
+            console.note_bundle(bundle)
         if operation.installs:
             warn_of_versions(model.versions)
         yield prepare_operation(operation, model, runtime)
@@ -26953,16 +28739,25 @@ def run_operation(kind: type[Operation], args: argparse.Namespace) -> int:
     operation.open_inputs()
     if getattr(args, "bundle", None) and not operation.installs:
         warn(f"warning: {kind.name} installs nothing, so --bundle is not used")
-    console = Console(args, operation.spec, kind.pipeline.name)
+    while (status := run_once(operation, args)) is None:
+        warn(f"That step is done. The next is to {operation.later[0].version}.")
+    return status
+
+
+def run_once(operation: Operation, args: argparse.Namespace) -> int | None:
+    """Return the exit status, or None if the command is to go on with its next bundle."""
+    console = Console(args, operation.spec, operation.pipeline.name)
     with console.listening(), connect_for(operation, console) as runtime:
         if operation.installs:
             require_preflight(runtime)
-        graph = kind.pipeline.plan(runtime.task_context())
+        graph = operation.pipeline.plan(runtime.task_context())
         impact = None if args.check else announce(operation, runtime, graph)
         operation.begin(runtime)
         status = console.execute(runtime, graph, operation.may_ignore_errors)
-        if args.check and kind.shows_impact and not status:
+        if args.check and operation.shows_impact and not status:
             impact = impact_of(runtime, console.result)
+    if operation.later and not (status or args.check):
+        return None
     closing = operation.closing_words(runtime.config)
     return console.conclude(status, closing, operation.output(runtime), impact)
 
@@ -26994,15 +28789,23 @@ def run_preflight(args: argparse.Namespace) -> int:
 
 
 def run_status(args: argparse.Namespace) -> int:
+    if args.prometheus and args.json:
+        raise InputError("--prometheus and --json are two formats; name one")
+    if args.output and not args.prometheus:
+        raise InputError("-o is for metrics; add --prometheus")
+    limits = Thresholds(args.warn_days, args.max_backup_age or 0, args.strict)
     with connect_read_only(open_cluster(args), STATUS_PROBES, lock=args.deep) as runtime:
-        status = cluster_status(runtime)
+        status = cluster_status(runtime, limits)
         if args.deep and (proving := deep_runtime(runtime, status)).hosts:
             add_proof(status, execute_quietly(proving, DEEP_STATUS.plan(proving.task_context())))
     warn_of_versions({"kubernetes": status["version"] or ""})
     if args.json:
         say_json(status)
+    elif args.output:
+        with delivering(args.output) as draft, replacing(draft, PUBLIC) as out:
+            out.write(to_bytes(f"{metrics_text(status)}\n"))
     else:
-        say(status_text(status))
+        say(metrics_text(status) if args.prometheus else status_text(status))
     return 0 if status["healthy"] else EXIT_FAILED
 
 
@@ -27019,7 +28822,7 @@ def run_certs_check(args: argparse.Namespace) -> int:
     if due:
         warn(
             f"{plural(len(due), 'certificate')} within {args.warn_days} days of expiry; "
-            "`certs renew` renews all but the CAs"
+            "`certs renew` renews all but the CAs, which `certs rotate-ca` replaces"
         )
     elif not found:
         warn("no host has a certificate")
@@ -27143,7 +28946,7 @@ def require_valid_starter(text: str) -> None:
 def save_starter(path: Path, text: str) -> None:
     deliver_text(path, to_json(parse_yaml(text)[0]) if path.suffix.lower() == ".json" else text)
     if not is_stream(path):
-        warn(f"Wrote {path}. Next: kubexm preflight -f {quote(str(path))}")
+        warn(f"Wrote {path}. Next: kubexm bundle build -f {quote(str(path))} -o bundle.tar")
 
 
 def run_init(args: argparse.Namespace) -> int:
@@ -27219,7 +29022,7 @@ def is_bundle(path: Path) -> bool:
 
 
 # What a command may replace unasked: its own kind of output, where that can be made again.
-_REPLACEABLE = {"bundle": is_bundle, "support": is_support_archive}
+_REPLACEABLE = {"bundle": is_bundle, "support": is_support_archive, "status": is_metrics_file}
 
 
 def check_output(args: argparse.Namespace) -> None:
@@ -27228,7 +29031,7 @@ def check_output(args: argparse.Namespace) -> None:
     if is_standard_output(output):
         if args.json:
             raise InputError("--json needs standard output for itself; name a file with -o")
-        if os.isatty(1) and args.command not in ("init", "kubeconfig"):
+        if os.isatty(1) and args.command not in ("init", "kubeconfig", "status"):
             raise InputError("this writes an archive, and standard output is a terminal; pipe it")
         return
     if output.is_dir() or not output.resolve().parent.is_dir():
@@ -27381,6 +29184,25 @@ def run_bundle_list(args: argparse.Namespace) -> int:
     return 0
 
 
+def run_backup_verify(args: argparse.Namespace) -> int:
+    backup = Backup.open(args.archive, args.identity, lambda: args.bundle and Bundle(args.bundle))
+    if not is_whole_snapshot(backup.snapshot):
+        raise InputError(f"{backup.title}: its snapshot fails etcd's checksum; use another")
+    if lacking := name_some(sorted(backup.lacking_keys())):
+        raise InputError(f"{backup.title}: it lacks the Secrets' key {lacking}; use another")
+    record, counts = backup.record, count_objects(backup.snapshot, backup.title)
+    if args.json:
+        cluster = {"name": record.cluster_name, "version": record.installed.version}
+        say_json({**cluster, "created": backup.created, "objects": counts})
+        return 0
+    say(table([("RESOURCE", "OBJECTS"), *counts.items()]))
+    say(
+        f"\n{backup.title} is whole: {plural(sum(counts.values()), 'object')} of "
+        f"{record.cluster_name} {record.installed.version}, taken at {backup.created}."
+    )
+    return 0
+
+
 def run_schema(args: argparse.Namespace) -> int:
     say_json(file_schema())
     return 0
@@ -27392,8 +29214,11 @@ def completion_cases(parser: argparse.ArgumentParser, typed: str = "") -> Iterat
     for action in parser._actions:
         offered += action.option_strings or action.choices or ()
         if isinstance(action, argparse._SubParsersAction):
-            for name, child in action.choices.items():
-                yield from completion_cases(child, f"{typed}{name} ")
+            for name in sorted(action.choices, key=len, reverse=True):
+                yield from completion_cases(action.choices[name], f"{typed}{name} ")
+    if typed == "backup ":
+        offered.append("verify")
+    offered = [word for word in offered if " " not in word]
     yield f"    '{typed}'*) words='{' '.join(offered)}' ;;"
 
 
@@ -27431,13 +29256,13 @@ _WARN_DAYS_FLAG = Argument(
     type=int,
     default=30,
     metavar="N",
-    help="exit 1 if any expires sooner (default: 30)",
+    help="exit 1 if a certificate expires sooner (default: 30)",
 )
 _ARCH_FLAG = Argument(
     "--arch",
     action="append",
     choices=list(ARCHITECTURES),
-    help="may be repeated (default: the hosts' arch, else amd64)",
+    help="may be repeated (default: artifacts.architectures, else the hosts' arch, else amd64)",
 )
 _CACHE_FLAG = Argument("--cache", type=Path, metavar="DIR", help="default: in the work directory")
 _BASE_FLAG = Argument(
@@ -27450,9 +29275,11 @@ _SIGNERS_FLAG = Argument(
     metavar="FILE",
     help="refuse it unless one of these has signed it; in ssh-keygen's allowed signers format",
 )
+# argparse takes no command below one that has required flags, so this one's name is a single word.
+BACKUP_VERIFY = "backup verify"
 _GROUPS = {
     "bundle": "make, check and load the file that crosses the air gap",
-    "certs": "check or renew certificates",
+    "certs": "check or renew certificates, or replace the CAs",
     "etcd": "look after etcd's database",
     "images": "bring further images to a cluster",
     "secrets": "look after the key with which Secrets are encrypted",
@@ -27484,6 +29311,16 @@ SUBCOMMANDS = [
             FILE_FLAG,
             JSON_FLAG,
             switch("--deep", "also prove, with a pod on each node, that traffic works"),
+            switch("--strict", "also call it unhealthy for a pending change or a cordoned node"),
+            _WARN_DAYS_FLAG,
+            Argument(
+                "--max-backup-age",
+                type=lifetime,
+                metavar="DURATION",
+                help="exit 1 if the last is older (default: twice etcd.backupPeriod, and an hour)",
+            ),
+            switch("--prometheus", "print it as metrics"),
+            *output_flags("a file for the metrics, which is replaced whole", required=False),
         ],
     ),
     Subcommand(
@@ -27491,6 +29328,17 @@ SUBCOMMANDS = [
         "list when each certificate expires",
         run_certs_check,
         [FILE_FLAG, JSON_FLAG, _WARN_DAYS_FLAG],
+    ),
+    Subcommand(
+        BACKUP_VERIFY,
+        "read a backup through and count its objects, with no cluster",
+        run_backup_verify,
+        [
+            Argument("archive", type=Path, metavar="BACKUP"),
+            IDENTITY_FLAG,
+            Argument("--bundle", type=Path, help="to take age from, if this machine has none"),
+            JSON_FLAG,
+        ],
     ),
     Subcommand(
         "bundle build",
@@ -27575,6 +29423,8 @@ class Parser(argparse.ArgumentParser):
 
 
 def parse_arguments(argv: Sequence[str]) -> argparse.Namespace:
+    if " ".join(argv[:2]) == BACKUP_VERIFY:
+        argv = [BACKUP_VERIFY, *argv[2:]]
     try:
         return make_parser().parse_args(argv)
     except SystemExit as stop:
@@ -27606,6 +29456,8 @@ def make_parser() -> argparse.ArgumentParser:
     groups = {"": parser.add_subparsers(dest="command", metavar="COMMAND", required=True)}
     for command in SUBCOMMANDS:
         group, _, word = command.name.rpartition(" ")
+        if group not in _GROUPS:
+            group, word = "", command.name
         if group not in groups:
             parent = groups[""].add_parser(group, help=_GROUPS[group])
             groups[group] = parent.add_subparsers(dest="action", metavar="ACTION", required=True)
@@ -27619,7 +29471,9 @@ def make_parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = parse_arguments(sys.argv[1:] if argv is None else argv)
+    argv = sys.argv[1:] if argv is None else argv
+    args = parse_arguments(argv)
+    args.argv = argv
     for number in (signal.SIGTERM, signal.SIGHUP):  # as clean a stop as Ctrl-C, except under nohup
         if (
             signal.getsignal(number) == signal.SIG_DFL

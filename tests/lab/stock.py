@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import hashlib
 import os
+import shutil
 from pathlib import Path
 
 from . import debian, images
@@ -92,6 +93,18 @@ def bundle_folder(version: str, containerd: str = "2.1", etcd: str = "3.5.30") -
             _link(archive.parent, archive.name, out / "images")
 
     return stocked(f"bundles/kubernetes-{version}-containerd-{containerd}-etcd-{etcd}", fill)
+
+
+def age() -> Path:
+    return debian.unpacked(debian.HOST_SUITE, "age") / "usr/bin/age"
+
+
+def bundle_with_age(version: str) -> Path:
+    def fill(folder: Path) -> None:
+        shutil.copytree(bundle_folder(version), folder, copy_function=os.link, dirs_exist_ok=True)
+        _link(age().parent, "age", folder / "amd64/bin")
+
+    return stocked(f"bundles/kubernetes-{version}-with-age", fill)
 
 
 def _choose(what: str, version: str, offer: dict[str, str]) -> str:
