@@ -3,10 +3,11 @@
 import base64
 import re
 import shutil
+import subprocess
 
 import pytest
 
-from lab import Kubectl, LabError, check_traffic
+from lab import Kubectl, LabError, check_traffic, premises
 from lab.bastion import PLANE, WORKER, eventually, shape
 from lab.workload import deploy_web, probing
 
@@ -40,7 +41,7 @@ def published(op):
     return {text.strip() for text in texts}
 
 
-@pytest.mark.long(minutes=22)
+@pytest.mark.long(minutes=12)
 class TestThreeControlPlanes:
     def test_the_cas_are_rotated_under_traffic_and_killed_in_each_phase(self, shared):
         op = shared
@@ -97,6 +98,59 @@ class TestThreeControlPlanes:
         assert is_refused(rotated)
         assert len(op.authorities(*shape(3, 2))) == 1
         assert op.status(deep=True)["differences"] == []
+
+
+@pytest.mark.long(minutes=7)
+class TestASitesCa:
+    def test_it_is_taken_with_the_same_key_and_a_later_end(self, shared):
+        op = shared
+        op.boot(shape(1, 1))
+        premises.certificate(op.folder, "root")
+        first = premises.certificate(op.folder, "first", "root")
+        op.spec["etcd"] = {"type": "kubeadm"}
+        op.spec["kubernetes"]["certificateValidity"] = "480h"
+        name_ca(op, "first")
+        op.run("create")
+        before = keep_kubeconfig(op, "before.conf")
+
+        again = "openssl req -x509 -days 900 -key first.key -subj /CN=first -out first.crt "
+        again += "-CA root.crt -CAkey root.key -addext keyUsage=keyCertSign,digitalSignature"
+        subprocess.run(again.split(), cwd=op.folder, check=True)
+        later = name_ca(op, "first")
+        assert later != first
+        assert "take the CA's certificate" in op.run("create", "--check", status=3)
+        op.kill_at(["create"], "publish the CA for joining on", delay=3)
+        op.run("create")
+        for host in ("node1", "node2"):
+            assert op.lab.sh(host, f"cat {CA}") == later.strip()
+            assert base64.b64encode(later.encode()).decode() in op.lab.sh(
+                host, "cat /etc/kubernetes/kubelet.conf"
+            )
+        eventually(lambda: later in op.get("configmap/kube-root-ca.crt")["data"]["ca.crt"])
+        assert before("get", "nodes")
+        assert "Nothing would change" in op.run("create", "--check")
+
+    def test_one_with_another_key_takes_a_rotation(self, shared):
+        op = shared
+        before = keep_kubeconfig(op, "before.conf")
+        premises.certificate(op.folder, "second", "root")
+        second = name_ca(op, "second")
+        assert "`certs rotate-ca`" in op.run("create", status=2)
+        op.run("certs", "rotate-ca", "--yes")
+        assert is_refused(before)
+        chain = (op.folder / "chain.crt").read_text()
+        eventually(lambda: published(op) == {second.strip(), chain.strip()})
+        op.run("create")
+        assert published(op) == {second.strip(), chain.strip()}
+        assert "Nothing would change" in op.run("create", "--check")
+
+
+def name_ca(op, name):
+    """Put this CA in the file, with the root after it, and return its certificate."""
+    own, root = ((op.folder / f"{each}.crt").read_text() for each in (name, "root"))
+    (op.folder / "chain.crt").write_text(own + root)
+    op.spec["security"]["ca"] = {"certFile": "chain.crt", "keyFile": f"{name}.key"}
+    return own
 
 
 def workers(*numbers):

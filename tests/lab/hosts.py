@@ -109,6 +109,11 @@ class Lab:
         remove(self._disk(host))
         self.start(host, suite)
 
+    def renumber(self, host: str, address: str) -> None:
+        """Give a running host another address on its subnet, until its next boot."""
+        changes = ["addr flush dev eth0", f"addr add {address}/24 dev eth0"]
+        _ip(f"{self._net}.{host}", *changes, f"route add default via {BASTION}")
+
     def down(self) -> None:
         for disk in self.folder.glob("node*"):
             self.stop(disk.name)

@@ -1,4 +1,4 @@
-"""What a site has beside its cluster, on the bastion: a CA, an identity provider, a proxy, DNS."""
+"""What a site has beside its cluster, on the bastion: a CA, logins, a proxy, DNS, an S3 store."""
 
 from __future__ import annotations
 
@@ -17,8 +17,15 @@ from . import stock
 from .hosts import BASTION, Lab
 from .machine import Word, call
 
-ISSUER_PORT, PROXY_PORT = 8443, 3128
+ISSUER_PORT, PROXY_PORT, S3_PORT = 8443, 3128, 9000
 ISSUER = f"https://{BASTION}:{ISSUER_PORT}"
+RCLONE_CONF = f"""[site]
+type = s3
+provider = Minio
+endpoint = http://{BASTION}:{S3_PORT}
+access_key_id = minioadmin
+secret_access_key = minioadmin
+"""
 
 
 def certificate(folder: Path, name: str, issuer: str = "", *extensions: str) -> str:
@@ -84,6 +91,14 @@ def name_server(
     corefile.write_text(f".:{port} {{\n bind {BASTION}\n hosts /dev/null {{\n  {entry}\n }}\n}}\n")
     coredns = stock.conda_program("coredns=1.8.4", "coredns")
     return _running(lab, folder / "dns.log", coredns, "-conf", corefile)
+
+
+def object_store(lab: Lab, folder: Path) -> contextlib.AbstractContextManager[Path]:
+    """MinIO, which is the remote `site` of RCLONE_CONF."""
+    minio = stock.conda_program("minio-server", "minio")
+    serve = ["env", "MINIO_UPDATE=off", "MINIO_BROWSER=off", minio, "server", folder / "s3"]
+    options = ["--address", f"{BASTION}:{S3_PORT}", "--certs-dir", folder / "s3-certs"]
+    return _running(lab, folder / "s3.log", *serve, *options)
 
 
 def registry(
