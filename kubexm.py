@@ -21243,11 +21243,22 @@ def wait_for_dns(c: PlanContext, plan: FragmentBuilder) -> None:
 run_post_install_hooks = hooks_task("post_install", after=[wait_for_dns])
 
 
+@task()
+def run_timers(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Repeat what a timer has failed to do, now that the run may have mended the cause."""
+    install = c.config
+    plan.each_host(c.hosts(CONTROL_PLANE), install.backups.trial_step())
+    for timer in filter(lambda each: each.is_wanted(), [*install.timers, install.approver]):
+        failed = [
+            h for h in hosts_of(timer, c) if timer.name in install.model.state(h).failed_units
+        ]
+        node_maintenance(plan, failed, [timer.repeat_step()], slots=1)
+
+
 @task(required=wants_proof)
 def prove_pods(c: PlanContext, plan: FragmentBuilder) -> None:
-    plan_pods_proof(
-        c, plan, after=[wait_for_rollouts.if_listed(), run_post_install_hooks.if_listed()]
-    )
+    earlier = (wait_for_rollouts, run_post_install_hooks, run_timers)
+    plan_pods_proof(c, plan, after=[each.if_listed() for each in earlier])
 
 
 @task(required=wants_proof)
@@ -21267,18 +21278,6 @@ def schedule_timers(c: PlanContext, plan: FragmentBuilder) -> None:
     members = [add_etcd_members, replace_lost_members, join_nodes]
     steps = [step for timer in install.timers for step in timer.steps()]
     plan.each_host(hosts_of(install.etcd, c), *steps, after_settled=members)
-
-
-@task()
-def run_timers(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Repeat what a timer has failed to do, now that the run may have mended the cause."""
-    install = c.config
-    plan.each_host(c.hosts(CONTROL_PLANE), install.backups.trial_step())
-    for timer in filter(lambda each: each.is_wanted(), [*install.timers, install.approver]):
-        failed = [
-            h for h in hosts_of(timer, c) if timer.name in install.model.state(h).failed_units
-        ]
-        node_maintenance(plan, failed, [timer.repeat_step()], slots=1)
 
 
 @task()
@@ -21817,11 +21816,12 @@ SHARED_MODULES: Sequence[Module[Installation]] = (
         needs=["settings", "dns", "labels"],
     ),
     Module("secrets", change_keys, needs=["add-ons"]),
+    Module("timers", run_timers, needs=["secrets", "upkeep"]),
     Module("verify", save_kubeconfig, report_unlisted_nodes, wait_for_nodes, needs=["secrets"]),
     Module("rollouts", wait_for_rollouts, needs=["verify"]),
     Module("finish", wait_for_dns, run_post_install_hooks, wait_for_addons, needs=["verify"]),
     Module("proof", prove_pods, prove_services, needs=["verify", "upkeep", "tools"]),
-    Module("backup", back_up_last, run_timers, needs=["secrets", "upkeep"]),
+    Module("backup", back_up_last, needs=["secrets"]),
 )
 # What only `create` does once the cluster serves, since it runs the site's own code.
 SITE_TASKS = (
@@ -27303,7 +27303,7 @@ _STAGES = {
     "Labels and add-ons": ("labels", "add-ons"),
     "Timers and tokens": ("upkeep",),
     "Changing Secrets' keys": ("secrets",),
-    "Finishing": ("tools", "verify", "rollouts", "finish"),
+    "Finishing": ("tools", "timers", "verify", "rollouts", "finish"),
     "Proof that pods work": ("proof",),
 }
 _STAGE_OF = {module: stage for stage, modules in _STAGES.items() for module in modules}
