@@ -9,9 +9,9 @@ A page is played from top to bottom in a scratch folder:
   stands for any words, or any lines.
 
 kubexm runs in this process, on make-believe hosts and with made-up downloads. So its refusals,
-plans, files and words are real, and what a host would do with its scripts is not: the proof and
-key changes are only planned, to `--check` every test in a script succeeds, and `bundle push` is a
-dry run.
+plans, files and words are real, and what a host would do with its scripts is not: the proof, key
+changes and CA rotations are only planned, to `--check` every test in a script succeeds, and `bundle
+push` is a dry run. A backup is "encrypted" by putting age's header before it.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ import shutil
 import socket
 import subprocess
 import textwrap
+import time
 from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
@@ -74,6 +75,8 @@ def prose(text):
 
 EXPIRY = datetime.now(timezone.utc) + timedelta(days=364, hours=12)
 VALIDITY = f"\x17\x0d260101000000Z\x17\x0d{EXPIRY:%y%m%d%H%M%S}Z".encode()  # as in a certificate
+CA = "-----BEGIN CERTIFICATE-----\nQ0E=\n-----END CERTIFICATE-----\n"
+AGE_HEADER = b"age-encryption.org/v1\n"
 
 
 class Hosts(Fleet):
@@ -81,7 +84,7 @@ class Hosts(Fleet):
 
     def __init__(self):
         super().__init__(kubexm, None, "")
-        self.down = set()
+        self.down, self.encrypted = set(), b""
 
     def command(self, argv, cluster):
         """As typed, with no -f added. Unless a step raises, every job has succeeded."""
@@ -94,11 +97,20 @@ class Hosts(Fleet):
                     job.status = kubexm.Status.SUCCESS
             return result
 
-        with mock.patch.multiple(kubexm, main=lambda _: main(argv), _pending_result=succeeded):
+        def strftime(form, *moment, real=time.strftime):
+            return real(form, *moment) if moment else self.now
+
+        def typed(_):
+            with mock.patch.object(time, "strftime", strftime):  # a datetime uses that too
+                return main(argv)
+
+        with mock.patch.multiple(kubexm, main=typed, _pending_result=succeeded):
             return self.run()
 
     def walk(self, runtime, graph):
-        super().walk(runtime, graph)
+        self.graph = graph
+        if graph.name != kubexm.RotateAuthorities.pipeline.name:
+            super().walk(runtime, graph)
         runtime.recorder.emit("graph", detail=kubexm.ExecutionGraph(graph.name))  # for the summary
 
     def take(self, step, context):
@@ -125,10 +137,19 @@ class Hosts(Fleet):
     def answer(self, connector, script, timeout, feed=None, sink=None, brief=False):
         if "kubeadm kubeconfig user" in script:
             return kubexm.Reply(0, ADMIN_CONF, "")
+        if "age --recipient" in script:
+            self.encrypted = AGE_HEADER + b"".join(feed)
+            return kubexm.Reply(0, hashlib.sha256(self.encrypted).hexdigest(), "")
+        if sink and kubexm.ENCRYPTED_DRAFT in script:
+            sink(self.encrypted)
+            return kubexm.Reply(0, "", "")
         if "get nodes --" in script:
             nodes = [each for each in self.api_objects()["items"] if each["kind"] == "Node"]
             return kubexm.Reply(0, json.dumps({"items": nodes}), "")
         return super().answer(connector, script, timeout, feed, sink, brief)
+
+    def key_files(self, script):
+        return super().key_files(script).replace(f"the text of {kubexm.CLUSTER_CA}\n", CA)
 
     def etcd_statuses(self, script):
         statuses = super().etcd_statuses(script)
@@ -214,6 +235,13 @@ def made_up_download(store, url, pinned):
     return made_up_manifest(store, url, pinned)
 
 
+def made_up_decryption(path, identity, bundle):
+    assert identity, f"{path} is encrypted"
+    plain = kubexm.memory_file()
+    plain.write_bytes(path.read_bytes()[len(AGE_HEADER) :])
+    return plain
+
+
 def contact(*arguments, **_):
     pytest.fail(f"the manual's test must contact nothing: {arguments}")
 
@@ -227,6 +255,8 @@ def closed_world():
         patch.setattr(kubexm, "_programs", made_up_programs)
         patch.setattr(kubexm.Repository, "pull", made_up_image)
         patch.setattr(kubexm.Store, "fetch", made_up_download)
+        patch.setattr(kubexm, "decrypted", made_up_decryption)
+        patch.setattr(kubexm, "count_objects", lambda *_: {"nodes": 5})
         patch.setenv("SSL_CERT_FILE", os.devnull)  # reading the system's CAs is slow
         yield
 
@@ -337,7 +367,7 @@ class Reader:
         screen = io.StringIO()
         with mock.patch.multiple("sys", stdout=screen, stderr=screen, stdin=Typist(screen)):
             try:
-                if argv[0] in ("init", "validate", "bundle"):
+                if argv[0] in ("init", "validate", "bundle") or argv[1] == "verify":
                     status = kubexm.main(argv)
                 else:
                     status = self.hosts.command(argv, self.cluster)
@@ -395,7 +425,7 @@ class Reader:
         """Not run. The timer must keep such files there; a made-up one arrives."""
         assert "etcd" in self.host_at(address).roles
         assert folder == self.cluster.etcd.backup_dir and fnmatch(name, kubexm.SNAPSHOT_NAME)
-        data = f"the text of {kubexm.PKI}/ca.crt".encode()
+        data = CA.encode()
         Path(target).write_bytes(data + hashlib.sha256(data).digest())
 
     def send_keys(self, producer, address, path):
@@ -454,7 +484,9 @@ FOLLOWS = {
     "first-app": "first-cluster",
     "hardening": "first-cluster, with no profile",
     "high-availability": "first-cluster",
+    "monitoring": "first-cluster",
     "production": "first-cluster",
+    "rotating-cas": "first-cluster",
     "troubleshooting": "first-cluster",
     "upgrading": "first-cluster, a minor ago",
     "patching": "high-availability",
@@ -576,6 +608,13 @@ def test_commands_and_flags_in_the_text_exist(page):
     spans = [span for _, span in CODE.findall(prose(HOW_TO[page].read_text()))]
     assert {span for span in spans if span.startswith("kubexm ")} <= commands
     assert {span.split()[0] for span in spans if span.startswith("--")} <= flags
+
+
+def test_the_monitoring_page_names_every_metric(after):
+    reader = after("first-cluster").follow(HOW_TO["monitoring"].read_text())
+    written = re.findall(r"# TYPE kubexm_(\w+)", (reader.folder / "kubexm.prom").read_text())
+    named = {span for _, span in CODE.findall(prose(HOW_TO["monitoring"].read_text()))}
+    assert written and set(written) <= named
 
 
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
