@@ -20450,6 +20450,8 @@ def migrate_hosts(c: PlanContext, plan: FragmentBuilder) -> None:
 # A host's new files are written beside the present ones, as PATH.next. One job on the host then
 # moves them all into place and restarts what reads them, so no key is ever part of a script.
 
+PUBLISHED_ROOT = "kube-root-ca.crt"  # a ConfigMap in each namespace
+SYSTEM_ROLLOUTS = (f"{ROLLS_OUT}kube-proxy", f"{ROLLS_OUT}CoreDNS")
 _PLACE_NEXT_FILES = Script('for path in @paths@; do mv "$path".next "$path"; done')
 _EMBED_CA = Script("""\
 data=$(base64 -w0 @path@)
@@ -20492,8 +20494,26 @@ def programs_that_trust(install: Installation, is_worker: bool) -> list[str]:
     return ["kubelet"] if is_worker else [*install.control_plane.pods_with_credentials, "kubelet"]
 
 
-def publish_ca_step(api: KubernetesApi, certificate: Lazy[str]) -> Step:
-    """A joining node takes its CA from the ConfigMap cluster-info."""
+def published_roots(api: KubernetesApi, runner: Runner) -> dict[str, str]:
+    """Return the CAs that pods are given, by namespace."""
+    named = f"--field-selector=metadata.name={PUBLISHED_ROOT}"
+    items = api.items(runner, "configmaps", "-A", named)
+    return {each["metadata"]["namespace"]: each["data"]["ca.crt"] for each in items}
+
+
+def require_given_to_pods(api: KubernetesApi, runner: Runner, certificate: str) -> None:
+    roots = published_roots(api, runner)
+    if names := name_some(name for name, text in roots.items() if certificate not in text):
+        raise NotYet(f"the controller manager has not given the new CA to {names}")
+
+
+def publish_ca_step(
+    api: KubernetesApi,
+    certificate: Lazy[str],
+    first: Action | None = None,
+    **options: Unpack[StepOptions],
+) -> Step:
+    """A joining node takes its CA from cluster-info. `first` is called if that has to change."""
 
     def is_published(c: RunContext) -> bool:
         [item] = api.items(c.runner, "-n", "kube-public", "configmap/cluster-info")
@@ -20506,7 +20526,20 @@ def publish_ca_step(api: KubernetesApi, certificate: Lazy[str]) -> Step:
         patch = json.dumps({"data": {"kubeconfig": c.memory["kubeconfig"]}})
         return api.kubectl("patch", "-n", "kube-public", "configmap/cluster-info", "-p", patch)
 
-    return Command("publish the CA for joining", script, is_published, retry=RetryPolicy(3, 2))
+    options.setdefault("retry", RetryPolicy(3, 2))
+    return Command("publish the CA for joining", script, is_published, guard=first, **options)
+
+
+def system_workloads(install: Installation, c: RunContext) -> list[JsonObject]:
+    own = ("kube-system", f"k8s-app in (kube-proxy,kube-dns,{KUBE_ROUTER})")
+    selectors = [own, install.network.daemon]
+    return [
+        item
+        for namespace, label in filter(None, selectors)
+        for item in install.api.items(
+            c.runner, "daemonsets,deployments", "-n", namespace, "-l", label
+        )
+    ]
 
 
 def has_other_ca(model: ClusterModel, host: Host) -> bool:
@@ -20834,6 +20867,22 @@ def init_control_plane(c: PlanContext, plan: FragmentBuilder) -> None:
     )
 
 
+@task(required=may_change_settings)
+def update_plane_cas(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Take up a CA that the site has issued anew. This needs no API, which its expiry would end.
+
+    A control plane with another key was left out of a restore, and can only join anew.
+    """
+    model, own = c.config.model, {ca_identity(c.config.model.ca)}
+    due = [
+        host
+        for host in c.config.serving_nodes(CONTROL_PLANE)
+        if has_other_ca(model, host)
+        and ca_identities(model.state(host).authorities[CLUSTER_CA]) == own
+    ]
+    node_maintenance(plan, due, [take_ca_step(c.config, is_worker=False)], slots=1)
+
+
 def is_repairable(c: PlanContext) -> bool:
     """An upgrade that has yet to begin must leave the change of version to kubeadm."""
     return c.config.model.upgrading or not c.config.model.changes_version
@@ -20848,7 +20897,7 @@ def repair_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
         list(filter(control_plane.may_need_repair, c.config.serving_nodes(CONTROL_PLANE))),
         control_plane.repair_steps(),
         slots=ALL_AT_ONCE,
-        after=[add_etcd_members],
+        after=[add_etcd_members, update_plane_cas],
     )
 
 
@@ -20860,25 +20909,35 @@ def replace_lost_members(etcd: StackedEtcd, c: PlanContext, plan: FragmentBuilde
 
 
 @task(required=may_change_settings)
-def update_ca(c: PlanContext, plan: FragmentBuilder) -> None:
-    """Spread a CA that the site has issued anew, or one that a restore has brought back."""
-    install, model = c.config, c.config.model
-    due = [h for h in node_hosts(c) if install.is_serving(h) and has_other_ca(model, h)]
-    workers = [host for host in due if CONTROL_PLANE not in host.roles]
-    # A control plane with another key was left out of a restore, and can only join anew.
-    planes = [
-        host
-        for host in due
-        if CONTROL_PLANE in host.roles
-        and ca_identities(model.state(host).authorities[CLUSTER_CA]) == {ca_identity(model.ca)}
-    ]
-    if not (planes or workers):
-        return
-    publish = publish_ca_step(install.api, model.wanted_ca)
-    done = plan.each_host(on_primary(c, plan), publish, after=[init_control_plane])
-    done += node_maintenance(plan, planes, [take_ca_step(install, False)], slots=1, after=done)
-    slots = a_tenth_of(workers) if install.is_running else ALL_AT_ONCE
-    node_maintenance(plan, workers, [take_ca_step(install, True)], slots=slots, after=done)
+def update_worker_cas(c: PlanContext, plan: FragmentBuilder) -> None:
+    """Give workers a CA that the site has issued anew, or one that a restore has brought back."""
+    install = c.config
+    workers = [host for host in install.serving_nodes() if CONTROL_PLANE not in host.roles]
+    due = [host for host in workers if has_other_ca(install.model, host)]
+    node_maintenance(
+        plan,
+        due,
+        [take_ca_step(install, is_worker=True)],
+        slots=a_tenth_of(due) if install.is_running else ALL_AT_ONCE,
+        after=[update_plane_cas, init_control_plane],
+    )
+
+
+@component_task(SiteAuthority, lambda c: c.config.is_running and may_change_settings(c))
+def publish_site_ca(authority: SiteAuthority, c: PlanContext, plan: FragmentBuilder) -> None:
+    """A pod reads the CA once, and would lose the API when the earlier certificate ends."""
+    install, api, ca = c.config, c.config.api, c.config.model.wanted_ca
+
+    def restart_pods(c: RunContext) -> None:
+        require_given_to_pods(api, c.runner, ca)
+        for each in system_workloads(install, c):
+            place = ["-n", each["metadata"]["namespace"], kind_and_name(each)]
+            c.runner.run(api.kubectl("rollout", "restart", *place))
+        c.notice("restart your own pods that call the API before the CA's earlier certificate ends")
+
+    step = publish_ca_step(api, ca, restart_pods, disrupts=SYSTEM_ROLLOUTS)
+    if ca and is_for_all(c):
+        plan.each_host([install.model.primary], step, after=[update_plane_cas])
 
 
 @task(required=may_change_settings)
@@ -21116,18 +21175,6 @@ def wait_for_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
 
 
 ROLLOUT_PATIENCE = 300  # seconds for each next pod
-
-
-def system_workloads(install: Installation, c: RunContext) -> list[JsonObject]:
-    own = ("kube-system", f"k8s-app in (kube-proxy,kube-dns,{KUBE_ROUTER})")
-    selectors = [own, install.network.daemon]
-    return [
-        item
-        for namespace, label in filter(None, selectors)
-        for item in install.api.items(
-            c.runner, "daemonsets,deployments", "-n", namespace, "-l", label
-        )
-    ]
 
 
 def stuck_pods(install: Installation, workloads: Sequence[JsonObject], c: RunContext) -> list[Pod]:
@@ -21793,11 +21840,19 @@ SHARED_MODULES: Sequence[Module[Installation]] = (
     Module(
         "control plane",
         init_control_plane,
+        update_plane_cas,
         repair_control_planes,
         replace_lost_members,
         needs=["etcd", "runtime", "kubelet", "approver"],
     ),
-    Module("configuration", update_ca, upload_config, prepare_joins, needs=["control plane"]),
+    Module(
+        "configuration",
+        update_worker_cas,
+        publish_site_ca,
+        upload_config,
+        prepare_joins,
+        needs=["control plane"],
+    ),
     Module("join", join_nodes, needs=["configuration", "images"]),
     Module("network", configure_bridge, install_routes, needs=["join"]),
     Module("balancer", update_kube_vip, update_haproxy, needs=["join"]),
@@ -23100,9 +23155,8 @@ def differences(
     found += etcd_problems(install.etcd, etcd)
     if model.upgrading:
         found.append("an upgrade is unfinished; run upgrade again")
-    if model.rotating:
-        found.append("the CAs' rotation is unfinished; run `certs rotate-ca` again")
-    elif names := name_some(host.name for host in model.answering() if has_other_ca(model, host)):
+    names = name_some(host.name for host in model.answering() if has_other_ca(model, host))
+    if names and not model.rotating:
         found.append(f"{names}: its ca.crt is not the cluster's newest; `create` brings that")
     found += daemon_differences(install, facts)
     stale = name_some(name for name in model.states if facts[name].probes["CoreDNS"])
@@ -23200,11 +23254,15 @@ def unenforced_policies(runtime: Runtime[Installation], snapshot: ApiSnapshot) -
 
 def host_problems(runtime: Runtime[Installation]) -> Iterator[str]:
     model = runtime.config.model
+    if model.rotating:
+        yield "the CAs' rotation is unfinished, and holds renewals up; run `certs rotate-ca` again"
     for host in model.answering():
         state, probes = model.state(host), runtime.connected[host.name].facts.probes
         if state.api_ready:  # or else that is the problem
             for problem in probes["control plane"].splitlines():
                 yield f"{host.name}: {problem}; `create` mends it"
+        if "move" in state.unfinished:
+            yield f"{host.name}: its move is unfinished; run `change-address` again"
         if state.joined and state.is_in_maintenance and not state.is_stopped:
             yield (
                 f"{host.name}: out of service since a reboot, an upgrade or a stop that did not "
@@ -24888,7 +24946,8 @@ class Upgrade(Operation):
             )
         elif model.minor > next_minor:
             problems.append(
-                f"{oldest} to {model.version} skips a minor; upgrade to v1.{next_minor} first"
+                f"{oldest} to {model.version} skips a minor; upgrade to v1.{next_minor} first, "
+                "or name a bundle of each minor with a --bundle of its own"
             )
         if model.has_key_change_due and not model.upgrading:
             problems.append(
@@ -25057,7 +25116,6 @@ ROTATION_FORMAT = 1
 # The controller manager signs only with a file that holds one CA, and hands the root file to pods.
 SIGNING_CA, ROOT_CA = f"{PKI}/signing-ca.pem", f"{PKI}/root-ca.pem"
 EARLIER_PODS = f"{STATE_DIR}/pods-before-rotation"  # their UIDs
-_PUBLISHED_ROOT = "kube-root-ca.crt"  # a ConfigMap in each namespace
 _CLIENT_CAS = "extension-apiserver-authentication"  # the ConfigMap that aggregated servers read
 _FLAGS_FOR_CAS = re.compile(
     r"(root|client|requestheader-client)-ca-file|cluster-signing-.*-file|etcd-(ca|cert|key)file"
@@ -25115,13 +25173,6 @@ class Rotation:
 
     def trusting_new(self) -> dict[str, str]:
         return {path: self.new[path] for path in self.old}
-
-
-def published_roots(api: KubernetesApi, runner: Runner) -> dict[str, str]:
-    """Return the CAs that pods are given, by namespace."""
-    named = f"--field-selector=metadata.name={_PUBLISHED_ROOT}"
-    items = api.items(runner, "configmaps", "-A", named)
-    return {each["metadata"]["namespace"]: each["data"]["ca.crt"] for each in items}
 
 
 def make_rotation(install: Installation, runner: Runner) -> Rotation:
@@ -25278,7 +25329,7 @@ def outdated_pods(api: KubernetesApi, runner: Runner) -> list[JsonObject]:
         for pod in api.items(runner, "pods", "-A", "--field-selector=status.phase=Running")
         if pod["metadata"]["uid"] in earlier
         and not pod["metadata"].get("deletionTimestamp")
-        and f'"{_PUBLISHED_ROOT}"' in json.dumps(pod["spec"].get("volumes"))
+        and f'"{PUBLISHED_ROOT}"' in json.dumps(pod["spec"].get("volumes"))
     ]
 
 
@@ -25321,9 +25372,7 @@ def restart_clients(c: PlanContext, plan: FragmentBuilder) -> None:
     install, api = c.config, c.config.api
 
     def require_published(c: RunContext) -> None:
-        new, roots = rotation_of(c).new[CLUSTER_CA], published_roots(api, c.runner)
-        if names := name_some(name for name, text in roots.items() if new not in text):
-            raise NotYet(f"the controller manager has not given the new CA to {names}")
+        require_given_to_pods(api, c.runner, rotation_of(c).new[CLUSTER_CA])
 
     def is_past(c: RunContext) -> Script:
         return has_marker("ca-clients", rotation_of(c).id)
@@ -25336,7 +25385,7 @@ def restart_clients(c: PlanContext, plan: FragmentBuilder) -> None:
         partial(replace_outdated_pods, install),
         is_past,
         timeout=ROLLOUT_PATIENCE * (len(node_hosts(c)) + 2),
-        disrupts=[f"{ROLLS_OUT}kube-proxy", f"{ROLLS_OUT}CoreDNS"],
+        disrupts=SYSTEM_ROLLOUTS,
         hint=Hint(
             "Both CAs are trusted meanwhile. Restart those pods, or add --restart-pods to have "
             "their workloads rolled out, or --ignore-pods if none of them calls the API.",
@@ -25479,6 +25528,11 @@ class RotateAuthorities(Operation):
 
     def _health_problems(self, install: Installation) -> Iterator[str]:
         model = install.model
+        if (end := expiry_of(model.ca)) and days_left(end) < 0:
+            yield (
+                "the cluster's CA has expired, and a rotation needs the API; issue it anew with "
+                "its own key, name that in spec.security.ca, and run `create`"
+            )
         if install.etcd.lost_hosts():
             yield install.etcd.loss_report()
         for host in hosts_in_cluster(model):
@@ -25507,8 +25561,10 @@ class RotateAuthorities(Operation):
             "Every certificate of the old CAs is now refused. Issue people's kubeconfigs anew. "
             "Earlier backups hold the old CAs, and restoring one brings them back."
         ]
-        if self.options.service_account_key:
-            lines.append("Tokens that were stored in Secrets or handed out must be made anew.")
+        if self.options.service_account_key or install.model.rotating:
+            lines.append(
+                "A new service account key also ends tokens that were stored or given out."
+            )
         if self.spec.security.ca.cert_file[1:]:
             lines.append("Run `create` once, to record the new CA's chain in the settings.")
         return [*lines, *super().closing_words(install)]
@@ -28299,7 +28355,7 @@ def _upkeep_gauges(status: ClusterStatus) -> Iterator[_Gauge]:
 
 def _host_gauges(status: ClusterStatus) -> Iterator[_Gauge]:
     nodes = [({"host": each["name"]}, each) for each in status["nodes"]]
-    pressures = [(labels, len(each["pressures"])) for labels, each in nodes]
+    pressures = [(at, len(n["pressures"])) for at, n in nodes if n["kubelet"]]
     yield "host_reachable", "Whether it takes a login.", [(at, n["reachable"]) for at, n in nodes]
     yield "node_ready", "Whether the node is Ready.", [(at, n["ready"]) for at, n in nodes]
     yield "node_cordoned", "Whether it is cordoned.", [(at, n["cordoned"]) for at, n in nodes]
@@ -29312,7 +29368,13 @@ SUBCOMMANDS = [
             JSON_FLAG,
             switch("--deep", "also prove, with a pod on each node, that traffic works"),
             switch("--strict", "also call it unhealthy for a pending change or a cordoned node"),
-            _WARN_DAYS_FLAG,
+            Argument(
+                "--warn-days",
+                type=int,
+                default=Thresholds.warn_days,
+                metavar="N",
+                help="exit 1 if a certificate ends sooner, or a CA within 3 times N (default: 30)",
+            ),
             Argument(
                 "--max-backup-age",
                 type=lifetime,
