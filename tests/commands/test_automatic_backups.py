@@ -4,6 +4,7 @@ import pytest
 from test_backup import snapshot
 
 import kubexm as k
+from support.certificates import certificate
 from support.history import write_bundle
 from support.operating import THREE_AND_TWO, Site, in_folder, put
 
@@ -72,10 +73,10 @@ def test_the_backups_of_upgrades_are_one_kind_whatever_the_version(site):
     assert kept == ["before-v1.32.0", "before-v1.33.0", "before-v1.34.3"]
 
 
-def timers_snapshot(site, version="v1.34.3", authority=f"the text of {k.PKI}/ca.crt"):
+def timers_snapshot(site, version="v1.34.3", authority="ca 0"):
     settings = f"/registry/configmaps/kube-system/kubeadm-config\n kubernetesVersion: {version}\n"
     path = site.folder / "snapshot.db"
-    path.write_bytes(snapshot(f"{authority}{settings}".encode()))
+    path.write_bytes(snapshot(f"{certificate(authority)}{settings}".encode()))
     return path
 
 
@@ -87,7 +88,7 @@ def test_a_snapshot_alone_takes_the_keys_from_a_surviving_host(site):
 
 
 def test_but_not_another_clusters_and_not_with_no_survivor(site):
-    foreign = timers_snapshot(site, authority="some other CA")
+    foreign = timers_snapshot(site, authority="ca 1")
     assert "of another cluster" in site.refused(f"restore --snapshot {foreign} --yes")
     assert "name the BACKUP" in site.refused("restore --yes")
     site.disks.clear()

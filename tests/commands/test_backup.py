@@ -10,10 +10,11 @@ from test_preflight import FORMAT_1
 
 import kubexm
 from kubexm import Backup, InputError
+from support.certificates import certificate
 from support.history import History
 from support.planning import write_cluster
 
-AUTHORITY = b"the cluster's CA"
+AUTHORITY = certificate("ca 0").encode()
 KEYS = (
     "ca.key",
     "sa.key",
@@ -30,7 +31,7 @@ def snapshot(body):
 
 
 FILES = {
-    "etc/kubernetes/pki/ca.crt": AUTHORITY + b"\n",
+    "etc/kubernetes/pki/ca.crt": AUTHORITY,
     **{f"etc/kubernetes/pki/{name}": name.encode() for name in KEYS},
     "snapshot.db": snapshot(b"at the backup"),
     "etc/kubexm/kubeadm.yaml": b"the settings",
@@ -137,5 +138,5 @@ def test_a_later_snapshot_must_be_whole_and_of_the_same_cluster(saved, tmp_path)
     with pytest.raises(InputError, match="not a whole etcd snapshot"):
         opened(later[:-1])
     with pytest.raises(InputError, match="another cluster"):
-        opened(snapshot(b"some other CA"))
+        opened(snapshot(certificate("ca 1").encode()))
     assert opened(later).snapshot.read() == later

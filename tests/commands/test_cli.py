@@ -69,6 +69,8 @@ DRY_RUNS = {
     "delete": "",
     "upgrade": "",
     "certs renew": "",
+    "certs rotate-ca": "",
+    "change-address": "",
     "backup": "-o backup.tar",
     "restore": "backup.tar",
     "etcd defrag": "",
@@ -81,6 +83,10 @@ DRY_RUNS = {
     "support": "-o support.tar.gz",
     "bundle build": "-o bundle.tar",
 }
+
+
+def can_move(shape):
+    return SHAPES[shape][0] == 1
 
 
 def write_shape(name, workers=None):
@@ -250,6 +256,9 @@ def test_every_dry_run(cli, shape):
         if command == "secrets rotate-key" and shape == "plain":
             assert (status, "asks for no encryption" in err) == (2, True)
             continue
+        if command == "change-address" and not can_move(shape):
+            assert (status, "a control plane that is alone" in err) == (2, True)
+            continue
         assert status == 0, err
         assert "nothing was contacted or written" in err
         nodes = plan(cli, command)
@@ -287,7 +296,8 @@ def test_graphviz_reads_every_plan(cli, shape):
 def test_plans_do_not_grow_with_the_hosts(cli, shape):
     def sizes(hosts):
         write_shape(shape, hosts - SHAPES[shape][0] - SHAPES[shape][2])
-        return {command: len(plan(cli, command)) for command in DRY_RUNS if command != "add-nodes"}
+        left_out = ["add-nodes", *([] if can_move(shape) else ["change-address"])]
+        return {command: len(plan(cli, command)) for command in DRY_RUNS.keys() - left_out}
 
     assert sizes(10) == sizes(500)
 

@@ -93,6 +93,7 @@ def group(hosts, *restarts, drains=False):
 
 def impact(*groups, **more):
     nothing = {"rollouts": [], "blockers": [], "losses": [], "apiAway": False}
+    nothing.update(laterUpgrades=[], removedApis=[])
     return {"groups": list(groups), **nothing, **more}
 
 

@@ -300,8 +300,8 @@ def test_a_pinned_uid_lasts_until_the_pod_has_to_change(cluster, tmp_path):
 def test_a_restore_replaces_the_pods_of_kube_proxy_if_it_is_ours(cluster, enabled):
     spec = cluster(kubernetes={"enableKubeProxy": enabled})
     nodes = plan("restore", spec, running(spec))
-    assert ("finish-restore.replace-kube-proxy-s-pods" in nodes) == enabled
-    assert "finish-restore.replace-coredns-s-pods" in nodes
+    assert ("replace-system-pods.replace-kube-proxy-s-pods" in nodes) == enabled
+    assert "replace-system-pods.replace-coredns-s-pods" in nodes
 
 
 def test_pods_that_were_deleted_are_not_seen_in_an_earlier_snapshot(cluster, monkeypatch):

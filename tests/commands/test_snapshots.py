@@ -13,7 +13,14 @@ from support.fleet import Fleet
 from support.history import CASES, History
 
 SNAPSHOTS = Path(__file__).parents[1] / "snapshots"
-WRITTEN_SCRIPTS = ("sync-hosts", "routes", "snapshot-etcd", "renew-certificates", "fence-member")
+WRITTEN_SCRIPTS = (
+    "sync-hosts",
+    "routes",
+    "snapshot-etcd",
+    "renew-certificates",
+    "fence-member",
+    "make-backup",
+)
 REFUSED = {
     "external": {"backup", "backup -o backup.tar --dry-run", "restore backup.tar --dry-run"},
     "haproxy": set(),

@@ -27,7 +27,18 @@ from unittest import mock
 import kubexm
 
 from .hosts_scripts import Shell, list_daemons, recording_sh, recording_sh_lines
-from .hosts_state import APPLIED, DAEMONS, ENDPOINT, ETCD_DATA, MANIFESTS, PKI, UNITS, Failed, World
+from .hosts_state import (
+    APPLIED,
+    DAEMONS,
+    ENDPOINT,
+    ETCD_DATA,
+    MANIFESTS,
+    PKI,
+    STATE,
+    UNITS,
+    Failed,
+    World,
+)
 
 VERSION, NEXT_VERSION = "v1.33.4", "v1.34.3"
 ADDRESSES = {name: f"192.0.2.{number}" for number, name in enumerate("abcwxy", 1)}
@@ -76,7 +87,7 @@ def write_bundle(folder, version, containerd="2.1.4", has_kube_router=True):
     versions = dict.fromkeys(("kubeadm", "kubelet", "kubectl"), version)
     versions.update(dict.fromkeys(kubexm.CONTAINERD_BINARIES, containerd))
     versions.update(dict.fromkeys(("etcd", "etcdctl", "etcdutl"), f"3.6.{version[3:5]}"))
-    versions["helm"] = "3.19.2"
+    versions.update(helm="3.19.2", age="1.2.1")
     files = {f"amd64/bin/{name}": f"{name} {each}" for name, each in versions.items()}
     files.update({f"amd64/cni/{name}": name for name in kubexm.BRIDGE_PLUGINS})
     files["manifests/calico.yaml"] = _network_manifest(
@@ -118,6 +129,9 @@ def marks_of(machine):
     is_settled = rewritten and loaded in (rewritten, f"{rewritten} identity")
     marks = {
         **{n: has(f"{APPLIED}/{n}") for n in ("joined", "founder", "deleting", "restoring")},
+        "moving": has(f"{APPLIED}/moving"),
+        "rotating": has(f"{STATE}/ca-rotation.json"),
+        **{unit.partition(".")[0]: True for unit in sorted(machine.failed)},
         **{name: has(f"{MANIFESTS}/{name}.yaml") for name in ("haproxy", "kube-vip")},
         "stopped": has(f"{APPLIED}/stopped"),
         "etcd-ca": has(f"{PKI}/etcd/ca.key"),
@@ -144,6 +158,9 @@ def facts_of(machine, probes):
         "endpoint": machine.read(ENDPOINT),
         "fellows": machine.read(f"{ETCD_DATA}/fellows"),
         "marks": marks_of(machine),
+        "authorities": "".join(
+            f"==> {path}\n{machine.read(path) or ''}" for path in kubexm.CA_CERTIFICATES
+        ),
         "path flags": "\n".join(map("=".join, flags)),
         "keys": " ".join(re.findall(kubexm.KEY_NAME, machine.read(kubexm.KEYRING) or "")),
         "serving": "ok" if is_serving else "",
@@ -154,6 +171,7 @@ def facts_of(machine, probes):
         "container policy": "container_runtime_exec_t" if machine.has_selinux else "",
         "CoreDNS": "stale" if machine.has_stale_dns else "",
         "routes unit": "active" if "kubexm-routes" in machine.running else "inactive",
+        **machine.says,
     }
     return kubexm.Facts(
         package_manager="dnf" if machine.name == ROCKY else "apt-get",
@@ -169,15 +187,16 @@ class Runner(kubexm.Runner):
         self.connector.site.before(verb, self.connector.machine)
         return self.connector.machine
 
-    def _reply(self, script):
+    def _reply(self, script, fed=b""):
+        self.connector.site.scripts.append(script)
         try:
-            return kubexm.Reply(0, Shell(self.connector.machine).run(script), "")
+            return kubexm.Reply(0, Shell(self.connector.machine, fed).run(script), "")
         except Failed as error:
             return kubexm.Reply(1, error.stdout, str(error))
 
     def attempt(self, script, shown="", feed=None, sink=None):
         self._reach("run")
-        reply = self._reply(script)
+        reply = self._reply(script, b"".join(feed or ()))
         if sink:
             sink(kubexm.to_bytes(reply.stdout))
         return reply
@@ -246,8 +265,13 @@ def _start_no_process(*arguments, **_):
     raise AssertionError(f"a test on make-believe hosts tried to start {arguments}")
 
 
+def _run_only_age(argv, real=kubexm.run_program, **options):
+    return real(argv, **options) if argv[0].endswith("/age") else _start_no_process(argv)
+
+
 _make_parser = functools.lru_cache(None)(kubexm.make_parser)
 _built = {}
+_PROVE_AND_ASK = ("upgrade", "restore", "reboot", "rotate-ca", "change-address")
 
 
 @contextlib.contextmanager
@@ -277,8 +301,10 @@ class Site:
         self.version, self.containerd = VERSION, "2.1.4"
         self.has_kube_router = True  # in its bundle
         self.answer = "demo\n"  # that the operator types to any question
+        self.says_yes = True  # with --yes
         self[ROCKY].has_selinux = True
         self.now, self.runs, self.faults, self.is_killed = 0.0, 0, {}, False
+        self.scripts = []  # of the last command
 
     @classmethod
     def built(cls, folder, spec):
@@ -353,23 +379,28 @@ class Site:
             "ThreadPoolExecutor": functools.partial(InlineExecutor, self.world),
             "time": clock,
             "Shell": _start_no_process,
-            "run_program": _start_no_process,
+            "run_program": _run_only_age,
         }
+
+    def bundle(self, version):
+        bundle = self.folder / f"bundle-{version}-{self.containerd}-{self.has_kube_router}"
+        if not bundle.exists():
+            write_bundle(bundle, version, self.containerd, self.has_kube_router)
+        return bundle
 
     def _arguments(self, command):
         hosts = [{"name": n, "address": ADDRESSES[n], **h} for n, h in self.spec["hosts"].items()]
         document = {"metadata": {"name": "demo"}, "spec": {**self.spec, "hosts": hosts}}
         (self.folder / "cluster.json").write_text(json.dumps(document))
         words = command.format(here=self.folder).split()
-        words += ["--json", "-f", str(self.folder / "cluster.json")]
-        if words[0] in ("create", "upgrade", "restore"):
-            bundle = self.folder / f"bundle-{self.version}-{self.containerd}-{self.has_kube_router}"
-            if not bundle.exists():
-                write_bundle(bundle, self.version, self.containerd, self.has_kube_router)
-            words += ["--bundle", str(bundle)]
-        if words[0] in ("create", "upgrade", "restore", "reboot", "start"):
+        words += ["-f", str(self.folder / "cluster.json")]
+        words += [] if "--prometheus" in words else ["--json"]
+        name = words[1] if words[0] == "certs" else words[0]
+        if name in ("create", "upgrade", "restore") and "--bundle" not in words:
+            words += ["--bundle", str(self.bundle(self.version))]
+        if name in ("create", "start", *_PROVE_AND_ASK):
             words.append("--no-verify")
-        if words[0] in ("upgrade", "restore", "remove-node", "reboot", "stop", "delete"):
+        if name in ("remove-node", "stop", "delete", *_PROVE_AND_ASK) and self.says_yes:
             words.append("--yes")
         return words
 
@@ -377,7 +408,7 @@ class Site:
         """Run a command, in which {here} is the site's folder. With `status` None, any will do."""
         world, out, err = self.world, io.StringIO(), io.StringIO()
         world.events, world.job, self.is_killed = [], None, False
-        self.runs += 1
+        self.runs, self.scripts = self.runs + 1, []
         serving = {(m.name, daemon) for m in world.machines.values() for daemon in m.running}
         with contextlib.ExitStack() as stack:
             stack.enter_context(mock.patch.multiple(kubexm, **self._stand_ins()))
@@ -386,7 +417,10 @@ class Site:
             stack.enter_context(contextlib.redirect_stderr(err))
             stack.enter_context(mock.patch("sys.stdin", io.StringIO(self.answer)))
             found = kubexm.main(self._arguments(command))
-        run = Run(found, err.getvalue(), json.loads(out.getvalue() or "{}"), world.events, serving)
+        said, printed = err.getvalue(), out.getvalue()
+        if "--prometheus" in command:
+            said, printed = said + printed, ""
+        run = Run(found, said, json.loads(printed or "{}"), world.events, serving)
         world.events, world.job = [], None
         assert "NotImplementedError" not in run.said, run.said
         assert status in (None, found), f"`{command}` exits with {found}:\n{run.said}"

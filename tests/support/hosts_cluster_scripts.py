@@ -1,13 +1,17 @@
 """The part of hosts_scripts.Shell that is about static pods, kubeadm, objects, etcd and keys."""
 
+import base64
 import hashlib
 import json
 import re
+import shlex
+import subprocess
 
 import kubexm
 
 from . import hosts_objects
 from . import hosts_programs as programs
+from .certificates import private_key
 from .hosts_state import (
     API_SERVER,
     APPLIED,
@@ -15,6 +19,7 @@ from .hosts_state import (
     DAEMONS,
     ETCD_DATA,
     KUBE_ROUTER,
+    KUBELET_CLIENT,
     MANIFESTS,
     PKI,
     STATE,
@@ -62,11 +67,15 @@ class ClusterScripts:
         self.m.remove(*(p for p in self.m.below("/etc/kubexm/mounted") if p not in manifests))
 
     def stop_pods_gracefully(self, pods, **_):
+        """The kubelet starts again as the script ends, or the subshell that this is a part of."""
         self.m.stop("kubelet")
         for pod in pods:
             if pod in self.m.running and self.m.running[pod].is_pod:
                 self.m.stop(pod)
-        self.m.start("kubelet")
+        if self.on_exit is None:
+            self.m.start("kubelet")
+        else:
+            self.on_exit.append("kubelet")
 
     def leave_kubelet_stopped(self):
         for name in ("kubelet", API_SERVER):
@@ -119,14 +128,24 @@ class ClusterScripts:
     def has_serving_certificate(self):
         self.exists("/var/lib/kubelet/pki/kubelet-server-current.pem")
 
-    def ask_for_serving_certificate(self):
+    def drop_serving_certificate(self):
         self.m.remove("/var/lib/kubelet/pki/kubelet-server-current.pem")
-        self.m.start("kubelet")
+
+    def restart_kubelet(self):
+        self.words(shlex.split(kubexm.RESTART_KUBELET))
+
+    def print_kubelet_client(self, node):
+        return programs.signature(self.m, "kubelet")
 
     def use_kubelet_client(self, path):
-        self.m.start("kubelet")
+        self.m.put(KUBELET_CLIENT, self.m.files[path])
+        self.m.remove(path)
 
-    def renew_control_plane(self, pods, **_):
+    def if_super_admin(self, script):
+        self.run(script)
+
+    def renew_control_plane(self, renew, pods, **_):
+        self.run(renew)
         self.stop_pods_gracefully(pods)
 
     def has_manifests(self, pods):
@@ -146,7 +165,43 @@ class ClusterScripts:
         self.run(stop_pods)
         self.run(is_healthy)
 
+    # CAs.
+
+    def make_cas(self, names, etcd_config):
+        self.world.rotations += 1
+        number = self.world.rotations
+        made = {f"{PKI}/sa.key": private_key(f"sa {number}"), f"{PKI}/sa.pub": f"sa {number}\n"}
+        for name in programs.AUTHORITIES[: 3 if etcd_config else 2]:
+            made.update(programs.authority_files(name, number))
+        return "".join(f"==> {PKI}/{name}\n{made[f'{PKI}/{name}']}" for name in names)
+
+    def place_next_files(self, paths):
+        for path in paths:
+            self.exists(f"{path}.next")
+            self.m.put(path, self.m.files[f"{path}.next"])
+            self.m.remove(f"{path}.next")
+
+    def embed_ca(self, path):
+        data = base64.b64encode(programs.cat(self.m, path).encode()).decode()
+        for file in filter(self.m.has, [programs.ADMIN_CONF]):
+            self.m.write(file, re.sub(r"(?<=authority-data: )[\w+/=]+", data, self.m.read(file)))
+
+    def point_controller_manager(self, signer, root):
+        """These manifests name the two files only where they are not the usual one."""
+        manifest = f"{MANIFESTS}/kube-controller-manager.yaml"
+        for path in (f"{DAEMONS}/control-plane{manifest}", manifest):
+            text = programs.cat(self.m, path).partition("\n")[0]
+            own = [programs.cat(self.m, each) and each for each in (signer, root)]
+            self.m.write(path, "\n".join([text, *(e for e in own if e != f"{PKI}/ca.crt")]), 0o600)
+
+    def list_earlier_pods(self, list):
+        self.m.write(f"{STATE}/pods-before-rotation", self.run(list))
+
     # Objects.
+
+    def list_deprecated_apis(self, metrics):
+        lines = self.run(metrics).splitlines(keepends=True)
+        return "".join(e for e in lines if e.startswith("apiserver_requested_deprecated_apis{"))
 
     def drain(self, drain):
         self.run(drain)
@@ -186,6 +241,9 @@ class ClusterScripts:
 
     # etcd.
 
+    def drop_etcd_certificates(self):
+        self.words(shlex.split(kubexm.DROP_ETCD_CERTIFICATES))
+
     def etcd_is_started(self):
         require("etcd" in self.m.running)
 
@@ -217,6 +275,16 @@ class ClusterScripts:
         whole = data + hashlib.sha256(data).digest()
         self.m.write(f"{STATE}/snapshot.db", whole.decode(errors="surrogateescape"))
         return json.dumps({"revision": self.world.revision})
+
+    def note_backup(self, name):
+        self.m.write(f"{STATE}/backed-up", name)
+
+    def encrypt_stream(self, age):
+        """The real age does the work, with the very words that the host would run."""
+        done = subprocess.run(shlex.split(age), input=self.fed, capture_output=True)
+        require(done.returncode == 0, done.stderr.decode())
+        self.m.write(f"{STATE}/backup.age", done.stdout.decode(errors="surrogateescape"))
+        return hashlib.sha256(done.stdout).hexdigest()
 
     def unpack_snapshot(self, revision, peers, **_):
         data = kubexm.to_bytes(self.m.read(f"{STATE}/snapshot.db"))[:-32].decode()

@@ -12,6 +12,8 @@ SNAPSHOTS, SNAPSHOT_TIMER = "/etc/kubexm/snapshot-etcd", "kubexm-snapshot.timer"
 CALICO, FLANNEL = "daemonset/calico-node", "configmap/kube-flannel-cfg"
 ETCD_HOSTS = "those of etcd"
 POLICY = "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{level: Metadata, users: [auditor]}]\n"
+BACKUPS = "/etc/kubexm/make-backup"
+RECIPIENT = "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p"
 ADDON = {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "extra"}}
 # The files that the keys below name, beside the cluster file.
 LOCAL_FILES = {
@@ -179,6 +181,15 @@ CHANGEABLE = [
     Key("etcd.backupPeriod", 0, SNAPSHOT_TIMER, None, is_alone=True),
     Key("etcd.backupPeriodHours", 7, SNAPSHOT_TIMER, "420min"),
     Key("etcd.keepBackupNumber", 17, SNAPSHOTS, "tail -n 17"),
+    Key("backup.recipients", [RECIPIENT], BACKUPS, RECIPIENT, stays="bin/age", is_alone=True),
+    Key(
+        "backup.destination",
+        "/mnt/backups",
+        BACKUPS,
+        "store /mnt/backups",
+        {"backup.recipients": [RECIPIENT]},
+        is_alone=True,
+    ),
     Key(
         "network.bridge.mode",
         "vxlan",

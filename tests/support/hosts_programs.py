@@ -1,10 +1,12 @@
 """Stand-ins for the programs that scripts call. Each takes a Machine and the command's words."""
 
+import base64
 import fnmatch
 import json
 import re
 
 from . import hosts_objects
+from .certificates import certificate, certificates_in, names_in, private_key
 from .hosts_objects import key_of, objects_in, store
 from .hosts_state import (
     API_SERVER,
@@ -12,10 +14,12 @@ from .hosts_state import (
     CONTROL_PLANE,
     ETCD_DATA,
     KUBE_ROUTER,
+    KUBELET_CLIENT,
     KUBELET_CONF,
     KUBELET_CONFIG,
     MANIFESTS,
     PKI,
+    UNITS,
     require,
 )
 
@@ -23,6 +27,7 @@ KUBEADM_CONFIG, ADMIN_CONF = "/etc/kubexm/kubeadm.yaml", "/etc/kubernetes/admin.
 ADMIN_TEXT = (
     "{clusters: [{cluster: {certificate-authority-data: Q0E=}}], users: [{user: {a: b}}]}\n"
 )
+AUTHORITIES = ("ca", "front-proxy-ca", "etcd/ca")
 READY = {"conditions": [{"type": "Ready", "status": "True"}]}
 
 
@@ -34,12 +39,23 @@ def option(words, name, default=None):
     return words[words.index(name) + 1] if name in words else default
 
 
+def run_for_timer(machine, unit):
+    cat(machine, f"{UNITS}/{unit}")
+    machine.world.note("run", machine.name, unit)
+    machine.failed = machine.failed - {unit} | machine.broken & {unit}
+    require(unit not in machine.failed, f"Job for {unit} failed")
+
+
 def systemctl(machine, *words):
     verb, *units = [word for word in words if not word.startswith("-")]
     for unit in units:
         is_running = unit in machine.running
         if verb == "is-active":
             require(is_running)
+        elif verb == "is-failed":
+            require(unit in machine.failed)
+        elif verb == "start" and re.fullmatch(r"kubexm-\w+\.service", unit):
+            run_for_timer(machine, unit)
         elif verb == "stop":
             machine.stop(unit)
         elif verb == "enable":
@@ -128,6 +144,8 @@ def etcdctl(machine, endpoints, *words):
         return json.dumps({"members": members})
     if words[:2] == ("member", "add"):
         world.members[words[2]] = "learner"
+    elif words[:2] == ("member", "update"):
+        world.note("update", machine.name, words[3])
     elif words[0] == "member":
         [name] = [name for name, number in ids.items() if f"{number:x}" == words[2]]
         world.members[name] = "voter"
@@ -153,7 +171,10 @@ def node_items(world):
             "status": {
                 "addresses": [{"type": "InternalIP", "address": machine.address}],
                 "nodeInfo": {"kubeletVersion": program.rpartition(" ")[2] or "v1.33.4"},
-                **(READY if world.is_ready(machine) else {}),
+                "conditions": [
+                    *(READY["conditions"] if world.is_ready(machine) else ()),
+                    *({"type": each, "status": "True"} for each in node.get("pressures", ())),
+                ],
             },
         }
 
@@ -194,8 +215,46 @@ def system_items(world):
             yield kube_router_pod(world.machines[node])
 
 
+def cluster_info(api):
+    data = base64.b64encode(api.published_ca.encode()).decode()
+    return f"clusters:\n- cluster:\n    certificate-authority-data: {data}\n"
+
+
+def get_for_rotation(machine, words):
+    """Answer what is asked about CAs and about the pods that know them, or return None."""
+    api, ca = machine.world.api, machine.read(f"{PKI}/ca.crt")
+    if "configmap/cluster-info" in words:
+        return json.dumps({"data": {"kubeconfig": cluster_info(api)}})
+    if "configmap/extension-apiserver-authentication" in words:
+        return json.dumps({"data": {"client-ca-file": api.client_cas or ca}})
+    if "--field-selector=metadata.name=kube-root-ca.crt" in words:
+        manifest = machine.running[CONTROL_PLANE[1]].loaded[f"{MANIFESTS}/{CONTROL_PLANE[1]}.yaml"]
+        data = {"ca.crt": machine.read(f"{PKI}/root-ca.pem") if "root-ca.pem" in manifest else ca}
+        return json.dumps({"items": [{"metadata": {"namespace": "kube-system"}, "data": data}]})
+    if "jsonpath={.items[*].metadata.uid}" in words:
+        return " ".join(pod["metadata"]["uid"] for pod in api.pods)
+    if words[1:4] == ["pods", "-A", "--field-selector=status.phase=Running"]:
+        return json.dumps({"items": api.pods})
+    return None
+
+
+def restart_workload(world, namespace, name):
+    """Its pods are replaced at once. They are those whose names begin with its own."""
+    world.note("rollout", "", f"{namespace}/{name}")
+    for metadata in (pod["metadata"] for pod in world.api.pods):
+        if (metadata["namespace"], metadata["name"].partition("-")[0]) == (
+            namespace,
+            name.partition("/")[2],
+        ):
+            metadata["uid"] += "-new"
+
+
 def kubectl_get(machine, words, given):
     world, api = machine.world, machine.world.api
+    if "/metrics" in words:
+        return world.metrics.get(machine.name, "")
+    if (about_cas := get_for_rotation(machine, words)) is not None:
+        return about_cas
     if "--raw" in words:
         pods = [each for each in system_items(world) if each["kind"] == "Pod"]
         return json.dumps({"items": pods}) if "proxy" in words[-1] else "ok"
@@ -258,6 +317,13 @@ def kubectl(machine, words, stdin="", namespace=""):
         patch_kube_proxy(world, json.loads(stdin)["spec"]["template"])
     elif words[:2] == ["rollout", "restart"] and words[-1] == "deploy/coredns":
         world.note("rollout", "", "CoreDNS")
+    elif words[:2] == ["rollout", "restart"]:
+        restart_workload(world, option(words, "-n"), words[-1])
+    elif verb == "patch" and "configmap/cluster-info" in words:
+        data = json.loads(words[-1])["data"]["kubeconfig"].split()[-1]
+        api.published_ca = base64.b64decode(data).decode()
+    elif verb == "delete" and "configmap/extension-apiserver-authentication" in words:
+        api.client_cas = machine.read(f"{PKI}/ca.crt")
     elif verb == "delete":
         kubectl_delete(world, words, given)
     elif verb != "annotate":
@@ -337,21 +403,55 @@ def fetch_kubelet_config(machine):
     machine.write(KUBELET_CONFIG, json.dumps(machine.world.api.objects["configmap/kubelet-config"]))
 
 
+def authority_files(name, number):
+    own = f"{name} {number}"
+    return {f"{PKI}/{name}.key": private_key(own), f"{PKI}/{name}.crt": certificate(own)}
+
+
+def signature(machine, name):
+    """As kubeadm does, sign with the first certificate in the CA's file, which needs its key."""
+    ca = "etcd/ca" if "etcd" in name else "front-proxy-ca" if "proxy" in name else "ca"
+    first, key = (names_in(machine.read(f"{PKI}/{ca}.{kind}"))[:1] for kind in ("crt", "key"))
+    is_real = not re.fullmatch(r"[\w/-]+ \d+", "".join(first))
+    require(key and (first == key or is_real), f"the key of {ca} does not fit its certificate")
+    return f"signed by {first[0]}\n"
+
+
+def signer_of(machine, path):
+    found = re.search(r"signed by (.*)", machine.read(path) or "")
+    return found and found[1]
+
+
+def sign_anew(machine, path):
+    unsigned = re.sub(r"signed by .*\n", "", cat(machine, path))
+    machine.write(path, unsigned + signature(machine, path), machine.files[path][1])
+
+
 def issue(machine, *names):
     for name in names:
-        for path in (f"{PKI}/{name}.key", f"{PKI}/{name}.crt"):
+        key, signed = f"{PKI}/{name}.key", f"{PKI}/{name}.crt"
+        if name in AUTHORITIES:
+            files = authority_files(name, 0)
+        else:
+            files = {key: f"the text of {key}\n", signed: signature(machine, name)}
+        for path, text in files.items():
             if path not in machine.files:
-                machine.write(path, f"the text of {path}\n", 0o600 if "key" in path else 0o644)
+                machine.write(path, text, 0o600 if path == key else 0o644)
 
 
 def issue_serving_certificate(machine, cluster):
-    machine.write(f"{PKI}/apiserver.crt", " ".join(cluster["apiServer"]["certSANs"]))
+    names = " ".join(cluster["apiServer"]["certSANs"])
+    machine.write(f"{PKI}/apiserver.crt", f"{names}\n{signature(machine, 'apiserver')}")
 
 
 def start_node(machine, registration, cluster):
     """Do what init and join have in common. `cluster` is None for a worker."""
     world = machine.world
     machine.write(KUBELET_CONF, "credentials")
+    if not machine.has(f"{PKI}/ca.crt"):
+        machine.write(f"{PKI}/ca.crt", world.api.published_ca)
+    if not machine.has(KUBELET_CLIENT):
+        machine.write(KUBELET_CLIENT, f"signed by {names_in(world.api.published_ca)[0]}\n", 0o600)
     world.register(machine, registration["nodeRegistration"]["taints"])
     if cluster:
         world.api.nodes[machine.name]["labels"]["node-role.kubernetes.io/control-plane"] = ""
@@ -360,6 +460,8 @@ def start_node(machine, registration, cluster):
         issue_serving_certificate(machine, cluster)
         write_manifests(machine, cluster, [*CONTROL_PLANE, "etcd"], patches_in(registration))
         if "local" in cluster["etcd"]:
+            issue(machine, "etcd/server", "etcd/peer", "etcd/healthcheck-client")
+            issue(machine, "apiserver-etcd-client")
             world.members[machine.name] = "voter"
     fetch_kubelet_config(machine)
     require(machine.start("kubelet"), "the kubelet is not healthy")
@@ -369,7 +471,10 @@ def kubeadm_init(machine):
     for part in ("kubeadm", "kubelet"):
         kubeadm(machine, "init", "phase", "upload-config", part)
     for path in (f"{PKI}/sa.key", f"{PKI}/sa.pub"):
-        machine.write(path, f"the text of {path}\n", 0o600 if "key" in path else 0o644)
+        if path not in machine.files:
+            machine.write(path, f"the text of {path}\n", 0o600 if "key" in path else 0o644)
+    api = machine.world.api
+    api.published_ca = api.client_cas = certificates_in(machine.read(f"{PKI}/ca.crt"))[0]
     documents = documents_in(machine.read(KUBEADM_CONFIG))
     start_node(machine, documents["InitConfiguration"], documents["ClusterConfiguration"])
 
@@ -421,7 +526,8 @@ def kubeadm(machine, *words):
     documents = documents_in(cat(machine, KUBEADM_CONFIG if "patched" in path else path))
     cluster, objects = documents["ClusterConfiguration"], machine.world.api.objects
     if words[:2] == ("certs", "renew"):
-        return None
+        signed = f"{PKI}/{re.sub('^etcd-', 'etcd/', words[2])}.crt"
+        return None if words[2].endswith(".conf") else sign_anew(machine, signed)
     if words[:2] == ("kubeconfig", "user"):
         return ADMIN_TEXT
     phase, part = words[2:4]

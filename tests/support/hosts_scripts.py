@@ -40,7 +40,7 @@ _IDLE = """record_folders swap_is_off with_argument reunite_cgroups forget_other
     state_is_private bridge_fits haproxy_needs_no_pin kube_vip_is_current sync_enabled_units
     stop_containers erase_snapshots erase_earlier_data if_possible list_starts drop_self_signed
     define_connect kube_proxy_logs haproxy_logs etcd_pod_logs with_output_and_errors
-    print_kubelet_client issue_kubeconfigs"""
+    issue_kubeconfigs"""
 IDLE = frozenset(_IDLE.split())
 _made, _sh, _sh_lines = {}, kubexm.sh, kubexm.sh_lines
 
@@ -89,8 +89,8 @@ def list_daemons(machine):
 class Shell(ClusterScripts):
     """One script on one machine. Its methods return what they print, and raise Failed."""
 
-    def __init__(self, machine):
-        self.m, self.world = machine, machine.world
+    def __init__(self, machine, fed=b""):
+        self.m, self.world, self.fed, self.on_exit = machine, machine.world, fed, None
         self.record = self.before = self.stdin = self.joining = self.namespace = ""
 
     def run(self, script):
@@ -125,7 +125,14 @@ class Shell(ClusterScripts):
     def with_pod_functions(self, script):
         return self.run(script)
 
-    subshell = with_pod_functions
+    def subshell(self, script):
+        outer, self.on_exit = self.on_exit, []
+        try:
+            return self.run(script)
+        finally:
+            units, self.on_exit = self.on_exit, outer
+            for unit in units:
+                self.m.start(unit)
 
     def print(self, text):
         return text

@@ -13,6 +13,7 @@ BIN, UNITS, STATE = "/usr/local/bin", "/etc/systemd/system", "/var/lib/kubexm"
 APPLIED, DAEMONS = f"{STATE}/applied", f"{STATE}/daemons"
 MANIFESTS, PKI = "/etc/kubernetes/manifests", "/etc/kubernetes/pki"
 KUBELET_CONF, KUBELET_CONFIG = "/etc/kubernetes/kubelet.conf", "/var/lib/kubelet/config.yaml"
+KUBELET_CLIENT = "/var/lib/kubelet/pki/kubelet-client-current.pem"
 ENDPOINT, REGISTRIES = "/etc/kubexm/endpoint", "/etc/containerd/certs.d"
 ETCD_DATA = "/var/lib/etcd/member"
 API_SERVER = "kube-apiserver"
@@ -52,6 +53,7 @@ class Event:
     """A change. `job` is the graph's node.
 
     `kind` is write, start, stop, drain, rollout, delete, or leave: kube-vip gives up the address.
+    It is run for a timer's service, and update for an etcd member's address.
     """
 
     kind: str
@@ -75,11 +77,13 @@ class Machine:
         self.world, self.name, self.address = world, name, address
         self.boots, self.has_selinux = 0, False
         self.has_stale_dns = False  # its CoreDNS pod began with another resolver file
+        self.says = {}  # to probes about what is not modelled, as a test sets it
         self.wipe()
 
     def wipe(self):
         self.files, self.running, self.enabled, self.crashed = {}, {}, set(), {}
         self.sysctls, self.modules, self.images, self.jobs = {}, set(), {}, {}
+        self.failed, self.broken = set(), set()  # services that have failed, and that would again
         self.has_stale_rules = False  # of a kube-router that has ended
 
     @property
@@ -215,6 +219,9 @@ class Api:
     markers: dict = field(default_factory=dict)  # the ConfigMap kubexm
     proxy_template: dict = field(default_factory=dict)  # as kube-proxy's pods were last patched
     secrets_key: str = ""  # with which every Secret was last written
+    published_ca: str = ""  # in cluster-info, for nodes that join
+    client_cas: str = ""  # for aggregated servers
+    pods: list = field(default_factory=list)  # the site's own, as the API server lists them
 
 
 class World:
@@ -224,11 +231,14 @@ class World:
         self.machines = {name: Machine(self, name, each) for name, each in addresses.items()}
         self.api, self.members, self.revision = Api(), {}, 1
         self.events, self.job, self.watcher = [], None, None
+        self.rotations = 0  # how often new CAs were made
+        self.metrics = {}  # what each API server says, by its host
 
     def copy(self):
         twin = World({})
         twin.machines = {name: each.copy(twin) for name, each in self.machines.items()}
         twin.api, twin.members = copy.deepcopy(self.api), dict(self.members)
+        twin.rotations = self.rotations
         return twin
 
     def note(self, kind, host, what, readers=()):
@@ -296,7 +306,7 @@ class World:
             found[f"api node/{name}"] = json.dumps(node, sort_keys=True)
         for name, machine in self.machines.items():
             for path, entry in machine.files.items():
-                if not path.startswith(APPLIED):
+                if not path.startswith((APPLIED, f"{STATE}/backed-up")):
                     found[f"{name} {path}"] = entry
             found.update({f"{name} runs {each}": machine.loaded(each) for each in machine.running})
             found.update({f"{name} enables {each}": True for each in machine.enabled})

@@ -11,6 +11,7 @@ from dataclasses import replace
 from unittest import mock
 
 import kubexm
+from support.certificates import certificate
 from support.fleet import Fleet
 from support.history import write_bundle
 from support.planning import write_cluster
@@ -97,6 +98,10 @@ class Site(Fleet):
         tried = re.findall(r"connect (\S+) \d+ 2>/dev/null \|\| echo (\S+);", script)
         silent = "\n".join(target for address, target in tried if address in dead)
         return kubexm.Reply(0, silent, "") if tried else reply
+
+    def key_files(self, script):
+        files = super().key_files(script)
+        return files.replace(f"the text of {kubexm.CLUSTER_CA}\n", certificate("ca 0"))
 
     def etcd_statuses(self, script):
         statuses = super().etcd_statuses(script)

@@ -241,7 +241,7 @@ def test_only_containerd_keeps_a_proxy(make):
     kept = "no_proxy=.lan,10.0.0.0/8,api.kubexm.internal,10.96.0.0/16\n"
     containerd = texts.pop("containerd.service")
     assert kept in containerd and "https_proxy" not in containerd
-    ours = [f"kubexm-{name}" for name in ("approve", "fence", "renew", "snapshot")]
+    ours = [f"kubexm-{name}" for name in ("approve", "backup", "fence", "renew", "snapshot")]
     assert sorted(texts) == [f"{unit}.service" for unit in ("etcd", "kubelet", *ours)]
     assert all(" https_proxy= " in text and " HTTPS_PROXY= " in text for text in texts.values())
 

@@ -12,6 +12,7 @@ from test_bundle import FILES, image, write_folder
 
 import kubexm
 from kubexm import Facts, HostState, InitializationError, InputError, KubexmError
+from support.certificates import certificate
 from support.planning import ROLES, names, planned, prepare, running, with_records, write_cluster
 
 FORMAT_1 = """\
@@ -270,18 +271,20 @@ def test_each_mark_becomes_its_field():
     marks = (
         "joined founder etcd-ca etcd-member haproxy deleting restoring unsettled vxlan approver "
         "containerd-drop-ins changing-keys stopped unproved in-maintenance kube-vip labels-pods "
-        "policy-rules"
+        "policy-rules rotating moving kubexm-backup"
     )
     probes = {**PROBES, "record": json.dumps(upgrading), "marks": marks, "serving": "ok"}
     probes.update(endpoint="127.0.0.1 api.kubexm.internal", etcd="lost", keys="kubexm-0001-0a")
     probes["path flags"] = "client-ca-file=/etc/kubernetes/pki/ca.crt"
     probes.update({"api port": "8443", "fellows": "https://192.0.2.2:2379", "daemons": "format 1"})
+    probes["authorities"] = "==> /etc/kubernetes/pki/ca.crt\nthe CA"
     state = HostState.read("a", probes)
     assert all(
         vars(state)[name]
-        for name in vars(state).keys() - {"damage", "ca_digests", "subnet", "kernel", "has_selinux"}
+        for name in vars(state).keys() - {"damage", "subnet", "kernel", "has_selinux"}
     )
-    assert (state.unfinished, state.daemons.format) == ({"delete", "restore", "upgrade"}, "1")
+    assert state.unfinished == {"delete", "restore", "upgrade", "rotation", "move"}
+    assert (state.daemons.format, state.failed_units) == ("1", ["kubexm-backup"])
     assert (state.record.running.version, state.record.to_json()) == (
         "v1.32.3",
         {**upgrading, **AS_WRITTEN, "networkPolicy": ""},
@@ -291,18 +294,29 @@ def test_each_mark_becomes_its_field():
         state.joined = False
 
 
+def holding(*authorities):
+    return f"==> {kubexm.CLUSTER_CA}\n" + "".join(map(certificate, authorities)).strip()
+
+
+@pytest.mark.parametrize("held", [["ca 1"], ["ca 1", "ca 2"], ["ca 2", "ca 1"]])
+def test_hosts_in_the_middle_of_a_rotation_are_of_one_cluster(make, held):
+    a, b = ({"record": FORMAT_1, "authorities": holding(*each)} for each in (["ca 1"], held))
+    states = kubexm.read_states(connected(make(), a=a, b=b))
+    assert states["b"].authorities == {kubexm.CLUSTER_CA: "".join(map(certificate, held))}
+
+
 @pytest.mark.parametrize(
     ("probes", "said"),
     [
         ({"record": FORMAT_1.replace('"demo"', '"other"')}, "b belongs to the cluster other"),
         ({"record": FORMAT_1.replace("0123", "ffff")}, "different clusters: a; b"),
-        ({"record": FORMAT_1, "authorities": f"22 {kubexm.PKI}/ca.crt"}, "different clusters"),
+        ({"record": FORMAT_1, "authorities": holding("ca 2")}, "different clusters"),
         ({"record": '{"format": 4}'}, "newer kubexm"),
-        ({"record": "{", "authorities": f"22 {kubexm.PKI}/ca.crt"}, "different clusters"),
+        ({"record": "{", "authorities": holding("ca 2")}, "different clusters"),
     ],
 )
 def test_hosts_that_are_not_this_clusters(make, probes, said):
-    ours = {"record": FORMAT_1, "authorities": f"11 {kubexm.PKI}/ca.crt"}
+    ours = {"record": FORMAT_1, "authorities": holding("ca 1")}
     with pytest.raises(KubexmError, match=said):
         kubexm.read_states(connected(make(), a=ours, b=probes))
 
@@ -471,7 +485,8 @@ def test_a_restore_says_what_it_intends_and_leaves_the_states_as_reported(make):
 
 def test_a_backup_must_be_of_this_cluster(make):
     record = kubexm.HostRecord.from_json(json.loads(FORMAT_1))
-    backup = kubexm.Backup("backup.tar", record, {}, SimpleNamespace(find_all=lambda _: set()))
+    keys = {kubexm.CLUSTER_CA: certificate("ca 0")}
+    backup = kubexm.Backup("backup.tar", record, keys, SimpleNamespace(find_all=lambda _: set()))
     assert prepare("restore", make(), {}, backup=backup).model.id == "0123456789abcdef"
     with pytest.raises(InputError, match="a backup of another cluster"):
         prepare("restore", make(), running(make()), backup=backup)

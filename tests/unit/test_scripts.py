@@ -26,7 +26,9 @@ WITH_PLAIN_WORDS = {
     "SET_QUOTA",
     "FENCE_MEMBER",
     "ERASE_SNAPSHOTS",
+    "MAKE_BACKUP",
     "MEND_KUBECONFIGS",
+    "POINT_CONTROLLER_MANAGER",
     "POD_OF_LOOP",
     "SIGNAL_POD",
     "SNAPSHOT_ETCD",
@@ -64,6 +66,11 @@ WAIVED = {
     "UNDO.ufw-rule": {2086},  # a rule is several words
     "BEGIN_CHANGE": {2015},  # `A && B || continue` is meant
     **{name: {2157} for name in ("LACKS_ZONE", "RECORD_DAEMON")},  # its placeholder may be empty
+    "MAKE_CAS": {2157},  # likewise
+    "MAKE_BACKUP": {2012},  # ls lists names that the script itself has made
+    "SEND_BY_COMMAND": {2154},  # $name is that of MAKE_BACKUP
+    # The units' names are plain, and echo is to join systemd's lines into one.
+    **{name: {2012, 2046} for name in ("TIMERS_PROBE", "STATUS_PROBES.timers")},
     "REMOVE_DROPPED_FILES": {2044},  # paths of ours, which hold no space
     "TAKE_BACK": {2030, 2031},  # the restart alone is to see another $before
     "WITH_RECORD": {2034},
@@ -158,7 +165,8 @@ def test_shellcheck_passes_every_script_that_hosts_keep(tmp_path):
 
     def waived(name):
         # The fence has backticks in its message, and calls only one of the functions for pods.
-        return UNQUOTED | ({2016, 2317} if name.startswith("fence-member") else set())
+        own = {"fence-member": {2016, 2317}, "make-backup": WAIVED["MAKE_BACKUP"]}
+        return UNQUOTED | own.get(name.split()[0], set())
 
     assert findings_in(kept, tmp_path, waived) == []
 

@@ -455,8 +455,8 @@ def test_a_ca_that_ends_early_stops_a_new_cluster_but_not_a_running_one(pem, tmp
         patch.setattr(support.fleet, "NOW", k.time.time())  # when the certificates were made
         assert fleet.run("create", "--bundle", bundle) == 2 and fleet.graph is None
     assert "before the certificates that it would sign" in capsys.readouterr().err
-    digests = {f"{k.PKI}/ca.crt": k.digest_of(pem["brief.crt"])}
-    assert prepare("create", cluster, running(cluster, a={"ca_digests": digests})).is_running
+    held = {k.CLUSTER_CA: pem["brief.crt"]}
+    assert prepare("create", cluster, running(cluster, a={"authorities": held})).is_running
 
 
 @pytest.mark.parametrize("years", [1, 9, 10, 30])
@@ -473,7 +473,8 @@ def test_only_the_first_certificate_issues_logins_and_clients_get_the_chain(pem)
     assert made.find(k.SiteAuthority).steps()[1].content == pem["middle.crt"]
     flag = made.control_plane.flags()[k.CONTROLLER_MANAGER]["root-ca-file"]
     assert mounts(made, k.CONTROLLER_MANAGER) == {flag: chain}
-    issued = "{clusters: [{cluster: {certificate-authority-data: Q0E=}}], users: [{user: {a: b}}]}"
+    own = base64.b64encode(pem["middle.crt"].encode()).decode()
+    issued = support.fleet.ADMIN_CONF.replace("Q0E=", own)
     clusters = yaml.safe_load(made.control_plane.portable_kubeconfig(issued))["clusters"]
     trusted = {each["cluster"]["certificate-authority-data"] for each in clusters}
     assert trusted == {base64.b64encode(chain.encode()).decode()}
@@ -484,9 +485,9 @@ def test_a_running_cluster_needs_no_key_but_keeps_its_ca(cli, pem):
     Path("ca.key").unlink()
     status, said = cli("validate")
     assert status == 0 and "there is no key" in said
-    states = running(cluster, a={"ca_digests": {f"{k.PKI}/ca.crt": k.digest_of(pem["root.crt"])}})
+    states = running(cluster, a={"authorities": {k.CLUSTER_CA: pem["root.crt"]}})
     assert prepare("create", cluster, states).is_running
-    states["a"] = replace(states["a"], ca_digests={f"{k.PKI}/ca.crt": k.digest_of(pem["rsa.crt"])})
+    states["a"] = replace(states["a"], authorities={k.CLUSTER_CA: pem["rsa.crt"]})
     with pytest.raises(k.InputError, match="not the CA that the cluster has"):
         prepare("create", cluster, states)
 

@@ -211,7 +211,7 @@ def test_the_commands_that_apply_the_file_list_no_task_twice_between_them():
 def commit_ids(text):
     """Short or whole ones. The lengths between are those of the OIDs in certificates."""
     words = re.findall(r"\b(?:[0-9a-f]{7,12}|[0-9a-f]{40})\b", text)
-    return [word for word in words if not (word.isdigit() or word.isalpha())]
+    return [word for word in words if not (word.isdigit() or word.isalpha() or word == "ed25519")]
 
 
 def test_no_commit_id_is_in_the_module():

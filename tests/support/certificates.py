@@ -1,0 +1,40 @@
+"""Certificates for make-believe hosts: DER of the right outline, with no cryptography in it."""
+
+import base64
+import re
+import textwrap
+
+_CERTIFICATE = r"-----BEGIN CERTIFICATE-----\n.*?-----END CERTIFICATE-----\n"
+
+
+def _value(tag, content=b""):
+    return bytes([tag, 0x82, *len(content).to_bytes(2, "big")]) + content
+
+
+def pem(label, content):
+    lines = textwrap.wrap(base64.b64encode(content).decode(), 64)
+    return "\n".join([f"-----BEGIN {label}-----", *lines, f"-----END {label}-----\n"])
+
+
+def certificate(name, end="20460101000000"):
+    """Make that of the CA `name`, which is both its subject and its public key."""
+    own = _value(0x30, f"<{name}>".encode())
+    validity = _value(0x30, b"\x17\x0d260101000000Z\x18\x0f" + end.encode() + b"Z")
+    version, serial, algorithm = _value(0xA0), _value(0x02, end.encode()), _value(0x30)
+    signed = _value(0x30, b"".join([version, serial, algorithm, own, validity, own, own]))
+    return pem("CERTIFICATE", _value(0x30, signed))
+
+
+def private_key(name):
+    return pem("PRIVATE KEY", f"the key of <{name}>".encode())
+
+
+def names_in(text):
+    """List in order the CAs whose certificates or keys a text holds. A real one goes by its end."""
+    bodies = re.findall(r"-----BEGIN [A-Z ]+-----\n(.*?)\n-----END", text or "", re.DOTALL)
+    found = [re.search(rb"<([\w/ -]+ \d+)>", base64.b64decode(body)) for body in bodies]
+    return [each[1].decode() if each else body[-24:] for each, body in zip(found, bodies)]
+
+
+def certificates_in(text):
+    return re.findall(_CERTIFICATE, text or "", re.DOTALL)
