@@ -25940,9 +25940,7 @@ class Restore(Operation):
 def begin_move(c: PlanContext, plan: FragmentBuilder) -> None:
     """The marker comes first: once the record has the new address, nothing else shows the move."""
     install = c.config
-    mark = Command("record the move", write_marker("moving"))
-    drop = Command("drop the kubelet's serving certificate", DROP_SERVING_CERTIFICATE)
-    plan.each_host(install.changes.moved, mark, drop)
+    plan.each_host(install.changes.moved, Command("record the move", write_marker("moving")))
     plan.each_host(c.hosts(), *record_steps(install))
     stop = Command(
         "stop the control plane and etcd",
@@ -25974,7 +25972,10 @@ def follow_control_plane(c: PlanContext, plan: FragmentBuilder) -> None:
     converge(c, plan, lambda host: [balancer.own_daemon(host)], proxied, after=ready)
     converge(c, plan, install.kubelet.daemons, workers, after=ready)
     wait = WaitFor("wait for the Node's new address", has_new_address, diagnose=KUBELET_ERRORS)
-    known = plan.each_host(install.changes.moved, wait, after=ready)
+    # A kubelet asks for a certificate with its Node's addresses, so those must be right first.
+    known = plan.each_host(
+        install.changes.moved, wait, *install.approver.renew_steps(), after=ready
+    )
     gate(plan, c.hosts(), "the new addresses", known)
 
 

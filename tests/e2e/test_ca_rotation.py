@@ -6,6 +6,7 @@ import shutil
 import subprocess
 
 import pytest
+from scenarios import problems
 
 from lab import Kubectl, LabError, check_traffic, premises
 from lab.bastion import PLANE, WORKER, eventually, shape
@@ -15,6 +16,7 @@ pytestmark = [pytest.mark.lab, pytest.mark.long]
 ROTATE = ["certs", "rotate-ca", "--yes", "--service-account-key"]
 KEYS = "cd /etc/kubernetes/pki; sha256sum ca.* front-proxy-ca.* etcd/ca.* sa.*"
 CA = "/etc/kubernetes/pki/ca.crt"
+KUBE_PROXY = ["get", "pods", "-n", "kube-system", "-l", "k8s-app=kube-proxy", "-o", "name"]
 
 
 def keep_kubeconfig(op, name):
@@ -113,14 +115,13 @@ class TestASitesCa:
         op.run("create")
         before = keep_kubeconfig(op, "before.conf")
 
-        again = "openssl req -x509 -days 900 -key first.key -subj /CN=first -out first.crt "
-        again += "-CA root.crt -CAkey root.key -addext keyUsage=keyCertSign,digitalSignature"
-        subprocess.run(again.split(), cwd=op.folder, check=True)
-        later = name_ca(op, "first")
+        later = issue_anew(op, days=900)
         assert later != first
         assert "take the CA's certificate" in op.run("create", "--check", status=3)
-        op.kill_at(["create"], "publish the CA for joining on", delay=3)
-        op.run("create")
+        proxies = op.kubectl(*KUBE_PROXY).split()
+        op.kill_at(["create"], "take the CA's certificate on node1")
+        assert "restart your own pods" in op.run("create")
+        assert set(proxies).isdisjoint(op.kubectl(*KUBE_PROXY).split())
         for host in ("node1", "node2"):
             assert op.lab.sh(host, f"cat {CA}") == later.strip()
             assert base64.b64encode(later.encode()).decode() in op.lab.sh(
@@ -129,6 +130,19 @@ class TestASitesCa:
         eventually(lambda: later in op.get("configmap/kube-root-ca.crt")["data"]["ca.crt"])
         assert before("get", "nodes")
         assert "Nothing would change" in op.run("create", "--check")
+
+    def test_it_is_taken_also_once_the_earlier_one_has_ended(self, shared):
+        op = shared
+        ended = issue_anew(op, days=-1)
+        data = base64.b64encode(ended.encode()).decode()
+        for host in ("node1", "node2"):
+            embed = f"sed -i 's|authority-data: .*|authority-data: {data}|' /etc/kubernetes/*.conf"
+            op.lab.sh(host, f"printf %s '{ended}' >{CA}; {embed}; systemctl restart kubelet")
+        assert "ca.crt has expired" in problems(op)
+        assert "issue it anew with its own key" in op.run("certs", "rotate-ca", "--yes", status=2)
+        issue_anew(op, days=1000)
+        op.run("create")
+        assert op.run_json("status", "--warn-days=5")["differences"] == []
 
     def test_one_with_another_key_takes_a_rotation(self, shared):
         op = shared
@@ -143,6 +157,14 @@ class TestASitesCa:
         op.run("create")
         assert published(op) == {second.strip(), chain.strip()}
         assert "Nothing would change" in op.run("create", "--check")
+
+
+def issue_anew(op, days):
+    """Have the root sign the first CA's key again, and put that in the file."""
+    ask = "openssl req -new -key first.key -subj /CN=first -addext basicConstraints=CA:TRUE"
+    sign = f"openssl x509 -req -copy_extensions copy -days {days} -CA root.crt -CAkey root.key"
+    subprocess.run(f"{ask} | {sign} -out first.crt", shell=True, cwd=op.folder, check=True)
+    return name_ca(op, "first")
 
 
 def name_ca(op, name):
