@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import gzip
 import hashlib
 import io
 import json
@@ -29,6 +30,7 @@ import kubexm
 from kubexm import Bundle, Source, Status
 from lab import stock
 from lab.upstream import PASSWORD, USER, Upstream
+from support.hosts_keys import RECIPIENT
 
 VERSION = "v1.34.3"
 KUBELET = f"https://dl.k8s.io/release/{VERSION}/bin/linux/amd64/kubelet"
@@ -1026,3 +1028,16 @@ def test_the_real_programs_on_the_oldest_python_in_a_closed_namespace(tmp_path):
             == Source.of(folder / "amd64/bin" / name).sha256
         )
     shutil.rmtree(tmp_path)
+
+
+def test_age_is_downloaded_only_where_backups_are_encrypted(site, upstream):
+    """Its makers publish no checksums, so none are asked for."""
+    archive = io.BytesIO()
+    kubexm.write_tar(archive, [("age/LICENSE", b"terms"), ("age/age", b"the program")])
+    release = "github.com/FiloSottile/age/releases/download/v1.2.9/age-v1.2.9-linux-amd64.tar.gz"
+    upstream.publish(f"https://{release}", gzip.compress(archive.getvalue()))
+    site.artifacts["versions"]["age"] = "1.2.9"
+    assert "amd64/bin/age" not in site.build().files
+    site.spec["backup"] = {"recipients": [RECIPIENT]}
+    assert site.build().text("amd64/bin/age") == "the program"
+    assert [each.path for each in upstream.requests() if "/age/" in each.path] == [f"/{release}"]
