@@ -9779,6 +9779,7 @@ if [ -e /etc/kubexm/encryption-keys.json ]; then
 fi
 [ -e /etc/systemd/system/kubexm-approve.timer ] && echo approver
 [ -e /etc/systemd/system/kubexm-renew.timer ] && echo renews
+[ -x /usr/local/bin/age ] || echo lacks-age
 systemctl list-units --state=failed 'kubexm-*.service' | grep -oE 'kubexm-[a-z]+'
 grep -qs 'chmod 600' /etc/systemd/system/kubelet.service && echo cis
 grep -qs '^enable_selinux = true' /etc/containerd/config.toml && echo labels-pods
@@ -9979,6 +9980,7 @@ class HostState:
     has_kube_vip: bool = False
     daemons: DaemonRecords = DaemonRecords()
     has_approver: bool = False  # of kubelets' certificates
+    lacks_age: bool = False
     failed_units: Sequence[str] = ()  # of kubexm's own
     has_containerd_drop_ins: bool = False
     has_policy_rules: bool = False  # in iptables, unless a kube-router of the site's keeps them
@@ -10047,6 +10049,7 @@ class HostState:
             has_kube_vip="kube-vip" in marks,
             daemons=DaemonRecords.parse(probes.get("daemons", "")),
             has_approver="approver" in marks,
+            lacks_age="lacks-age" in marks,
             failed_units=[mark for mark in marks if mark.startswith("kubexm-")],
             labels_pods="labels-pods" in marks,
             has_policy_rules="policy-rules" in marks,
@@ -10589,7 +10592,7 @@ def count_objects(snapshot: Source, title: str) -> dict[str, int]:
             keys = [
                 key.decode(errors="replace") for key in Database(data, snapshot.offset).live_keys()
             ]
-    except (ValueError, LookupError, struct.error, RecursionError):
+    except (ValueError, LookupError, OverflowError, struct.error, RecursionError):
         raise InputError(f"{title}: etcd's database in it is damaged; use another") from None
     marker = "/configmaps/kube-system/kubeadm-config"
     prefix = next((key[: -len(marker)] + "/" for key in keys if key.endswith(marker)), "")
@@ -10988,6 +10991,7 @@ class HostFile:
     content: str | Callable[[Host, Facts], str]
     mode: int = 0o644
     name: str = ""  # of its step
+    is_shown: bool = True  # in a diff, which can mask only what looks like a secret
 
     def text(self, host: Host, facts: Facts) -> str:
         return self.content if isinstance(self.content, str) else self.content(host, facts)
@@ -11796,9 +11800,12 @@ class Converge(Command):
         lines += [describe_program(self.model, c.runner, name) for name in difference.programs]
         for file in difference.changed:
             present, wanted = c.runner.read(file.path) or "", file.text(c.host, c.facts)
-            lines.append(
-                diff_of(file.path, present, wanted) or f"{file.path} has yet to take effect"
-            )
+            if present == wanted:
+                lines.append(f"{file.path} has yet to take effect")
+            elif file.is_shown:
+                lines.append(diff_of(file.path, present, wanted))
+            else:
+                lines.append(f"{file.path} differs (private, not shown)")
         if difference.has_new_settings:
             recorded = self._recorded_settings(c)
             lines.append(diff_of(f"the settings of {daemon.name}", recorded, daemon.settings))
@@ -17465,11 +17472,17 @@ class BackupTimer(SnapshotTimer):
 
     def files(self) -> list[HostFile]:
         command = self.spec.backup.destination.command
-        own = [HostFile(SEND_BACKUP, f"{command}\n", 0o600)] if command else []
+        own = [HostFile(SEND_BACKUP, f"{command}\n", 0o600, is_shown=False)] if command else []
         return [*own, *super().files()]
 
     def on_start(self) -> Script:
         return NOTHING
+
+    def awaits_age(self) -> bool:
+        """Return whether a control plane is to encrypt, and this run cannot give it the program."""
+        planes = filter(self.runs_on, self.spec.hosts)
+        is_lacking = any(self.model.state(host).lacks_age for host in planes)
+        return bool(self.spec.backup.recipients) and is_lacking and not self.model.bundle
 
     def tools_step(self, with_etcd: bool) -> Step | None:
         names = [name for name in self.needs().binaries if with_etcd or name not in ETCD_TOOLS]
@@ -17714,7 +17727,11 @@ APPROVE_KUBELETS = Script("""\
 # Approves a kubelet's request for a serving certificate only if it is, but for its key and its
 # signature, byte for byte one of those in /etc/kubexm/kubelet-requests.
 set -e
-pending=$(@list@) || exit 0 # an API server that is away is no failure of this timer's
+pending=$(@list@ 2>&1) || {
+  echo "$pending" >&2
+  # An API server that is away is no failure of this timer's.
+  case $pending in *refused* | *imeout* | *Unavailable* | *EOF*) exit 0 ;; *) exit 1 ;; esac
+}
 approved=$(echo "$pending" | while read -r name user groups usages request; do
   case $name in *[!a-z0-9-]*) continue ;; csr-*) ;; *) continue ;; esac
   expected=$(grep -F -e "$user " /etc/kubexm/kubelet-requests) || continue
@@ -21318,8 +21335,14 @@ def schedule_timers(c: PlanContext, plan: FragmentBuilder) -> None:
     """Each member of etcd learns the others once all have joined."""
     install, hosts = c.config, c.hosts(CONTROL_PLANE, ETCD)
 
+    # Until a bundle has brought age, the timers that save etcd stay as they are.
+    must_wait = install.backups.awaits_age()
+    timers = [
+        each for each in install.timers if not (must_wait and isinstance(each, SnapshotTimer))
+    ]
+
     def daemons(host: Host) -> list[Daemon]:
-        return [daemon for timer in install.timers for daemon in timer.daemons(host)]
+        return [daemon for timer in timers for daemon in timer.daemons(host)]
 
     converge_each(c, plan, daemons, hosts)
     members = [add_etcd_members, replace_lost_members, join_nodes]
@@ -21544,7 +21567,7 @@ def write_backup(install: Installation, output: Path, c: RunContext) -> None:
         """A backup changes nothing that the host would have to prove again."""
         return replace(c.runner_on(host), is_changing=False)
 
-    install.spec.at().reading.raise_errors_about(r"spec\.backup\b|recipient")
+    install.spec.at().reading.raise_errors_about(r"(spec\.|mean )backup\b|recipient")
     is_encrypted = bool(install.spec.backup.recipients)
     write = write_encrypted if is_encrypted else write_plain
     try:
@@ -21615,7 +21638,8 @@ def back_up_last(c: PlanContext, plan: FragmentBuilder) -> None:
         return bool(backup and backup.record.running.version == install.model.version)
 
     step = backup_step(install, occasion, is_needless)
-    plan.each_host(on_primary(c, plan), step, after_settled=[prove_services])
+    age = install.backups.tools_step(with_etcd=False)  # the run's limit may have passed it by
+    plan.each_host(on_primary(c, plan), age, step, after_settled=[prove_services])
 
 
 # ==================================================================================================
@@ -28517,7 +28541,7 @@ def provenance_of(args: argparse.Namespace, cluster: Cluster) -> JsonObject:
     return {
         "id": secrets.token_hex(8),
         "operator": operator,
-        "command": scrub(shell_words(["kubexm", *args.argv])),
+        "command": f"kubexm {scrub(shell_words(args.argv))}",
         "check": args.check,
         "fileSha256": cluster.at().reading.sha256,
         "bundleSha256": None,

@@ -147,8 +147,9 @@ def files_with(text, *folders):
 def test_a_slip_in_the_file_never_gives_a_plain_backup(build, spec):
     site = build()
     site.edit(spec)
+    earlier = files_with("PRIVATE KEY", site.folder)
     run = site.do("backup -o {here}/saved.tar", None)
-    assert run.status != 0 and files_with("PRIVATE KEY", site.folder) == []
+    assert run.status != 0 and files_with("PRIVATE KEY", site.folder) == earlier
 
 
 @pytest.mark.parametrize("kind", ["age", "ssh"])

@@ -31,6 +31,8 @@ CASES = [
 def calls_of_a_dry_run(path, command, limit, hosts):
     document = cluster_file(hosts)
     document["spec"]["security"] = {"profile": "cis"}
+    if command == "change-address":  # it is for a control plane that is alone
+        del document["spec"]["hosts"][1:3]
     path.write_text(json.dumps(document))
     words = [*command.split(), "-f", str(path), "--dry-run", *limit, *OPERANDS.get(command, ())]
     with contextlib.redirect_stdout(io.StringIO()), cProfile.Profile() as profile:

@@ -140,6 +140,7 @@ def marks_of(machine):
         "changing-keys": has(kubexm.KEYRING) and not is_settled,
         "labels-pods": "\nenable_selinux = true" in (machine.read(CONTAINERD_CONFIG) or ""),
         "policy-rules": machine.has_policy_rules,
+        "lacks-age": not has("/usr/local/bin/age"),
         "approver": has(f"{UNITS}/kubexm-approve.timer"),
         "vxlan" if "type vxlan" in (routes or "") else "routed": routes,
         "unsettled": has(f"{DAEMONS}/control-plane.previous")

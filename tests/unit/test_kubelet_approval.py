@@ -144,6 +144,12 @@ def test_nothing_pending_is_no_failure_but_a_failing_kubectl_is(approve):
     assert approve([]) == []
 
 
+def test_an_api_server_that_is_away_is_no_failure(approve, tmp_path):
+    said = "The connection to the server 192.0.2.1:6443 was refused"
+    (tmp_path / "kubectl").write_text(f"#!/bin/sh\necho {said} >&2; exit 1\n")
+    assert approve([]) == []
+
+
 def test_a_good_request_in_the_pem_header_of_another_is_passed_over(approve):
     """Kubernetes takes a line with a colon for a header, and reads what follows."""
     good, other = request().splitlines(), request("a", "DNS:a,IP:192.0.2.1").splitlines()
