@@ -13011,6 +13011,12 @@ def pinned_images(listing: str) -> dict[str, str]:
 KUBEADM_CONFIG = f"{KUBEXM_DIR}/kubeadm.yaml"
 DISCOVERY_CONF = f"{KUBEXM_DIR}/discovery.conf"
 PATCHES = f"{STATE_DIR}/patches"  # to the static pods that kubeadm writes
+PATCHED_CONFIG = f"{STATE_DIR}/patched.yaml"  # KUBEADM_CONFIG, with those patches
+WRITE_PATCH = Script("""\
+mkdir -p /var/lib/kubexm/patches; @print_patch@ >/var/lib/kubexm/patches/@name@
+edit='s|"kind": "InitConfiguration",|& "patches": {"directory": "/var/lib/kubexm/patches"},|'
+! grep -q '^  "patches": ' /etc/kubexm/kubeadm.yaml || edit=
+sed "$edit" /etc/kubexm/kubeadm.yaml >/var/lib/kubexm/patched.yaml""")
 TOKEN_DESCRIPTION = "made by kubexm"
 CONTROL_PLANE_TAINT = {"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}
 _HAS_CERTIFICATE = Script("{ [ -s @file@.crt ] && [ -s @file@.key ]; } || exit 1")
@@ -13458,12 +13464,6 @@ fi""")
 _FIND_CLUSTER = Script("""\
 found=$(@get_usual@) && { [ -n "$found" ] || found=$(@get_all@); } &&
   echo "$found" | sed -nE '/configmaps.kube-system.(kubeadm-config|kubexm)$/p'""")
-PATCHED_CONFIG = f"{STATE_DIR}/patched.yaml"
-_WRITE_ETCD_PATCH = Script("""\
-mkdir -p /var/lib/kubexm/patches; @print_patch@ >/var/lib/kubexm/patches/etcd+json.json
-edit='s|"kind": "InitConfiguration",|& "patches": {"directory": "/var/lib/kubexm/patches"},|'
-! grep -q '^  "patches": ' /etc/kubexm/kubeadm.yaml || edit=
-sed "$edit" /etc/kubexm/kubeadm.yaml >/var/lib/kubexm/patched.yaml""")
 NO_BOOTSTRAP_FLAG = "--initial-cluster-state=existing"
 QUOTA_FLAG, DEFAULT_ETCD_QUOTA = "quota-backend-bytes", 2**31
 # The patch of each minor that etcd must have run before it moves to the next minor.
@@ -14115,7 +14115,7 @@ class StackedEtcd(Etcd):
         """
         path = "/spec/containers/0/command/-"
         patch = [{"op": "add", "path": path, "value": flag} for flag in (*flags, NO_BOOTSTRAP_FLAG)]
-        return sh(_WRITE_ETCD_PATCH, print_patch=print_script(json.dumps(patch)))
+        return sh(WRITE_PATCH, name="etcd+json.json", print_patch=print_script(json.dumps(patch)))
 
     def manifest_script(self, *flags: str) -> Script:
         return sh_lines(
@@ -14306,6 +14306,7 @@ class LoadBalancer(Component):
     """The API endpoint is a name, which each node maps to an address in its own /etc/hosts."""
 
     translates_ports = False
+    daemon_name = ""  # of its static pod, if it has one
 
     def __init__(self, model: ClusterModel) -> None:
         super().__init__(model)
@@ -14397,7 +14398,7 @@ class LoadBalancer(Component):
         return [*own, *self.unused_daemons(host)]
 
     def unused_daemons(self, host: Host) -> list[Daemon]:
-        own = self.own_daemon(host).name if self.runs_on(host) else ""
+        own = self.daemon_name if self.runs_on(host) else ""
         return [Daemon(name) for name in ("haproxy", "kube-vip") if name != own]
 
     def before_new_kubelet_steps(self) -> Steps:
@@ -14407,6 +14408,8 @@ class LoadBalancer(Component):
 
 class HAProxy(LoadBalancer):
     """haproxy runs as a static pod on each worker."""
+
+    daemon_name = "haproxy"
 
     def runs_on(self, host: Host) -> bool:
         return WORKER in host.roles and CONTROL_PLANE not in host.roles
@@ -14420,17 +14423,26 @@ class HAProxy(LoadBalancer):
     def address_for(self, host: Host) -> str:
         return "127.0.0.1" if self.runs_on(host) else super().address_for(host)
 
+    @cached_property
     def config(self) -> str:
         port, peers = self.endpoint.port, self.model.control_planes
         servers = "".join(f"  server {peer.name} {peer.address}:{port}\n" for peer in peers)
         return HAPROXY_TEMPLATE.format(port=port, servers=servers)
 
     def pod(self, host: Host) -> str:
+        return self._pods[self.model.confines_pods(host)]
+
+    @cached_property
+    def _pods(self) -> dict[bool, str]:
+        """Thousands of workers share two manifests: with and without SELinux."""
+        return {is_confined: self._pod(is_confined) for is_confined in (False, True)}
+
+    def _pod(self, is_confined: bool) -> str:
         container: dict[str, object] = {"image": self.model.images["haproxy"]}
         if self.endpoint.port < 1024:  # the image's user cannot bind it
             container["securityContext"] = {"runAsUser": 0}
         container["command"] = ["haproxy", "-W", "-db", "-f", HAPROXY_CONFIG]
-        more = given(securityContext=self.model.confines_pods(host) and UNCONFINED)
+        more = given(securityContext=is_confined and UNCONFINED)
         return static_pod(
             "haproxy", container, posixpath.dirname(HAPROXY_CONFIG), "Directory", **more
         )
@@ -14441,7 +14453,7 @@ class HAProxy(LoadBalancer):
         is_up = sh(_POD_IS_UP, pod=pod, manifest=HAPROXY_MANIFEST, is_listening=listening)
         return Daemon(
             "haproxy",
-            [HostFile(HAPROXY_CONFIG, self.config())],
+            [HostFile(HAPROXY_CONFIG, self.config)],
             restart=sh(SIGNAL_POD, pod=pod, signal="USR2"),
             health=sh(AWAIT, condition=is_up),
             settings=self.pod(host),
@@ -14474,6 +14486,7 @@ class HAProxyWhenNeeded(HAProxy):
 class KubeVip(LoadBalancer):
     """kube-vip is a static pod on each control plane, one of which announces the address by ARP."""
 
+    daemon_name = "kube-vip"
     admin_pods = ("kube-vip",)
 
     def runs_on(self, host: Host) -> bool:
@@ -15382,6 +15395,7 @@ class Kubelet(Component):
             flags.update(pool.kubelet_args)
         return flags
 
+    @cached_property
     def settings(self) -> str:
         return to_json(self.configuration())
 
@@ -15445,7 +15459,7 @@ class Kubelet(Component):
             health=sh(_AWAIT_KUBELET, listens=listens_on(self.port)),
             unit="kubelet",
             programs=["kubelet"],
-            settings=self.settings(),
+            settings=self.settings,
             generate=sh_lines(_UPDATE_HOSTS, fetch, _DROP_PAUSE_FLAG if drops_flag else None),
             generated=[KUBELET_CONFIG],
             logs=KUBELET_ERRORS,
@@ -15733,9 +15747,19 @@ class CoreDNS(Component):
             disrupts=[f"{ROLLS_OUT}CoreDNS"],
         )
 
+    def patch_script(self) -> Script:
+        """By default a pod of it is Ready up to 10 s after it serves. kubeadm 1.31 can patch it."""
+        container = {"name": "coredns", "readinessProbe": {"periodSeconds": 2}}
+        patch = json.dumps({"spec": {"template": {"spec": {"containers": [container]}}}})
+        name = "corednsdeployment+strategic.json"
+        script = sh(WRITE_PATCH, name=name, print_patch=print_script(patch))
+        return script if self.model.minor >= 31 else NOTHING
+
     def steps(self) -> Steps:
         """Make the steps that configure and apply CoreDNS, to be run on one control plane."""
-        image, script = self.model.images["coredns"], init_phase("addon", "coredns")
+        image = self.model.images["coredns"]
+        config = PATCHED_CONFIG if self.patch_script() else KUBEADM_CONFIG
+        script = sh_lines(self.patch_script(), init_phase("addon", "coredns", config=config))
         may_have_settings = self.has_site_settings or self.model.initialized
         objects = [f"{kind}/coredns" for kind in ("deployment", "configmap", "serviceaccount")]
         exists = self.api.has_objects(*objects, "service/kube-dns")
@@ -16458,6 +16482,7 @@ systemctl restart kubelet""")
 _CREATE_TOKEN = Script("""\
 kubeadm token create --kubeconfig /etc/kubernetes/admin.conf --ttl 2h --description @description@
 base64 -w0 /etc/kubernetes/pki/ca.crt""")
+CONTROLLERS_START_SECONDS = 6  # from when a controller manager has become the leader
 _DELETE_TOKENS = Script('names=$(@list@)\nfor name in $names; do @delete@ "$name"; done')
 _PRINTS_NOTHING = Script('printed=$(@script@); [ -z "$printed" ]')
 _VALIDATE_CONFIG = Script("""\
@@ -17161,12 +17186,13 @@ class ControlPlane(Component):
         if not self.spec.registry.private_registry:
             ignored.append("ImagePull")
         action = ["apply", version, "--yes"] if first else ["node"]
-        if self.etcd.static_pods or self.model.confines_pods(host):
+        patches = sh_lines(self.etcd.patch_script(), CoreDNS(self.model).patch_script())
+        if patches or self.model.confines_pods(host):
             action += ["--patches", PATCHES]
         return sh_lines(
             # kubeadm writes the kubelet's configuration too, which takes effect only in its turn.
             *map(begin_script, [*self.pod_daemons(host), *self.kubelet.daemons(host)]),
-            self.etcd.patch_script(),
+            patches,
             sh(_STAND_IN_FOR_CRICTL, folder=f"{scratch}/path") if self.model.minor < 31 else None,
             init_phase("upload-config", "kubeadm"),
             with_pod_functions(self.leave_script(host)),
@@ -17202,8 +17228,8 @@ class ControlPlane(Component):
         """A kubelet of another minor may give the static pods new IDs, and then replaces them some
         seconds after the node is Ready. The next host must not be touched before that.
 
-        They are Ready only after 20 seconds, however soon they serve. That also outlasts a stopped
-        controller manager's lease, during which a drained pod would stay in its Services.
+        They are Ready only after 20 seconds, however soon they serve. A step that asks the three
+        programs themselves follows, so for those it is enough that the controllers are at work.
         """
         listing = self.api.kubectl("get", "--raw", f"/api/v1/nodes/{c.host.name}/proxy/pods")
         reply = c.runner.attempt(listing, "list the kubelet's pods")
@@ -17211,14 +17237,32 @@ class ControlPlane(Component):
             raise NotYet(last_lines(reply.stderr, 1))
         pods = map(Pod.from_json, json.loads(reply.stdout)["items"] or ())
         hashes = {pod.name: pod.config_hash for pod in pods}
+        starting = []
         for program in (*CONTROL_PLANE_IMAGES, *self.etcd.static_pods):
             name = f"{program}-{c.host.name}"
             mirror = self.api.snapshot(c).pods.get(name)
             if not mirror or mirror.config_hash != hashes.get(name):
                 raise NotYet(f"the kubelet has not taken over {name}")
-            if mirror.problem:
+            if mirror.problem and program in self.etcd.static_pods:
                 raise NotYet(f"{name}: {mirror.problem}")
+            if mirror.problem:
+                starting.append(f"{name}: {mirror.problem}")
+        if starting and not self.controllers_are_at_work(c):
+            raise NotYet(starting[0])
         return True
+
+    def controllers_are_at_work(self, c: RunContext) -> bool:
+        """Return whether a controller manager has renewed its lease since this job first looked.
+
+        While a stopped one holds it, or a new one starts, a drained pod would stay in its Services.
+        """
+        found = self.api.items(c.runner, "-n", "kube-system", f"lease/{CONTROLLER_MANAGER}")
+        times = [each["spec"].get(key) for each in found for key in ("acquireTime", "renewTime")]
+        if not (times and all(times)):
+            return False
+        acquired, renewed = (datetime.strptime(each, "%Y-%m-%dT%H:%M:%S.%f%z") for each in times)
+        has_started = (renewed - acquired).total_seconds() >= CONTROLLERS_START_SECONDS
+        return bool(renewed != c.memory.setdefault("renewed", renewed)) and has_started
 
     def kill_script(self, host: Host) -> Script:
         kill = signal_each_pod(host, "KILL")
@@ -17274,6 +17318,10 @@ class Timer(Component):
 
     def is_wanted(self) -> bool:
         raise NotImplementedError
+
+    def must_wait(self) -> bool:
+        """Return whether this run has to leave the timer as it is."""
+        return False
 
     def script(self, host: Host, facts: Facts) -> str:
         raise NotImplementedError
@@ -17341,6 +17389,11 @@ class SnapshotTimer(Timer):
     def is_wanted(self) -> bool:
         """Where backups are to be encrypted, the BackupTimer's take the place of snapshots."""
         return bool(self.minutes) and not self.spec.backup.recipients
+
+    def must_wait(self) -> bool:
+        """Backups can be encrypted only once a bundle has brought age to the control planes."""
+        lacks_age = any(self.model.state(h).lacks_age for h in self.spec.having(CONTROL_PLANE))
+        return bool(self.spec.backup.recipients) and lacks_age and not self.model.bundle
 
     def script(self, host: Host, facts: Facts) -> str:
         return sh(
@@ -17477,12 +17530,6 @@ class BackupTimer(SnapshotTimer):
 
     def on_start(self) -> Script:
         return NOTHING
-
-    def awaits_age(self) -> bool:
-        """Return whether a control plane is to encrypt, and this run cannot give it the program."""
-        planes = filter(self.runs_on, self.spec.hosts)
-        is_lacking = any(self.model.state(host).lacks_age for host in planes)
-        return bool(self.spec.backup.recipients) and is_lacking and not self.model.bundle
 
     def tools_step(self, with_etcd: bool) -> Step | None:
         names = [name for name in self.needs().binaries if with_etcd or name not in ETCD_TOOLS]
@@ -18732,7 +18779,13 @@ def converge(
 
         return Converge(model, daemon_on, example)
 
-    due = [host for host in hosts if any(is_due(c, host, each) for each in daemons(host))]
+    def has_work(host: Host) -> bool:
+        return any(is_due(c, host, each) for each in daemons(host))
+
+    # Fresh hosts have no records to compare, so one can answer for thousands.
+    fresh = [host for host in hosts if not model.state(host).is_ours]
+    is_fresh_due = any(map(has_work, fresh[:1]))
+    due = [h for h in hosts if (has_work(h) if model.state(h).is_ours else is_fresh_due)]
     first = [host for host in due if slots != ALL_AT_ONCE and is_unfinished(host)]
     for group in filter(None, (first, [host for host in due if host not in first])):
         done = node_maintenance(
@@ -20670,8 +20723,13 @@ def hooks_task(moment: str, after: Sequence[Barrier] = ()) -> Task[Installation]
 run_pre_install_hooks = hooks_task("pre_install")
 run_post_cluster_install_hooks = hooks_task("post_cluster_install")
 configure_kernel = install_component(Kernel, id="configure-kernel")
-install_kubeadm = install_component(Kubeadm, id="install-kubeadm")
 add_etcd_user = install_component(EtcdUser, id="add-etcd-user")
+
+
+@task()
+def install_kubeadm(c: PlanContext, plan: FragmentBuilder) -> None:
+    """A worker needs it only to join, and gets it with its kubelet."""
+    plan.each_host(c.hosts(CONTROL_PLANE, ETCD), *c.config.control_plane.kubeadm.steps())
 
 
 @task(required=may_change_settings)
@@ -20727,14 +20785,34 @@ def configure_names(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(node_hosts(c), *install.names.steps())
 
 
+def founders(c: PlanContext) -> Sequence[Host]:
+    """List the control plane that is to begin a new cluster, if there is one."""
+    return () if c.config.changes.restores else c.config.changes.init
+
+
+def later_nodes(c: PlanContext) -> list[Host]:
+    return [host for host in node_hosts(c) if host not in founders(c)]
+
+
+def plan_containerd(c: PlanContext, plan: FragmentBuilder, hosts: Sequence[Host]) -> None:
+    runtime, serving = c.config.runtime, list(filter(c.config.is_serving, hosts))
+    plan.each_host(filter(c.config.model.confines_pods, hosts), runtime.policy_module_step())
+    plan.each_host(hosts, runtime.install_step())
+    converge(c, plan, runtime.daemons, [host for host in hosts if host in c.config.arriving])
+    converge(c, plan, runtime.daemons, serving, slots=a_tenth_of(serving))
+
+
+@task(required=founders)
+def prepare_founder(c: PlanContext, plan: FragmentBuilder) -> None:
+    """All wait for its init, so its uploads go first, and the others' fill the time of that."""
+    plan_containerd(c, plan, founders(c))
+    imported = plan.each_host(founders(c), import_step(c.config, first=True))
+    gate(plan, later_nodes(c), "the first control plane's turn", (), after_settled=imported)
+
+
 @task()
 def install_containerd(c: PlanContext, plan: FragmentBuilder) -> None:
-    runtime, serving = c.config.runtime, c.config.serving_nodes()
-    confining = [host for host in node_hosts(c) if c.config.model.confines_pods(host)]
-    plan.each_host(confining, runtime.policy_module_step())
-    plan.each_host(node_hosts(c), runtime.install_step())
-    converge(c, plan, runtime.daemons, c.config.new_nodes())
-    converge(c, plan, runtime.daemons, serving, slots=a_tenth_of(serving))
+    plan_containerd(c, plan, later_nodes(c))
 
 
 def images_to_import(install: Installation, first: bool, host: Host, facts: Facts) -> list[Image]:
@@ -20756,7 +20834,7 @@ def import_step(install: Installation, first: bool) -> Step | None:
 
 @task()
 def import_first_images(c: PlanContext, plan: FragmentBuilder) -> None:
-    plan.each_host(node_hosts(c), import_step(c.config, first=True))
+    plan.each_host(later_nodes(c), import_step(c.config, first=True))
 
 
 @task()
@@ -20840,8 +20918,12 @@ def validate_pools(c: PlanContext, plan: FragmentBuilder) -> None:
 @task()
 def install_kubelet(c: PlanContext, plan: FragmentBuilder) -> None:
     install = c.config
-    plan.each_host(c.hosts(CONTROL_PLANE), install.control_plane.install_step())
-    plan.each_host(node_hosts(c), install.kubelet.install_step())
+    kubectl, kubelet = install.control_plane.install_step(), install.kubelet.install_step()
+    later = later_nodes(c)
+    plan.each_host(founders(c), kubectl, kubelet)
+    plan.each_host(later, kubelet, after_settled=[prepare_founder])
+    plan.each_host(filter(install.control_plane.runs_on, later), kubectl)
+    plan.each_host(filter(is_only_a_worker, later), *install.control_plane.kubeadm.steps())
     pooled = filter(install.kubelet.pool_configuration, install.new_nodes())
     plan.each_host(pooled, install.kubelet.pool_file().step(), after=[validate_pools])
     plan.each_host(install.new_nodes(), *install.kubelet.before_join_steps())
@@ -20940,21 +21022,44 @@ def update_worker_cas(c: PlanContext, plan: FragmentBuilder) -> None:
     )
 
 
-@component_task(SiteAuthority, lambda c: c.config.is_running and may_change_settings(c))
+_REISSUED = "reissued-ca"  # the marker for system pods that have yet to restart for it
+
+
+def may_reissue_ca(c: PlanContext) -> bool:
+    has_ca = bool(c.config.is_running and c.config.model.wanted_ca)
+    return has_ca and is_for_all(c) and may_change_settings(c)
+
+
+@component_task(SiteAuthority, may_reissue_ca)
 def publish_site_ca(authority: SiteAuthority, c: PlanContext, plan: FragmentBuilder) -> None:
+    def mark(c: RunContext) -> None:
+        c.runner.run(write_marker(_REISSUED))
+
+    step = publish_ca_step(c.config.api, c.config.model.wanted_ca, mark, disrupts=SYSTEM_ROLLOUTS)
+    plan.each_host([c.config.model.primary], step, after=[update_plane_cas])
+
+
+@component_task(SiteAuthority, may_reissue_ca)
+def restart_for_site_ca(authority: SiteAuthority, c: PlanContext, plan: FragmentBuilder) -> None:
     """A pod reads the CA once, and would lose the API when the earlier certificate ends."""
-    install, api, ca = c.config, c.config.api, c.config.model.wanted_ca
+    install, api = c.config, c.config.api
 
     def restart_pods(c: RunContext) -> None:
-        require_given_to_pods(api, c.runner, ca)
+        require_given_to_pods(api, c.runner, install.model.wanted_ca)
         for each in system_workloads(install, c):
             place = ["-n", each["metadata"]["namespace"], kind_and_name(each)]
             c.runner.run(api.kubectl("rollout", "restart", *place))
         c.notice("restart your own pods that call the API before the CA's earlier certificate ends")
 
-    step = publish_ca_step(api, ca, restart_pods, disrupts=SYSTEM_ROLLOUTS)
-    if ca and is_for_all(c):
-        plan.each_host([install.model.primary], step, after=[update_plane_cas])
+    step = Command(
+        "restart the system pods for the CA",
+        sh_command("rm", "-f", f"{APPLIED}/{_REISSUED}"),
+        sh(NOT, condition=has_marker(_REISSUED)),
+        guard=restart_pods,
+        timeout=180,
+    )
+    # A chain reaches the controller manager, which hands it to the pods, as one of its settings.
+    plan.each_host([install.model.primary], step, after=[update_control_planes])
 
 
 @task(required=may_change_settings)
@@ -21335,11 +21440,7 @@ def schedule_timers(c: PlanContext, plan: FragmentBuilder) -> None:
     """Each member of etcd learns the others once all have joined."""
     install, hosts = c.config, c.hosts(CONTROL_PLANE, ETCD)
 
-    # Until a bundle has brought age, the timers that save etcd stay as they are.
-    must_wait = install.backups.awaits_age()
-    timers = [
-        each for each in install.timers if not (must_wait and isinstance(each, SnapshotTimer))
-    ]
+    timers = [timer for timer in install.timers if not timer.must_wait()]
 
     def daemons(host: Host) -> list[Daemon]:
         return [daemon for timer in timers for daemon in timer.daemons(host)]
@@ -21845,7 +21946,7 @@ SHARED_MODULES: Sequence[Module[Installation]] = (
         place_site_ca,
         needs=["record"],
     ),
-    Module("runtime", install_containerd, import_first_images, needs=["host"]),
+    Module("runtime", prepare_founder, install_containerd, import_first_images, needs=["host"]),
     Module("images", import_other_images, needs=["runtime"]),
     Module("keys", place_keys, needs=["kubeadm"]),
     Module(
@@ -21883,7 +21984,7 @@ SHARED_MODULES: Sequence[Module[Installation]] = (
     Module("services", install_kube_proxy, apply_network, apply_network_policy, needs=["join"]),
     Module("dns", install_dns, needs=["services", "network"]),
     Module("nodes", update_kubelets, remove_unused_balancers, needs=["balancer"]),
-    Module("settings", update_control_planes, needs=["nodes"]),
+    Module("settings", update_control_planes, restart_for_site_ca, needs=["nodes"]),
     Module("upkeep", schedule_timers, delete_bootstrap_tokens, needs=["join"]),
     Module("tools", install_tools, report_lacking_images, needs=["join"]),
     Module("labels", label_nodes, apply_runtime_classes, needs=["join"]),
@@ -21913,7 +22014,7 @@ SITE_TASKS = (
 # What a command that takes no bundle leaves to `create`.
 BUNDLE_TASKS = (
     *(check_containerd_file, run_pre_install_hooks, install_packages, configure_time),
-    *(install_containerd, import_first_images, import_other_images, install_tools),
+    *(prepare_founder, install_containerd, import_first_images, import_other_images, install_tools),
     *(install_kube_proxy, apply_network, apply_network_policy, apply_runtime_classes),
 )
 
@@ -24669,6 +24770,28 @@ def begin_upgrade(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(c.hosts(), install.record_step("record the upgrade"), tools, after=saved)
 
 
+def new_pods_step(install: Installation) -> Step:
+    """Once kubeadm has proved the version on one control plane, the others take it as any change.
+
+    Their three programs so restart together, where kubeadm would replace one after the other. It
+    then finds those up to date, and renews no certificate, so that is done here.
+    """
+    control_plane = install.control_plane
+    serving = renew_certs_script(KUBEADM_CONFIG, ["apiserver"])
+
+    def daemon_on(host: Host) -> Daemon:
+        daemon = control_plane.pod_daemons(host)[-1]
+        renew = [serving, control_plane.renew_clients_script(), install.etcd.renew_script(host)]
+
+        def watch(c: RunContext) -> None:
+            stop_when_crashing(c)
+            control_plane.prompt_static_pods(c)
+
+        return replace(daemon, generate=sh_lines(*renew, daemon.generate), watch=watch)
+
+    return Converge(install.model, daemon_on, daemon_on(install.model.primary))
+
+
 @task()
 def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
     """kubeadm also rolls out the new kube-proxy, so every node must have its image by then."""
@@ -24712,8 +24835,9 @@ def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
     if model.changes_version:
         health = [control_plane.health_step()]
         done = node_maintenance(plan, [model.primary], [apply], health=health, slots=1, after=done)
+        steps = [new_pods_step(c.config), follow]
         planes = c.hosts(CONTROL_PLANE)
-        done = node_maintenance(plan, planes, [follow], health=health, slots=1, after=done)
+        done = node_maintenance(plan, planes, steps, health=health, slots=1, after=done)
     gate(plan, c.hosts(), "the control planes", done)
 
 
@@ -28191,19 +28315,14 @@ class _Timeline:
 
 
 def _path_table(path: Sequence[_Done], start: float) -> str:
-    """`Queued` is time spent behind a limit, a rolling slot or the other hosts' work."""
+    """List the steps that took time. `Queued` is that behind a limit, a slot or other work."""
     rows, ready = [("Start", "Queued", "Took", "Host", "Step")], start
     for node, job in path:
         began = job.start_time or ready
-        rows.append(
-            (
-                duration_text(began - start),
-                duration_text(max(began - ready, 0)),
-                duration_text(job.seconds),
-                job.host_name,
-                node.name,
-            )
-        )
+        times = (began - start, max(began - ready, 0), job.seconds)
+        if max(times[1:]) >= 0.1 or job.status is Status.FAILED:
+            first, queued, took = map(duration_text, times)
+            rows.append((first, queued, took, job.host_name, node.name))
         ready = began + job.seconds
     return table(rows)
 

@@ -20,8 +20,8 @@ from . import cluster, dry_run, engine, slow_link, steps
 from .measure import Bench, Row
 
 BENCHMARKS: dict[str, Callable[[Bench], Iterator[Row]]] = {
-    "create3": partial(cluster.create, planes=1, workers=2, aim=0.6),
-    "create5": partial(cluster.create, planes=3, workers=2, aim=0.45),
+    "create3": partial(cluster.create, planes=1, workers=2),
+    "create5": partial(cluster.create, planes=3, workers=2),
     "upgrade": cluster.upgrade,
     "steps20": steps.twenty,
     "steps100": steps.hundred,
@@ -39,7 +39,7 @@ def arguments() -> argparse.Namespace:
         "names", nargs="*", metavar="NAME", help=f"{', '.join(BENCHMARKS)} (default: all)"
     )
     parser.add_argument(
-        "--runs", type=positive, default=3, metavar="N", help="runs of each peer (default: 3)"
+        "--runs", type=positive, default=5, metavar="N", help="runs of each peer (default: 5)"
     )
     parser.add_argument(
         "--hosts",
@@ -82,13 +82,13 @@ def measure(name: str, runs: int, most_hosts: int) -> list[Row]:
 
 def main() -> int:
     args, size = arguments(), machine()
-    rows, status = [("benchmark", "what", "median", "range", "ratio", "aim")], 0
+    rows, status = [("benchmark", "what", "median", "range", "ratio")], 0
     for name in args.names:
         try:
             rows += [(name, *row.cells()) for row in measure(name, args.runs, args.hosts)]
         except LabError as error:
             print(f"{name}: {error}", file=sys.stderr)
-            rows.append((name, "FAILED", "", "", "", ""))
+            rows.append((name, "FAILED", "", "", ""))
             status = 1
     print(f"{table(rows)}\n\nRuns of each: {args.runs}. Machine: {size}.")
     return status

@@ -106,15 +106,23 @@ class Site:
         return run.seconds
 
 
-def create(bench: Bench, planes: int, workers: int, aim: float) -> Iterator[Row]:
+def create(bench: Bench, planes: int, workers: int) -> Iterator[Row]:
     site = Site(bench, planes, workers)
 
-    def by_kubexm() -> dict[str, float]:
+    def create_with(security: dict[str, str]) -> float:
         remove(site.operator.work_dir)
         site.boot(site.bundle)
+        site.operator.spec["security"] = security
         site.settle()
-        first = site.by_kubexm("create")
+        seconds = site.by_kubexm("create")
         expect("proved nodes", len(site.operator.proved()), site.count)
+        return seconds
+
+    def by_default() -> dict[str, float]:
+        return {"hardened": create_with({})}
+
+    def by_kubexm() -> dict[str, float]:
+        first = create_with({"profile": "none"})
         second = site.by_kubexm("create")
         expect("changes by the second create", site.operator.changes(), {})
         began = time.monotonic()
@@ -127,16 +135,18 @@ def create(bench: Bench, planes: int, workers: int, aim: float) -> Iterator[Row]
         before = busy_seconds()
         return {"by hand": site.by_hand("kubeadm-by-hand"), "busy": busy_seconds() - before}
 
-    times = bench.take_turns(by_kubexm, by_hand)
+    times = bench.take_turns(by_kubexm, by_hand, by_default)
     first, theirs = times["create"], times["by hand"]
     yield Row(f"kubeadm by hand, {site.count} hosts", theirs)
     yield Row(
         "its work, on every core", times["busy"], f"{ratio(times['busy'], theirs):.2f} x that"
     )
-    yield Row("kubexm create", first, f"{ratio(first, theirs):.2f} x by hand", f"<= {aim}")
-    for what, figure, its_aim in (("create again", "again", "<= 4%"), ("exec true", "exec", "")):
+    yield Row("kubexm create", first, f"{ratio(first, theirs):.2f} x by hand")
+    hardened = times["hardened"]
+    yield Row("kubexm create, hardened", hardened, f"{ratio(hardened, theirs):.2f} x by hand")
+    for what, figure in (("create again", "again"), ("exec true", "exec")):
         share = f"{ratio(times[figure], first):.1%} of the first"
-        yield Row(f"kubexm {what}", times[figure], share, its_aim)
+        yield Row(f"kubexm {what}", times[figure], share)
 
 
 def upgrade(bench: Bench) -> Iterator[Row]:
@@ -160,6 +170,6 @@ def upgrade(bench: Bench) -> Iterator[Row]:
     )
     ours, theirs = figures["upgrade"], figures["by hand"]
     yield Row("kubeadm by hand, 5 hosts", theirs)
-    yield Row("kubexm upgrade", ours, f"{ratio(ours, theirs):.2f} x by hand", "<= 0.7")
+    yield Row("kubexm upgrade", ours, f"{ratio(ours, theirs):.2f} x by hand")
     yield Row("probes lost by hand", figures["by hand, lost"], unit="probes")
-    yield Row("probes lost by kubexm", figures["upgrade, lost"], aim="0", unit="probes")
+    yield Row("probes lost by kubexm", figures["upgrade, lost"], unit="probes")

@@ -50,14 +50,13 @@ def compare(bench: Bench) -> Iterator[Row]:
     file.write_text(json.dumps(cluster_file(3)))
     expect("its exit status", capture(*create("filled"), "--bundle", "absent").returncode, 2)
     figures = bench.take_turns(partial(run, FEW), partial(run, MANY), partial(run, MANY, "filled"))
-    for what, unit, aim in (("time", "s", "<= 2 s"), ("peak memory", "MB", "<= 87 MB")):
+    for what, unit in (("time", "s"), ("peak memory", "MB")):
         few, many = figures[f"{FEW} empty {unit}"], figures[f"{MANY} empty {unit}"]
         yield Row(f"{what}, {FEW:,} hosts", few, unit=unit)
         yield Row(
             f"{what}, {MANY:,} hosts",
             many,
             f"{ratio(many, few):.1f} x for {MANY // FEW} x the hosts",
-            aim,
             unit,
         )
-        yield Row("the same, from cached bytecode", figures[f"{MANY} filled {unit}"], "", aim, unit)
+        yield Row("the same, from cached bytecode", figures[f"{MANY} filled {unit}"], unit=unit)

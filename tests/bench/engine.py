@@ -25,5 +25,4 @@ def compare(bench: Bench) -> Iterator[Row]:
             f"{jobs:,} empty jobs",
             samples,
             f"{jobs / statistics.median(samples):,.0f} a second{more}",
-            ">= 10,000",
         )

@@ -27,17 +27,15 @@ class Row:
     what: str
     samples: Sequence[float]
     ratio: str = ""
-    aim: str = ""
     unit: str = "s"
 
-    def cells(self) -> tuple[str, str, str, str, str]:
+    def cells(self) -> tuple[str, str, str, str]:
         digits = 2 if self.unit == "s" else 0
         return (
             self.what,
             f"{statistics.median(self.samples):.{digits}f} {self.unit}",
             f"{min(self.samples):.{digits}f}-{max(self.samples):.{digits}f}",
             self.ratio,
-            self.aim,
         )
 
 

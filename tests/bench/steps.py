@@ -86,8 +86,8 @@ def twenty(bench: Bench) -> Iterator[Row]:
     yield Row(f"one ssh script a host, {len(fleet.hosts)} hosts", script)
     floor = times["careful"]
     yield Row("one with a ledger, syncs and timeouts", floor, f"{ratio(floor, script):.2f} x that")
-    yield Row("kubexm", ours, f"{ratio(ours, script):.2f} x the script", "<= 1.5")
-    yield Row(f"pyinfra {PYINFRA}", theirs, f"{ratio(theirs, ours):.2f} x kubexm", ">= 2.5")
+    yield Row("kubexm", ours, f"{ratio(ours, script):.2f} x the script")
+    yield Row(f"pyinfra {PYINFRA}", theirs, f"{ratio(theirs, ours):.2f} x kubexm")
 
 
 def hundred(bench: Bench) -> Iterator[Row]:
@@ -108,7 +108,6 @@ def hundred(bench: Bench) -> Iterator[Row]:
             f"kubexm, {many} hosts, {way}",
             times[figure],
             f"{cost:.2f} x the cost per host at {few}",
-            "<= 1",
         )
     for figure, name in (("plain", "one ssh script a host"), ("pyinfra", f"pyinfra {PYINFRA}")):
         yield Row(

@@ -276,7 +276,7 @@ def test_a_pinned_uid_lasts_until_the_pod_has_to_change(cluster, tmp_path):
     def difference(recorded_pod):
         daemon = haproxy.own_daemon(host)
         texts = {
-            **dict.fromkeys([k.HAPROXY_CONFIG, f"haproxy{k.HAPROXY_CONFIG}"], haproxy.config()),
+            **dict.fromkeys([k.HAPROXY_CONFIG, f"haproxy{k.HAPROXY_CONFIG}"], haproxy.config),
             **dict.fromkeys(["haproxy/settings", f"haproxy{k.HAPROXY_MANIFEST}"], recorded_pod),
             k.HAPROXY_MANIFEST: pinned,
         }

@@ -50,8 +50,16 @@ class ThreeAndAWorker:
     def test_it_is_upgraded_while_the_api_answers(self, shared):
         op = shared
         op.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
+        listing = "cd /etc/kubernetes; sha256sum pki/*.crt pki/etcd/*.crt {admin,scheduler}.conf"
+        before = set(op.lab.sh("node3", f"bash -c '{listing}'").splitlines())
         with probing(op, "node4", "https://127.0.0.1:6443/version") as api:
+            op.kill_when(
+                ["upgrade"], "node2", "[ -e /var/lib/kubexm/daemons/control-plane.previous ]"
+            )
             op.run("upgrade")
+        kept = before.intersection(op.lab.sh("node3", f"bash -c '{listing}'").splitlines())
+        unrenewed = {line.split()[1] for line in kept}
+        assert unrenewed == {"pki/ca.crt", "pki/front-proxy-ca.crt", "pki/etcd/ca.crt"}
         assert op.versions() == ({("v1.34.3", "containerd://2.1")}, {"3.5.30"})
         assert api.passed and not api.failed
         assert "leaked" not in op.lab.sh("node4", "journalctl -u containerd")

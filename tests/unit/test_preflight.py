@@ -271,7 +271,7 @@ def test_each_mark_becomes_its_field():
     marks = (
         "joined founder etcd-ca etcd-member haproxy deleting restoring unsettled vxlan approver "
         "containerd-drop-ins changing-keys stopped unproved in-maintenance kube-vip labels-pods "
-        "policy-rules rotating moving kubexm-backup"
+        "policy-rules rotating moving kubexm-backup lacks-age"
     )
     probes = {**PROBES, "record": json.dumps(upgrading), "marks": marks, "serving": "ok"}
     probes.update(endpoint="127.0.0.1 api.kubexm.internal", etcd="lost", keys="kubexm-0001-0a")
