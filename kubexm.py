@@ -13016,7 +13016,8 @@ WRITE_PATCH = Script("""\
 mkdir -p /var/lib/kubexm/patches; @print_patch@ >/var/lib/kubexm/patches/@name@
 edit='s|"kind": "InitConfiguration",|& "patches": {"directory": "/var/lib/kubexm/patches"},|'
 ! grep -q '^  "patches": ' /etc/kubexm/kubeadm.yaml || edit=
-sed "$edit" /etc/kubexm/kubeadm.yaml >/var/lib/kubexm/patched.yaml""")
+sed "$edit" /etc/kubexm/kubeadm.yaml >/var/lib/kubexm/patched.$$  # another job may be reading
+mv /var/lib/kubexm/patched.$$ /var/lib/kubexm/patched.yaml""")
 TOKEN_DESCRIPTION = "made by kubexm"
 CONTROL_PLANE_TAINT = {"key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule"}
 _HAS_CERTIFICATE = Script("{ [ -s @file@.crt ] && [ -s @file@.key ]; } || exit 1")
@@ -15749,7 +15750,8 @@ class CoreDNS(Component):
 
     def patch_script(self) -> Script:
         """By default a pod of it is Ready up to 10 s after it serves. kubeadm 1.31 can patch it."""
-        container = {"name": "coredns", "readinessProbe": {"periodSeconds": 2}}
+        probe = {"periodSeconds": 2, "failureThreshold": 15}  # it may still fail for 30 s
+        container = {"name": "coredns", "readinessProbe": probe}
         patch = json.dumps({"spec": {"template": {"spec": {"containers": [container]}}}})
         name = "corednsdeployment+strategic.json"
         script = sh(WRITE_PATCH, name=name, print_patch=print_script(patch))

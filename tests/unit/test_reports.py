@@ -303,6 +303,15 @@ def test_the_critical_path_follows_the_last_parent_through_a_splice():
     assert path == [("a", "node2"), ("b", "node1"), ("x", "node1"), ("c", "node1")]
 
 
+def test_the_critical_path_leaves_out_the_steps_that_took_no_time():
+    graph, result = run(node("quick", HOSTS[:1]), node("slow", HOSTS[:1], after=["quick"]))
+    quick, slow = (result.node_results[name].host_results["node1"] for name in ("quick", "slow"))
+    quick.start_time = quick.end_time = slow.start_time = result.start_time
+    slow.end_time = result.end_time = result.start_time + 2
+    path = kubexm.html_report(graph, result).partition("Critical path")[2].partition("</pre>")[0]
+    assert "slow" in path and "quick" not in path
+
+
 def test_the_page_is_escaped_and_self_contained():
     page = kubexm.html_report(*run(node('"><script>', action=failing("<img src=x>"))))
     assert "<script" not in page and "<img" not in page and "&lt;img src=x&gt;" in page
