@@ -377,7 +377,7 @@ def test_a_worker_keeps_its_haproxy_when_one_control_plane_is_left(make):
 
 
 def test_haproxy_lists_the_control_planes_and_runs_as_root_only_for_a_low_port(make):
-    servers = [line for line in make().balancer.config().splitlines() if " server " in line]
+    servers = [line for line in make().balancer.config.splitlines() if " server " in line]
     assert servers[-2:] == ["  server a 192.0.2.1:6443", "  server b 192.0.2.2:6443"]
     for port, context in ((6443, None), (443, {"runAsUser": 0})):
         install = make(controlPlaneEndpoint={"port": port})
@@ -401,7 +401,7 @@ def test_the_kubelets_unit_and_configuration(make):
     assert "swapoff" not in install.kubelet.unit(install.w, Facts())
     assert "swapoff" in make().kubelet.unit(install.w, Facts())
     assert '"--node-ip=192.0.2.3"' in install.kubelet.unit(install.w, Facts())
-    settings = json.loads(install.kubelet.settings())
+    settings = json.loads(install.kubelet.settings)
     assert (settings["maxPods"], settings["failSwapOn"]) == (9, False)
 
 

@@ -255,7 +255,7 @@ def test_the_later_pool_wins_and_a_host_s_own_labels_win_over_all(make):
 def test_a_pool_s_settings_change_only_its_members_kubelets(make, group, members):
     installs = [make(pools={group: {"kubeletConfiguration": {"maxPods": n}}}) for n in (8, 9)]
     installs.append(make())
-    assert len({each.kubelet.settings() for each in installs}) == 1
+    assert len({each.kubelet.settings for each in installs}) == 1
     for host in installs[0].spec.hosts:
         daemons = [each.kubelet.daemons(host)[0] for each in installs]
         files = {tuple(file.text(host, ETH0) for file in each.files) for each in daemons}
