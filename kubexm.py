@@ -14453,7 +14453,7 @@ class HAProxy(LoadBalancer):
         pod, listening = f"haproxy-{host.name}", listens_on(self.endpoint.port)
         is_up = sh(_POD_IS_UP, pod=pod, manifest=HAPROXY_MANIFEST, is_listening=listening)
         return Daemon(
-            "haproxy",
+            self.daemon_name,
             [HostFile(HAPROXY_CONFIG, self.config)],
             restart=sh(SIGNAL_POD, pod=pod, signal="USR2"),
             health=sh(AWAIT, condition=is_up),
@@ -14536,7 +14536,7 @@ class KubeVip(LoadBalancer):
             is_listening=answers,
         )
         return Daemon(
-            "kube-vip",
+            self.daemon_name,
             [HostFile(KUBE_VIP_MANIFEST, self.pod)],
             restart=sh_command("note", f"address {self.endpoint.address}/32"),
             health=sh(AWAIT, condition=is_up),
@@ -15759,9 +15759,9 @@ class CoreDNS(Component):
 
     def steps(self) -> Steps:
         """Make the steps that configure and apply CoreDNS, to be run on one control plane."""
-        image = self.model.images["coredns"]
-        config = PATCHED_CONFIG if self.patch_script() else KUBEADM_CONFIG
-        script = sh_lines(self.patch_script(), init_phase("addon", "coredns", config=config))
+        image, patch = self.model.images["coredns"], self.patch_script()
+        config = PATCHED_CONFIG if patch else KUBEADM_CONFIG
+        script = sh_lines(patch, init_phase("addon", "coredns", config=config))
         may_have_settings = self.has_site_settings or self.model.initialized
         objects = [f"{kind}/coredns" for kind in ("deployment", "configmap", "serviceaccount")]
         exists = self.api.has_objects(*objects, "service/kube-dns")
@@ -20583,7 +20583,7 @@ def publish_ca_step(
     api: KubernetesApi,
     certificate: Lazy[str],
     first: Action | None = None,
-    **options: Unpack[StepOptions],
+    disrupts: Sequence[str] = (),
 ) -> Step:
     """A joining node takes its CA from cluster-info. `first` is called if that has to change."""
 
@@ -20598,8 +20598,8 @@ def publish_ca_step(
         patch = json.dumps({"data": {"kubeconfig": c.memory["kubeconfig"]}})
         return api.kubectl("patch", "-n", "kube-public", "configmap/cluster-info", "-p", patch)
 
-    options.setdefault("retry", RetryPolicy(3, 2))
-    return Command("publish the CA for joining", script, is_published, guard=first, **options)
+    name, retry = "publish the CA for joining", RetryPolicy(3, 2)
+    return Command(name, script, is_published, guard=first, retry=retry, disrupts=disrupts)
 
 
 def system_workloads(install: Installation, c: RunContext) -> list[JsonObject]:
@@ -24781,14 +24781,13 @@ def new_pods_step(install: Installation) -> Step:
     control_plane = install.control_plane
     serving = renew_certs_script(KUBEADM_CONFIG, ["apiserver"])
 
+    def watch(c: RunContext) -> None:
+        stop_when_crashing(c)
+        control_plane.prompt_static_pods(c)
+
     def daemon_on(host: Host) -> Daemon:
         daemon = control_plane.pod_daemons(host)[-1]
         renew = [serving, control_plane.renew_clients_script(), install.etcd.renew_script(host)]
-
-        def watch(c: RunContext) -> None:
-            stop_when_crashing(c)
-            control_plane.prompt_static_pods(c)
-
         return replace(daemon, generate=sh_lines(*renew, daemon.generate), watch=watch)
 
     return Converge(install.model, daemon_on, daemon_on(install.model.primary))
@@ -28321,9 +28320,9 @@ def _path_table(path: Sequence[_Done], start: float) -> str:
     rows, ready = [("Start", "Queued", "Took", "Host", "Step")], start
     for node, job in path:
         began = job.start_time or ready
-        times = (began - start, max(began - ready, 0), job.seconds)
-        if max(times[1:]) >= 0.1 or job.status is Status.FAILED:
-            first, queued, took = map(duration_text, times)
+        waited = max(began - ready, 0)
+        if max(waited, job.seconds) >= 0.1 or job.status is Status.FAILED:
+            first, queued, took = map(duration_text, (began - start, waited, job.seconds))
             rows.append((first, queued, took, job.host_name, node.name))
         ready = began + job.seconds
     return table(rows)
