@@ -3006,10 +3006,7 @@ class ExecutionGraph:
         """Validate, and pass each per-host edge on to the nearest ancestors that have the host."""
         order = self.validate()
         by_id = {node.id: node for node in order}
-        # Most nodes are on the same hosts, and in a large fleet a set for each adds up.
-        shared: dict[frozenset[str], frozenset[str]] = {}
-        each_set = ((node.id, frozenset(host.name for host in node.hosts)) for node in order)
-        names = {id: shared.setdefault(hosts, hosts) for id, hosts in each_set}
+        names = _sample_hosts(order)
         seen: set[str] = set()
         resolved = {}
         for node in order:
@@ -3036,6 +3033,24 @@ class ExecutionGraph:
                 for node in self.nodes
             },
         }
+
+
+def _sample_hosts(nodes: Sequence[ExecutionNode]) -> dict[str, frozenset[str]]:
+    """Name each node's hosts, but only one of those that are on the very same nodes.
+
+    Such hosts need the same edges, so one worker can stand for thousands.
+    """
+    alike = group_by(nodes, lambda node: tuple(node.hosts))
+    places = defaultdict(list)
+    for place, hosts in enumerate(alike):
+        for host in hosts:
+            places[host.name].append(place)
+    kept = set({tuple(its_places): name for name, its_places in places.items()}.values())
+    names: dict[str, frozenset[str]] = {}
+    for hosts, its_nodes in alike.items():
+        sample = frozenset(host.name for host in hosts if host.name in kept)
+        names.update((node.id, sample) for node in its_nodes)
+    return names
 
 
 def _nearest(
@@ -17144,6 +17159,9 @@ class ControlPlane(Component):
     def pods_with_credentials(self) -> list[str]:
         return [*CONTROL_PLANE_IMAGES, *(pod for peer in self.peers for pod in peer.admin_pods)]
 
+    def renew_serving_script(self) -> Script:
+        return renew_certs_script(KUBEADM_CONFIG, ["apiserver"])
+
     def renew_clients_script(self) -> Script:
         """Renew the certificates with which a control plane's programs and its admin log in."""
         names = ["apiserver-kubelet-client", "front-proxy-client"]
@@ -17154,10 +17172,9 @@ class ControlPlane(Component):
         )
 
     def renew_script(self, host: Host) -> Script:
-        serving = renew_certs_script(KUBEADM_CONFIG, ["apiserver"])
         renew = sh(
             _RENEW_CONTROL_PLANE,
-            renew=sh_lines(serving, self.renew_clients_script()),
+            renew=sh_lines(self.renew_serving_script(), self.renew_clients_script()),
             pods=self.pods_with_credentials,
             terminate=signal_each_pod(host, "TERM"),
             host=host.name,
@@ -18751,6 +18768,19 @@ def is_due(c: PlanContext, host: Host, daemon: Daemon) -> bool:
     return bool(difference_of(daemon, host, c.facts[host.name], records))
 
 
+def due_hosts(c: PlanContext, daemons: Daemons, hosts: Sequence[Host]) -> list[Host]:
+    """List the hosts on which any of the daemons has work."""
+    model = c.config.model
+
+    def has_work(host: Host) -> bool:
+        return any(is_due(c, host, each) for each in daemons(host))
+
+    # Fresh hosts have no records to compare, so one can answer for thousands.
+    fresh = [host for host in hosts if not model.state(host).is_ours]
+    is_fresh_due = any(map(has_work, fresh[:1]))
+    return [h for h in hosts if (has_work(h) if model.state(h).is_ours else is_fresh_due)]
+
+
 def converge(
     c: PlanContext,
     plan: FragmentBuilder,
@@ -18781,13 +18811,7 @@ def converge(
 
         return Converge(model, daemon_on, example)
 
-    def has_work(host: Host) -> bool:
-        return any(is_due(c, host, each) for each in daemons(host))
-
-    # Fresh hosts have no records to compare, so one can answer for thousands.
-    fresh = [host for host in hosts if not model.state(host).is_ours]
-    is_fresh_due = any(map(has_work, fresh[:1]))
-    due = [h for h in hosts if (has_work(h) if model.state(h).is_ours else is_fresh_due)]
+    due = due_hosts(c, daemons, hosts)
     first = [host for host in due if slots != ALL_AT_ONCE and is_unfinished(host)]
     for group in filter(None, (first, [host for host in due if host not in first])):
         done = node_maintenance(
@@ -18901,12 +18925,14 @@ if sys.version_info < (3, 8):
     sys.stderr.write("kubexm needs Python 3.8 or later; this is %d.%d\\n" % sys.version_info[:2])
     sys.exit(2)
 
+import __future__
 import gc
 import hashlib
 import importlib.machinery
 import importlib.util
 import marshal
 import os
+import re
 
 
 def read_own_file(path):
@@ -18923,6 +18949,16 @@ def seal(origin, source, compiled):
     return hashlib.sha256(made_by + source + compiled).digest()
 
 
+def compile_sections(source, origin):
+    # The syntax tree of the whole module at once would double a run's peak memory.
+    sections, lines = [], 0
+    for text in re.split(b"(?<=\\n\\n\\n)(?=# ===)", source):
+        placed = b"\\n" * lines + text  # so that tracebacks give the module's own line numbers
+        sections.append(compile(placed, origin, "exec", __future__.annotations.compiler_flag))
+        lines += text.count(b"\\n")
+    return sections
+
+
 def load():
     origin = os.path.join(os.path.dirname(os.path.abspath(__file__)), "kubexm.py")
     source = __loader__.get_data("kubexm.py")
@@ -18930,14 +18966,15 @@ def load():
     cache = os.path.join(folder, "kubexm", sys.implementation.cache_tag + ".bytecode")
     found = read_own_file(cache)
     is_current = found[:32] == seal(origin, source, found[32:])
-    code = marshal.loads(found[32:]) if is_current else compile(source, origin, "exec")
+    sections = marshal.loads(found[32:]) if is_current else compile_sections(source, origin)
     spec = importlib.machinery.ModuleSpec("kubexm", __loader__, origin=origin)
     module = sys.modules["kubexm"] = importlib.util.module_from_spec(spec)
     module.__file__ = origin
-    exec(code, vars(module))
+    for section in sections:
+        exec(section, vars(module))
 
     def sealed_bytecode():
-        compiled = marshal.dumps(code)
+        compiled = marshal.dumps(sections)
         return seal(origin, source, compiled) + compiled
 
     if not (is_current or sys.dont_write_bytecode):
@@ -24779,7 +24816,7 @@ def new_pods_step(install: Installation) -> Step:
     then finds those up to date, and renews no certificate, so that is done here.
     """
     control_plane = install.control_plane
-    serving = renew_certs_script(KUBEADM_CONFIG, ["apiserver"])
+    own = sh_lines(control_plane.renew_serving_script(), control_plane.renew_clients_script())
 
     def watch(c: RunContext) -> None:
         stop_when_crashing(c)
@@ -24787,16 +24824,15 @@ def new_pods_step(install: Installation) -> Step:
 
     def daemon_on(host: Host) -> Daemon:
         daemon = control_plane.pod_daemons(host)[-1]
-        renew = [serving, control_plane.renew_clients_script(), install.etcd.renew_script(host)]
-        return replace(daemon, generate=sh_lines(*renew, daemon.generate), watch=watch)
+        generate = sh_lines(own, install.etcd.renew_script(host), daemon.generate)
+        return replace(daemon, generate=generate, watch=watch)
 
     return Converge(install.model, daemon_on, daemon_on(install.model.primary))
 
 
-@task()
-def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
-    """kubeadm also rolls out the new kube-proxy, so every node must have its image by then."""
-    model, control_plane = c.config.model, c.config.control_plane
+def kubeadm_upgrade_steps(install: Installation) -> tuple[Step, Step]:
+    """Make kubeadm's step for the first control plane, and the one for each of the others."""
+    model, control_plane = install.model, install.control_plane
     guard, watch = control_plane.guard_all_pods, control_plane.prompt_static_pods
 
     def script(first: bool, c: RunContext) -> Script:
@@ -24807,9 +24843,9 @@ def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
         retry=RetryPolicy(),
         diagnose=CONTROL_PLANE_LOGS,
         hint=CONTROL_PLANE_HINT,
-        disrupts=[*CONTROL_PLANE_IMAGES, *c.config.etcd.static_pods],
+        disrupts=[*CONTROL_PLANE_IMAGES, *install.etcd.static_pods],
     )
-    apply = c.config.api.apply_on_change(
+    apply = install.api.apply_on_change(
         "kubeadm upgrade apply",
         "kubeadm-upgrade-apply",
         model.version,
@@ -24829,12 +24865,20 @@ def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
         watch=watch,
         **options,
     )
+    return apply, follow
+
+
+@task()
+def upgrade_control_planes(c: PlanContext, plan: FragmentBuilder) -> None:
+    """kubeadm also rolls out the new kube-proxy, so every node must have its image by then."""
+    model = c.config.model
     done: Sequence[Barrier] = [
         *(begin_upgrade, configure_kubeadm, import_other_images),
         *(update_etcd, repair_control_planes),
     ]
     if model.changes_version:
-        health = [control_plane.health_step()]
+        apply, follow = kubeadm_upgrade_steps(c.config)
+        health = [c.config.control_plane.health_step()]
         done = node_maintenance(plan, [model.primary], [apply], health=health, slots=1, after=done)
         steps = [new_pods_step(c.config), follow]
         planes = c.hosts(CONTROL_PLANE)
@@ -25556,7 +25600,7 @@ def reissue_servers(c: PlanContext, plan: FragmentBuilder) -> None:
     def kubelet_script(c: RunContext) -> Script:
         return sh_lines(install.kubelet.issue_client(c), DROP_SERVING_CERTIFICATE, RESTART_KUBELET)
 
-    renew = renew_certs_script(KUBEADM_CONFIG, ["apiserver"])
+    renew = install.control_plane.renew_serving_script()
     served = node_maintenance(
         plan,
         c.hosts(CONTROL_PLANE),

@@ -1,13 +1,12 @@
 """A site's CA, from openssl: the same one issued anew, and a move to another."""
 
-import shutil
-import subprocess
 from datetime import datetime, timezone
 
 import pytest
 
 import kubexm
 from kubexm import CLUSTER_CA, ca_identities, ca_identity
+from support.certificates import openssl_in
 from support.hosts import SHAPES, Site, merged
 from support.hosts_state import API_SERVER
 
@@ -17,13 +16,8 @@ KINDS = {"ec": "EC -pkeyopt ec_paramgen_curve:P-256", "rsa": "RSA"}
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """For each kind of key: KIND.crt, and that CA with a later end, an earlier one, a new name."""
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
     folder = tmp_path_factory.mktemp("site")
-    (folder / "empty.cnf").write_text("[req]\ndistinguished_name = none\n[none]\n")
-
-    def openssl(words):
-        subprocess.run(["openssl", *words.split()], cwd=folder, check=True, capture_output=True)
+    openssl = openssl_in(folder)
 
     for kind, algorithm in KINDS.items():
         openssl(f"genpkey -algorithm {algorithm} -out {kind}.key")

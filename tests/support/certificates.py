@@ -1,10 +1,26 @@
-"""Certificates for make-believe hosts: DER of the right outline, with no cryptography in it."""
+"""Certificates: openssl's, and for make-believe hosts DER of the right outline, with no keys."""
 
 import base64
 import re
+import shutil
+import subprocess
 import textwrap
 
+import pytest
+
 _CERTIFICATE = r"-----BEGIN CERTIFICATE-----\n.*?-----END CERTIFICATE-----\n"
+
+
+def openssl_in(folder):
+    """Return a function that runs openssl there, where empty.cnf shuts out the machine's own."""
+    if not shutil.which("openssl"):
+        pytest.skip("needs openssl")
+    (folder / "empty.cnf").write_text("[req]\ndistinguished_name = none\n[none]\n")
+
+    def openssl(words):
+        subprocess.run(["openssl", *words.split()], cwd=folder, check=True, capture_output=True)
+
+    return openssl
 
 
 def _value(tag, content=b""):

@@ -1,12 +1,17 @@
 """The archive starts from its user's cache of bytecode, and only from a sound one."""
 
+import marshal
 import os
+import re
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
+from types import CodeType
 
 import pytest
 
+import kubexm
 from support.planning import write_cluster
 
 # It tells a start that compiled the module, or else that went without.
@@ -30,7 +35,7 @@ def start(pyz, tmp_path):
         argv = [sys.executable, "-c", SPY, archive, *words.split()]
         done = subprocess.run(argv, cwd=tmp_path, env=env, capture_output=True, text=True)
         assert done.returncode == (2 if words == REAL_RUN else 0), done.stderr
-        return done.stdout
+        return re.sub(r"(\[compiled\]\n)+", r"\1", done.stdout)  # one for each section
 
     return start
 
@@ -40,6 +45,17 @@ def cache(start, tmp_path):
     assert start(REAL_RUN).count("[compiled]") == 1
     [path] = (tmp_path / ".cache/kubexm").iterdir()
     return path
+
+
+def test_the_sections_compile_to_the_modules_own_functions_and_lines(cache):
+    def functions(*codes):
+        inner = [each for code in codes for each in code.co_consts if isinstance(each, CodeType)]
+        return [(each.co_name, each.co_firstlineno, each.co_flags, each.co_names) for each in inner]
+
+    sections = marshal.loads(cache.read_bytes()[32:])
+    whole = compile(Path(kubexm.__file__).read_bytes(), "kubexm.py", "exec")
+    assert len(sections) > 50
+    assert functions(*sections) == functions(whole)
 
 
 def test_a_run_that_writes_spares_the_next_its_compiling(start, cache):

@@ -2,8 +2,6 @@
 
 import base64
 import json
-import shutil
-import subprocess
 from dataclasses import replace
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import yaml
 
 import kubexm as k
 import support.fleet
+from support.certificates import openssl_in
 from support.fleet import Fleet
 from support.history import write_bundle
 from support.planning import prepare, running
@@ -356,13 +355,8 @@ def test_a_cluster_that_already_runs_with_such_a_flag_is_not_refused():
 @pytest.fixture(scope="module")
 def pem(tmp_path_factory):
     """The text of certificates and keys, by their files' names."""
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
     folder = tmp_path_factory.mktemp("ca")
-    (folder / "empty.cnf").write_text("[req]\ndistinguished_name = none\n[none]\n")
-
-    def openssl(words):
-        subprocess.run(["openssl", *words.split()], cwd=folder, check=True, capture_output=True)
+    openssl = openssl_in(folder)
 
     def issue(name, key="ec -pkeyopt ec_paramgen_curve:P-256", issuer="", is_ca="TRUE", days=800):
         signer = f"-CA {issuer}.crt -CAkey {issuer}.key" if issuer else ""
