@@ -14477,7 +14477,7 @@ class HAProxy(LoadBalancer):
             generated=[HAPROXY_MANIFEST],
             keeps_edits=True,  # such as its pinned UID
             logs=sh_lines(KUBELET_ERRORS, _HAPROXY_LOGS),
-            disrupts=["haproxy"],
+            disrupts=["haproxy"] if self.model.state(host).has_haproxy else [],
         )
 
     def pin_script(self, host: Host) -> Script:
@@ -21537,9 +21537,9 @@ def report_lacking_images(c: PlanContext, plan: FragmentBuilder) -> None:
                 return ""
 
         theirs = {name for host in others for name in loaded_images(listing(host))}
-        lacking = sorted(
-            name for name in theirs - pinned_images(listing(c.host)).keys() if "@" not in name
-        )
+        # A loaded bundle also brings the images that are meant for other roles.
+        needless = {*pinned_images(listing(c.host)), *install.model.images.values()}
+        lacking = sorted(name for name in theirs - needless if "@" not in name)
         if lacking:
             c.notice(
                 f"{c.host.name} lacks {name_some(lacking, 10)}, which other nodes got by `images "
@@ -27257,7 +27257,7 @@ class LoadImages(Chore):
         lines = [f"{private_image_name(registry, i.name)} ({i.arch})" for i in self.images]
         if not registry.private_registry:
             lines = [f"{line}: {image.digest}" for line, image in zip(lines, self.images)]
-            lines.append("A node that joins later needs the same command, and `create` says so.")
+            lines.append("If a node that joins later lacks any of these, `create` names them.")
         return lines
 
 
@@ -28224,7 +28224,7 @@ def impact_text(impact: Impact, with_losses: bool) -> str:
     lines = []
     for group in impact["groups"]:
         restarts = [f"restarts {', '.join(group['restarts'])}"] if group["restarts"] else []
-        what = [*(["is drained"] if group["drains"] else []), *restarts]
+        what = [*(["drains the node"] if group["drains"] else []), *restarts]
         lines.append(f"  {name_some(group['hosts'])}: {'; '.join(what)}")
     if impact["rollouts"]:
         lines.append(f"  new pods roll out for {', '.join(impact['rollouts'])}")

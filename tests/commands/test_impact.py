@@ -10,6 +10,7 @@ import pytest
 from test_drains import SCRATCH, pod
 
 import kubexm as k
+from support import hosts
 from support.history import write_bundle
 from support.operating import THREE_AND_TWO, Site
 
@@ -87,8 +88,8 @@ def three(tmp_path):
     return Settled(tmp_path, THREE_AND_TWO, **PLAIN)
 
 
-def group(hosts, *restarts, drains=False):
-    return {"hosts": list(hosts), "restarts": list(restarts), "drains": drains}
+def group(names, *restarts, drains=False):
+    return {"hosts": list(names), "restarts": list(restarts), "drains": drains}
 
 
 def impact(*groups, **more):
@@ -198,7 +199,7 @@ def test_an_upgrade_drains_only_for_new_programs(three):
         group("wx", "containerd", "kubelet", drains=True),
     )
     said = three.do(f"upgrade --bundle {three.bundle} --check", k.EXIT_WOULD_CHANGE)
-    assert "  w, x: is drained; restarts containerd, kubelet" in block(said)
+    assert "  w, x: drains the node; restarts containerd, kubelet" in block(said)
     assert re.search(r"containerd: .* becomes .* \(SHA-256 \w{12}\)", said)
 
 
@@ -223,7 +224,7 @@ def test_blockers_and_losses_are_those_on_the_nodes_that_are_drained(three):
     wanted = impact(group("w", drains=True), blockers=[blocker], losses=[loss])
     assert three.checked("remove-node w") == wanted
     assert block(three.do("remove-node w --check", k.EXIT_WOULD_CHANGE)) == [
-        "  w: is drained",
+        "  w: drains the node",
         *("1 pod would block a drain:", f"  {blocker}"),
         *("1 pod would be lost, or lose data:", f"  {loss}"),
         AVAILABLE,
@@ -259,3 +260,11 @@ def test_a_selector_is_written_as_kubectl_takes_it():
     selector = {"matchLabels": {"app": "db"}, "matchExpressions": expressions}
     assert k.label_selector(selector) == "app=db,a in (1,2),b notin (3),c,!d"
     assert k.label_selector({}) == ""
+
+
+def test_a_worker_s_first_haproxy_is_no_restart(tmp_path):
+    site = hosts.Site.built(tmp_path, hosts.SHAPES["one, kubexm"])
+    site.edit({"hosts": {name: {"roles": "master"} for name in "bc"}})
+    said = site.do("create").said
+    assert "Impact:" in said and "restarts haproxy" not in said
+    assert k.HAPROXY_MANIFEST in site["w"].files

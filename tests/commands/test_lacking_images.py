@@ -33,6 +33,15 @@ def test_nothing_is_said_of_images_that_it_has_or_that_came_otherwise(site):
     assert " lacks " not in site.do("create").said.replace("images that it lacks", "")
 
 
+def test_a_worker_is_not_told_to_load_the_control_plane_s_images(site):
+    [image] = [name for name in site["a"].images if "kube-apiserver" in name]
+    for name in "awx":
+        site[name].images.update(
+            dict.fromkeys([image, f"{k.split_image(image)[0]}@sha256:0"], PINNED)
+        )
+    assert f"y lacks {APP}, which" in site.do("create").said
+
+
 def test_a_broken_worker_does_not_fail_the_new_one(site):
     site["w"].stop("containerd")
     assert f"y lacks {APP}," in site.do("create --limit y").said
