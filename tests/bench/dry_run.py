@@ -34,7 +34,7 @@ def cluster_file(count: int) -> dict[str, Any]:
 
 
 def compare(bench: Bench) -> Iterator[Row]:
-    file = bench.folder / "cluster.json"
+    file, peak = bench.folder / "cluster.json", bench.folder / "peak"
 
     def create(cache: str) -> list[str]:
         variable = f"XDG_CACHE_HOME={bench.folder / cache}"
@@ -42,9 +42,11 @@ def compare(bench: Bench) -> Iterator[Row]:
 
     def run(count: int, cache: str = "empty") -> dict[str, float]:
         file.write_text(json.dumps(cluster_file(count), indent=1))
-        done = bench.timed(*create(cache), "--dry-run")
+        # A child's peak counts its parent's, so a small program must be the parent.
+        done = bench.timed("time", "--format=%M", f"--output={peak}", *create(cache), "--dry-run")
         expect(f"a plan for {count} hosts", f"steps on {count} hosts." in done.output, True)
-        return {f"{count} {cache} s": done.seconds, f"{count} {cache} MB": done.megabytes}
+        megabytes = int(peak.read_text()) * 1024 / 1e6
+        return {f"{count} {cache} s": done.seconds, f"{count} {cache} MB": megabytes}
 
     # This saves the bytecode, and stops for want of its bundle before it contacts any host.
     file.write_text(json.dumps(cluster_file(3)))

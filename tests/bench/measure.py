@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import statistics
 import subprocess
 import sys
@@ -42,7 +41,6 @@ class Row:
 @dataclass(frozen=True)
 class Run:
     seconds: float
-    megabytes: float  # the peak
     output: str
 
 
@@ -84,7 +82,7 @@ class Bench:
             watchdog = threading.Timer(PATIENCE, process.kill)
             watchdog.start()
             try:
-                _, status, usage = os.wait4(process.pid, 0)
+                status = process.wait()
                 seconds = time.monotonic() - began
             finally:
                 watchdog.cancel()
@@ -94,7 +92,7 @@ class Bench:
             output = log.read()
         if status:
             raise LabError(f"this failed: {' '.join(map(str, argv))}\n{output[-4000:]}")
-        return Run(seconds, usage.ru_maxrss * 1024 / 1e6, output)
+        return Run(seconds, output)
 
     def timed_in_lab(self, *argv: Word) -> Run:
         return self.timed(*self.lab.command(*argv))
