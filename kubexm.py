@@ -13289,7 +13289,7 @@ done""")
 
 
 def restarting_programs(model: ClusterModel, c: RunContext) -> str:
-    """Name the control plane programs that keep restarting, which can stall any other wait."""
+    """Name the control plane programs that have restarted lately, which can stall any wait."""
 
     def look() -> str:
         lines, script = [], sh(_LIST_RESTARTS, pods=CONTROL_PLANE_PODS)
@@ -13299,7 +13299,7 @@ def restarting_programs(model: ClusterModel, c: RunContext) -> str:
             except Unreachable:
                 continue
             for name, count, words in re.findall(r"^(\S+) (\d+) (.*)", listing, re.MULTILINE):
-                lines.append(f"{name} on {host.name} keeps restarting ({count} times): {words}")
+                lines.append(f"{name} on {host.name} has restarted {count} times, after: {words}")
         return "\n".join(lines)
 
     return c.cache("pipeline").remember(restarting_programs, look, max_age=30)
@@ -25547,6 +25547,9 @@ def replace_outdated_pods(install: Installation, c: RunContext) -> None:
         return [item for namespace, name in restarted for item in items(namespace, name)]
 
     is_rolled_out(install, read, c)
+
+
+def refuse_outdated_pods(install: Installation, c: RunContext) -> None:
     names = [
         f"{pod['metadata']['namespace']}/{pod['metadata']['name']} {workload_of(pod)}".strip()
         for pod in outdated_pods(install.api, c.runner)
@@ -25579,6 +25582,12 @@ def restart_clients(c: PlanContext, plan: FragmentBuilder) -> None:
         is_past,
         timeout=ROLLOUT_PATIENCE * (len(node_hosts(c)) + 2),
         disrupts=SYSTEM_ROLLOUTS,
+    )
+    look = Call(
+        "look for pods that still know only the old CA",
+        partial(refuse_outdated_pods, install),
+        is_past,
+        changes=False,
         hint=Hint(
             "Both CAs are trusted meanwhile. Restart those pods, or add --restart-pods to have "
             "their workloads rolled out, or --ignore-pods if none of them calls the API.",
@@ -25587,7 +25596,7 @@ def restart_clients(c: PlanContext, plan: FragmentBuilder) -> None:
     )
     planes = c.hosts(CONTROL_PLANE)
     noted = plan.each_host(planes, note, after=[reissue_clients])
-    replaced = plan.each_host([install.model.primary], replace_pods, after=noted)
+    replaced = plan.each_host([install.model.primary], replace_pods, look, after=noted)
     record = phase_step("record the pods as replaced", "clients", NOTHING)
     plan.each_host(planes, record, after=replaced)
 

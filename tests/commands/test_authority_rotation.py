@@ -263,6 +263,19 @@ def test_pods_that_know_only_the_old_ca_are_named_while_it_still_serves(with_pod
     assert_rotated(with_pods)
 
 
+def test_the_rotation_s_own_restarts_are_not_blamed_for_those_pods(with_pods, monkeypatch):
+    def rolls_out_slowly(install, read, c):
+        if not c.memory.get("waited"):
+            c.memory["waited"] = True
+            raise kubexm.NotYet("it still rolls out", pause=0.001)
+        return True
+
+    monkeypatch.setattr(kubexm, "is_rolled_out", rolls_out_slowly)
+    monkeypatch.setattr(kubexm, "restarting_programs", lambda model, c: "etcd has restarted")
+    said = with_pods.do(ROTATE, 1).said
+    assert "2 pods may know only the old CA" in said and "has restarted" not in said
+
+
 def test_restart_pods_rolls_out_their_workloads(with_pods):
     run = with_pods.do(f"{ROTATE} --restart-pods")
     rolled = [each.what for each in run.having("rollout")]

@@ -450,7 +450,7 @@ PROGRAMS = [
     (r"kubectl() create rolebinding \w+ --clusterrole edit --group \w+ -n \w+", Reader.kubectl),
     (r"kubectl() (?:top nodes|-n \w+ rollout status \S+|run \w+ --rm .+)", Reader.kubectl),
     (rf"kubectl apply -f ({NAME})", Reader.deploy),
-    (r"curl -H 'Host: (\S+)' http://([\d.]+)", Reader.call_ingress),
+    (r"curl --fail --retry 10 -H 'Host: (\S+)' http://([\d.]+)", Reader.call_ingress),
     (rf"scp root@([\d.]+):(\S+)/({NAME}) ({NAME})", Reader.fetch_snapshot),
     (rf"(tar -xOf {NAME} \S+) \| ssh root@([\d.]+) 'umask 077; cat >(\S+)'", Reader.send_keys),
 ]

@@ -197,4 +197,4 @@ def test_a_wait_on_a_worker_names_the_program_that_keeps_restarting_elsewhere(tm
     is_ready = site.world.is_ready
     site.world.is_ready = lambda machine: machine.name != "y" and is_ready(machine)
     said = site.do("create", status=1).said
-    assert f"kube-controller-manager on b keeps restarting (5 times): unknown field {BAD}" in said
+    assert f"kube-controller-manager on b has restarted 5 times, after: unknown field {BAD}" in said

@@ -94,12 +94,14 @@ def explanation(folder, **listings):
 def test_the_explanation_names_the_program_its_host_and_its_words(tmp_path):
     assert explanation(tmp_path) == ""
     assert explanation(tmp_path, b=f"{MANAGER} 7 {LOST_LEASE}\n", w="etcd 3 no member\n") == (
-        f"{MANAGER} on b keeps restarting (7 times): {LOST_LEASE}"
+        f"{MANAGER} on b has restarted 7 times, after: {LOST_LEASE}"
     )
 
 
 def test_a_control_plane_that_has_gone_does_not_hide_the_others_words(tmp_path):
-    assert "etcd on b keeps restarting" in explanation(tmp_path, a=None, b="etcd 3 no leader\n")
+    assert "etcd on b has restarted 3 times" in explanation(
+        tmp_path, a=None, b="etcd 3 no leader\n"
+    )
 
 
 def failure(folder, action, explain):
