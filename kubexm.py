@@ -10523,7 +10523,9 @@ class Backup:
 
 
 def open_snapshot(path: Path) -> Source:
-    if not path.is_file() or not is_whole_snapshot(snapshot := Source.of(path)):
+    if not path.is_file():
+        raise InputError(f"{path}: there is no such file; name an etcd snapshot")
+    if not is_whole_snapshot(snapshot := Source.of(path)):
         raise InputError(f"{path} is not a whole etcd snapshot; use another")
     return snapshot
 
@@ -21933,8 +21935,9 @@ def record_rewrite(c: StepContext[Any]) -> None:
     c.runner.write(REWRITTEN_WITH, change.target)
     if change.target != IDENTITY and c.config.is_running and len(change.keys) == 1:
         c.notice(
-            "Secrets are now encrypted. What they held until now is still in earlier snapshots "
-            "and backups, and for a while in etcd's write-ahead log; change those that matter"
+            "Secrets are now encrypted. Any that were not before are still readable in earlier "
+            "snapshots and backups, and for a while in etcd's write-ahead log; change those that "
+            "matter"
         )
 
 
@@ -24682,17 +24685,20 @@ class RemoveNode(Operation):
     def question(self, install: Installation) -> Question:
         typed, joined_as = self.options.node, install.changes.remove
         node = typed if typed == joined_as else f"{typed}, which joined as {joined_as}"
+        then = "erases what kubexm put on it" if self._cleans(install) else "leaves its disk alone"
         return Question(
-            f"This drains {node}, takes it out of {self.spec.name} and erases what kubexm put on "
-            "it.",
-            answer=typed,
+            f"This drains {node}, takes it out of {self.spec.name} and {then}.", answer=typed
         )
+
+    def _cleans(self, install: Installation) -> bool:
+        leaving = install.changes.leaving
+        return leaving is not None and leaving.name in install.model.states
 
     def closing_words(self, install: Installation) -> list[str]:
         leaving, lines = install.changes.leaving, []
         if leaving:
             lines.append(f"Take {leaving.name} out of {self.spec.path}, or `create` adds it again.")
-        if not (leaving and leaving.name in install.model.states):
+        if not self._cleans(install):
             lines.append(
                 f"{self.options.node} itself was not cleaned. Should it come back, list it in the "
                 "file and run remove-node again."

@@ -140,3 +140,8 @@ def test_a_later_snapshot_must_be_whole_and_of_the_same_cluster(saved, tmp_path)
     with pytest.raises(InputError, match="another cluster"):
         opened(snapshot(certificate("ca 1").encode()))
     assert opened(later).snapshot.read() == later
+
+
+def test_a_missing_snapshot_is_not_called_damaged(tmp_path):
+    with pytest.raises(InputError, match=r"absent\.db: there is no such file"):
+        kubexm.open_snapshot(tmp_path / "absent.db")

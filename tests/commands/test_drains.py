@@ -56,6 +56,12 @@ def test_losses_are_listed_before_anything_changes(site, command):
     assert leave(site) == set(k.DESTRUCTIVE_DRAIN)
 
 
+def test_only_a_host_that_answers_is_promised_a_cleaning(site):
+    assert "erases what kubexm put on it" in site.refused("remove-node w")
+    site.down.add("w")
+    assert "and leaves its disk alone" in site.refused("remove-node w")
+
+
 def test_yes_consents_and_still_lists_them(site):
     site.pods = [pod("db", volumes=SCRATCH), pod("elsewhere", "", node="x")]
     said = site.do("reboot --limit w --yes")
