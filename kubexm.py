@@ -14419,8 +14419,8 @@ class LoadBalancer(Component):
         own = self.daemon_name if self.runs_on(host) else ""
         return [Daemon(name) for name in ("haproxy", "kube-vip") if name != own]
 
-    def before_new_kubelet_steps(self) -> Steps:
-        """Make the steps that a worker takes before it gets a kubelet of a new version."""
+    def before_new_kubelet_steps(self, role: str) -> Steps:
+        """Make the steps that a node of this role takes before it gets a new kubelet."""
         return []
 
 
@@ -14486,11 +14486,11 @@ class HAProxy(LoadBalancer):
         print_uid = sh(PRINT_POD_UID, pod=f"haproxy-{host.name}")
         return with_pod_functions(sh(_PIN_HAPROXY_UID, print_uid=print_uid))
 
-    def before_new_kubelet_steps(self) -> Steps:
+    def before_new_kubelet_steps(self, role: str) -> Steps:
         """A kubelet derives a static pod's UID from its own version's fields, so one of another
         minor would replace haproxy, and cut itself off meanwhile."""
         pin = Command("pin haproxy's UID", lambda c: self.pin_script(c.host), _HAPROXY_NEEDS_NO_PIN)
-        return [pin]
+        return [pin] if role == WORKER else []
 
 
 class HAProxyWhenNeeded(HAProxy):
@@ -14585,6 +14585,15 @@ class KubeVip(LoadBalancer):
             address=self.endpoint.address,
         )
         return script if len(self.model.control_planes) > 1 else NOTHING
+
+    def before_new_kubelet_steps(self, role: str) -> Steps:
+        """A kubelet of another minor stops kube-vip together with the API server that it needs."""
+        hand_over = Command(
+            "hand over the virtual address",
+            lambda c: with_pod_functions(self.before_api_stops(c.host)),
+            lambda c: not outdated_programs(self.model, c.runner, ["kubelet"]),
+        )
+        return [hand_over] if role == CONTROL_PLANE and len(self.model.control_planes) > 1 else []
 
     def _script(self, template: Script, host: Host) -> Script:
         pod = f"kube-vip-{host.name}"
@@ -24938,14 +24947,14 @@ def upgrade_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
     planes = upgrade(
         c.hosts(CONTROL_PLANE),
         slots=1,
-        before=[balancer.path_step()],
+        before=[balancer.path_step(), *balancer.before_new_kubelet_steps(CONTROL_PLANE)],
         health=[*static_pod_steps(install), new_version_step(install)],
         after=[upload_config, update_kube_vip],
     )
     workers = upgrade(
         [host for host in c.hosts(WORKER) if CONTROL_PLANE not in host.roles],
         slots=install.options.max_unavailable,
-        before=[balancer.path_step(), *balancer.before_new_kubelet_steps()],
+        before=[balancer.path_step(), *balancer.before_new_kubelet_steps(WORKER)],
         health=[install.approver.approval_step(), new_version_step(install)],
         after=planes,
     )

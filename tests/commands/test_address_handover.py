@@ -64,6 +64,15 @@ def test_so_it_does_for_a_stacked_etcd_without_which_the_api_server_fails(tmp_pa
         assert [each.kind for each in events if each.host == host] == ["leave", "start"]
 
 
+def test_and_before_a_new_kubelet_which_replaces_both(tmp_path):
+    site = Site.built(tmp_path, merged(SHAPES["three, kubexm"], VIP))
+    site.version = NEXT_VERSION
+    events = [e for e in site.do("upgrade").events if e.job and "upgrade-nodes" in e.job.id]
+    for host in "abc":
+        own = [e for e in events if e.host == host and (e.kind == "leave" or e.what == "kubelet")]
+        assert own[0].kind == "leave" and "start" in [each.kind for each in own]
+
+
 def test_and_before_a_reboot_and_the_timers_renewal(tmp_path):
     install = prepare("create", write_cluster(tmp_path, **VIP), {})
     plane, host = install.control_plane, install.spec.hosts[0]
