@@ -14522,6 +14522,8 @@ class KubeVip(LoadBalancer):
             "port": str(self.endpoint.port),
             "vip_interface": facts.link_with(host.address),
             "vip_arp": "true",
+            # A new holder is silent until its next announcement, by default for up to 3 s.
+            "vip_arpRate": "500",
             "cp_enable": "true",
             "cp_namespace": "kube-system",
             "vip_leaderelection": "true",
