@@ -177,7 +177,8 @@ class TestAClosedSite:
         status = op.status(status=1)
         assert [node["name"] for node in status["nodes"] if node["stopped"]] == ["node1", "node4"]
         assert not status["stopped"]
-        assert "quorum" in op.run("reboot", "--limit", "node2", "--yes", status=1)
+        refusal = op.run("reboot", "--limit", "node2", "--yes", status=2)
+        assert "node1: still out of service" in refusal
         op.run("start", "--limit", "node1,node4")
         assert cordoned(op) == [] and op.status()["healthy"]
 
