@@ -30,7 +30,7 @@ secret_access_key = minioadmin
 
 def certificate(folder: Path, name: str, issuer: str = "", *extensions: str) -> str:
     """Writes NAME.crt and NAME.key. Without extensions it is a CA's."""
-    command = f"openssl req -x509 -nodes -days 30 -newkey rsa:2048 -subj /CN={name}".split()
+    command = f"openssl req -x509 -nodes -days 730 -newkey rsa:2048 -subj /CN={name}".split()
     command += ["-keyout", f"{name}.key", "-out", f"{name}.crt"]
     if issuer:
         command += ["-CA", f"{issuer}.crt", "-CAkey", f"{issuer}.key"]
