@@ -17806,10 +17806,19 @@ APPROVE_KUBELETS = Script("""\
 # Approves a kubelet's request for a serving certificate only if it is, but for its key and its
 # signature, byte for byte one of those in /etc/kubexm/kubelet-requests.
 set -e
+since=/var/lib/kubexm/approval-fails
+succeed() { rm -f $since; exit 0; }
+# An API server that starts or stops refuses in many ways, and control planes race for a request.
+# The next run mends both, so only a failure that has lasted is reported.
+fail() {
+  [ -e $since ] || : >$since
+  [ -n "$(find $since -mmin +2)" ] || exit 0
+  exit 1
+}
 pending=$(@list@ 2>&1) || {
   echo "$pending" >&2
   # An API server that is away is no failure of this timer's.
-  case $pending in *refused* | *imeout* | *Unavailable* | *EOF*) exit 0 ;; *) exit 1 ;; esac
+  case $pending in *refused* | *imeout* | *Unavailable* | *EOF*) succeed ;; *) fail ;; esac
 }
 approved=$(echo "$pending" | while read -r name user groups usages request; do
   case $name in *[!a-z0-9-]*) continue ;; csr-*) ;; *) continue ;; esac
@@ -17820,7 +17829,8 @@ approved=$(echo "$pending" | while read -r name user groups usages request; do
   bytes=$(echo "$body" | base64 -d | od -An -v -tx1 | tr -d ' \\n')
   ! echo "$user $groups $usages $bytes" | grep -qx -e "$expected" || echo "$name"
 done)
-[ -z "$approved" ] || echo "$approved" | xargs @approve@
+[ -z "$approved" ] || echo "$approved" | xargs @approve@ || fail
+succeed
 """)
 # What a requester chooses is escaped, so that it cannot pass for another field or line.
 _PENDING_REQUESTS = (

@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from urllib.parse import quote_plus
 
 import pytest
@@ -65,15 +66,15 @@ def line(pem, csr="csr-x7k2p", user="system:node:n1", groups=GROUPS, usages=USAG
 
 @pytest.fixture
 def approve(tmp_path):
-    """The names that the script approves. With no list of lines, kubectl fails."""
+    """The names that the script approves."""
 
     def approve(lines, roles=ROLES):
         cluster = write_cluster(tmp_path, roles, security={"kubeletServingCertificates": True})
         part, host = k.KubeletCertificates(k.make_model(cluster, {})), cluster.hosts[0]
         (tmp_path / "expected").write_text(part.requests(host, k.Facts()))
         script = part.script(host, k.Facts()).replace(k.KUBELET_REQUESTS, "expected")
-        if lines is not None:
-            (tmp_path / "pending").write_text("".join(f"{each}\n" for each in lines))
+        script = script.replace("/var/lib/kubexm", ".")
+        (tmp_path / "pending").write_text("".join(f"{each}\n" for each in lines))
         (tmp_path / "approved").write_text("")
         subprocess.run(["sh", "-c", script], check=True, capture_output=True)
         return (tmp_path / "approved").read_text().split()
@@ -138,15 +139,51 @@ def test_lengths_in_der(size, start):
     assert k.der(0x30, "00" * size) == start + "00" * size
 
 
-def test_nothing_pending_is_no_failure_but_a_failing_kubectl_is(approve):
-    with pytest.raises(subprocess.CalledProcessError):
-        approve(None)
+def refuse(folder, verb, said):
+    refusal = f"*\"{verb}\"*) echo '{said}' >&2; exit 1 ;;"
+    (folder / "kubectl").write_text(KUBECTL.replace(" in\n", f" in\n  {refusal}\n"))
+
+
+def let_three_minutes_pass(folder):
+    for path in folder.iterdir():
+        os.utime(path, (time.time() - 180,) * 2)
+
+
+@pytest.mark.parametrize(
+    ("verb", "said"),
+    [
+        ("get csr", "Error from server (Forbidden): certificatesigningrequests is forbidden"),
+        ("get csr", "Unable to connect to the server: read: connection reset by peer"),
+        ("certificate approve", "Error from server (Conflict): the object has been modified"),
+    ],
+)
+def test_a_failure_is_reported_only_once_it_has_lasted(approve, tmp_path, verb, said):
+    pending = [line(request())]
+    refuse(tmp_path, verb, said)
+    assert approve(pending) == approve(pending) == []
+
+    let_three_minutes_pass(tmp_path)
+    for _ in range(2):
+        with pytest.raises(subprocess.CalledProcessError) as failure:
+            approve(pending)
+        assert said in failure.value.stderr.decode()
+
+    (tmp_path / "kubectl").write_text(KUBECTL)
+    assert approve(pending) == ["csr-x7k2p"]
+    refuse(tmp_path, verb, said)
+    assert approve(pending) == []
+
+
+def test_nothing_pending_is_no_failure(approve, tmp_path):
+    assert approve([]) == []
+    let_three_minutes_pass(tmp_path)
     assert approve([]) == []
 
 
 def test_an_api_server_that_is_away_is_no_failure(approve, tmp_path):
-    said = "The connection to the server 192.0.2.1:6443 was refused"
-    (tmp_path / "kubectl").write_text(f"#!/bin/sh\necho {said} >&2; exit 1\n")
+    refuse(tmp_path, "get csr", "The connection to the server 192.0.2.1:6443 was refused")
+    assert approve([]) == []
+    let_three_minutes_pass(tmp_path)
     assert approve([]) == []
 
 
