@@ -37,7 +37,7 @@ def short_name(image: str) -> str:
 
 
 def tools() -> Path:
-    """runc, busybox and haproxy, with the libraries that a host's root file system lacks."""
+    """runc, busybox, haproxy and ipset, with the libraries that a host's root file system lacks."""
     return debian.unpacked(
         debian.HOST_SUITE,
         "runc",
@@ -46,6 +46,8 @@ def tools() -> Path:
         "liblua5.3-0",
         "libopentracing-c-wrapper0",
         "libopentracing1",
+        "ipset",
+        "libipset13",
     )
 
 
@@ -93,6 +95,7 @@ def _add_firewall(root: Path) -> None:
     system = debian.rootfs()
     for program in ("xtables-nft-multi", "nft"):
         _add_program(root, system / "usr/sbin" / program, "usr/sbin")
+    _add_program(root, tools() / "usr/sbin/ipset", "usr/sbin")  # for IPVS
     for family in ("iptables", "ip6tables"):
         for verb in ("", "-save", "-restore"):
             (root / "usr/sbin" / (family + verb)).symlink_to("xtables-nft-multi")
