@@ -107,20 +107,17 @@ def test_create_fetches_for_itself_and_without_a_network_plugin_says_so(op):
     op.spec["network"]["plugin"] = "none"
     with upstream_for(op, stock.bundle_folder(VERSION)) as upstream:
         use(op, upstream)
-        output = op.run("create")
+        assert "Type download" in op.run("create", status=2)
+        output = op.run("create", "--yes")
     assert "become Ready once you install a network" in output
     assert "the proof leaves out pod traffic, DNS and Services" in output
     assert op.proved() == ["node1", "node2"]
     assert len(op.get("nodes")["items"]) == 2
     assert op.ready_nodes() == []
 
-    for plugin in ("calico", "flannel"):
-        op.spec["network"] = {
-            "plugin": plugin,
-            "kubePodsCIDR": "10.77.0.0/16",
-            "calico": {"vxlanMode": "Always"},
-            "flannel": {"backendMode": "host-gw"},
-        }
+    plugins = {"calico": {"vxlanMode": "Always"}, "flannel": {"backendMode": "host-gw"}}
+    for plugin, settings in plugins.items():
+        op.spec["network"] = {"plugin": plugin, "kubePodsCIDR": "10.77.0.0/16", plugin: settings}
         op.spec["registry"]["privateRegistry"] = "registry.example.test/mirror"
         op.run("validate")
         stand_in = (FIXTURES / f"{plugin}.yaml").read_text(encoding="utf-8")
