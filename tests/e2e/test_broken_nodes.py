@@ -114,7 +114,8 @@ class TestSixHosts:
             shared.lab.sh(host, "iptables -t raw -F")
         shared.run("create")
         assert {"node2", "node3", "node4"} < set(shared.proved())
-        assert [step for step in shared.changes() if "(prove-" not in step] == []
+        others = [step.partition(" (")[0] for step in shared.changes() if "(prove-" not in step]
+        assert others == ["take a backup"]
 
     def test_a_killed_proof_is_made_again_and_expires_by_itself(self, shared):
         shared.spec["system"] = {"sysctlParams": {"net.ipv4.tcp_keepalive_time": "601"}}
