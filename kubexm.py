@@ -2430,6 +2430,7 @@ _FILE_HOLDS = Script("""\
 [ -f @path@ ]; [ "$(stat -c %a @path@)" = @mode@ ]
 [ "$(sha256sum <@path@)" = @digest@'  -' ]""")
 _PREPARE_DRAFT = Script("own_file @path@; umask 077; : >@draft@")
+_HAS_DIGEST = Script("""[ "$(sha256sum <@path@)" = @digest@'  -' ]""")
 _FILL_DRAFT = Script("@producer@ >@draft@")
 _CHECK_SIZE = Script("""[ "$(wc -c <@draft@)" -eq @size@ ] || { echo 'cut short' >&2; exit 1; }""")
 _PLACE_FILE = Script("""\
@@ -2564,15 +2565,24 @@ class Runner:
         return True
 
     def upload(self, source: Source, path: str, mode: int = 0o644, then: str = "") -> None:
-        copied = False
-        if source.whole_file:
-            self.run(sh(_PREPARE_DRAFT, path=path, draft=draft_path(path)))
-            copied = self.connector.copy(source, draft_path(path), self.time_left())
+        copied = self._copy_to_draft(source, path)
         if copied:
             self.emit("transfer", detail=source.size)
         place = self._place_script(path, mode, None if copied else sh_command("cat"), source.size)
         feed = None if copied else self._counted(source.chunks())
         self.run(sh_lines(place, Script(then)), f"upload {path}", feed)
+
+    def _copy_to_draft(self, source: Source, path: str) -> bool:
+        """Try the transport's own copy, and return whether the draft now has the right bytes.
+
+        If a disk is full for a moment, scp leaves a hole in a file of the right size, and exits 0.
+        """
+        if not (source.whole_file and source.sha256):
+            return False
+        draft = draft_path(path)
+        self.run(sh(_PREPARE_DRAFT, path=path, draft=draft))
+        is_sent = self.connector.copy(source, draft, self.time_left())
+        return is_sent and self.succeeds(sh(_HAS_DIGEST, path=draft, digest=source.sha256))
 
     def pipe(self, source: Source | Iterable[bytes], script: str) -> str:
         """Run a script with `source` as its stdin."""
@@ -12372,15 +12382,19 @@ if [ "$last" != kubexm-pods ]; then
   save --policy=kubexm-to-pods --add-egress-zone=kubexm-pods
 fi""")
 # Only a reload brings a new zone into effect, and that would drop any rule that is not permanent.
+# One call cannot both add and remove rules. Adding goes first, so that no node is ever shut out.
 _OPEN_IN_FIREWALLD = Script("""\
 @make_zone@
-set_rules() {
-  present=$(firewall-cmd $store "$1" --list-rich-rules)
-  changes=$(echo "$2" | grep -vxF -e "$present" | sed 's/^/--add-rich-rule=/'
-    echo "$present" | grep -vxF -e "$2" | sed '/./!d; s/^/--remove-rich-rule=/')
+change() {
+  changes=$(echo "$3" | grep -vxF -e "$4" | sed "/./!d; s/^/--$2-rich-rule=/")
   [ -n "$changes" ] || return 0
   @if_different@
   echo "$changes" | xargs -d '\\n' firewall-cmd -q $store "$1"
+}
+set_rules() {
+  present=$(firewall-cmd $store "$1" --list-rich-rules)
+  change "$1" add "$2" "$present"
+  change "$1" remove "$present" "$2"
 }
 set_all() { set_rules --zone=kubexm-pods @to_host@; set_rules --policy=kubexm-to-pods @to_pods@; }
 zone() { firewall-cmd "$@" --get-zone-of-source=@pods@ 2>&1; }
@@ -15830,10 +15844,19 @@ class CoreDNS(Component):
         pods, out = self.pods(snapshot), {*broken, *snapshot.nodes_not_ready}
         settled = [pod for pod in pods if pod.node in out or not pod.problem]
         if len(settled) < snapshot.replicas.get("coredns", 0):
-            return "CoreDNS: " + (max((pod.problem for pod in pods), default="") or "no pod yet")
+            problem = max((pod.problem for pod in pods), default="") or "no pod yet"
+            return f"CoreDNS: {problem}{self._proxy_problem(snapshot, out)}"
         if pods and all(pod.node in broken for pod in pods):
             raise Blocked(f"CoreDNS runs only on {name_some(unique(pod.node for pod in pods))}")
         return self.outage(snapshot, broken)
+
+    def _proxy_problem(self, snapshot: ApiSnapshot, out: Collection[str]) -> str:
+        """CoreDNS reaches the API through kube-proxy, which looks Ready until it first crashes."""
+        nodes = {pod.node for pod in self.pods(snapshot) if pod.problem and pod.node not in out}
+        for pod in snapshot.pods.values():
+            if pod.app == "kube-proxy" and pod.node in nodes and pod.problem:
+                return f"; on {pod.node}, kube-proxy: {pod.problem}"
+        return ""
 
     def health_step(self, broken: Callable[[RunContext], Collection[str]] = lambda _: ()) -> Step:
         def is_ready(c: RunContext) -> bool:

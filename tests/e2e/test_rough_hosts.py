@@ -102,7 +102,11 @@ def test_a_kubekey_file_through_a_jump_host_by_password(op):
     assert op.lab.sh("node3", "ls /pwned", check=False) == ""
 
     key = op.lab.sh("node1", "sed -n 2p /etc/kubernetes/pki/etcd/ca.key")
-    written = [path.read_text() for path in op.work_dir.rglob("*") if path.is_file()]
+    # The automatic backup holds the keys on purpose.
+    [backup] = op.work_dir.glob("after-create-*.tar")
+    assert backup.stat().st_mode & 0o777 == 0o600
+    files = [path for path in op.work_dir.rglob("*") if path.is_file() and path != backup]
+    written = [path.read_text() for path in files]
     assert any("kubeadm join" in line for line in listings)
     for text in (output, "\n".join(listings), *written):
         assert not [secret for secret in ("planted", "lab-password", key) if secret in text]

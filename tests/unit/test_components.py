@@ -458,6 +458,20 @@ def test_coredns_is_not_waited_for_on_a_dead_node(make, pods, problem):
     assert make().dns.problem(snapshot) == problem
 
 
+@pytest.mark.parametrize(
+    ("node", "problem"),
+    [("a", "CoreDNS: 503; on a, kube-proxy: CrashLoopBackOff"), ("b", "CoreDNS: 503")],
+)
+def test_the_wait_for_coredns_names_a_kube_proxy_that_crashes_beside_it(make, node, problem):
+    pods = [
+        Pod("dns", "a", "kube-dns", problem="503"),
+        Pod("proxy", node, "kube-proxy", problem="CrashLoopBackOff"),
+    ]
+    nodes = {name: Node(name) for name in "ab"}
+    snapshot = ApiSnapshot(nodes, {pod.name: pod for pod in pods}, {"coredns": 1})
+    assert make().dns.problem(snapshot) == problem
+
+
 def test_no_value_of_a_chart_is_on_helms_command_line(make):
     chart = {"path": "chart", "values": ["a=planted", "users[0].password=planted", "b=1,c=planted"]}
     install = make(addons=[{"name": "app", "sources": {"chart": chart}}])

@@ -22,6 +22,7 @@ FIREWALL_CMD = """\
 store=running
 mkdir -p running permanent
 case $* in -q*--get-* | -q*--info-* | -q*--list-*) echo 'no -q with a question' >&2; exit 2 ;; esac
+case $* in *--add-rich-rule*--remove-rich-rule*) echo 'not allowed together' >&2; exit 2 ;; esac
 for word; do
   value=${word#*=}
   case $word in
@@ -138,8 +139,9 @@ def test_firewalld_opens_only_the_ports_that_serve_pods(tmp_path):
 
 def test_firewalld_follows_the_nodes_without_another_reload(tmp_path):
     opened(tmp_path, "firewalld")
-    opened(tmp_path, "firewalld", roles={"a": "master", "w": "worker"})
-    assert lines(tmp_path / "running/kubexm-to-pods") == [rich("192.0.2.1"), rich("192.0.2.2")]
+    assert opened(tmp_path, "firewalld", roles={"a": "master", "w": "worker"}).returncode == 0
+    for store in ("running", "permanent"):
+        assert lines(tmp_path / store / "kubexm-to-pods") == [rich("192.0.2.1"), rich("192.0.2.2")]
     assert len(lines(tmp_path / "reloads")) == 1
 
 

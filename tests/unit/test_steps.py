@@ -8,6 +8,7 @@ import random
 import re
 import threading
 from dataclasses import replace
+from pathlib import Path
 from shlex import quote
 
 import pytest
@@ -363,6 +364,20 @@ def test_upload_sends_only_what_differs(apply, tmp_path, events):
     assert apply(step, check=True).message == str(tmp_path / "three")
     assert verdict(apply(step)) == "changed" and (tmp_path / "three").read_text() == "three"
     assert [event.detail for event in events if event.kind == "transfer"] == [3, 5, 5]
+
+
+@pytest.mark.parametrize(("copy", "is_streamed"), [(b"whole", False), (b"wh\0\0e", True)])
+def test_a_copy_with_a_hole_is_sent_again(apply, tmp_path, monkeypatch, copy, is_streamed):
+    def scp(_connector, _source, path, _timeout):
+        Path(path).write_bytes(copy)
+        return True
+
+    source, target = source_of(tmp_path / "program.in", b"whole"), tmp_path / "program"
+    monkeypatch.setattr(k.Connector, "copy", scp)
+    if not is_streamed:
+        monkeypatch.delattr(k.Source, "chunks")
+    assert verdict(apply(k.Upload("upload", {str(target): source}))) == "changed"
+    assert target.read_bytes() == b"whole"
 
 
 def test_upload_can_keep_each_files_mode(apply, tmp_path):
