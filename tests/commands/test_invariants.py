@@ -253,6 +253,9 @@ def test_status_names_a_key_that_a_limit_leaves(build, key):
 def test_each_key_alone_with_each_command(build, key, command):
     if command == RESTORE and key.name.startswith("etcd.external"):
         pytest.skip("an external etcd is its owner's to restore")
+    if command == RESTORE and "backup.recipients" in key.base:
+        # No test holds the recipient's private key, so the backup is taken before that is set.
+        key = dataclasses.replace(key, base={}, also=key.base)
     change_alone(build(shape_for(key, command), nested(key.base)), key, command)
 
 
