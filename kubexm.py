@@ -12529,6 +12529,7 @@ CONTAINERD_UNIT = f"{UNITS}/containerd.service"
 CONTAINERD_DROP_INS = "/etc/containerd/conf.d"  # for vendors' files, which kubexm never touches
 CONTAINERD_PROXY = f"{KUBEXM_DIR}/containerd-proxy.env"  # in a unit, any user could read it
 CRI_TABLE = 'plugins."io.containerd.grpc.v1.cri"'
+DIFF_TABLE = 'plugins."io.containerd.service.v1.diff-service"'
 RUNC_TABLE = f"{CRI_TABLE}.containerd.runtimes.runc"
 RUNTIME_LABEL = "runtime.kubexm.io/"  # with a runtime's name, on the nodes that have it
 # Has containerd merge a draft with its drop-ins, and looks for our runc and pause image in the
@@ -12759,7 +12760,11 @@ class Containerd(Component):
                 # In a container without this capability, no pod could start otherwise.
                 "restrict_oom_score_adj": not facts.capabilities & CAP_SYS_RESOURCE,
                 **given(enable_selinux=self.model.confines_pods(host)),
+                **given(image_pull_with_sync_fs=bool(registry.private_registry)),
             },
+            # containerd records a layer as unpacked before its files are on disk, and never unpacks
+            # it again. Without these syncs, a power cut would leave its programs empty for good.
+            DIFF_TABLE: {"sync_fs": True},
             f"{CRI_TABLE}.cni": {"bin_dir": "/opt/cni/bin", "conf_dir": "/etc/cni/net.d"},
             RUNC_TABLE: {"runtime_type": RUNC_SHIM},
             f"{RUNC_TABLE}.options": {"SystemdCgroup": True, "BinaryName": f"{BIN}/runc"},
