@@ -12588,7 +12588,8 @@ semodule -i "$folder/kubexm.cil" </dev/null""")
 _NEEDS_NO_POLICY_MODULE = Script("""\
 ! grep -qsx SELINUXTYPE=default /etc/selinux/config ||
   [ -d /var/lib/selinux/default/active/modules/400/kubexm ]""")
-_IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null")
+# Before 1.7.26, containerd ignores sync_fs, and only this sync brings the layers to the disk.
+_IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null; sync -f @root@")
 _UNPIN_IMAGE = Script(
     "ctr -n k8s.io images label @image@ io.cri-containerd.pinned= >/dev/null 2>&1 || :"
 )
@@ -12968,9 +12969,12 @@ class Containerd(Component):
             for archive, held in group_by(c.memory["lacking"], lambda each: each.archive).items():
                 pins = [ctr("images", "label", image.name, f"{PINNED}=pinned") for image in held]
                 source = self.model.opened_bundle.files[archive]
-                c.runner.pipe(source, sh_lines(_IMPORT_IMAGES, *pins))
+                c.runner.pipe(source, self.import_script(pins))
 
         return Call(name, load, has_all, limits=UPLOADS, cost=6, timeout=3600)
+
+    def import_script(self, pins: Iterable[Script]) -> Script:
+        return sh_lines(sh(_IMPORT_IMAGES, root=self.spec.registry.containerd_data_dir), *pins)
 
     def unpin_script(self, images: Iterable[str]) -> Script:
         return sh_lines(*(sh(_UNPIN_IMAGE, image=image) for image in images))
@@ -27146,7 +27150,7 @@ def load_step(install: Installation) -> Step:
                 tags = [sh(_TAG_IMAGE, source=source, name=n) for n in names if n != source]
                 c.runner.run(sh_lines(*tags, *pins))
             else:
-                c.runner.pipe(tar_chunks(image.members()), sh_lines(_IMPORT_IMAGES, *pins))
+                c.runner.pipe(tar_chunks(image.members()), install.runtime.import_script(pins))
 
     return Call("import the images", load, has_all, limits=UPLOADS, timeout=3600)
 
