@@ -2426,11 +2426,11 @@ set +e; (set -e; eval @guard@) >/dev/null 2>&1; failed=$?; set -e
 [ $failed != 0 ] || { printf @mark@; exit 0; }; unset failed
 @script@""")
 _READ_FILE = Script("[ ! -e @path@ ] || { printf +; cat @path@; }")
+HAS_DIGEST = Script("""[ "$(sha256sum <@path@)" = @digest@'  -' ]""")
 _FILE_HOLDS = Script("""\
 [ -f @path@ ]; [ "$(stat -c %a @path@)" = @mode@ ]
-[ "$(sha256sum <@path@)" = @digest@'  -' ]""")
+@has_digest@""")
 _PREPARE_DRAFT = Script("own_file @path@; umask 077; : >@draft@")
-_HAS_DIGEST = Script("""[ "$(sha256sum <@path@)" = @digest@'  -' ]""")
 _FILL_DRAFT = Script("@producer@ >@draft@")
 _CHECK_SIZE = Script("""[ "$(wc -c <@draft@)" -eq @size@ ] || { echo 'cut short' >&2; exit 1; }""")
 _PLACE_FILE = Script("""\
@@ -2582,7 +2582,7 @@ class Runner:
         draft = draft_path(path)
         self.run(sh(_PREPARE_DRAFT, path=path, draft=draft))
         is_sent = self.connector.copy(source, draft, self.time_left())
-        return is_sent and self.succeeds(sh(_HAS_DIGEST, path=draft, digest=source.sha256))
+        return is_sent and self.succeeds(sh(HAS_DIGEST, path=draft, digest=source.sha256))
 
     def pipe(self, source: Source | Iterable[bytes], script: str) -> str:
         """Run a script with `source` as its stdin."""
@@ -2599,7 +2599,8 @@ class Runner:
 
     @staticmethod
     def _holds_script(path: str, content: str, mode: int) -> Script:
-        return sh(_FILE_HOLDS, path=path, mode=f"{mode:o}", digest=digest_of(content))
+        has_digest = sh(HAS_DIGEST, path=path, digest=digest_of(content))
+        return sh(_FILE_HOLDS, path=path, mode=f"{mode:o}", has_digest=has_digest)
 
     @staticmethod
     def _place_script(
@@ -4397,7 +4398,7 @@ _UPLOAD_STAMP = Script('"$STATE"/stamps/@digest@-"$(stat -c %s-%i-%.9Y @path@)"'
 _STAMP_UPLOAD = Script('mkdir -p "$STATE/stamps"; : >@stamp@')
 _NAME_IF_OUTDATED = Script("""\
 { [ "$(stat -c %a @path@)" = @mode@ ] &&
-  { [ -e @stamp@ ] || [ "$(sha256sum <@path@)" = @digest@'  -' ]; }
+  { [ -e @stamp@ ] || @has_digest@; }
 } 2>/dev/null || echo @number@""")
 
 
@@ -4458,7 +4459,7 @@ def outdated_files(
             path=path,
             mode=f"{_mode_of(source, mode):o}",
             stamp=sh(_UPLOAD_STAMP, digest=source.sha256, path=path),
-            digest=source.sha256,
+            has_digest=sh(HAS_DIGEST, path=path, digest=source.sha256),
             number=number,
         )
         for number, (path, source) in enumerate(files.items())
@@ -12760,8 +12761,10 @@ class Containerd(Component):
                 "sandbox_image": self.model.images["pause"],
                 # In a container without this capability, no pod could start otherwise.
                 "restrict_oom_score_adj": not facts.capabilities & CAP_SYS_RESOURCE,
-                **given(enable_selinux=self.model.confines_pods(host)),
-                **given(image_pull_with_sync_fs=bool(registry.private_registry)),
+                **given(
+                    enable_selinux=self.model.confines_pods(host),
+                    image_pull_with_sync_fs=bool(registry.private_registry),
+                ),
             },
             # containerd records a layer as unpacked before its files are on disk, and never unpacks
             # it again. Without these syncs, a power cut would leave its programs empty for good.
