@@ -20,16 +20,20 @@ def in_pod(op, name, script):
     return op.kubectl("exec", name, "--", "sh", "-c", script)
 
 
-def cut_power_during(op, command, condition):
-    """Cut node2's power once a script succeeds there, and kill the run with it."""
+def cut_power_during(op, command, host, condition):
+    """Cut a host's power once a script succeeds there, and kill the run with it."""
     with op.start(*command) as process:
         try:
             wait = f"timeout 600 sh -c 'until {condition}; do sleep 0.5; done'"
-            op.lab.sh("node2", wait)
-            op.lab.stop("node2")
+            op.lab.sh(host, wait)
+            op.lab.stop(host)
         finally:
             process.kill()
-    op.lab.start("node2")
+    op.lab.start(host)
+
+
+def unpacks_layer(number):
+    return f"ls /var/lib/containerd/*overlayfs/snapshots/{number} 2>/dev/null"
 
 
 @pytest.mark.long(minutes=25)
@@ -48,8 +52,7 @@ class TestAnEmulatedWorker:
         assert "br_netfilter" not in shared.lab.sh("node2", "lsmod")
 
     def test_create_converges_after_a_power_cut(self, shared):
-        importing = "ls /var/lib/containerd/*overlayfs/snapshots/1 2>/dev/null"
-        cut_power_during(shared, ["create"], importing)
+        cut_power_during(shared, ["create"], "node2", unpacks_layer(1))
         shared.run("create")
         assert shared.proved() == ["node1", "node2"]
         assert check_traffic(shared.kubectl, "node1", "node2") == "hello from node1"
@@ -81,7 +84,7 @@ class TestAnEmulatedWorker:
 
     def test_a_rolling_change_converges_after_a_power_cut(self, shared):
         shared.spec["kubernetes"]["maxPods"] = 77
-        cut_power_during(shared, ["create"], "grep -q 77 /var/lib/kubelet/config.yaml")
+        cut_power_during(shared, ["create"], "node2", "grep -q 77 /var/lib/kubelet/config.yaml")
         shared.run("create")
         assert shared.get("node/node2")["status"]["capacity"]["pods"] == "77"
         assert shared.status()["differences"] == []
@@ -101,6 +104,7 @@ class TestAnEmulatedWorker:
 
 @pytest.mark.long(minutes=20)
 def test_one_host_with_selinux_enforcing_and_ipvs(op):
+    """Its containerd has sync_fs, which the worker's above lacks, so its power is cut too."""
     op.lab.down()
     op.lab.start("node1", "vm-selinux")
     op.list_hosts(shape(1, 0))
@@ -109,6 +113,7 @@ def test_one_host_with_selinux_enforcing_and_ipvs(op):
         proxyMode="ipvs", controllerManagerArgs=SLOW_LEASES, schedulerArgs=SLOW_LEASES
     )
     op.patience = 1800
+    cut_power_during(op, ["create"], "node1", unpacks_layer(2))
     op.run("create")
     assert check_traffic(op.kubectl, "node1", "node1", 400) == "hello from node1"
     assert ":0050 rr" in op.lab.sh("node1", "cat /proc/net/ip_vs")
