@@ -20,8 +20,10 @@ PACKAGES = (
     "linux-image-amd64,initramfs-tools,zstd,udev,systemd-resolved,libpam-systemd,e2fsprogs,tzdata,"
     "apparmor,selinux-policy-default,policycoreutils,systemd-zram-generator"
 )
-# The last two only save time: under emulation, page-table isolation and zeroing are dear.
-KERNEL_OPTIONS = "root=/dev/vda ro console=ttyS0 quiet mitigations=off init_on_alloc=0"
+# With two emulated CPUs, a boot now and then panics while the kernel patches its own code (an int3
+# oops), and panic=1 then boots again. The last two only save time: under emulation, page-table
+# isolation and zeroing are dear.
+KERNEL_OPTIONS = "root=/dev/vda ro console=ttyS0 quiet panic=1 mitigations=off init_on_alloc=0"
 # The swap file is not of zeros, since mke2fs would make holes of those, and swapon refuses holes.
 CUSTOMISE = """
 contexts=etc/selinux/default/contexts/files/file_contexts
