@@ -8200,14 +8200,18 @@ def _blob_path(digest: str) -> str:
     return "blobs/" + digest.replace(":", "/")
 
 
-def image_architectures(blobs: Mapping[str, Source], digest: str) -> set[str]:
-    """Read architectures from each image's config: an index may list more than its archive has."""
+def image_configs(blobs: Mapping[str, Source], digest: str) -> list[dict[str, Any]]:
+    """Read the configs of an image's platforms: an index may list more than its archive has."""
     blob = blobs.get(_blob_path(digest))
     content = json.loads(blob.part(0, min(blob.size, CHUNK)).read()) if blob else {}
     if "architecture" in content:
-        return {content["architecture"]}
+        return [content]
     parts = [content["config"]] if "config" in content else content.get("manifests", ())
-    return {arch for part in parts for arch in image_architectures(blobs, part["digest"])}
+    return [config for part in parts for config in image_configs(blobs, part["digest"])]
+
+
+def image_architectures(blobs: Mapping[str, Source], digest: str) -> set[str]:
+    return {config["architecture"] for config in image_configs(blobs, digest)}
 
 
 class Package:
@@ -12589,8 +12593,16 @@ semodule -i "$folder/kubexm.cil" </dev/null""")
 _NEEDS_NO_POLICY_MODULE = Script("""\
 ! grep -qsx SELINUXTYPE=default /etc/selinux/config ||
   [ -d /var/lib/selinux/default/active/modules/400/kubexm ]""")
-# Before 1.7.26, containerd ignores sync_fs, and only this sync brings the layers to the disk.
-_IMPORT_IMAGES = Script("ctr -n k8s.io images import --local - >/dev/null; sync -f @root@")
+# Before 1.7.26, containerd ignores sync_fs. So until an import is on the disk, this marker names
+# its images on the first line, and then their snapshots. The next import removes those, to have
+# them unpacked again; containerd keeps any on which a container or another layer stands.
+UNSYNCED_IMAGES = f"{STATE_DIR}/unsynced-images"
+_IMPORT_IMAGES = Script("""\
+for snapshot in $(sed 1d @marker@ 2>/dev/null); do
+  ctr -n k8s.io snapshots rm "$snapshot" 2>/dev/null || :
+done
+printf '%s\\n' @digests@ @snapshots@ >@marker@; sync @marker@ "$STATE"
+ctr -n k8s.io images import --local - >/dev/null; sync -f @root@; rm @marker@""")
 _UNPIN_IMAGE = Script(
     "ctr -n k8s.io images label @image@ io.cri-containerd.pinned= >/dev/null 2>&1 || :"
 )
@@ -12960,7 +12972,7 @@ class Containerd(Component):
             return None
 
         def has_all(c: RunContext) -> bool:
-            pinned = pinned_images(c.runner.run(ctr("images", "ls")))
+            pinned = imported_images(c.runner)
             c.memory["lacking"] = [
                 image
                 for image in images(c.host, c.facts)
@@ -12971,13 +12983,25 @@ class Containerd(Component):
         def load(c: RunContext) -> None:
             for archive, held in group_by(c.memory["lacking"], lambda each: each.archive).items():
                 pins = [ctr("images", "label", image.name, f"{PINNED}=pinned") for image in held]
-                source = self.model.opened_bundle.files[archive]
-                c.runner.pipe(source, self.import_script(pins))
+                bundle, arch = self.model.opened_bundle, c.facts.arch
+                unpacked = [
+                    StoredImage.of(bundle, arch, image)
+                    for image in bundle.images[arch]
+                    if image.archive == archive
+                ]
+                c.runner.pipe(bundle.files[archive], self.import_script(unpacked, pins))
 
         return Call(name, load, has_all, limits=UPLOADS, cost=6, timeout=3600)
 
-    def import_script(self, pins: Iterable[Script]) -> Script:
-        return sh_lines(sh(_IMPORT_IMAGES, root=self.spec.registry.containerd_data_dir), *pins)
+    def import_script(self, images: Sequence[StoredImage], pins: Iterable[Script]) -> Script:
+        script = sh(
+            _IMPORT_IMAGES,
+            marker=UNSYNCED_IMAGES,
+            digests=" ".join(image.digest for image in images),
+            snapshots=[name for image in images for name in snapshot_names(image)],
+            root=self.spec.registry.containerd_data_dir,
+        )
+        return sh_lines(script, *pins)
 
     def unpin_script(self, images: Iterable[str]) -> Script:
         return sh_lines(*(sh(_UNPIN_IMAGE, image=image) for image in images))
@@ -13045,6 +13069,25 @@ def pinned_images(listing: str) -> dict[str, str]:
     """Return each pinned image's digest by its name, from the output of `ctr images ls`."""
     rows = map(str.split, listing.splitlines())
     return {row[0]: row[2] for row in rows if row and f"{PINNED}=pinned" in row[-1]}
+
+
+def imported_images(runner: Runner) -> dict[str, str]:
+    """Return the pinned images whose import has ended. containerd itself pins pause before that."""
+    pinned = pinned_images(runner.run(ctr("images", "ls")))
+    unsynced = (runner.read(UNSYNCED_IMAGES) or "").split()
+    return {name: digest for name, digest in pinned.items() if digest not in unsynced}
+
+
+def snapshot_names(image: StoredImage) -> list[str]:
+    """List the chain IDs by which containerd knows an image's layers, the top one first."""
+
+    def chained(below: str, layer: str) -> str:
+        return "sha256:" + digest_of(f"{below} {layer}")
+
+    names: list[str] = []
+    for config in image_configs(image.blobs, image.digest):
+        names += itertools.accumulate(config.get("rootfs", {}).get("diff_ids", ()), chained)
+    return names[::-1]
 
 
 # ==================================================================================================
@@ -27136,7 +27179,7 @@ def images_for(install: Installation, host: Host, arch: str) -> list[StoredImage
 
 def load_step(install: Installation) -> Step:
     def has_all(c: RunContext) -> bool:
-        pinned = c.memory["pinned"] = pinned_images(c.runner.run(ctr("images", "ls")))
+        pinned = c.memory["pinned"] = imported_images(c.runner)
         c.memory["lacking"] = [
             image
             for image in images_for(install, c.host, c.facts.arch)
@@ -27153,7 +27196,8 @@ def load_step(install: Installation) -> Step:
                 tags = [sh(_TAG_IMAGE, source=source, name=n) for n in names if n != source]
                 c.runner.run(sh_lines(*tags, *pins))
             else:
-                c.runner.pipe(tar_chunks(image.members()), install.runtime.import_script(pins))
+                script = install.runtime.import_script([image], pins)
+                c.runner.pipe(tar_chunks(image.members()), script)
 
     return Call("import the images", load, has_all, limits=UPLOADS, timeout=3600)
 

@@ -2,16 +2,23 @@
 
 import json
 import threading
+from shlex import quote
 
 import pytest
 
 from lab import check_traffic, stock
-from lab.bastion import PLANE, VERSION, eventually, shape
+from lab.bastion import PLANE, VERSION, eventually, old_bundle, shape
 
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 PASSWORD = 'it\'s $(touch /pwned) "planted"'
 REGISTRY_PASSWORD = "planted-`touch /pwned`"
 HOSTILE = "a \"b\" 'c' $(touch /pwned) %n \\ $HOME"
+SYNC, SNAPSHOTS = "/usr/local/sbin/sync", "/var/lib/containerd/*overlayfs/snapshots"
+LOSING_SYNC = f"""#!/bin/sh
+[ "$*" = '-f /var/lib/containerd' ] || exec /usr/bin/sync "$@"
+find {SNAPSHOTS}/*/fs -type f -exec truncate -s 0 {{}} +
+echo 'lost its writes' >&2; exit 1
+"""
 KUBEKEY = """\
 # 集群配置
 apiVersion: kubekey.kubesphere.io/v1alpha2
@@ -219,6 +226,21 @@ def test_a_cut_connection_a_power_cut_and_a_full_disk(op):
     )
     assert {node["status"] for node in op.result().values()} == {"Success"}
     assert_healthy(op, ["node1"], ["node1", "node2", "node3"])
+
+
+@pytest.mark.long(minutes=1.5)
+def test_layers_that_a_power_cut_emptied_are_unpacked_again(op):
+    """A lab host's power cut loses no writes, so a stand-in for `sync` empties the pause image."""
+    op.boot(shape(1, 1), old_bundle())
+    op.lab.sh("node2", f"printf %s {quote(LOSING_SYNC)} >{SYNC}; chmod +x {SYNC}")
+    assert "lost its writes" in op.run("create", status=1)
+    assert op.lab.sh("node2", f"find {SNAPSHOTS}/*/fs -type f -size 0")
+    op.lab.sh("node2", f"rm {SYNC}")
+    op.lab.stop("node2")
+    op.lab.start("node2")
+    op.run("create")
+    assert op.proved() == ["node1", "node2"]
+    assert op.lab.sh("node2", "ls /var/lib/kubexm/unsynced-images", check=False) == ""
 
 
 @pytest.mark.long(minutes=3.5)

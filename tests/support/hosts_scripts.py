@@ -156,9 +156,12 @@ class Shell(ClusterScripts):
     def print_files(self, paths):
         return "".join(f"==> {path}\n{programs.cat(self.m, path)}" for path in paths)
 
-    def name_if_outdated(self, path, mode, number, **values):
-        text, present = self.m.files.get(path, ("", 0))
-        return "" if (digest(text), f"{present:o}") == (values["digest"], mode) else f"{number}\n"
+    def has_digest(self, path, **values):
+        require(digest(self.m.read(path) or "") == values["digest"])
+
+    def name_if_outdated(self, path, mode, number, has_digest, **_):
+        _, present = self.m.files.get(path, ("", 0))
+        return "" if f"{present:o}" == mode and self.succeeds(has_digest) else f"{number}\n"
 
     def write_marker(self, name, digest):
         self.m.write(f"{APPLIED}/{name}", digest)
