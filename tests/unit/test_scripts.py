@@ -17,6 +17,7 @@ HOSTILE = "a b'$(x)$leaked"
 # These leave paths and names of ours unquoted, which hold no space.
 WITH_PLAIN_WORDS = {
     "EACH_DROPPED_SYSCTL",
+    "IMPORT_IMAGES",
     "IN_NAMESPACE",
     "LABEL_FOR_SELINUX",
     "LIST_DAEMONS",
