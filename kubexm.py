@@ -15936,9 +15936,25 @@ class CoreDNS(Component):
             script = self.api.kubectl("rollout", "restart", "-n", "kube-system", "deploy/coredns")
             run = partial(c.runner_on(self.model.primary).run, script)
             c.cache("task").remember("rollout", run)
+            self._stale_hosts(c).append(c.host)
 
         name = "give CoreDNS the host's new resolver"
         return Call(name, roll_out, DNS_HAS_THE_RESOLVER, disrupts=[f"{ROLLS_OUT}CoreDNS"])
+
+    def _stale_hosts(self, c: RunContext) -> list[Host]:
+        """Return the hosts on which this run found CoreDNS with an earlier resolver."""
+        return c.cache("pipeline").remember("hosts with stale CoreDNS", list)
+
+    def old_pods_step(self) -> Step:
+        """A replaced pod outlives its rollout by seconds, and the next run would roll out again."""
+
+        def have_ended(c: RunContext) -> bool:
+            for host in self._stale_hosts(c):
+                if not c.runner_on(host).succeeds(DNS_HAS_THE_RESOLVER):
+                    raise NotYet(f"a CoreDNS pod on {host.name} still has the earlier resolver")
+            return True
+
+        return WaitFor("wait for CoreDNS's old pods to end", have_ended, cost=0)
 
 
 # ==================================================================================================
@@ -21488,7 +21504,8 @@ def wait_for_rollouts(c: PlanContext, plan: FragmentBuilder) -> None:
             when="CrashLoop|Error|ContainersNotReady",
         ),
     )
-    plan.each_host([c.config.model.primary], step, after=[wait_for_nodes])
+    old_pods = c.config.dns.old_pods_step() if c.config.forwards_to_hosts else None
+    plan.each_host([c.config.model.primary], step, old_pods, after=[wait_for_nodes])
 
 
 def awaits_addons(c: PlanContext) -> bool:
@@ -26483,6 +26500,15 @@ def reopen_etcd(c: PlanContext, plan: FragmentBuilder) -> None:
     plan.each_host(etcd.existing_hosts()[:1], clear, write, after=[defragment_members])
 
 
+@task()
+def wait_for_api_servers(c: PlanContext, plan: FragmentBuilder) -> None:
+    """An API server that was ready at the start needs seconds to find a restarted member again."""
+    model = c.config.model
+    serving = [host for host in model.control_planes if model.state(host).api_ready]
+    step = WaitFor("wait for the API server", c.config.api.readyz(), diagnose=CONTROL_PLANE_LOGS)
+    plan.each_host(serving, step, after=[reopen_etcd])
+
+
 class Defragment(Operation):
     name = "etcd defrag"
     summary = "give etcd its space back, also when it is full and the API is down"
@@ -26492,7 +26518,9 @@ class Defragment(Operation):
         "etcd-defrag",
         Module("backup", report_unreachable_hosts, back_up_before_defrag),
         Module("settings", raise_quota, needs=["backup"]),
-        Module("defragment", defragment_members, reopen_etcd, needs=["settings"]),
+        Module(
+            "defragment", defragment_members, reopen_etcd, wait_for_api_servers, needs=["settings"]
+        ),
     )
 
     def validate(self, install: Installation, runtime: Runtime[Cluster]) -> None:

@@ -54,6 +54,12 @@ def test_a_new_resolver_is_shown_and_applied_by_one_rollout(tmp_path):
     assert site.do("create").having("rollout") == []
 
 
+def test_create_does_not_succeed_while_a_pod_with_the_earlier_resolver_runs(tmp_path):
+    site = with_stale_dns(tmp_path, {})
+    site.world.watcher = lambda _: setattr(site["x"], "has_stale_dns", True)
+    assert "a CoreDNS pod on x still has the earlier resolver" in site.do("create", status=1).said
+
+
 @pytest.mark.parametrize(
     "change",
     [

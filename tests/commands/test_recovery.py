@@ -333,6 +333,12 @@ def test_an_empty_etcd_is_asked_again_once_every_earlier_job_has_ended(
     assert k.look_again_at_empty_etcd(host, "probe").facts.probes == {"etcd": verdict}
 
 
+def test_defrag_ends_by_waiting_for_the_api_servers_that_were_ready(cluster):
+    states = running(cluster(), b={"api_ready": False})
+    *_, last = planned("etcd defrag", cluster(), states).values()
+    assert (last.step.name, names(last.hosts)) == ("wait for the API server", ["a", "c"])
+
+
 def test_defrag_refuses_a_mistake_in_the_settings_that_it_applies(cluster):
     spec = cluster(etcd={"quotaBackendBytes": "8GB"})
     with pytest.raises(k.InputError, match=r"spec\.etcd\.quotaBackendBytes"):

@@ -94,11 +94,10 @@ class TestOneControlPlane:
             spec["security"] = {"etcdUser": "ture"}
             spec["etcd"] = {"quotaBackendBytes": 3 * 2**30, "snapshotCount": 4321}
             shared.run("etcd", "defrag")
+        assert shared.status()["nodes"][0]["api"] is True
         process = shared.lab.sh("node1", "ps -ww -o user=,args= -C etcd")
         assert process.startswith("etcd ") and "4321" not in process
         assert f"--quota-backend-bytes={3 * 2**30}" in process
-        # The only member has restarted, and `etcd defrag` does not wait for the API to reconnect.
-        eventually(lambda: shared.kubectl("get", "--raw", "/readyz") == "ok", seconds=30)
 
     def test_a_scheduler_that_is_gone_or_locked_out_is_named_and_mended(self, shared):
         shared.lab.sh("node1", "sed -i 's|:8443|:1|' /etc/kubernetes/scheduler.conf")

@@ -305,7 +305,9 @@ def test_the_proof_waits_for_rollouts_and_runs_even_if_they_fail(tmp_path, comma
     cluster = write_cluster(tmp_path)
     nodes = {node.id: node for node in planned(cluster, command, running(cluster))}
     look = nodes["prove-pods.look-for-changes"]
-    assert "wait-for-rollouts.wait-for-the-system-pods-to-roll-out" in look.tolerates
+    last = nodes["wait-for-rollouts.wait-for-coredns-s-old-pods-to-end"]
+    assert "wait-for-rollouts.wait-for-the-system-pods-to-roll-out" in last.host_dependencies
+    assert last.id in look.tolerates
 
 
 @pytest.mark.parametrize(
