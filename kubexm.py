@@ -10683,15 +10683,18 @@ def piped(item: Mapping[str, object], command: Script) -> Script:
     return sh(PIPE, producer=print_script(json.dumps(item)), consumer=command)
 
 
+def ready_condition(item: JsonObject) -> JsonObject:
+    conditions = item.get("status", {}).get("conditions", ())
+    return next((each for each in conditions if each["type"] == "Ready"), {})
+
+
 def why_not_ready(item: JsonObject) -> str:
     """Say why a node or a pod is not Ready, or return nothing if it is."""
-    status = item.get("status", {})
-    conditions = status.get("conditions", ())
-    ready: JsonObject = next((each for each in conditions if each["type"] == "Ready"), {})
+    status, ready = item.get("status", {}), ready_condition(item)
     if ready.get("status") == "True" and not item["metadata"].get("deletionTimestamp"):
         return ""
     waiting = [each["state"].get("waiting", {}) for each in status.get("containerStatuses", ())]
-    for each in [*waiting, ready, *conditions, status]:
+    for each in [*waiting, ready, *status.get("conditions", ()), status]:
         if cause := f"{each.get('reason', '')} {each.get('message', '')}".strip():
             return cause
     return "not ready"
@@ -21453,16 +21456,40 @@ def wait_for_nodes(c: PlanContext, plan: FragmentBuilder) -> None:
 
 
 ROLLOUT_PATIENCE = 300  # seconds for each next pod
+MIN_READY_SECONDS = 5  # for which a pod without a readiness probe must stay up
 
 
-def stuck_pods(install: Installation, workloads: Sequence[JsonObject], c: RunContext) -> list[Pod]:
-    """List the workloads' pods that have a problem. A workload's pods are named after it."""
-    stuck = []
+def pods_of(
+    install: Installation, workloads: Sequence[JsonObject], c: RunContext
+) -> list[JsonObject]:
+    """List the workloads' pods. A workload's pods are named after it."""
+    found = []
     for namespace, items in group_by(workloads, lambda each: each["metadata"]["namespace"]).items():
         names = tuple(item["metadata"]["name"] for item in items)
-        pods = map(Pod.from_json, install.api.items(c.runner, "pods", "-n", namespace))
-        stuck += [pod for pod in pods if pod.problem and pod.name.startswith(names)]
-    return stuck
+        pods = install.api.items(c.runner, "pods", "-n", namespace)
+        found += [pod for pod in pods if pod["metadata"]["name"].startswith(names)]
+    return found
+
+
+def may_be_crashing(pod: JsonObject, now: float) -> bool:
+    """Without a readiness probe, a pod that crashes is Ready for a moment after each start."""
+    if all("readinessProbe" in each for each in pod["spec"].get("containers", ())):
+        return False
+    if not (changed := ready_condition(pod).get("lastTransitionTime")):
+        return False
+    return now - datetime.strptime(changed, "%Y-%m-%dT%H:%M:%S%z").timestamp() < MIN_READY_SECONDS
+
+
+def wait_for_crashes(pods: Sequence[JsonObject], c: RunContext) -> None:
+    """Raise NotYet while new pods may still crash.
+
+    The time is bounded, since a Job may start pods without end, and a node's clock may be ahead.
+    """
+    now = time.time() + c.facts.clock_offset
+    new = [pod["metadata"]["name"] for pod in pods if may_be_crashing(pod, now)]
+    complete_since = c.memory.setdefault("complete since", time.monotonic())
+    if new and time.monotonic() - complete_since < 3 * MIN_READY_SECONDS:
+        raise NotYet(f"{name_some(new)} may still crash")
 
 
 def is_rolled_out(
@@ -21471,8 +21498,10 @@ def is_rolled_out(
     workloads = read(c)
     rollouts = list(map(Rollout.from_json, workloads))
     if not (problem := "; ".join(f"{r.name}: {r.problem}" for r in rollouts if r.problem)):
+        wait_for_crashes(pods_of(install, workloads, c), c)
         c.cache("pipeline").forget(ApiSnapshot)  # it may hold the old pods
         return True
+    c.memory.pop("complete since", None)
     snapshot = install.api.snapshot(c)
     # A DaemonSet does not roll past a node that is down, and the file may not even list that one.
     if out := [
@@ -21483,7 +21512,7 @@ def is_rolled_out(
     if (updated := sum(each.updated for each in rollouts)) > c.memory.get("updated", 0):
         c.memory.update(updated=updated, deadline=time.monotonic() + ROLLOUT_PATIENCE)
     wait_up_to(c, problem, ROLLOUT_PATIENCE)
-    stuck = stuck_pods(install, workloads, c)
+    stuck = [pod for pod in map(Pod.from_json, pods_of(install, workloads, c)) if pod.problem]
     fail_with(problem, [f"{p.name} on {p.node or 'no node'}: {p.problem}" for p in stuck[:5]])
 
 

@@ -149,11 +149,12 @@ class TestOneControlPlane:
         shared.kubectl("delete", "pod", "slow", "--force")
 
     def test_an_addon_that_cannot_start_fails_the_run(self, shared):
-        crashing = pod("crash", "node2", "exit 1")
+        crashing = pod("crash", "node2", "sleep 1; exit 1")  # so it is seen Ready at each start
         (shared.folder / "crash.json").write_text(json.dumps(crashing))
         with edited(shared) as spec:
             spec["addons"] = [{"name": "crash", "sources": {"yaml": {"path": "crash.json"}}}]
             with impatient(shared, ROLLOUT_PATIENCE=45):
+                shared.kill_at(["create"], "apply the addon crash", 2)
                 assert "crash on node2" in shared.run("create", status=1)
             spec["addons"][0]["wait"] = False
             shared.run("create")

@@ -4,6 +4,7 @@ import os
 import random
 import re
 import subprocess
+import time
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -290,6 +291,61 @@ def test_a_rollout_fails_only_once_it_stands_still():
         look_at_rollout(2, {"updated": 1, "deadline": 0})
     with pytest.raises(k.KubexmError, match="up to date\nkube-proxy-p on w: CrashLoopBackOff"):
         look_at_rollout(1, {"updated": 1, "deadline": 0})
+
+
+def new_pod(age, ready="True", name="kube-proxy-p", **container):
+    changed = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(time.time() - age))
+    return {
+        "metadata": {"name": name},
+        "spec": {"containers": [{"name": "a", "readinessProbe": {}}, {"name": "b", **container}]},
+        "status": {
+            "conditions": [{"type": "Ready", "status": ready, "lastTransitionTime": changed}]
+        },
+    }
+
+
+def complaint_about(pod, memory, available=3, clock_offset=0):
+    """What the wait for a rollout that has this pod still misses, or an empty text."""
+    workloads = [workload(updatedNumberScheduled=3, numberAvailable=available)]
+    api = SimpleNamespace(items=lambda *_: [pod], snapshot=lambda c: ApiSnapshot({}))
+    c = SimpleNamespace(
+        memory=memory,
+        runner=None,
+        facts=Facts(clock_offset=clock_offset),
+        cache=lambda scope: k.Cache(),
+    )
+    try:
+        assert k.is_rolled_out(SimpleNamespace(api=api), lambda c: workloads, c)
+    except k.NotYet as error:
+        return str(error)
+    return ""
+
+
+class TestAPodThatIsReadyBetweenTwoCrashes:
+    COMPLAINT = "kube-proxy-p may still crash"
+
+    @pytest.fixture(autouse=True)
+    def a_long_window(self, monkeypatch):
+        monkeypatch.setattr(k, "MIN_READY_SECONDS", 1000)  # however slowly the test runs
+
+    @pytest.mark.parametrize("ready", ["True", "False"])  # its workload's status lags behind
+    def test_it_does_not_end_the_wait(self, ready):
+        assert complaint_about(new_pod(1, ready), {}) == self.COMPLAINT
+
+    def test_its_age_is_taken_by_the_cluster_s_clock(self):
+        assert complaint_about(new_pod(5001), {}, clock_offset=-5000) == self.COMPLAINT
+
+    def test_each_crash_begins_the_time_anew(self):
+        memory = {"complete since": time.monotonic() - 4000}
+        assert complaint_about(new_pod(1), memory, 2) == "kube-proxy: 2 of 3 pods are available"
+        assert complaint_about(new_pod(1), memory) == self.COMPLAINT
+
+    def test_new_pods_cannot_hold_up_a_rollout_that_stays_complete(self):
+        assert complaint_about(new_pod(1), {"complete since": time.monotonic() - 4000}) == ""
+
+    def test_an_older_pod_a_probed_one_and_a_stranger_are_not_waited_for(self):
+        pods = [new_pod(2000), new_pod(1, readinessProbe={}), new_pod(1, name="unrelated")]
+        assert [complaint_about(pod, {}) for pod in pods] == ["", "", ""]
 
 
 def test_a_rollout_that_a_dead_node_stalls_is_reported_and_not_waited_for():
