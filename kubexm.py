@@ -11465,6 +11465,30 @@ def a_tenth_of(hosts: Sequence[Host]) -> int:
     return max(1, len(hosts) // 10)
 
 
+class DrainCommand(Command):
+    """A DrainCommand runs kubectl drain, and begins again if its API server has gone away."""
+
+    def __init__(
+        self,
+        api: KubernetesApi,
+        name: str,
+        script: Lazy[str],
+        unless: Condition,
+        undo: Lazy[str] = "",
+        **options: Unpack[StepOptions],
+    ) -> None:
+        super().__init__(name, script, unless, undo, **options)
+        self.api = api
+
+    def run(self, c: RunContext) -> None:
+        try:
+            super().run(c)
+        except CommandError as error:
+            if error.reply.status == 124 or c.runner.succeeds(self.api.readyz()):
+                raise  # the step's time is up, or the cause is another
+            raise NotYet(f"the API server is not ready: {error}") from None
+
+
 @dataclass(frozen=True)
 class Drain:
     """A Drain takes a node out of service and back. A host marker lets a later run finish that."""
@@ -11487,7 +11511,8 @@ class Drain:
             guard=self.guard,
             disrupts=[DRAIN] if self.evicts else [],
         )
-        drain = Command(
+        drain = DrainCommand(
+            self.api,
             "drain the node",
             self._drain_script,
             self._is_in_service,
@@ -16483,15 +16508,20 @@ class AddonObjects:
                 (kept if is_kept else deleted).append(ObjectName.of(item))
         return AddonRemoval(name, name not in self.wanted, unique(deleted), unique(kept), releases)
 
-    def removals(
-        self, runner: Runner, markers: Mapping[str, str], purges: bool
-    ) -> list[AddonRemoval]:
-        removals = []
+    def outdated(self, markers: Mapping[str, str]) -> dict[str, Inventory]:
+        """Return the inventory of each addon that has left the file, wholly or in part."""
+        outdated = {}
         for key in sorted(key for key in markers if key.startswith(INVENTORY)):
             name, recorded = key[len(INVENTORY) :], Inventory.parse(markers[key])
             if name not in self.wanted or recorded.within(self.wanted[name]) != recorded:
-                removals.append(self._removal(runner, name, recorded, purges))
-        return removals
+                outdated[name] = recorded
+        return outdated
+
+    def removals(
+        self, runner: Runner, markers: Mapping[str, str], purges: bool
+    ) -> list[AddonRemoval]:
+        outdated = self.outdated(markers)
+        return [self._removal(runner, name, outdated[name], purges) for name in outdated]
 
     def unlisted(self, markers: Mapping[str, str]) -> list[str]:
         """Name the addons that left the file before kubexm listed their objects."""
@@ -21401,14 +21431,34 @@ def section_digests(spec: Cluster) -> dict[str, str]:
     return {key: digest_of(json.dumps(each, sort_keys=True)) for key, each in written.items()}
 
 
+def unremoved_addons(install: Installation, c: RunContext) -> str:
+    """A run that found the API server down could not ask for consent to any removal."""
+    if install.model.state(install.model.primary).api_ready or not install.is_running:
+        return ""
+    return name_some(AddonObjects(install.addons).outdated(install.api.snapshot(c).markers))
+
+
 @task(required=lambda c: is_for_all(c) and not c.failures and not c.config.options.check)
 def record_sections(c: PlanContext, plan: FragmentBuilder) -> None:
     """By this marker `status` names the sections that have changed in the file since."""
-    api, text = c.config.api, json.dumps(section_digests(c.config.spec))
+    install, api = c.config, c.config.api
+
+    def text(c: RunContext) -> str:
+        unapplied = {"addons": "not removed"} if unremoved_addons(install, c) else {}
+        return json.dumps({**section_digests(install.spec), **unapplied})
+
+    def write(c: RunContext) -> None:
+        c.runner.run(api.marker_script(APPLIED_SECTIONS, text(c)))
+        if names := unremoved_addons(install, c):
+            c.notice(
+                f"what has left the file's addons ({names}) is still in the cluster, since the "
+                "API server was down when this run began; run `create` again to remove it"
+            )
+
     record = Call(
         "record the applied settings",
-        lambda c: c.runner.run(api.marker_script(APPLIED_SECTIONS, text)),
-        lambda c: api.snapshot(c).markers.get(APPLIED_SECTIONS) == text,
+        write,
+        lambda c: api.snapshot(c).markers.get(APPLIED_SECTIONS) == text(c),
         changes=False,  # nothing that a node would have to prove
         retry=RetryPolicy(3, 2),
     )
@@ -24709,7 +24759,8 @@ class Removal:
 def drain_node(c: PlanContext, plan: FragmentBuilder) -> None:
     removal = Removal(c.config)
     check = Call("check the quorum", removal.check, changes=False, timeout=30)
-    drain = Command(
+    drain = DrainCommand(
+        c.config.api,
         f"drain {removal.name}",
         removal.drain_script,
         removal.node_is_gone,
@@ -25171,7 +25222,11 @@ def removed_apis(install: Installation, runtime: Runtime[Cluster], target: str) 
     for host in model.answering(CONTROL_PLANE):
         if not (model.state(host).api_ready and host.name in runtime.connected):
             continue
-        for line in runtime.runner(host).run(script).splitlines():
+        reply = runtime.runner(host).attempt(script)
+        if reply.status:
+            cause = last_lines(reply.stderr, 1)
+            raise NotYet(f"the API server on {host.name} does not answer: {cause}")
+        for line in reply.stdout.splitlines():
             said = defaultdict(str, re.findall(r'(\w+)="([^"]*)"', line))
             if () < version_tuple(said["removed_release"]) <= version_tuple(target)[:2]:
                 api = f"{said['group']}/{said['version']}".lstrip("/")
@@ -26853,7 +26908,7 @@ class Reboot(Chore):
         others = [host for host in self.spec.having(CONTROL_PLANE, WORKER) if host not in named]
         cordoned = []
         if any(host.name not in model.states for host in others) and runtime.connected:
-            nodes = install.api.fetch(runtime.runner(model.primary)).nodes.values()
+            nodes = map(Node.from_json, install.api.items(runtime.runner(model.primary), "nodes"))
             cordoned = [n.name for n in nodes if n.cordoned and n.name not in model.states]
         return [h for h in others if model.state(h).is_in_maintenance or h.name in cordoned]
 
@@ -29082,6 +29137,30 @@ def cache_folder(args: argparse.Namespace, cluster: Cluster) -> Path:
     return Path(getattr(args, "cache", None) or cluster.work_dir / "cache").absolute()
 
 
+API_RESTART_SECONDS = 120
+
+
+def prepare_patiently(
+    operation: Operation, model: ClusterModel, runtime: Runtime[Cluster]
+) -> Runtime[Installation]:
+    """Prepare an operation, and wait as a step would if the API server does not answer.
+
+    An interrupted run can leave one to restart just after this run has found it ready.
+    """
+    deadline = time.monotonic() + API_RESTART_SECONDS
+    has_warned = False
+    while True:
+        try:
+            return prepare_operation(operation, model, runtime)
+        except NotYet as error:
+            if time.monotonic() > deadline:
+                raise
+            if not has_warned:
+                warn(redact(f"Waiting up to {API_RESTART_SECONDS} s, since {error}"))
+        has_warned = True
+        time.sleep(2)
+
+
 @contextlib.contextmanager
 def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Installation]]:
     """Do all that precedes the preflight: open the bundle, connect, read states, and refuse."""
@@ -29104,7 +29183,7 @@ def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Inst
         if operation.installs and not (bundle or version):
             require_known_patch(model)
         if not bundle and operation.needs_bundle(model):
-            prepare_operation(operation, model, runtime)  # any refusal comes before the download
+            prepare_patiently(operation, model, runtime)  # any refusal comes before the download
             facts = runtime.connected[model.primary.name].facts
             wanted = cluster if operation.upgrades else with_running_versions(model, facts)
             bundle = download_bundle(console, runtime, model, wanted)
@@ -29113,7 +29192,7 @@ def connect_for(operation: Operation, console: Console) -> Iterator[Runtime[Inst
             console.note_bundle(bundle)
         if operation.installs:
             warn_of_versions(model.versions)
-        yield prepare_operation(operation, model, runtime)
+        yield prepare_patiently(operation, model, runtime)
 
 
 def require_preflight(runtime: Runtime[Installation]) -> None:

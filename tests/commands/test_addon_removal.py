@@ -88,6 +88,26 @@ def deleted(run):
 # A whole addon.
 
 
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_run_that_finds_the_api_down_says_what_it_has_not_removed(site, is_whole):
+    site.having(site.addon("web", MAP, OTHER_MAP))
+    staying = [] if is_whole else [site.addon("web", OTHER_MAP)]
+    site["a"].says["serving"] = ""
+    run = site.having(*staying)
+    assert "addons (web) is still in the cluster" in run.said and not deleted(run)
+    del site["a"].says["serving"]
+    assert site.differences() == ["no `create` for all hosts has applied the file's present addons"]
+    assert "configmap/settings in shop" in deleted(site.having(*staying))
+    assert site.differences() == []
+
+
+def test_a_run_that_finds_the_api_down_has_applied_addons_that_lose_nothing(site):
+    site["a"].says["serving"] = ""
+    assert "still in the cluster" not in site.having(site.addon("web", MAP)).said
+    del site["a"].says["serving"]
+    assert site.differences() == []
+
+
 def test_a_check_shows_what_goes_and_what_stays(site):
     site.having(site.addon("web", *WHOLE))
     run = site.having(command="create --check", status=3)

@@ -42,8 +42,9 @@ def test_unfinished_maintenance_counts_against_max_unavailable(site):
 
 def test_so_does_a_cordoned_node_that_never_came_back(site):
     nodes = site.api_objects()
+    nodes["items"] = [each for each in nodes["items"] if each["kind"] == "Node"]
     nodes["items"][1]["spec"]["unschedulable"] = True
-    site.down, site.replies["get nodes,pods"] = {"w"}, json.dumps(nodes)
+    site.down, site.replies["get nodes --"] = {"w"}, json.dumps(nodes)
     assert "w: still out of service" in site.refused("reboot --limit x --yes")
 
 

@@ -339,6 +339,23 @@ class Site:
         """
         self.faults[step, host, at] = kubexm.Interrupted()
 
+    def restart_api(self, host, call, seconds=15):
+        """Let this host's API server be away for a while from its kubectl call of this number.
+
+        Return the list of the times of those calls.
+        """
+        times, answers_at = [], self.world.answers_at
+
+        def answers_unless_away(address, asker):
+            if asker.name == host:
+                times.append(self.now)
+                if len(times) > call and self.now < times[call] + seconds:
+                    return False
+            return answers_at(address, asker)
+
+        self.world.answers_at = answers_unless_away
+        return times
+
     def before(self, verb, machine):
         self.now += 0.02
         job = self.world.job
