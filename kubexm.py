@@ -10705,11 +10705,14 @@ def controllers_of(pod: JsonObject) -> set[str]:
     return {each["kind"] for each in owners if each.get("controller")}
 
 
+def has_finished(pod: JsonObject) -> bool:
+    return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
+
+
 def is_evicted(pod: JsonObject) -> bool:
     """A drain passes over pods that have ended or are ending, and those that belong to the node."""
-    has_ended = pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
     stays = {"DaemonSet", "Node"} & controllers_of(pod)
-    return not (has_ended or stays or pod["metadata"].get("deletionTimestamp"))
+    return not (has_finished(pod) or stays or pod["metadata"].get("deletionTimestamp"))
 
 
 def loss_by_drain(pod: JsonObject, is_forced: bool = False) -> str:
@@ -10779,6 +10782,8 @@ class Pod:
     config_hash: str = ""  # of a static pod, and of its mirror
     problem: str = ""  # why it is not Ready
     address: str = ""
+    is_terminating: bool = False
+    has_finished: bool = False  # though it may stay listed for days
 
     @classmethod
     def from_json(cls, item: JsonObject) -> Pod:
@@ -10790,6 +10795,8 @@ class Pod:
             config_hash=metadata.get("annotations", {}).get("kubernetes.io/config.hash", ""),
             problem=why_not_ready(item),
             address=item.get("status", {}).get("podIP", ""),
+            is_terminating=bool(metadata.get("deletionTimestamp")),
+            has_finished=has_finished(item),
         )
 
 
@@ -15941,10 +15948,24 @@ class CoreDNS(Component):
                 return f"; on {pod.node}, kube-proxy: {pod.problem}"
         return ""
 
+    def has_old_pods(self, snapshot: ApiSnapshot, broken: Collection[str] = ()) -> bool:
+        """Return whether a pod that is being replaced may still answer, with its old Corefile.
+
+        Such a pod counts as Ready until it is deleted, and then serves for five more seconds.
+        """
+        out = {*broken, *snapshot.nodes_not_ready}
+        pods = [pod for pod in self.pods(snapshot) if pod.node not in out and not pod.has_finished]
+        has_surplus = len(pods) > snapshot.replicas["coredns"]
+        return has_surplus or any(pod.is_terminating for pod in pods)
+
     def health_step(self, broken: Callable[[RunContext], Collection[str]] = lambda _: ()) -> Step:
         def is_ready(c: RunContext) -> bool:
-            if problem := self.problem(self.api.snapshot(c), broken(c)):
+            snapshot = self.api.snapshot(c)
+            if problem := self.problem(snapshot, broken(c)):
                 raise NotYet(problem)
+            if self.has_old_pods(snapshot, broken(c)):
+                # One that outlasts its grace period of 30 s is stuck, and has left the Service.
+                wait_up_to(c, "CoreDNS: a replaced pod has yet to end", 40)
             return True
 
         logs = self.api.kubectl(

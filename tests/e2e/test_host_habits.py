@@ -89,9 +89,14 @@ class TestOddSetUps:
         wildcard = 'template IN A site.example {\n answer "{{ .Name }} 5 IN A 192.0.2.99"\n}'
         shared.spec["dns"] = {"coredns": {"additionalConfigs": wildcard}}
         shared.lab.sh("node2", "echo search site.example >>/etc/resolv.conf")
-        said = shared.run("create", status=1)
-        shared.lab.sh("node2", "sed -i /search/d /etc/resolv.conf")
+        try:
+            said = shared.run("create", status=1)
+        finally:
+            shared.lab.sh("node2", "sed -i /search/d /etc/resolv.conf")
         assert "a wildcard in site.example gives Services the address 192.0.2.99" in said
+        pods = shared.get("pods", "-n", "kube-system", "-l", "k8s-app=kube-dns")["items"]
+        running = [pod["metadata"] for pod in pods if pod["status"]["phase"] == "Running"]
+        assert len({each["labels"]["pod-template-hash"] for each in running}) == 1
 
     def test_a_node_under_pressure_is_not_healthy(self, shared):
         edit = "sed -i '/nodefs.available/s/1%/99%/' /var/lib/kubelet/config.yaml"

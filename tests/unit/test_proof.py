@@ -155,6 +155,67 @@ def test_coredns_on_a_broken_node_is_not_the_others_fault(tmp_path):
     assert "scaled to 0" in dns.outage(replace(snapshot, pods={}, replicas={"coredns": 0}))
 
 
+def dns_pod(node, phase="Running", **metadata):
+    ready = {"type": "Ready", "status": str(phase == "Running")}
+    return {
+        "metadata": {"name": "coredns", "labels": {"k8s-app": "kube-dns"}, **metadata},
+        "spec": {"nodeName": node},
+        "status": {"phase": phase, "conditions": [ready]},
+    }
+
+
+class TestACoreDnsPodThatIsBeingReplaced:
+    """It would answer the proof in the place of the pods that have the new Corefile."""
+
+    COMPLAINT = "CoreDNS: a replaced pod has yet to end"
+    DELETED = "2026-01-01T00:00:00Z"
+
+    @pytest.fixture
+    def complaint_beside(self, tmp_path, monkeypatch):
+        """What the wait for CoreDNS misses with two Ready pods and this one, or an empty text."""
+
+        def look(pod, memory=()):
+            pods = dict(enumerate(map(Pod.from_json, [dns_pod("a"), dns_pod("w"), pod])))
+            nodes = {name: Node(name) for name in ("a", "w", "broken")}
+            nodes["dead"] = Node("dead", problem="NodeStatusUnknown")
+            snapshot = ApiSnapshot(nodes, pods, {"coredns": 2})
+            monkeypatch.setattr(k.KubernetesApi, "snapshot", lambda *_: snapshot)
+            dns = k.CoreDNS(k.make_model(write_cluster(tmp_path), {}))
+            try:
+                dns.health_step(lambda c: ["broken"]).run(SimpleNamespace(memory=dict(memory)))
+            except k.NotYet as error:
+                return str(error)
+            return ""
+
+        return look
+
+    def test_it_does_not_count_for_a_new_one_that_is_not_ready(self, complaint_beside):
+        assert complaint_beside(dns_pod("w", "Pending")) == self.COMPLAINT
+
+    def test_it_is_waited_for_until_it_has_ended(self, complaint_beside):
+        assert complaint_beside(dns_pod("w")) == self.COMPLAINT
+        assert complaint_beside(dns_pod("w", deletionTimestamp=self.DELETED)) == self.COMPLAINT
+        assert complaint_beside(dns_pod("w", "Succeeded", deletionTimestamp=self.DELETED)) == ""
+
+    def test_one_that_a_shutdown_has_left_listed_is_not_waited_for(self, complaint_beside):
+        assert complaint_beside(dns_pod("w", "Failed")) == ""
+
+    @pytest.mark.parametrize("node", ["dead", "broken"])
+    def test_nor_is_one_on_a_node_that_does_not_work(self, complaint_beside, node):
+        assert complaint_beside(dns_pod(node, deletionTimestamp=self.DELETED)) == ""
+
+    def test_one_that_is_stuck_does_not_fail_the_run(self, complaint_beside):
+        stuck = dns_pod("w", deletionTimestamp=self.DELETED)
+        assert complaint_beside(stuck, {"deadline": 0}) == ""
+
+    def test_it_is_noticed_where_its_successor_is_on_a_broken_node(self, tmp_path):
+        dns = k.CoreDNS(k.make_model(write_cluster(tmp_path), {}))
+        listed = [dns_pod("a"), dns_pod("w"), dns_pod("a", deletionTimestamp=self.DELETED)]
+        pods = dict(enumerate(map(Pod.from_json, listed)))
+        snapshot = ApiSnapshot({name: Node(name) for name in "aw"}, pods, {"coredns": 2})
+        assert dns.has_old_pods(snapshot, broken={"w"})
+
+
 def planned(cluster, command, states, **options):
     runtime = cluster.runtime_builder().offline()
     runtime = runtime.with_config(prepare(command, cluster, states, **options))
