@@ -12131,8 +12131,17 @@ def keeps_swap(spec: Cluster) -> bool:
 
 
 SYSCTL_FILE = "/etc/sysctl.d/zz-kubexm.conf"  # after a hardening file that turns forwarding off
-_TURN_SWAP_OFF = Script("note 'swap on'; swapoff -a")
-_SWAP_IS_OFF = Script("! grep -q '^/' /proc/swaps")
+# systemd turns zram on again whenever any unit starts, unless swap.target is masked. An empty file
+# masks it, and cannot be taken for the link that an operator's `systemctl mask` makes.
+SWAP_MASK = f"{UNITS}/swap.target"
+_TURN_SWAP_OFF = Script("""\
+note 'swap on'
+[ -e @mask@ ] || { own_file @mask@; : >@mask@; chmod 644 @mask@; }
+systemctl daemon-reload
+swapoff -a""")
+_SWAP_IS_OFF = Script("! grep -q '^/' /proc/swaps && { ! noted 'swap on' || [ -e @mask@ ]; }")
+_ALLOW_SWAP = Script("rm -f @mask@; systemctl daemon-reload")
+_SWAP_IS_ALLOWED = Script("! noted 'file '@mask@ || [ ! -f @mask@ ]")
 # A feature may be built in, where modprobe fails; so look for the feature first.
 _HAS_FEATURE = {
     "overlay": Script("grep -qw overlay /proc/filesystems"),
@@ -12169,7 +12178,7 @@ def sysctl_path(key: str) -> str:
 
 
 class Kernel(Component):
-    """The kubelet's unit keeps swap off after a reboot, so /etc/fstab is never edited."""
+    """A mask and the kubelet's unit keep swap off, so /etc/fstab is never edited."""
 
     def __init__(self, model: ClusterModel, peers: Sequence[Component] = ()) -> None:
         super().__init__(model)
@@ -12211,11 +12220,12 @@ class Kernel(Component):
             writes.append(sh(_SET_SYSCTL, is_set=tests[-1], path=path, value=value))
         return Command("set sysctls", sh_lines(*writes), sh_lines(*tests))
 
-    def _swap(self) -> Step | None:
+    def _swap(self) -> Step:
+        script = partial(sh, mask=SWAP_MASK)
         if keeps_swap(self.spec):
-            return None
+            return Command("allow swap", script(_ALLOW_SWAP), script(_SWAP_IS_ALLOWED))
         hint = "To keep swap, set kubernetes.kubeletConfiguration.failSwapOn to false."
-        return Command("turn swap off", _TURN_SWAP_OFF, _SWAP_IS_OFF, hint=hint)
+        return Command("turn swap off", script(_TURN_SWAP_OFF), script(_SWAP_IS_OFF), hint=hint)
 
     def _load(self) -> Step:
         tests, loads = [], []
@@ -22386,7 +22396,8 @@ if grep -qx '# END kubexm' @subject@; then
   rest=$(sed '/^# BEGIN kubexm$/,/^# END kubexm$/d' @subject@); printf '%s\\n' "$rest" >@subject@
 fi"""),
     "sysctl": Script("""entry=@subject@; printf '%s\\n' "${entry#* }" >"${entry%% *}" || :"""),
-    "swap": Script("swapon -a || :"),
+    # swapon knows only /etc/fstab, and zram is a unit. The mask has gone by now, if it was ours.
+    "swap": Script("swapon -a || :; systemctl daemon-reload; systemctl start swap.target || :"),
     "owner": Script("""entry=@subject@; chown "${entry%% *}" "${entry#* }" || :"""),
     "user": Script("userdel @subject@ || :"),
     "group": Script("groupdel @subject@ || :"),

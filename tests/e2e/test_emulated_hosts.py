@@ -9,6 +9,8 @@ from lab.traffic import pod
 
 pytestmark = pytest.mark.lab
 SWAP = "sed 1d /proc/swaps | cut -d' ' -f1 | sort"
+# The start of any unit pulls in swap.target, whose jobs may outlast it.
+START_A_UNIT = "systemd-run -q --wait true; while systemctl list-jobs | grep swap; do sleep 1; done"
 SLOW_LEASES = {
     "leader-elect-lease-duration": "120s",
     "leader-elect-renew-deadline": "100s",
@@ -18,6 +20,11 @@ SLOW_LEASES = {
 
 def in_pod(op, name, script):
     return op.kubectl("exec", name, "--", "sh", "-c", script)
+
+
+def lasting_swap(op):
+    op.lab.sh("node2", START_A_UNIT)
+    return op.lab.sh("node2", SWAP).split()
 
 
 def cut_power_during(op, command, host, condition):
@@ -55,6 +62,7 @@ class TestAnEmulatedWorker:
         cut_power_during(shared, ["create"], "node2", unpacks_layer(1))
         shared.run("create")
         assert shared.proved() == ["node1", "node2"]
+        assert lasting_swap(shared) == []
         assert check_traffic(shared.kubectl, "node1", "node2") == "hello from node1"
 
     def test_pods_are_confined_and_ask_the_real_resolver(self, shared):
@@ -77,17 +85,25 @@ class TestAnEmulatedWorker:
     def test_a_reboot_keeps_swap_off_and_the_kernel_s_settings(self, shared):
         shorten_shutdowns(shared, ["node2"])
         shared.run("reboot", "--limit", "node2", "--yes")
-        assert shared.lab.sh("node2", SWAP) == ""
+        assert lasting_swap(shared) == []
         settings = "kernel.panic vm.overcommit_memory net.bridge.bridge-nf-call-iptables"
         assert shared.lab.sh("node2", f"sysctl -n {settings}").split() == ["10", "1", "1"]
         assert "br_netfilter" in shared.lab.sh("node2", "lsmod")
 
+    def test_swap_can_be_kept_after_all(self, shared):
+        shared.spec["kubernetes"]["kubeletConfiguration"] = {"failSwapOn": False}
+        shared.run("create")
+        shared.run("reboot", "--limit", "node2", "--yes")
+        assert lasting_swap(shared) == ["/dev/zram0", "/swapfile"]
+
     def test_a_rolling_change_converges_after_a_power_cut(self, shared):
+        del shared.spec["kubernetes"]["kubeletConfiguration"]
         shared.spec["kubernetes"]["maxPods"] = 77
         cut_power_during(shared, ["create"], "node2", "grep -q 77 /var/lib/kubelet/config.yaml")
         shared.run("create")
         assert shared.get("node/node2")["status"]["capacity"]["pods"] == "77"
         assert shared.status()["differences"] == []
+        assert lasting_swap(shared) == []
 
     def test_it_is_upgraded(self, shared):
         shared.spec["global"]["bundle"] = str(stock.bundle_folder(VERSION))
@@ -99,6 +115,7 @@ class TestAnEmulatedWorker:
         shared.run("delete", "--yes")
         assert shared.lab.sh("node2", SWAP).split() == ["/dev/zram0", "/swapfile"]
         left = "ls /usr/local/bin; ls -d /etc/kubernetes /var/lib/kubelet /var/lib/containerd"
+        left += " /etc/systemd/system/swap.target"
         assert shared.lab.sh("node2", left, check=False) == ""
 
 

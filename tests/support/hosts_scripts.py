@@ -34,7 +34,7 @@ NAMES = {
 }
 # Scripts that succeed and print nothing, since they are about something that is not modelled.
 _IDLE = """record_folders swap_is_off with_argument reunite_cgroups forget_other_policies
-    needs_no_policy_module
+    needs_no_policy_module swap_is_allowed
     drop_pause_flag import_images unpin_image prints_nothing is_of_this_boot write_patch
     drop_kubeadm_backups mark_all_unproved try_containerd_config validate_text end_bootstrap
     state_is_private bridge_fits haproxy_needs_no_pin kube_vip_is_current sync_enabled_units

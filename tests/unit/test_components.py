@@ -621,6 +621,12 @@ def test_the_ledger_is_undone_backwards_but_for_what_went_with_its_folder():
     ]
 
 
+def test_swap_units_start_only_once_systemd_has_seen_the_mask_go():
+    undo = k.Ledger(f"swap on\nfile {k.SWAP_MASK}\n").undo_script()
+    steps = [f"rm -f {k.SWAP_MASK}", "systemctl daemon-reload", "systemctl start swap.target"]
+    assert sorted(steps, key=undo.index) == steps
+
+
 def test_of_the_files_replaced_in_a_shared_folder_only_the_sites_own_come_back():
     """A restore replaces the keys that kubeadm made."""
     ledger = k.Ledger(
