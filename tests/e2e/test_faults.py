@@ -12,6 +12,23 @@ from lab.faults import Fault, draw, planned_jobs, run_into
 pytestmark = [pytest.mark.lab, pytest.mark.long]
 SEED = os.environ.get("FAULT_SEED", "1")
 PLANTED = "/etc/kubernetes/planted"
+FREEZE_A_PROCESS = """\
+set -e
+cd /sys/fs/cgroup/freezer 2>/dev/null || cd /sys/fs/cgroup
+mkdir frozen; cd frozen
+sleep 600 >/dev/null 2>&1 &
+echo $! >cgroup.procs
+if [ -e freezer.state ]; then echo FROZEN >freezer.state; else echo 1 >cgroup.freeze; fi
+"""
+
+
+@pytest.mark.long(minutes=0.2)
+def test_the_lab_cuts_the_power_of_a_host_with_a_frozen_process(op):
+    """A power cut may come while runc has frozen a container."""
+    op.boot(shape(1, 0))
+    op.lab.sh("node1", FREEZE_A_PROCESS)
+    op.reboot("node1")
+    assert op.lab.sh("node1", "find /sys/fs/cgroup/ -name frozen") == ""
 
 
 @pytest.mark.parametrize("etcd", ["kubexm", "kubeadm"])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from pathlib import Path
 
 from .machine import LabError, capture, wait_until
@@ -25,6 +27,14 @@ def create(group: Path) -> None:
     for setting in ("cpuset.cpus", "cpuset.mems"):  # v1 starts them empty, and admits nobody
         if (group / setting).exists() and (group.parent / setting).exists():
             (group / setting).write_text((group.parent / setting).read_text())
+
+
+def thaw(group: Path) -> None:
+    """In v1 not even SIGKILL ends a frozen process, and runc freezes one while it sets limits."""
+    if (group / "freezer.state").exists():
+        for folder, _, _ in os.walk(group):
+            with contextlib.suppress(FileNotFoundError):
+                Path(folder, "freezer.state").write_text("THAWED")
 
 
 def delete(group: Path) -> None:

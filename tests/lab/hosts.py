@@ -88,20 +88,27 @@ class Lab:
             self._cut_power(host)
 
     def _cut_power(self, host: str) -> None:
+        record = self._disk(host) / "cgroups"
+        groups = [Path(line) for line in record.read_text().splitlines()] if record.exists() else []
+
+        def has_died() -> bool:
+            for group in groups:
+                cgroups.thaw(group)
+            return not self._launcher(host)
+
         pid = self._init(host) or self._launcher(host)  # the second is a virtual host's qemu
         if pid:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
-            if not wait_until(lambda: not self._launcher(host), 120, pause=0.02):
+            if not wait_until(has_died, 120, pause=0.02):
                 raise LabError(f"{host} (process {pid}) does not die")
         if host in self._children:
             self._children.pop(host).wait()
         # Deleting the namespace would free the link too, but only some time later.
         capture("ip", "-n", self._net, "link", "del", host)
         capture("ip", "netns", "del", f"{self._net}.{host}")
-        record = self._disk(host) / "cgroups"
-        for group in record.read_text().splitlines() if record.exists() else []:
-            cgroups.delete(Path(group))
+        for group in groups:
+            cgroups.delete(group)
 
     def wipe(self, host: str, suite: str = debian.HOST_SUITE) -> None:
         """Reinstall a host: a fresh disk and a new host key, which `known_hosts` follows."""
