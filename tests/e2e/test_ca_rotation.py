@@ -50,7 +50,7 @@ class TestThreeControlPlanes:
         op.boot(shape(3, 1))
         op.spec["security"] = {"profile": "cis"}
         op.run("create")
-        address, old = deploy_web(op), keep_kubeconfig(op, "old.conf")
+        address, old = deploy_web(op, apart=True), keep_kubeconfig(op, "old.conf")
         token = op.kubectl("create", "token", "default", "--duration=24h")
         op.run("backup", "-o", "old.tar")
         keys = op.lab.sh("node1", KEYS).splitlines()

@@ -88,7 +88,7 @@ class TestTheExample:
         op.run("create")
         assert op.versions() == ({("v1.33.4", "containerd://1.7")}, {"3.5.16"})
         assert failed_checks(op) == UNHARDENED
-        address = deploy_web(op)
+        address = deploy_web(op, apart=True)
         plant(op, "early")
         pods = op.get("pods")["items"]
 
@@ -108,6 +108,10 @@ class TestTheExample:
         assert failed_checks(op) == set()
         assert op.lab.sh("node1", "ps -o user= -C etcd") == "etcd"
         assert "Nothing would change" in op.run("create", "--check")
+
+        deploy_web(op)  # the upgrade below is to be held up on a worker
+        op.kubectl("rollout", "status", "deployment/web")
+        eventually(lambda: len(op.get("pods")["items"]) == 2)
 
     def test_no_secret_is_on_a_disk_and_the_kubelets_are_verified(self, shared):
         op = shared

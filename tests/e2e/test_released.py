@@ -44,7 +44,7 @@ def test_its_cluster_converges_without_an_outage(op, pyz, release, tmp_path_fact
     op.use(archive_of(release, tmp_path_factory.mktemp("release")))
     op.run("bundle", "pack", op.spec["global"].pop("bundle"), "-o", "bundle.tar", file=False)
     op.run("create")
-    address = deploy_web(op)
+    address = deploy_web(op, apart=True)
     op.run("backup", "-o", "backup.tar")
     op.kubectl("create", "configmap", "later")
     before = containers(op)

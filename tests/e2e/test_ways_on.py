@@ -151,7 +151,7 @@ class ThreeMembers:
         op.list_hosts({"node1": PLANE, "node4": WORKER})
         op.run("create", "--no-verify")
         op.kubectl("create", "configmap", "planted")
-        address = deploy_web(op)
+        address = deploy_web(op, apart=True)
         op.etcdctl("node1", "member add node3 --learner --peer-urls https://192.0.2.13:2380")
         op.spec["hosts"] = everyone[::-1]
         op.spec["kubernetes"]["apiserverArgs"] = ["event-ttl=2h0m0s"]

@@ -15,8 +15,12 @@ _LOOP = """while [ ! -e /run/probe.stop ]; do
 done; rm /run/probe.stop"""
 
 
-def deploy_web(operator: Operator, spare: int = 1) -> str:
-    """Return the Service's address. Its disruption budget keeps `spare` replicas."""
+def deploy_web(operator: Operator, spare: int = 1, apart: bool = False) -> str:
+    """Return the Service's address. Its disruption budget keeps `spare` replicas.
+
+    With `apart` they run on two nodes, which may be control planes. A kubelet that restarts reports
+    its pods as not Ready for a moment, so two replicas on one node do not outlast that.
+    """
     labels = {"app": "web"}
     container = {
         "name": "web",
@@ -26,7 +30,16 @@ def deploy_web(operator: Operator, spare: int = 1) -> str:
         "readinessProbe": {"tcpSocket": {"port": 8080}, "periodSeconds": 1},
     }
     # httpd ignores SIGTERM as process 1, so it serves on while its endpoint is withdrawn.
-    pod = {"containers": [container], "terminationGracePeriodSeconds": 4}
+    pod: dict[str, Any] = {"containers": [container], "terminationGracePeriodSeconds": 4}
+    if apart:
+        spread = {
+            "maxSkew": 1,
+            "topologyKey": "kubernetes.io/hostname",
+            "whenUnsatisfiable": "DoNotSchedule",
+            "labelSelector": {"matchLabels": labels},
+        }
+        pod["topologySpreadConstraints"] = [spread]
+        pod["tolerations"] = [{"key": "node-role.kubernetes.io/control-plane"}]
     operator.apply(
         _item(
             "apps/v1",
